@@ -1,0 +1,117 @@
+"""Weight files, to and from ordinary, unpartitioned memory. A missing or misshapen weight is an error."""
+
+import json
+import pickle
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from vidllm.errors import VidllmError, a_few
+
+ONEVISION = "llava_onevision"
+SHARD_BYTES = 4 << 30
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    if not (folder / "config.json").is_file():
+        raise VidllmError(f"{folder} has no config.json, so it is no transformers model.")
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise VidllmError(f"{folder}/config.json: {str(error).splitlines()[0]}") from None
+
+
+def read_tensors(path: Path, renames: Mapping[str, str] | None = None) -> dict[str, torch.Tensor]:
+    """Read a weight file or a model's folder.
+
+    With `renames`, keep only the names that start with one of its patterns, and replace that start.
+    """
+
+    def renamed(name: str) -> str | None:
+        for pattern, start in ({"": ""} if renames is None else renames).items():
+            if found := re.match(pattern, name):
+                return start + name[found.end() :]
+        return None
+
+    tensors: dict[str, torch.Tensor] = {}
+    for file in _weight_files(path):
+        with _reading(file):
+            if file.suffix == ".safetensors":
+                with safe_open(file, "pt") as stored:
+                    tensors |= {new: stored.get_tensor(old) for old in stored.offset_keys() if (new := renamed(old))}
+            else:
+                loaded = torch.load(file, map_location="cpu", weights_only=True)
+                tensors |= {new: tensor for old, tensor in loaded.items() if (new := renamed(old))}
+    return tensors
+
+
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], stem: str = "model") -> None:
+    """Write safetensors in transformers' layout, holding one shard at a time. With no tensors, write nothing."""
+    files: dict[str, str] = {}
+    shard: dict[str, torch.Tensor] = {}
+
+    def flush(file: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        files.update(dict.fromkeys(shard, file))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
+            flush(f"{stem}-{len(set(files.values())) + 1:05}.safetensors")
+        shard[name] = tensor.contiguous()
+    if files:
+        flush(f"{stem}-{len(set(files.values())) + 1:05}.safetensors")
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    elif shard:
+        flush(f"{stem}.safetensors")
+
+
+def load_model(
+    model_class: Any, folder: Path, config: PreTrainedConfig, dtype: torch.dtype, part: Mapping[str, str] | None = None
+) -> PreTrainedModel:
+    """Load a transformers model, with its key conversions. `part` picks it out of a larger one, as `renames` does."""
+    with _reading(folder):
+        model, report = model_class.from_pretrained(
+            None if part else folder,
+            state_dict=read_tensors(folder, part) if part else None,
+            config=config,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:
+        raise VidllmError(f"{folder} lacks weights: {a_few(sorted(report['missing_keys']))}. Get a whole copy.")
+    if report["mismatched_keys"]:
+        wrong = (f"{name} is {list(has)}, not {list(wants)}" for name, has, wants in sorted(report["mismatched_keys"]))
+        raise VidllmError(f"{folder} has weights of other shapes than its config says: {a_few(wrong)}.")
+    return model
+
+
+def _weight_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    for name in ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin"):
+        if (path / name).is_file():
+            return [path / name]
+        if (index := path / f"{name}.index.json").is_file():
+            return sorted({path / file for file in json.loads(index.read_bytes())["weight_map"].values()})
+    raise VidllmError(f"{path} holds no weights: there is no model.safetensors or pytorch_model.bin.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise VidllmError(f"{path} holds more than tensors, and reading it would run its code.") from None
+    except (OSError, EOFError, SafetensorError) as error:
+        raise VidllmError(f"Cannot read the weights in {path}: {error}") from None
