@@ -1,0 +1,1 @@
+"""From annotation files to packed rows. CPU only; knows no model."""

@@ -1,0 +1,162 @@
+"""Decode the wanted frames of a video with PyAV, and as few others as its codec allows."""
+
+from collections.abc import Iterator
+from typing import IO
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from av.video.stream import VideoStream
+from PIL import Image
+
+from vidllm.data.packets import NO_TIME, Packets, open_video, scan, timeline_of
+from vidllm.data.pictures import fit
+from vidllm.data.sampling import Sampling, Timeline
+from vidllm.errors import BadSample
+from vidllm.types import Resize
+
+# In these codecs a frame marked as no reference really is none. In HEVC a higher temporal layer may still use it.
+_SKIPPABLE = {"h264", "mpeg2video"}
+# Keyed by the signs of the display matrix's a, b, c and d.
+_UPRIGHT = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+def read(
+    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return the frames, their times and the video's duration."""
+    container, stream = open_video(file)
+    try:
+        with container:
+            packets = scan(container, stream, until=end)
+        timeline = packets.timeline
+        chosen = sampling.choose(timeline, start, end)
+        frames = _Frames(chosen, resize)
+        if packets.timed:
+            _read_by_seeking(file, packets, frames)
+        # Timestamps were absent or untrue, so count the frames that the decoder really gives.
+        if not frames.complete:
+            decoded = _read_in_order(file, frames := _Frames(chosen, resize))
+            if len(decoded.starts) != len(timeline.starts):
+                timeline, chosen = decoded, sampling.choose(decoded, start, end)
+                _read_in_order(file, frames := _Frames(chosen, resize))
+    except av.FFmpegError as error:
+        raise BadSample(f"the video is damaged ({error.strerror}).") from None
+    return frames.array, timeline.starts[chosen], timeline.duration
+
+
+def orientation(frame: av.VideoFrame) -> Image.Transpose | None:
+    """Return what turns the frame upright."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return None
+    corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
+    a, b, c, d = np.rint(corner / max(np.abs(corner).max(), 1)).astype(int).tolist()
+    return _UPRIGHT.get((a, b, c, d))
+
+
+class _Frames:
+    """Collects the chosen frames, resizing each as it comes, so that memory follows the result."""
+
+    def __init__(self, chosen: np.ndarray, resize: Resize | None) -> None:
+        self.chosen, self.resize = chosen, resize
+        self.missing = set(chosen.tolist())
+        self.array = np.empty(0, np.uint8)
+        self._reformatter = VideoReformatter()
+
+    @property
+    def complete(self) -> bool:
+        return not self.missing
+
+    def offer(self, index: int | None, frame: av.VideoFrame) -> None:
+        if index not in self.missing:
+            return
+        self.missing.remove(index)
+        if not self.array.size:  # A stream that changes size is scaled to its first, as ffmpeg does.
+            self._size, self._turn = (frame.width, frame.height), orientation(frame)
+        rgb = self._reformatter.reformat(frame, *self._size, "rgb24", interpolation="BICUBIC", threads=1)
+        plane = rgb.planes[0]
+        picture = Image.frombuffer("RGB", self._size, plane, "raw", "RGB", plane.line_size, 1)  # type: ignore[arg-type]
+        pixels = fit(picture if self._turn is None else picture.transpose(self._turn), self.resize)
+        if not self.array.size:
+            self.array = np.empty((len(self.chosen), *pixels.shape), np.uint8)
+        self.array[self.chosen == index] = pixels
+
+
+def _read_by_seeking(file: IO[bytes], packets: Packets, frames: _Frames) -> None:
+    wanted = {int(packets.shown[index]): index for index in frames.missing}
+    by_time = {int(packets.pts[packet]): index for packet, index in wanted.items()}
+    container, stream = open_video(file)
+    with container:
+        codec = stream.codec_context
+        for first, last in _runs(packets, sorted(wanted)):
+            for number, packet in zip(range(first, last + 1), _packets_from(stream, packets, first), strict=False):
+                if codec.name in _SKIPPABLE:
+                    codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
+                for frame in codec.decode(packet):
+                    frames.offer(by_time.get(frame.pts or 0), frame)
+            for frame in codec.decode(None):
+                frames.offer(by_time.get(frame.pts or 0), frame)
+            codec.flush_buffers()
+
+
+def _runs(packets: Packets, wanted: list[int]) -> list[list[int]]:
+    """Return the spans of packets to decode: each from a key frame to the last wanted packet that needs it."""
+    runs: list[list[int]] = []
+    for packet in wanted:
+        key = int(np.searchsorted(packets.keys, packet, side="right")) - 1
+        # In an open group of pictures, a frame shown before its key frame also refers to the group before.
+        while key > 0 and packets.pts[packets.keys[key]] > packets.pts[packet]:
+            key -= 1
+        first = int(packets.keys[key])
+        while runs and first <= runs[-1][1]:
+            first = min(first, runs.pop()[0])
+        runs.append([first, packet])
+    return runs
+
+
+def _packets_from(stream: VideoStream, packets: Packets, first: int) -> Iterator[av.Packet]:
+    """Yield packets from number `first` on, or none if no seek reaches it.
+
+    Containers seek by different clocks and some overshoot, so the packet is recognised by its place in the file.
+    """
+    container = stream.container
+    assert isinstance(container, av.container.InputContainer)
+    earlier = int(packets.keys[max(int(np.searchsorted(packets.keys, first)) - 1, 0)])
+    for target in (packets.pts[first], packets.dts[first], packets.dts[earlier], packets.pts.min()):
+        if target == NO_TIME:
+            continue
+        try:
+            container.seek(int(target), stream=stream)
+        except av.FFmpegError:
+            continue
+        following = (packet for packet in container.demux(stream) if packet.size)
+        for packet in following:
+            if (packet.pos or 0) > packets.position[first]:
+                break
+            if (packet.pos or 0, packet.pts) == (packets.position[first], packets.pts[first]):
+                yield packet
+                yield from following
+                return
+
+
+def _read_in_order(file: IO[bytes], frames: _Frames) -> Timeline:
+    """Decode every frame, and return the timeline of what came out."""
+    container, stream = open_video(file)
+    times, length = [], 0
+    with container:
+        for index, frame in enumerate(container.decode(stream)):
+            frames.offer(index, frame)
+            times.append(NO_TIME if frame.pts is None else frame.pts)
+            length = frame.duration
+        if not times:
+            raise BadSample("none of its frames can be decoded.")
+        return timeline_of(np.sort(times), length, stream)

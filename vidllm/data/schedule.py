@@ -1,0 +1,63 @@
+"""Which samples make up each update. A pure function of the seed, the step and the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+SHARDS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Part:
+    """The samples of one source, numbered on from the part before."""
+
+    size: int
+    weight: float = 1
+    shards: np.ndarray | None = None
+    """Which shard holds each sample."""
+
+
+class Schedule:
+    """Epochs follow one another without a gap, so every update has `batch_size` samples but perhaps the last."""
+
+    def __init__(
+        self, parts: Sequence[Part], batch_size: int, seed: int, shuffle: bool, steps: int | None, epochs: float | None
+    ) -> None:
+        self._parts, self.batch_size, self._seed, self._shuffle = parts, batch_size, seed, shuffle
+        self._counts = [max(round(part.size * part.weight), 1) for part in parts]
+        self.epoch_size = sum(self._counts)
+        self._draws = steps * batch_size if steps else max(round((epochs or 1) * self.epoch_size), 1)
+        self.steps = -(-self._draws // batch_size)
+        self._epoch = lru_cache(maxsize=1)(self._order)
+
+    def update(self, step: int) -> list[int]:
+        """Return the numbers of the samples in update `step`, which counts from 1."""
+        draws = range((step - 1) * self.batch_size, min(step * self.batch_size, self._draws))
+        return [int(self._epoch(draw // self.epoch_size)[draw % self.epoch_size]) for draw in draws]
+
+    def _order(self, epoch: int) -> np.ndarray:
+        # NumPy promises never to change RandomState's stream, so a run resumes in the same order after an upgrade.
+        random = np.random.RandomState([self._seed, epoch])
+        firsts = np.cumsum([0, *(part.size for part in self._parts)])
+        drawn = []
+        for part, count, first in zip(self._parts, self._counts, firsts, strict=False):
+            copies, rest = divmod(count, part.size)
+            drawn += [first + np.arange(part.size)] * copies
+            if rest:
+                drawn.append(first + np.sort(random.permutation(part.size)[:rest]))
+        order = np.concatenate(drawn)
+        if self._shuffle:
+            random.shuffle(order)
+            for part, first in zip(self._parts, firsts, strict=False):
+                if part.shards is not None:
+                    _keep_local(order, first, part.shards, random)
+        return order
+
+
+def _keep_local(order: np.ndarray, first: int, shards: np.ndarray, random: np.random.RandomState) -> None:
+    """Rearrange a part's samples among their own turns, so that they use up a few shards at a time."""
+    turns = np.flatnonzero((order >= first) & (order < first + len(shards)))
+    window = random.permutation(int(shards.max()) + 1) // SHARDS_AT_ONCE
+    order[turns] = order[turns][np.argsort(window[shards[order[turns] - first]], kind="stable")]

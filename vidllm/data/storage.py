@@ -1,0 +1,151 @@
+"""Open the bytes that a Blob names: a file or a member of a shard, local or remote."""
+
+import hashlib
+import io
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from vidllm.errors import BadSample
+from vidllm.types import Blob
+
+T = TypeVar("T")
+
+# fsspec knows more, some of which run programs or write files.
+SCHEMES = ("http", "https", "s3", "gs", "az", "hf")
+_ATTEMPTS = 5
+_BLOCK = 1 << 26
+_HEADER = 512
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vidllm"
+    return Path(os.environ.get("VIDLLM_CACHE") or default)
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://|pipe:|data:", path) is not None
+
+
+def open_blob(blob: Blob) -> IO[bytes]:
+    """A remote blob is fetched whole, in as few requests as memory allows, since a decoder seeks all over it."""
+    try:
+        size = blob.size if blob.offset else size_of(blob.path)
+        if size == 0:
+            raise BadSample("the file is empty.")
+        if not is_url(blob.path) and not blob.offset:
+            return Path(blob.path).open("rb")
+        if not is_url(blob.path):
+            return open_span(blob.path, blob.offset, size)
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        # The member's header comes along, to show that the shard is still the one that was indexed.
+        lead = _HEADER if blob.offset else 0
+        for start in range(blob.offset - lead, blob.offset + size, _BLOCK):
+            block = fetch(blob.path, start, min(start + _BLOCK, blob.offset + size))
+            if start < blob.offset and block[257:262] != b"ustar":
+                raise BadSample(f"the shard has changed since it was indexed. Delete {cache_folder()}.")
+            copy.write(block[lead:] if start < blob.offset else block)
+        copy.seek(0)
+        return copy
+    except FileNotFoundError:
+        raise BadSample("the file is missing.") from None
+    except (OSError, ValueError) as error:
+        raise BadSample(f"the file cannot be read ({getattr(error, 'strerror', None) or error}).") from None
+
+
+def open_span(path: str, offset: int, size: int) -> IO[bytes]:
+    """Open part of a local or remote file as if it were a whole one. Bytes are read only when asked for."""
+    return io.BufferedReader(_Span(path, offset, size), buffer_size=1 << 14)
+
+
+def size_of(path: str) -> int:
+    if not is_url(path):
+        return Path(path).stat().st_size
+    size = _with_retries(path, lambda system, inner: system.size(inner))
+    if size is None:
+        raise OSError("the server does not say how large it is")
+    return size
+
+
+def fetch(url: str, start: int, end: int) -> bytes:
+    """Return a range of a remote file. A server that knows no ranges sends it all; that is kept, and read from."""
+    whole = kept_copy(url)
+
+    def attempt(system: Any, inner: str) -> bytes:
+        data = system.cat_file(inner, start, end)
+        if len(data) < end - start:
+            raise OSError("the answer was cut short")
+        return data
+
+    if not whole.exists():
+        data = _with_retries(url, attempt)
+        if len(data) == end - start:
+            return data
+        whole.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=whole.parent, delete=False) as partial:
+            partial.write(data)
+        Path(partial.name).replace(whole)
+    with open_span(str(whole), start, end - start) as file:
+        return file.read()
+
+
+def kept_copy(url: str) -> Path:
+    return cache_folder() / "files" / hashlib.sha256(url.encode()).hexdigest()
+
+
+def _with_retries(url: str, request: Callable[[Any, str], T]) -> T:
+    if url.partition("://")[0] not in SCHEMES or "::" in url.partition("://")[0] or re.search(r"::\w+://", url):
+        raise OSError(f"vidllm reads only URLs of the kinds {', '.join(SCHEMES)}")
+    import fsspec  # Slow to import, and most decoder processes never need it.
+
+    try:
+        system = fsspec.filesystem(url.partition("://")[0])
+    except ImportError as error:
+        raise OSError(str(error)) from None
+    for attempt in range(_ATTEMPTS):
+        try:
+            return request(system, url)
+        except Exception as error:  # Each of fsspec's back ends has errors of its own.
+            # For HTTP, fsspec reports a lost connection as a missing file, and gives the truth as the cause.
+            cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+            if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
+                raise FileNotFoundError(f"{url} does not exist") from None
+            failure = f"{type(cause).__name__}: {cause}"
+            time.sleep(0.1 * 3**attempt * (attempt < _ATTEMPTS - 1))
+    raise OSError(f"{_ATTEMPTS} attempts failed, the last with {failure}")
+
+
+class _Span(io.RawIOBase):
+    def __init__(self, path: str, offset: int, size: int) -> None:
+        self._path, self._offset, self._size, self._at = path, offset, size, 0
+        self._local: int | None = None
+        if not is_url(path):
+            self._local = os.open(path, os.O_RDONLY)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self._offset + self._at, min(len(buffer), self._size - self._at)
+        if count <= 0:
+            return 0
+        data = fetch(self._path, start, start + count) if self._local is None else os.pread(self._local, count, start)
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        if self._local is not None and not self.closed:
+            os.close(self._local)
+        super().close()

@@ -1,0 +1,39 @@
+"""Match the `<video>` and `<image>` tags of a conversation with its media."""
+
+import re
+from collections.abc import Sequence
+
+from vidllm.errors import BadSample, counted
+from vidllm.types import Media, Message
+
+TAG = "<video>"
+ANY_TAG = re.compile("<video>|<image>")
+
+
+def place_media(
+    messages: Sequence[Message], videos: Sequence[Media], images: Sequence[Media]
+) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
+    """Return the messages with one TAG for each medium, and the media in that order. In answers, tags are text."""
+    tags = [tag for role, text in messages if role != "assistant" for tag in ANY_TAG.findall(text)]
+    media = [*videos, *images]
+    if not tags and media:
+        first = next((index for index, message in enumerate(messages) if message.role == "user"), None)
+        if first is None:
+            raise BadSample("it has media but no user turn to put them in.")
+        opened = Message("user", f"{TAG}\n" * len(media) + messages[first].content)
+        return (*messages[:first], opened, *messages[first + 1 :]), tuple(media)
+    if videos and images:
+        _require(tags.count("<video>"), "<video>", len(videos), "video")
+        _require(tags.count("<image>"), "<image>", len(images), "image")
+        waiting = {"<video>": iter(videos), "<image>": iter(images)}
+        media = [next(waiting[tag]) for tag in tags]
+    elif tags:  # LLaVA writes <image> for a video too.
+        _require(len(tags), tags[0], len(media), "image" if images else "video")
+    unified = (Message(role, text if role == "assistant" else ANY_TAG.sub(TAG, text)) for role, text in messages)
+    return tuple(unified), tuple(media)
+
+
+def _require(tags: int, tag: str, media: int, kind: str) -> None:
+    if tags != media:
+        way_out = "Add a path or remove a tag." if tags > media else "Add a tag or remove a path."
+        raise BadSample(f"{counted(tags, tag + ' tag')} but {counted(media, kind)}. {way_out}")

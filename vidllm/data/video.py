@@ -1,0 +1,118 @@
+"""Read the frames of a video, an image or a folder of frames. Runs in the calling process."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+import numpy as np
+
+from vidllm.data import decord_reader, packed_frames, pictures, pyav_reader
+from vidllm.data.packets import open_video
+from vidllm.data.sampling import Sampling, Timeline
+from vidllm.data.storage import is_url, open_blob
+from vidllm.errors import BadSample, VidllmError
+from vidllm.types import Blob, Media, Resize
+
+_DECODERS = {"pyav": pyav_reader.read, "decord": decord_reader.read}
+
+
+@dataclass(frozen=True)
+class Video:
+    frames: np.ndarray
+    """uint8 [n, height, width, 3], upright RGB."""
+    times: np.ndarray
+    """When each frame appears, in seconds from the first shown frame."""
+    duration: float
+
+
+def read_video(
+    path: str | Path,
+    fps: float = 1.0,
+    max_frames: int = 32,
+    start: float | None = None,
+    end: float | None = None,
+    size: tuple[int, int] | None = None,
+) -> Video:
+    """Cut the video, or its part from `start` to `end` seconds, into equal parts and take the middle frame of each.
+
+    There are `round(duration * fps)` parts, at least 1 and at most `max_frames`. `size` is (height, width).
+    """
+    if not fps > 0 or max_frames < 1 or (start or 0) < 0 or (size is not None and min(size) < 1):
+        raise VidllmError("read_video needs fps, max_frames and size above 0, and a start of 0 or more.")
+    media = Media("video", (Blob(str(path)),), start, end)
+    return read_media(media, Sampling(fps, max_frames), Resize(*size) if size else None)
+
+
+def read_media(media: Media, sampling: Sampling, resize: Resize | None, decoder: str = "pyav") -> Video:
+    blob = media.blobs[0]
+    if media.kind == "frames":
+        return _read_frames(media, sampling, resize)
+    if _is_still(media):
+        return Video(_read_picture(blob, resize)[None], np.zeros(1), 0.0)
+    with _naming(blob):
+        if not is_url(blob.path) and Path(blob.path).is_dir():
+            return _read_frames(media._replace(blobs=list_frames(Path(blob.path))), sampling, resize)
+        with open_blob(blob) as file:
+            read = packed_frames.read if str(blob).endswith(packed_frames.SUFFIX) else _DECODERS[decoder]
+            return Video(*read(file, sampling, media.start, media.end, resize))
+
+
+def read_duration(media: Media, fps: float) -> float | None:
+    """Return what the header says, or 0 for a still image. None if it says nothing, or would have to be downloaded."""
+    blob = media.blobs[0]
+    if media.kind == "frames":
+        return len(media.blobs) / (media.frame_rate or fps)
+    if _is_still(media):
+        return 0
+    if is_url(blob.path) or str(blob).endswith(packed_frames.SUFFIX):
+        return None
+    if Path(blob.path).is_dir():
+        return len(list_frames(Path(blob.path))) / (media.frame_rate or fps)
+    with open_blob(blob) as file:
+        container, stream = open_video(file)
+        with container:
+            if stream.duration and stream.time_base:
+                return float(stream.duration * stream.time_base)
+            return container.duration / av.time_base if container.duration else None
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts frame2 before frame10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def list_frames(folder: Path) -> tuple[Blob, ...]:
+    names = [p.name for p in folder.iterdir() if p.suffix.lower() in pictures.SUFFIXES and not p.name.startswith(".")]
+    if not names:
+        raise BadSample("the folder holds no pictures.")
+    return tuple(Blob(str(folder / name), name) for name in sorted(names, key=natural_order))
+
+
+def _is_still(media: Media) -> bool:
+    return media.kind == "image" or Path(str(media.blobs[0])).suffix.lower() in pictures.SUFFIXES
+
+
+def _read_frames(media: Media, sampling: Sampling, resize: Resize | None) -> Video:
+    rate = media.frame_rate or sampling.fps
+    timeline = Timeline(np.arange(len(media.blobs)) / rate, len(media.blobs) / rate)
+    chosen = sampling.choose(timeline, media.start, media.end)
+    frames = [_read_picture(media.blobs[index], resize) for index in chosen]
+    if len({frame.shape for frame in frames}) > 1:
+        raise BadSample("its frames differ in size. Give a size to bring them to.")
+    return Video(np.stack(frames), timeline.starts[chosen], timeline.duration)
+
+
+def _read_picture(blob: Blob, resize: Resize | None) -> np.ndarray:
+    with _naming(blob), open_blob(blob) as file:
+        return pictures.fit(pictures.read_picture(file), resize)
+
+
+@contextmanager
+def _naming(blob: Blob) -> Iterator[None]:
+    try:
+        yield
+    except BadSample as error:
+        raise BadSample(f"{blob}: {error}") from None
