@@ -1,0 +1,1 @@
+"""Towers: whole on every rank, and never part of the sharded model."""

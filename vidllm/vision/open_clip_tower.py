@@ -1,0 +1,119 @@
+"""Towers from open_clip."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from vidllm.errors import VidllmError, a_few, did_you_mean
+from vidllm.hub import OPEN_CLIP
+from vidllm.types import Resize
+from vidllm.vision.open_clip_stock import rewrite
+from vidllm.vision.tower import Preprocessing, Tower, layers_to_run
+
+CONFIG = "open_clip_config.json"
+# open_clip builds no vision half alone, so a saved tower comes with the smallest possible text half.
+_NO_TEXT = {"context_length": 1, "vocab_size": 1, "width": 1, "heads": 1, "layers": 1}
+
+
+class OpenClipTower(Tower):
+    def __init__(self, name: str, layer: int, dtype: torch.dtype, weights: bool = True) -> None:
+        """`name` is a folder, `open_clip:ARCHITECTURE/TAG` or `open_clip:ARCHITECTURE:FILE`."""
+        super().__init__()
+        architecture, pretrained = _split(name)
+        tag = open_clip.get_pretrained_cfg(architecture, pretrained) if pretrained else {}
+        try:
+            self._config = open_clip.get_model_config(architecture)
+            # Given only a tag trained with QuickGELU, open_clip warns and computes other features.
+            self._config["quick_gelu"] = bool(self._config.get("quick_gelu") or tag.get("quick_gelu"))
+            self.visual = open_clip.create_model(
+                architecture,
+                pretrained if weights else None,
+                load_weights=weights,
+                require_pretrained=weights,
+                force_quick_gelu=self._config["quick_gelu"],
+                force_preprocess_cfg={
+                    key: tag[key] for key in ("mean", "std", "interpolation", "resize_mode") if key in tag
+                },
+                pretrained_text=False,
+            ).visual
+        except (RuntimeError, OSError, ValueError) as error:
+            raise VidllmError(f"model.tower: open_clip cannot load {name}: {str(error)[:400]}") from None
+        self.preprocessing = _preprocessing(self.visual.preprocess_cfg)
+        blocks = _blocks(self.visual, name)
+        self.blocks = blocks[: layers_to_run(layer, len(blocks))]
+        if not self.blocks:
+            raise VidllmError("model.tower_layer must select a layer of an open_clip tower, not its embedding.")
+        resize = self.preprocessing.resize
+        with torch.no_grad():
+            _, self.patches, self.width = self.eval()(torch.zeros(1, 3, resize.height, resize.width)).shape
+        self.to(dtype)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        found = self.visual.forward_intermediates(
+            pixels, indices=[len(self.blocks) - 1], stop_early=True, intermediates_only=True, output_fmt="NLC"
+        )
+        return found["image_intermediates"][0]
+
+    def save(self, folder: Path) -> None:
+        config = {key: self._config[key] for key in ("embed_dim", "vision_cfg", "quick_gelu")} | {"text_cfg": _NO_TEXT}
+        whole = open_clip.CLIP(**config)
+        whole.visual = self.visual
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / CONFIG).write_text(json.dumps({"model_cfg": config, "preprocess_cfg": self.visual.preprocess_cfg}))
+        save_file(
+            {k: v.contiguous().cpu() for k, v in whole.state_dict().items()}, folder / "open_clip_model.safetensors"
+        )
+
+    @torch.no_grad()
+    def as_stock(self) -> Any | None:
+        """open_clip has more options than names can tell apart, so equal features decide."""
+        edge, dtype = self.preprocessing.resize.height, next(self.parameters()).dtype
+        stock = rewrite(self.float().visual, edge)
+        if stock is not None:
+            pixels = torch.randn(1, 3, edge, edge, generator=torch.Generator().manual_seed(0))
+            ours = self(pixels)
+            theirs = stock(pixels, output_hidden_states=True).hidden_states[len(self.blocks)][:, -self.patches :]
+            stock = stock.to(dtype) if (theirs - ours).norm() <= 1e-4 * ours.norm() else None
+        self.to(dtype)
+        return stock
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    if not name.startswith(OPEN_CLIP):
+        return f"local-dir:{name}", None
+    rest = name.removeprefix(OPEN_CLIP)
+    architecture, _, pretrained = rest.partition(":" if ":" in rest else "/")
+    if architecture not in (known := open_clip.list_models()):
+        raise VidllmError(
+            f"model.tower: {architecture} is no folder or open_clip architecture.{did_you_mean(architecture, known)} "
+            "For a hub model write open_clip:hf-hub:ORG/NAME."
+        )
+    tags = open_clip.list_pretrained_tags_by_model(architecture)
+    if pretrained not in tags and not Path(pretrained).is_file():
+        raise VidllmError(
+            f"model.tower: name the weights, as open_clip:{architecture}/TAG or open_clip:{architecture}:FILE. "
+            f"Its tags are {a_few(tags, 20)}."
+        )
+    return architecture, pretrained
+
+
+def _blocks(visual: Any, name: str) -> list[torch.nn.Module]:
+    if hasattr(visual, "transformer"):
+        return list(visual.transformer.resblocks)
+    if hasattr(getattr(visual, "trunk", None), "blocks") and hasattr(visual.trunk, "patch_embed"):
+        return list(visual.trunk.blocks)
+    raise VidllmError(f"model.tower: {name} is no vision transformer, so it has no patch tokens.")
+
+
+def _preprocessing(config: dict[str, Any]) -> Preprocessing:
+    height, width = (config["size"],) * 2 if isinstance(config["size"], int) else config["size"]
+    if height != width:
+        raise VidllmError(f"model.tower takes {width}x{height} pictures. Connectors need a square grid of patches.")
+    resample = Image.Resampling.BILINEAR if config["interpolation"] == "bilinear" else Image.Resampling.BICUBIC
+    resize = Resize(height, width, config["resize_mode"], None, int(resample), config["fill_color"], round_crop=True)
+    return Preprocessing(resize, tuple(config["mean"]), tuple(config["std"]))
