@@ -1,0 +1,1 @@
+"""The connector and the LLM, in plain torch."""

@@ -1,0 +1,20 @@
+"""Connectors turn patch features into the LLM's tokens. A new one is a file, a config class and an entry here.
+
+Each is built as `Class(config, shape)`, has a `layout`, and maps features [units, frames_per_unit, patches, width]
+and one question per unit to tokens [units, tokens_per_unit + closing_tokens, hidden]. Every call must use every
+parameter, whatever the data: under ZeRO, ranks that differ in that hang or mix up their gradients.
+"""
+
+from torch import nn
+
+from vidllm.config import ConnectorConfig
+from vidllm.model.connectors.llama_vid import LlamaVid
+from vidllm.model.connectors.mlp import Mlp
+from vidllm.model.connectors.perceiver import Perceiver
+from vidllm.model.connectors.shape import Shape
+
+CONNECTORS: dict[str, type[nn.Module]] = {"mlp": Mlp, "perceiver": Perceiver, "llama_vid": LlamaVid}
+
+
+def build_connector(config: ConnectorConfig, shape: Shape) -> nn.Module:
+    return CONNECTORS[config.type](config, shape)

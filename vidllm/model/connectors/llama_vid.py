@@ -1,0 +1,114 @@
+"""LLaMA-VID's connector: for each frame, one context token that the question guides, and pooled content tokens."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import AutoTokenizer, InstructBlipQFormerConfig, InstructBlipQFormerModel
+
+from vidllm.config import LlamaVidConfig
+from vidllm.errors import VidllmError, a_few
+from vidllm.model.connectors.shape import Shape, from_grid
+from vidllm.pretrained import read_config, read_tensors
+from vidllm.types import Layout
+
+MAX_QUESTION_TOKENS = 256
+_INSTRUCTBLIP = ("instructblip", "instructblipvideo")
+_FROM_BERT = (
+    "vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size hidden_act hidden_dropout_prob "
+    "attention_probs_dropout_prob max_position_embeddings layer_norm_eps pad_token_id"
+)
+
+
+class LlamaVid(nn.Module):
+    def __init__(self, config: LlamaVidConfig, shape: Shape) -> None:
+        super().__init__()
+        assert shape.bert is not None
+        self.shape, self.grid = shape, config.grid
+        self.layout = Layout(tokens_per_unit=1 + config.grid**2, per_question=True)
+        self.source_config = read_config(shape.bert)
+        self.whole = self.source_config.model_type in _INSTRUCTBLIP
+        self.tokenizer = AutoTokenizer.from_pretrained(self._tokenizer_folder(shape.bert), truncation_side="left")
+        sizes = self._qformer_config()
+        queries = self.source_config.num_query_tokens if self.whole else config.queries
+        self.queries = nn.Parameter(torch.randn(1, queries, sizes.hidden_size) * sizes.initializer_range)
+        self.qformer = InstructBlipQFormerModel(sizes)
+        self.norm = nn.LayerNorm(shape.width)
+        # InstructBLIP's cross-attention was made for its own tower's width.
+        fits = sizes.encoder_hidden_size == shape.width
+        self.adapt = nn.Identity() if fits else nn.Linear(shape.width, sizes.encoder_hidden_size)
+        self.query = nn.Linear(sizes.hidden_size, shape.width)
+        self.key = nn.Linear(shape.width, shape.width, bias=False)  # Softmax would cancel a bias.
+        self.context = nn.Linear(shape.width, shape.hidden)
+        self.content = nn.Sequential(
+            nn.Linear(shape.width, shape.hidden), nn.GELU(), nn.Linear(shape.hidden, shape.hidden)
+        )
+        if config.freeze_qformer:
+            self.qformer.requires_grad_(False)
+            self.queries.requires_grad_(False)
+
+    def forward(self, features: torch.Tensor, questions: Sequence[str]) -> torch.Tensor:
+        patches = features[:, 0]  # [frames, patches, width]
+        longest = min(MAX_QUESTION_TOKENS, self.qformer.config.max_position_embeddings)
+        # BERT's tokenizer drops white space; this keeps a question that is empty from skipping the text layers.
+        texts = [question or self.tokenizer.unk_token for question in questions]
+        text = self.tokenizer(
+            texts, padding=True, padding_side="right", truncation=True, max_length=longest, return_tensors="pt"
+        )
+        count = self.queries.shape[1]
+        guided = self.qformer(
+            text.input_ids.to(patches.device),
+            attention_mask=F.pad(text.attention_mask, (count, 0), value=1).to(patches.device),
+            query_embeds=self.queries.repeat(len(patches), 1, 1),
+            encoder_hidden_states=self.adapt(self.norm(patches)),
+        ).last_hidden_state[:, :count]
+        scores = self.query(guided) @ self.key(patches).mT * self.shape.width**-0.5  # [frames, queries, patches]
+        context = self.context(scores.softmax(-1).mean(1, keepdim=True) @ patches)
+        content = self.content(from_grid(F.adaptive_avg_pool2d(self.shape.to_grid(patches), self.grid)))
+        return torch.cat([context, content], dim=1)
+
+    def pretrained(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Return the weights that come from BERT or InstructBLIP, by this module's names."""
+        names = [f"qformer.{name}" for name, _ in self.qformer.named_parameters()]
+        if self.whole:
+            stored = read_tensors(folder, {r"(model\.)?qformer\.": "qformer.", r"(model\.)?query_tokens": "queries"})
+            sources = {name: name for name in [*names, "queries"]}
+        else:
+            stored = read_tensors(folder, {r"bert\.": "", "": ""})
+            stored = {re.sub("gamma$", "weight", re.sub("beta$", "bias", name)): t for name, t in stored.items()}
+            sources = {name: bert_name(name) for name in names if "crossattention" not in name}
+        if missing := sorted(set(sources.values()) - stored.keys()):
+            raise VidllmError(f"model.connector.bert: {folder} lacks weights: {a_few(missing)}. Get a whole copy.")
+        return {name: stored[source] for name, source in sources.items()}
+
+    def save_source(self, folder: Path) -> None:
+        """Write what it takes to build this connector again: its source's config and tokenizer."""
+        self.source_config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(self._tokenizer_folder(folder))
+
+    def _tokenizer_folder(self, folder: Path) -> Path:
+        return folder / "qformer_tokenizer" if self.whole else folder
+
+    def _qformer_config(self) -> Any:
+        if self.whole:
+            return self.source_config.qformer_config
+        if self.source_config.model_type != "bert":
+            raise VidllmError(f"model.connector.bert is a {self.source_config.model_type}. Use a BERT or InstructBLIP.")
+        sizes = {key: getattr(self.source_config, key) for key in _FROM_BERT.split()}
+        return InstructBlipQFormerConfig(**sizes, encoder_hidden_size=self.shape.width, cross_attention_frequency=2)
+
+
+def bert_name(name: str) -> str:
+    """The queries' feed-forward layers start as copies of the text's."""
+    for ours, theirs in [
+        ("qformer.", ""),
+        ("attention.attention", "attention.self"),
+        ("layernorm", "LayerNorm"),
+        ("_query", ""),
+    ]:
+        name = name.replace(ours, theirs)
+    return name

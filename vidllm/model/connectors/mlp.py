@@ -1,0 +1,33 @@
+"""LLaVA-OneVision's connector. At stride 2 it computes what transformers' LlavaOnevision does for video."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from vidllm.config import MlpConfig
+from vidllm.model.connectors.shape import Shape, from_grid
+from vidllm.types import Layout
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: MlpConfig, shape: Shape) -> None:
+        super().__init__()
+        self.shape, self.stride = shape, config.stride
+        self.side = math.ceil(shape.side / config.stride)
+        self.layout = Layout(tokens_per_unit=self.side**2, closing_tokens=1)
+        self.linear_1 = nn.Linear(shape.width, shape.hidden)
+        self.linear_2 = nn.Linear(shape.hidden, shape.hidden)
+        self.newline = nn.Parameter(torch.randn(shape.hidden) / math.sqrt(shape.hidden))
+
+    def forward(self, features: torch.Tensor, questions: Sequence[str]) -> torch.Tensor:
+        grid = self.shape.to_grid(F.gelu(self.linear_1(features[:, 0])))
+        # Pooling commutes with linear_2, so doing it first is the same function on fewer tokens.
+        if self.stride == 2:
+            grid = F.interpolate(grid, size=(self.side, self.side), mode="bilinear")
+        elif self.stride > 2:  # Bilinear resizing would ignore most patches.
+            grid = F.adaptive_avg_pool2d(grid, self.side)
+        tokens = self.linear_2(from_grid(grid))  # [units, side * side, hidden]
+        return torch.cat([tokens, self.newline.expand(len(tokens), 1, -1)], dim=1)

@@ -1,0 +1,88 @@
+"""How much memory a row's activations take, and the cheapest way to make them fit. Arithmetic only."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from vidllm.config import TrainConfig
+
+# A tile's widest tensor has about this many elements: half a GiB in 16 bits, and enough to fill a GPU.
+_TILE_ELEMENTS = 1 << 28
+USABLE = 0.9
+"""The share of a GPU's memory that is planned for. The rest is for the allocator's gaps and for errors here."""
+
+
+class Thrift(NamedTuple):
+    """What a row gives up for memory. It is always the first layers, whose backward pass comes last."""
+
+    recomputed: int = 0
+    offloaded: int = 0
+    """Recomputed layers whose input waits on the host."""
+    mlp_tile: int | None = None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    depth: int
+    hidden: int
+    keys: int
+    """Width of all key heads together."""
+    inner: int
+    vocabulary: int
+    element: int
+    fused: bool
+    tileable: bool
+
+    @classmethod
+    def of(cls, config: Any, element: int, fused: bool, tileable: bool) -> "Footprint":
+        config = config.get_text_config()
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        keys = (getattr(config, "head_dim", None) or hidden // heads) * (
+            getattr(config, "num_key_value_heads", 0) or heads
+        )
+        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        inner = max(inner, getattr(config, "moe_intermediate_size", inner) * getattr(config, "num_experts_per_tok", 1))
+        return cls(config.num_hidden_layers, hidden, keys, inner, config.vocab_size, element, fused, tileable)
+
+    @property
+    def loss_tile(self) -> int:
+        return _TILE_ELEMENTS // self.vocabulary
+
+    def peak(self, tokens: int, labelled: int, thrift: Thrift) -> float:
+        """Return bytes: what forward leaves, and on top the larger of the head's work and one layer's backward."""
+        state = tokens * self.hidden
+        # Attention saves its inputs and outputs; unfused norms also save theirs in fp32.
+        attention = (6.2 if self.fused else 14) * state + 2.2 * tokens * self.keys
+        mlp = (3 if self.fused else 4) * self.inner
+        kept = self.depth - thrift.recomputed
+        held = kept * (attention + tokens * mlp) + (thrift.recomputed - thrift.offloaded + 3) * state
+
+        logits = min(labelled, self.loss_tile) * 3 if self.tileable else labelled * 7
+        head = self.vocabulary * (logits + 2 * self.hidden)
+        tile = min(thrift.mlp_tile or tokens, tokens)
+        backward = max(6 * state, 3 * state + tile * self.inner * 2) + (0 if kept else attention + tile * mlp)
+        return self.element * (held + max(head, backward))
+
+    def choose(
+        self,
+        tokens: int,
+        labelled: int,
+        room: float,
+        recompute: bool | Literal["auto"] = "auto",
+        offload: bool | Literal["auto"] = "auto",
+        tile: int | None = None,
+    ) -> Thrift:
+        """Return the cheapest that these settings allow and that fits in `room` bytes, or else the thriftiest."""
+        depth = self.depth
+        counts = {True: [depth], False: [0], "auto": range(depth + 1)}
+        tile = tile if self.tileable else None
+        options = [Thrift(count, 0, tile) for count in counts[offload is True or recompute]]
+        if options[-1].recomputed:
+            tile = tile or (_TILE_ELEMENTS // self.inner if self.tileable else None)
+            thriftier = [Thrift(depth, count, tile) for count in counts[offload]]
+            options = thriftier if offload is True else options + thriftier
+        return next((thrift for thrift in options if self.peak(tokens, labelled, thrift) <= room), options[-1])
+
+
+def row_tokens(train: TrainConfig, hidden: int) -> int:
+    """The host's work for a row does not depend on its length, so a narrow LLM needs long rows to keep a GPU busy."""
+    return train.max_tokens or (32768 if hidden <= 2048 else 16384)

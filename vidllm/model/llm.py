@@ -1,0 +1,87 @@
+"""The language model: its config, tokenizer and pretrained weights, from a model of its own or a LlavaOnevision."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoTokenizer
+from transformers.initialization import no_init_weights
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from vidllm.errors import VidllmError, did_you_mean
+from vidllm.pretrained import ONEVISION, load_model, read_config
+
+_INSIDE_ONEVISION = {
+    r"(language_model\.)?lm_head\.": "lm_head.",
+    r"(model\.)?language_model\.(model\.)?": "model.",
+}
+_ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
+_DECIDE_LAYER_TYPES = {"num_hidden_layers", "sliding_window", "use_sliding_window", "max_window_layers"}
+
+
+def read_llm_config(folder: Path, overrides: Mapping[str, Any]) -> Any:
+    config = read_config(folder)
+    if config.model_type == ONEVISION:
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings
+        config = config.text_config
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise VidllmError(f"model.llm is a {config.model_type} model, which is no causal language model.")
+    settings = config.to_dict()
+    if _DECIDE_LAYER_TYPES & overrides.keys():
+        settings.pop("layer_types", None)
+    for key, value in overrides.items():
+        if key in _ROPE_KEYS and "rope_parameters" in settings:
+            # Merged, since transformers would reset the base frequency to its default when given only a scaling.
+            changes = {key: value} if key == "rope_theta" else value or {"rope_type": "default"}
+            settings["rope_parameters"] |= {"rope_type" if k == "type" else k: v for k, v in changes.items()}
+        elif hasattr(config, key):
+            settings[config.attribute_map.get(key, key)] = value
+        else:
+            raise VidllmError(
+                f"model.llm_config.{key} is no setting of {config.model_type}.{did_you_mean(key, settings)}"
+            )
+    try:
+        return type(config).from_dict(settings) if overrides else config
+    except Exception as error:  # The config classes validate with exceptions of several libraries.
+        raise VidllmError(f"model.llm_config: {' '.join(str(error).split())}") from None
+
+
+def read_tokenizer(folder: Path, chat_template: str | None) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise VidllmError(f"{folder} has no usable tokenizer: {str(error).splitlines()[0]}") from None
+    if chat_template:
+        tokenizer.chat_template = chat_template
+    elif (processors := folder / "chat_template.json").is_file():  # Where older LlavaOnevision models keep theirs.
+        tokenizer.chat_template = json.loads(processors.read_bytes())["chat_template"]
+    if tokenizer.chat_template:
+        tokenizer.chat_template = tokenizer.get_chat_template()
+    return tokenizer
+
+
+def load_llm(folder: Path, config: Any, dtype: torch.dtype) -> Any:
+    """Return the whole pretrained model on the CPU."""
+    part = _INSIDE_ONEVISION if read_config(folder).model_type == ONEVISION else None
+    return load_model(llm_class(config), folder, config, dtype, part)
+
+
+def empty_llm(config: Any, dtype: torch.dtype) -> Any:
+    """Return a model whose weights are yet to be loaded. Under `zero.Init` it is born partitioned."""
+    with no_init_weights():
+        llm = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    llm.tie_weights()
+    return llm
+
+
+def llm_class(config: Any) -> Any:
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def decoder_layers(llm: Any) -> list[nn.Module]:
+    kinds = llm._no_split_modules or ()
+    decoder = llm.get_decoder()
+    return [m for m in decoder.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in kinds]

@@ -1,0 +1,124 @@
+"""The connector and the LLM: everything that DeepSpeed shards. The tower is no part of it."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
+
+from vidllm.config import TrainConfig
+from vidllm.model import kernels
+from vidllm.model.attention import PACKED, Segments, can_pack
+from vidllm.model.chunked import Chunked
+from vidllm.model.footprint import USABLE, Footprint, Thrift, row_tokens
+from vidllm.model.layers import Layers
+from vidllm.model.llm import decoder_layers
+from vidllm.model.loss import TiledHead, token_losses
+from vidllm.model.transfer import put
+from vidllm.types import Layout, Row
+
+
+class VideoLLM(nn.Module):
+    """Each method enters the same modules the same number of times for any row, given the same `chunks`."""
+
+    def __init__(self, connector: Any, llm: Any, train: TrainConfig | None = None, fused: bool = False) -> None:
+        """`train` says how to save memory and whether to take the fast path. `fused` puts in GPU kernels."""
+        super().__init__()
+        self.chunked, self.llm, self._train = Chunked(connector), llm, train or TrainConfig()
+        self.layout: Layout = connector.layout
+        fast, text = self._train.kernels == "fast", llm.config.get_text_config()
+        self.packed = fast and can_pack(llm.config, type(llm))
+        self.max_tokens = row_tokens(self._train, text.hidden_size) if self.packed else 1
+        """The limit for a row of several samples."""
+        self.context: int | None = getattr(text, "max_position_embeddings", None)
+        # transformers' SDPA leaves out the cap on attention scores.
+        capped = getattr(text, "attn_logit_softcapping", None)
+        self._own_attention = "eager" if capped else llm.config._attn_implementation
+        llm.config._attn_implementation = PACKED if self.packed else self._own_attention
+        if fused:
+            kernels.fuse(llm)
+        tileable = fast and kernels.can_tile(llm.config)
+        self._footprint = Footprint.of(llm.config, llm.dtype.itemsize, fused, tileable)
+        self._layers = Layers(decoder_layers(llm), tileable)
+        tile = min(self._train.tile_tokens or sys.maxsize, self._footprint.loss_tile)
+        self._head = TiledHead(llm.get_output_embeddings(), tile, fused) if tileable else None
+
+    @property
+    def connector(self) -> Any:
+        return self.chunked.connector
+
+    def leaves(self) -> list[nn.Module]:
+        """Return the modules that ZeRO-3 should fetch in one piece."""
+        return [self.chunked, *decoder_layers(self.llm)]
+
+    def forward(self, row: Row, features: torch.Tensor, chunks: int, generation: dict[str, Any] | None = None) -> Any:
+        """Return the loss of each labelled token, or with `generation` its answers.
+
+        Both enter here because ZeRO-3 starts its record of module calls at the outermost forward.
+        """
+        if generation is not None:
+            return self._generate(row, features, chunks, **generation)
+        targets = put(row.targets, features)
+        if self._head is None:
+            return token_losses(self.logits(row, features, chunks), targets)
+        with self._head.against(targets):
+            return self.logits(row, features, chunks)
+
+    def logits(self, row: Row, features: torch.Tensor, chunks: int = 1) -> torch.Tensor:
+        """Return [labelled, vocabulary]: the head runs on no other position."""
+        thrift = self._thrift(row, features)
+        positions = np.concatenate([np.arange(length) for length in row.lengths])
+        predictors = put(row.predictors, features)
+        inputs = {"inputs_embeds": self._embed(row, features, chunks)[None], "use_cache": False}
+        if self.packed:
+            inputs |= {"position_ids": put(positions, features)[None], "segments": Segments(row.lengths)}
+        with self._layers.row(thrift, predictors):
+            if not self.llm._supports_logits_to_keep():
+                return self.llm(**inputs).logits[0, predictors]
+            return self.llm(**inputs, logits_to_keep=predictors).logits[0]
+
+    def _thrift(self, row: Row, features: torch.Tensor) -> Thrift:
+        train, room = self._train, math.inf
+        if features.is_cuda:
+            cap = torch.cuda.get_per_process_memory_fraction() * torch.cuda.get_device_properties().total_memory
+            available = min(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved(), cap)
+            room = USABLE * available - torch.cuda.memory_allocated() - 2 * features.nbytes * features.requires_grad
+        settings = train.recompute, train.offload_activations, train.tile_tokens
+        return self._footprint.choose(len(row.ids), len(row.targets), room, *settings)
+
+    def _embed(self, row: Row, features: torch.Tensor, chunks: int) -> torch.Tensor:
+        """Return [tokens, hidden], with the connector's tokens in their slots."""
+        anchor = features.new_zeros((), requires_grad=torch.is_grad_enabled())
+        tokens = self.chunked(anchor, features, row, chunks).flatten(0, 1)
+        # Unused tokens, such as the newline after any frame but the last, go to a spare position past the end.
+        embeds = self.llm.get_input_embeddings()(put(np.append(row.ids, 0), features))
+        return embeds.index_copy(0, put(row.slots.ravel() % len(embeds), features), tokens)[:-1]
+
+    def _generate(
+        self, row: Row, features: torch.Tensor, chunks: int, stop_ids: list[int], max_new_tokens: int, **options: Any
+    ) -> list[list[int]]:
+        """Answer each sample of the row greedily, in one batch with a key-value cache."""
+        prompts = list(self._embed(row, features, chunks).split(row.lengths))
+        mask = pad_sequence([p.new_ones(len(p), dtype=torch.long) for p in prompts], True, padding_side="left")
+        # The model's own defaults, such as a repetition penalty, would make this something other than greedy.
+        self.llm.generation_config = GenerationConfig(
+            do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=stop_ids[0]
+        )
+        with self._unpacked(), self._layers.row(Thrift(), predictors=None):
+            embeds = pad_sequence(prompts, batch_first=True, padding_side="left")
+            answers = self.llm.generate(inputs_embeds=embeds, attention_mask=mask, use_cache=True, **options).tolist()
+        return [ids[: next((i for i, id_ in enumerate(ids) if id_ in stop_ids), len(ids))] for ids in answers]
+
+    @contextmanager
+    def _unpacked(self) -> Iterator[None]:
+        before, self.llm.config._attn_implementation = self.llm.config._attn_implementation, self._own_attention
+        try:
+            yield
+        finally:
+            self.llm.config._attn_implementation = before
