@@ -1,0 +1,1 @@
+"""Everything that touches DeepSpeed, and the collectives that keep ranks in step."""

@@ -1,0 +1,84 @@
+"""Agree before looping. Every function here is collective; with no process group, the one process agrees with itself.
+
+They run on the CPU, in a process group of their own, so they never wait for the GPU's queue.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from vidllm.errors import VidllmError, a_few
+
+T = TypeVar("T")
+
+# Ending a stalled run is the watchdog's job, which can say why.
+PATIENCE = timedelta(days=7)
+_control_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def exchange(value: T, about: str) -> list[T]:
+    """Collective. Return every rank's value. Ranks that are here `about` different things all get an error."""
+    if ranks() == 1:
+        return [value]
+    if dist.group.WORLD not in _control_groups:
+        _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=PATIENCE)
+    gathered: list[Any] = [None] * ranks()
+    dist.all_gather_object(gathered, (about, value), group=_control_groups[dist.group.WORLD])
+    topics = [topic for topic, _ in gathered]
+    if len(set(topics)) > 1:
+        where = (
+            f"rank {a_few(r for r, t in enumerate(topics) if t == topic)} at '{topic}'"
+            for topic in dict.fromkeys(topics)
+        )
+        raise VidllmError(f"The ranks are out of step: {'; '.join(where)}. Every rank must make the same calls.")
+    return [value for _, value in gathered]
+
+
+def largest(count: int) -> int:
+    """Collective. Return the largest count of any rank."""
+    return max(exchange(count, "largest"))
+
+
+def total(amount: float) -> float:
+    """Collective. Return the sum over ranks."""
+    return sum(exchange(amount, "total"))
+
+
+def any_rank(flag: bool) -> bool:
+    """Collective. Say whether the flag is set on some rank, such as a wish to save or stop."""
+    return any(exchange(flag, "any_rank"))
+
+
+def in_step(items: Sequence[T], filler: T) -> Iterator[T]:
+    """Collective. Yield this rank's items, then `filler` until the rank with the most is done too."""
+    return iter([*items, *[filler] * (largest(len(items)) - len(items))])
+
+
+def on_first(work: Callable[[], T], about: str) -> T:
+    """Collective. Do the work on rank 0 alone; every rank gets its result, or its error."""
+    result: Any = None
+    try:
+        result = work() if rank() == 0 else None
+    except VidllmError as error:
+        result = error
+    result = exchange(result, about)[0]
+    if isinstance(result, VidllmError):
+        raise result
+    return result
+
+
+def calls_made() -> int:
+    """Not collective. Count the collectives that this rank has begun, to tell who is behind."""
+    groups: list[Any] = [dist.group.WORLD, *_control_groups.values()]
+    return sum(group._get_sequence_number_for_group() for group in groups if group is not None)
