@@ -1,0 +1,48 @@
+"""Turn a checkpoint into a model that stands alone."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from vidllm.assembly import Assembly
+from vidllm.blueprint import Manifest, open_model
+from vidllm.errors import VidllmError
+from vidllm.export import bundle, onevision, verify
+from vidllm.export.card import write_card
+
+log = logging.getLogger(__name__)
+
+
+def export(source: str | Path, out: Path, adapter: bool = False) -> str:
+    """Write `out`, whole or not at all, and return its kind. With `adapter`, LoRA stays apart from its base."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise VidllmError(f"{out} exists and is not empty. Remove it, or name another folder.")
+    manifest = open_model(source, "RUN_OR_CHECKPOINT")
+    if adapter and not manifest.model.adapter:
+        raise VidllmError(f"{source} was not trained with model.lora, so it has no adapter. Leave out --adapter.")
+    manifest.model.check()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent.absolute()) as work:
+            (folder := Path(work, "export")).mkdir()
+            written = _write_checked(manifest, folder, adapter)
+            folder.replace(out)
+    except (OSError, SafetensorError) as error:
+        raise VidllmError(f"Cannot write {out}: {error}.") from None
+    return written.kind
+
+
+def _write_checked(manifest: Manifest, folder: Path, adapter: bool) -> Manifest:
+    assembly, expected = Assembly(manifest.model), verify.vidllm_logits(manifest)
+    if obstacle := "the adapter is kept apart" if adapter else onevision.obstacle(assembly):
+        log.info(f"Writing a vidllm bundle, since no stock transformers class fits: {obstacle}.")
+        written = bundle.write(assembly, manifest, folder, adapter)
+        found = verify.vidllm_logits(open_model(folder))
+    else:
+        written = onevision.write(assembly, manifest, folder)
+        found = verify.stock_logits(folder, manifest)
+    verify.require_equal(found, expected, manifest.precision)
+    write_card(written, folder)
+    return written

@@ -1,0 +1,149 @@
+"""Write a stock transformers LlavaOnevision folder, which needs none of vidllm's code to be served."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    GenerationConfig,
+    LlavaOnevisionConfig,
+    LlavaOnevisionForConditionalGeneration,
+    LlavaOnevisionImageProcessor,
+    LlavaOnevisionProcessor,
+    LlavaOnevisionVideoProcessor,
+)
+
+from vidllm.assembly import Assembly
+from vidllm.blueprint import Blueprint, Manifest
+from vidllm.config import MlpConfig
+from vidllm.export.bundle import merged_llm
+from vidllm.hub import Base
+from vidllm.pretrained import DTYPES
+from vidllm.vision.transformers_tower import processor_settings
+
+# Put before the LLM's template, which knows only strings: it writes typed content as training's prompts have it.
+_FLATTEN = """\
+{%- set flat = namespace(messages=[], text='') -%}
+{%- for message in messages -%}
+    {%- if message['content'] is string -%}
+        {%- set flat.messages = flat.messages + [message] -%}
+    {%- else -%}
+        {%- set flat.text = '' -%}
+        {%- for part in message['content'] -%}
+            {%- if part['type'] == 'text' -%}
+                {%- set flat.text = flat.text + part['text'] -%}
+            {%- else -%}
+                {%- set flat.text = flat.text + ('<video>' if 'video' in part['type'] else '<image>') -%}
+                {%- if not loop.last and not (loop.nextitem['text'] or '').startswith('\\n') -%}
+                    {%- set flat.text = flat.text + '\\n' -%}
+                {%- endif -%}
+            {%- endif -%}
+        {%- endfor -%}
+        {%- set flat.messages = flat.messages + [dict(message, content=flat.text)] -%}
+    {%- endif -%}
+{%- endfor -%}
+{%- set messages = flat.messages -%}
+{%- set enable_thinking = enable_thinking | default(false) %}
+"""
+# LlavaOnevision applies the bare head, so an LLM that also scales or caps its logits would lose that.
+_CHANGES_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling", "lm_head_multiplier")
+
+
+def obstacle(assembly: Assembly) -> str | None:
+    """Say why the stock class cannot express this model, if it cannot."""
+    connector, config = assembly.blueprint.connector, assembly.llm_config
+    if not isinstance(connector, MlpConfig):
+        return f"the connector is {connector.type}"
+    if connector.stride != 2:
+        return f"the connector's stride is {connector.stride}, not 2"
+    if config.get_text_config() is not config or any(
+        getattr(config, key, None) not in (None, 1) for key in _CHANGES_LOGITS
+    ):
+        return f"LlavaOnevision cannot hold a {config.model_type} model"
+    if assembly.preprocessing.resize.mode == "longest":
+        return "the tower pads its pictures, which LlavaOnevision's processor cannot do"
+    if assembly.tower(torch.float32).as_stock() is None:
+        return "transformers' CLIP and SigLIP cannot express the tower"
+    return None
+
+
+def write(assembly: Assembly, manifest: Manifest, folder: Path) -> Manifest:
+    dtype = DTYPES[manifest.precision]
+    tower = assembly.tower(dtype)
+    vision, llm = tower.as_stock(), merged_llm(assembly, manifest)
+    assert vision is not None
+    tokenizer = copy.deepcopy(assembly.chat.tokenizer)
+    tokenizer.add_tokens(["<image>", "<video>"], special_tokens=True)
+    image_id, video_id = tokenizer.convert_tokens_to_ids(["<image>", "<video>"])
+    _grow(llm, max(image_id, video_id) + 1)
+    if not assembly.chat.wants_parts and not tokenizer.chat_template.startswith(_FLATTEN):
+        tokenizer.chat_template = _FLATTEN + tokenizer.chat_template
+    edge = assembly.preprocessing.resize.height
+    tiles = [[edge * rows, edge * columns] for rows in range(1, 7) for columns in range(1, 7)]
+    strategy = "default" if vision.config.model_type == "clip_vision_model" else "full"
+    config = LlavaOnevisionConfig(
+        vision_config=vision.config,
+        text_config=llm.config,
+        image_token_index=image_id,
+        video_token_index=video_id,
+        vision_feature_layer=manifest.model.tower_layer,
+        vision_feature_select_strategy=strategy,
+        image_grid_pinpoints=tiles,
+        tie_word_embeddings=llm.config.tie_word_embeddings,
+    )
+    model = _put_together(config, vision, dict(assembly.connector_weights(seed=0)), llm, dtype)
+    model.generation_config = GenerationConfig(
+        eos_token_id=assembly.stop_ids, pad_token_id=assembly.stop_ids[0], suppress_tokens=[image_id, video_id]
+    )
+    model.save_pretrained(folder, max_shard_size="2GB")
+
+    pictures = processor_settings(assembly.preprocessing)
+    LlavaOnevisionProcessor(
+        image_processor=LlavaOnevisionImageProcessor(
+            **pictures | {"size": pictures["crop_size"], "do_center_crop": False}, image_grid_pinpoints=tiles
+        ),
+        video_processor=LlavaOnevisionVideoProcessor(**pictures),
+        tokenizer=tokenizer,
+        num_image_tokens=tower.patches,
+        vision_feature_select_strategy="full",  # The count above has no class token to take off.
+        chat_template=tokenizer.chat_template,
+    ).save_pretrained(folder)
+
+    here = Base(name=str(folder))
+    blueprint = Blueprint(
+        llm=here,
+        tower=here,
+        tower_layer=manifest.model.tower_layer,
+        connector=manifest.model.connector,
+        connector_weights=here,
+        origins=manifest.model.origins,
+    )
+    written = Manifest(kind="onevision", model=blueprint, video=manifest.video, precision=manifest.precision)
+    written.write(folder)
+    return written
+
+
+@torch.no_grad()
+def _grow(llm: Any, rows: int) -> None:
+    """Add rows for new tokens, unless there are spare ones. As means of the rest they never have the top logit."""
+    before = llm.get_input_embeddings().num_embeddings
+    if rows > before:
+        llm.resize_token_embeddings(rows, mean_resizing=False)
+        for module in (llm.get_input_embeddings(), llm.get_output_embeddings()):
+            for parameter in module.parameters():
+                parameter[before:] = parameter[:before].mean(0)
+
+
+def _put_together(config: Any, vision: Any, connector: dict[str, torch.Tensor], llm: Any, dtype: torch.dtype) -> Any:
+    """The parts go in as they are, so that there is one copy of the weights."""
+    with torch.device("meta"):
+        model = LlavaOnevisionForConditionalGeneration(config)
+    model.model.vision_tower, model.model.language_model, model.lm_head = (
+        vision,
+        llm.base_model,
+        llm.get_output_embeddings(),
+    )
+    model.model.image_newline = torch.nn.Parameter(connector.pop("newline").to(dtype))
+    model.model.multi_modal_projector.load_state_dict({k: v.to(dtype) for k, v in connector.items()}, assign=True)
+    return model

@@ -1,0 +1,119 @@
+"""Load a trained model and ask it about videos. Needs neither DeepSpeed nor a launcher."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from transformers import TextStreamer
+
+from vidllm.assembly import Assembly
+from vidllm.blueprint import Manifest, open_model
+from vidllm.config import VideoConfig
+from vidllm.data.packing import make_row
+from vidllm.data.tags import place_media
+from vidllm.data.video import Video, read_media
+from vidllm.errors import VidllmError, counted
+from vidllm.model.chunked import connector_calls
+from vidllm.pretrained import DTYPES
+from vidllm.types import Blob, Example, Media, Message, Sample
+from vidllm.vision.streaming import StreamingEncoder
+
+MAX_NEW_TOKENS = 256
+
+VideoPath = str | Path | None
+
+
+def load(path: str | Path, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> "Assistant":
+    """Load an export, a checkpoint, a run's newest checkpoint or a stock LlavaOnevision model.
+
+    By default it runs on a GPU in the precision of its training, or else on the CPU in fp32.
+    """
+    manifest = open_model(path)
+    place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return Assistant(manifest, place, dtype or (torch.float32 if place.type == "cpu" else DTYPES[manifest.precision]))
+
+
+class Assistant:
+    """Answers greedily, with the frames and the prompt of its training."""
+
+    def __init__(self, manifest: Manifest, device: torch.device, dtype: torch.dtype) -> None:
+        manifest.model.check()
+        self.assembly = Assembly(manifest.model)
+        self.maker = self.assembly.example_maker(manifest.video, max_tokens=0)
+        self.encoder = StreamingEncoder(self.assembly.tower(dtype).to(device))
+        self.model = self.assembly.model(dtype).to(device)
+
+    def chat(
+        self, video: VideoPath, prompt: str, max_new_tokens: int = MAX_NEW_TOKENS, system: str | None = None
+    ) -> str:
+        """Answer one question about a video or an image, or with None about nothing."""
+        return self.conversation(video, system).ask(prompt, max_new_tokens)
+
+    def chat_batch(
+        self,
+        videos: Sequence[VideoPath],
+        prompts: Sequence[str],
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        batch_size: int = 8,
+    ) -> list[str]:
+        """Answer each prompt about the video beside it, `batch_size` at a time."""
+        if len(videos) != len(prompts):
+            raise VidllmError(f"Got {counted(len(videos), 'video')} but {counted(len(prompts), 'prompt')}.")
+        answers = []
+        for start in range(0, len(prompts), batch_size):
+            pairs = zip(videos[start : start + batch_size], prompts[start : start + batch_size], strict=True)
+            examples = [self.prompt([Message("user", prompt)], self.read(video)) for video, prompt in pairs]
+            features = self.encoder(*(frames for example in examples for frames in example.frames))
+            answers += self.answer(examples, features, max_new_tokens)
+        return answers
+
+    def conversation(self, video: VideoPath, system: str | None = None) -> "Conversation":
+        return Conversation(self, video, system)
+
+    def read(self, video: VideoPath) -> list[Video]:
+        if video is None:
+            return []
+        return [read_media(Media("video", (Blob(str(video)),)), self.maker.sampling, self.maker.resize)]
+
+    def prompt(self, messages: Sequence[Message], videos: Sequence[Video]) -> Example:
+        placed, media = place_media(messages, [Media("video", ())] * len(videos), [])
+        return self.maker.compose(Sample(0, "the prompt", "", placed, media), videos, prompt=True)
+
+    @torch.no_grad()
+    def answer(
+        self, examples: Sequence[Example], features: torch.Tensor, max_new_tokens: int, streamer: object = None
+    ) -> list[str]:
+        row = make_row(examples)
+        generation = {"stop_ids": self.assembly.stop_ids, "max_new_tokens": max_new_tokens, "streamer": streamer}
+        answers = self.model(row, features, connector_calls(row, VideoConfig().connector_frames), generation)
+        return [self.maker.chat.decode(ids) for ids in answers]
+
+
+class Conversation:
+    """Several turns about one video, which is decoded and goes through the tower once."""
+
+    def __init__(self, assistant: Assistant, video: VideoPath, system: str | None) -> None:
+        self._assistant = assistant
+        self._videos = assistant.read(video)
+        self._features = assistant.encoder(*(video.frames for video in self._videos))
+        self.messages = [Message("system", system)] if system else []
+
+    def ask(
+        self, prompt: str, max_new_tokens: int = MAX_NEW_TOKENS, on_text: Callable[[str], None] | None = None
+    ) -> str:
+        """Return the answer. `on_text` gets it piece by piece as it is generated."""
+        messages = [*self.messages, Message("user", prompt)]
+        streamer = _Streamer(self._assistant.maker.chat.tokenizer, on_text) if on_text else None
+        example = self._assistant.prompt(messages, self._videos)
+        [answer] = self._assistant.answer([example], self._features, max_new_tokens, streamer)
+        self.messages = [*messages, Message("assistant", answer)]
+        return answer
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: object, on_text: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
+        self._on_text = on_text
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._on_text(text)
