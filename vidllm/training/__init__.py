@@ -1,0 +1,1 @@
+"""The training run, from the launcher down to one update."""

@@ -1,0 +1,54 @@
+"""Build the tower whole, and the connector and LLM sharded."""
+
+from typing import Any
+
+import torch
+from transformers.initialization import no_init_weights
+
+from vidllm.assembly import Assembly, seeded
+from vidllm.config import Config
+from vidllm.model import kernels, lora
+from vidllm.model.llm import decoder_layers, empty_llm
+from vidllm.model.video_llm import VideoLLM
+from vidllm.pretrained import DTYPES
+from vidllm.vision.streaming import StreamingEncoder
+from vidllm.zero.engine import partitioning, size_swap_buffers
+from vidllm.zero.weights import load_weights
+
+
+def build_encoder(assembly: Assembly, config: Config, device: torch.device) -> StreamingEncoder:
+    """Call this before anything is sharded."""
+    tower = assembly.tower(DTYPES[config.train.precision]).to(device)
+    compiled = device.type == "cuda" and config.train.kernels == "fast"
+    return StreamingEncoder(tower, config.video.chunk_frames, compiled)
+
+
+def build_model(assembly: Assembly, config: Config, settings: dict[str, Any], device: torch.device) -> VideoLLM:
+    """Collective. Only rank 0 ever holds a whole copy of the weights, on the host."""
+    blueprint, dtype = assembly.blueprint, DTYPES[config.train.precision]
+    # This also imports the LLM's classes now: zero.Init would strip the decorators of classes defined inside it.
+    sketch = torch.nn.ModuleList(assembly.sketch())
+    size_swap_buffers(settings, [sketch[0], *decoder_layers(sketch[1])], sketch, dtype)
+    with partitioning(settings, dtype):
+        with no_init_weights():
+            connector = assembly.new_connector()
+        llm = empty_llm(assembly.llm_config, dtype)
+    if settings["zero_optimization"]["stage"] < 3:
+        connector.to(dtype)
+
+    def pretrained() -> dict[str, torch.Tensor]:
+        whole = assembly.llm(dtype)
+        return whole.state_dict() | dict(whole.named_buffers())
+
+    load_weights(llm, pretrained, blueprint.llm.name)
+    source = blueprint.connector_weights or blueprint.bert
+    load_weights(
+        connector, lambda: assembly.connector_weights(config.seed), source.name if source else "a new connector"
+    )
+    if blueprint.lora:
+        with seeded(config.seed):
+            lora.add_adapters(llm, blueprint.lora)
+        if adapter := blueprint.adapter:
+            load_weights(llm, lambda: lora.read_adapters(adapter.files()), adapter.name, only=lora.adapter_names(llm))
+    fused = device.type == "cuda" and config.train.kernels == "fast" and kernels.can_fuse(llm.config)
+    return VideoLLM(connector, llm, config.train, fused)

@@ -1,0 +1,68 @@
+"""Keep the console for vidllm's own few lines, and send everything else to the run's log."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from tqdm import tqdm
+
+
+class Console(logging.Handler):
+    """Shows vidllm's log records once, on rank 0, without tearing the progress bar."""
+
+    def __init__(self, out: TextIO, err: TextIO, speaks: bool) -> None:
+        super().__init__(logging.INFO)
+        self.out, self.err, self._speaks = out, err, speaks
+        self._bar: tqdm | None = None
+
+    @classmethod
+    def capture(cls, log_file: Path, speaks: bool) -> "Console":
+        """Point this process's stdout and stderr at the log, for native code and child processes too."""
+        sys.stdout.flush()
+        out, err = (os.fdopen(os.dup(number), "w", buffering=1, errors="backslashreplace") for number in (1, 2))
+        with log_file.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        to_file = logging.StreamHandler(sys.stderr)
+        to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        console = cls(out, err, speaks)
+        logger = logging.getLogger("vidllm")
+        logger.handlers, logger.propagate = [to_file, console], False
+        logger.setLevel(logging.DEBUG)
+        return console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._speaks:
+            warns = record.levelno >= logging.WARNING
+            self.write(("Warning: " if warns else "") + record.getMessage(), self.err if warns else self.out)
+
+    def write(self, text: str, stream: TextIO) -> None:
+        if self._bar:
+            self._bar.clear()
+        print(text, file=stream)
+        if self._bar:
+            self._bar.refresh()
+
+    def progress(self, step: int, steps: int, figures: str) -> None:
+        """Show a bar on a terminal, and otherwise a line for each update."""
+        line = f"step {step}/{steps}  {figures}"
+        logging.getLogger(__name__).debug(line)
+        if not self._speaks:
+            return
+        if not self.err.isatty():
+            print(line, file=self.out)
+            return
+        if self._bar is None:
+            layout = "{percentage:3.0f}%|{bar}| {n}/{total}  {desc}"
+            self._bar = tqdm(
+                total=steps, initial=step, desc=figures, file=self.err, bar_format=layout, dynamic_ncols=True
+            )
+        self._bar.n = step
+        self._bar.set_description_str(figures)
+
+    def end_progress(self) -> None:
+        if self._bar:
+            self._bar.close()
+        self._bar = None

@@ -1,0 +1,78 @@
+"""Bring each rank its share of each update, decoded ahead of time."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from vidllm.data.dealing import deal
+from vidllm.data.examples import ExampleMaker, Size
+from vidllm.data.index import Index
+from vidllm.data.loader import Batch, Dropped, Workers
+from vidllm.data.schedule import Schedule
+from vidllm.training.flops import Flops
+from vidllm.training.status import Status
+from vidllm.types import Sample
+from vidllm.zero import lockstep
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Feed:
+    index: Index
+    schedule: Schedule
+    maker: ExampleMaker
+    workers: Workers
+    flops: Flops
+    max_tokens: int
+    status: Status
+
+    def batches(self, steps: range) -> Iterator[Batch]:
+        """Collective. Every rank reads equally far ahead: one update, or enough to keep all workers busy."""
+        depth = -(-2 * self.workers.count * lockstep.ranks() // self.schedule.batch_size)
+        measured = _ahead(map(self._measure, steps), min(depth, 1))
+        dealt = _ahead((self._deal(*update) for update in measured), depth)
+        for _ in steps:
+            began, batch = time.perf_counter(), next(dealt)
+            yield replace(batch, waited=time.perf_counter() - began)
+
+    def _measure(self, step: int) -> tuple[list[int], list[Future[Size | Dropped]]]:
+        """Few annotations say how long their videos are, so the ranks share the work of reading the headers."""
+        numbers = self.schedule.update(step)
+        own = numbers[lockstep.rank() :: lockstep.ranks()] if lockstep.ranks() > 1 else []
+        return numbers, [self.workers.measure(self.maker, self.index[number]) for number in own]
+
+    def _deal(self, numbers: list[int], measuring: list[Future[Size | Dropped]]) -> Batch:
+        rows = dict.fromkeys(range(len(numbers)), 0)
+        if lockstep.ranks() > 1:
+            own = [self.index[number] for number in numbers[lockstep.rank() :: lockstep.ranks()]]
+            shares = lockstep.exchange(list(map(self._await, own, measuring)), "the sizes of an update's samples")
+            sizes = [shares[place % len(shares)][place // len(shares)] for place in range(len(numbers))]
+            costs = [self.flops.count(size.frames, [size.tokens], 0) for size in sizes]
+            plan = deal(costs, [size.tokens for size in sizes], lockstep.ranks(), self.max_tokens)
+            known = all(size.known for size in sizes)  # Rows planned on guesses would be half empty.
+            rows = {
+                place: row * known for row, side_by_side in enumerate(plan) for place in side_by_side[lockstep.rank()]
+            }
+        samples = [self.index[numbers[place]] for place in rows]
+        futures = [self.workers.submit(self.maker.make, sample) for sample in samples]
+        return Batch(samples, futures, list(rows.values()))
+
+    def _await(self, sample: Sample, future: Future[Size | Dropped]) -> Size:
+        if not future.done():
+            self.status.doing("reading a header", [sample], shared=False)
+        size = future.result()
+        return size if isinstance(size, Size) else Size(0, 0, known=True)  # It is dropped when its turn comes.
+
+
+def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    queue: deque[T] = deque()
+    for item in items:
+        queue.append(item)
+        if len(queue) > count:
+            yield queue.popleft()
+    while queue:
+        yield queue.popleft()

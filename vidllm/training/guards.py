@@ -1,0 +1,82 @@
+"""Stop a run that has gone wrong. Every rank sees the same outcomes, so all stop together."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from vidllm.data.loader import Dropped
+from vidllm.errors import counted
+
+log = logging.getLogger(__name__)
+
+# How unlikely the drops so far must be, if the true share were within the limit, to stop before all data are seen.
+_DOUBT = 1e-3
+_WARNINGS = 3
+
+
+class Guards(BaseModel):
+    """A method returns the reason to stop, if there is one. Saved with each checkpoint, so counts outlive a job."""
+
+    drawn: int = 0
+    dropped: set[str] = set()
+    """Each bad sample once, however many epochs meet it."""
+    last_dropped: str = ""
+    nonfinite: int = 0
+    nonfinite_in_a_row: int = 0
+    warned_of_length: bool = False
+
+    def note_dropped(self, drawn: int, dropped: Sequence[Dropped], size: int, limit: float) -> str | None:
+        self.drawn += drawn
+        for sample in dropped:
+            key = f"{sample.place} {sample.id}"
+            if key not in self.dropped and len(self.dropped) < _WARNINGS:
+                log.warning(f"Dropped {sample.place}: {sample.reason} All such samples are listed in skipped.jsonl.")
+            self.dropped.add(key)
+            self.last_dropped = f"{sample.place}: {sample.reason}"
+        seen, bad = min(self.drawn, size), len(self.dropped)
+        due = dropped or self.drawn - drawn < size <= self.drawn
+        if due and too_many(bad, seen, limit, all_seen=self.drawn >= size):
+            self.dropped.clear()  # The next job may find their files mended.
+            return (
+                f"{bad:,} of {counted(seen, 'sample')} were dropped, more than data.max_skipped ({limit:g}) allows. "
+                f"The last was {self.last_dropped}\n"
+                "See skipped.jsonl or run `vidllm check`. To continue this run, replace the media files or raise the "
+                "limit. Changed annotations need a new run."
+            )
+        return None
+
+    def note_gradient(self, step: int, norm: float | None, limit: int) -> str | None:
+        if norm is None:
+            return None
+        self.nonfinite_in_a_row = 0 if math.isfinite(norm) else self.nonfinite_in_a_row + 1
+        if self.nonfinite_in_a_row:
+            self.nonfinite += 1
+            log.warning(f"Update {step} had non-finite gradients and was skipped ({self.nonfinite} so far).")
+        if self.nonfinite_in_a_row >= limit:
+            return (
+                f"{counted(limit, 'update')} in a row had non-finite gradients (train.max_nonfinite). "
+                "Lower train.lr, or use bf16 in place of fp16. The checkpoints are unharmed."
+            )
+        return None
+
+    def note_length(self, longest: int, context: int | None) -> None:
+        if context and longest > context and not self.warned_of_length:
+            self.warned_of_length = True
+            log.warning(
+                f"A sample has {longest:,} tokens, but the LLM's context is {context:,}. Extend it in model.llm_config "
+                "(rope_scaling, max_position_embeddings), or lower data.max_sample_tokens."
+            )
+
+
+def too_many(bad: int, seen: int, limit: float, all_seen: bool) -> bool:
+    """Say whether the share of bad samples is surely past the limit. One alone never is, unless the limit is 0."""
+    if bad <= limit * seen or (bad == 1 and limit > 0 and not (all_seen and seen == 1)):
+        return False
+    if all_seen or limit == 0:
+        return True
+    # Chernoff's bound on the chance of drawing so many.
+    share = min(bad / seen, 1 - 1e-12)
+    divergence = share * math.log(share / limit) + (1 - share) * math.log((1 - share) / (1 - limit))
+    return math.exp(-seen * divergence) < _DOUBT

@@ -1,0 +1,144 @@
+"""Work out a run's memory from configs alone, and the cheapest settings that make it fit."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vidllm.assembly import Assembly
+from vidllm.config import Config
+from vidllm.model import kernels
+from vidllm.model.footprint import USABLE, Footprint, Thrift, row_tokens
+from vidllm.model.llm import decoder_layers
+from vidllm.pretrained import DTYPES
+from vidllm.vision.towers import count_tower_weights
+from vidllm.zero.settings import BUCKET
+
+GIB = 2**30
+TEXT_TOKENS = 512
+"""The text that a sample is taken to have beside its longest video. A tenth of a row counts as labelled."""
+# In weights, by DeepSpeed's defaults. The reuse distance counts each weight twice, forward and backward.
+_REUSED, _SUB_GROUP = 5e8, 1e9
+
+
+@dataclass(frozen=True)
+class Estimate:
+    gpu: dict[str, float]
+    """Bytes by part, at a GPU's peak."""
+    host: dict[str, float]
+    """Bytes by part, for each rank."""
+    tokens: int
+    thrift: Thrift
+    fits: bool
+
+
+class Planner:
+    def __init__(self, assembly: Assembly) -> None:
+        self._assembly = assembly
+        self._connector, self._llm = assembly.sketch()
+        self._tower = count_tower_weights(assembly.blueprint.tower)
+
+    def estimate(self, config: Config, gpus: int, memory: float) -> Estimate:
+        """Return the figures for an update whose videos all have `video.max_frames`, on GPUs of `memory` bytes.
+
+        Shorter samples can fill a row further. It fits only if such a row does too.
+        """
+        longest, own = self._longest(config), -(-config.train.batch_size // gpus)
+        limit = row_tokens(config.train, self._assembly.shape.hidden) if config.train.kernels == "fast" else 1
+        typical = self._row(config, gpus, memory, longest * max(min(limit // longest, own), 1))
+        return replace(typical, fits=self._row(config, gpus, memory, max(min(limit, longest * own), longest)).fits)
+
+    def _longest(self, config: Config) -> int:
+        layout = self._connector.layout
+        visual = config.video.max_frames // layout.frames_per_unit * layout.tokens_per_unit
+        return min(visual + TEXT_TOKENS, config.data.max_sample_tokens)
+
+    def _row(self, config: Config, gpus: int, memory: float, tokens: int) -> Estimate:
+        train, shape, layout = config.train, self._assembly.shape, self._connector.layout
+        element, memory = DTYPES[train.precision].itemsize, min(memory, (train.gpu_memory or memory) * GIB)
+        gpu, host = self._states(config, gpus, element)
+
+        own_frames = config.video.max_frames * -(-train.batch_size // gpus)
+        frames = min(tokens * layout.frames_per_unit / layout.tokens_per_unit, own_frames)
+        patches = shape.patches * element
+        gpu["features"] = frames * patches * shape.width * (1 if train.lr.tower is None else 3)
+        gpu["connector"] = min(frames, config.video.connector_frames) * patches * (shape.width + 1.3 * shape.hidden)
+        resize = self._assembly.preprocessing.resize
+        host["frames"] = 3 * own_frames * resize.height * resize.width * 3
+
+        fast, text = train.kernels == "fast", self._assembly.llm_config
+        footprint = Footprint.of(text, element, fast and kernels.can_fuse(text), fast and kernels.can_tile(text))
+        room, labelled = USABLE * memory - sum(gpu.values()), min(tokens // 10, 4 * TEXT_TOKENS)
+        thrift = footprint.choose(tokens, labelled, room, train.recompute, train.offload_activations, train.tile_tokens)
+        gpu["activations"] = footprint.peak(tokens, labelled, thrift)
+        host["activations"] = thrift.offloaded * tokens * shape.hidden * element
+        # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
+        stepping = 4 * min(self._trained(config) / gpus, _SUB_GROUP) * (config.zero.offload_optimizer == "none")
+        layers = 2 if train.lr.tower is None else self._tower / (12 * shape.width**2)
+        encoding = config.video.chunk_frames * patches * shape.width * 18 * layers
+        gpu["other work"] = max(stepping - gpu["activations"], encoding - gpu["activations"], 0)
+        return Estimate(gpu, host, tokens, thrift, fits=sum(gpu.values()) <= USABLE * memory)
+
+    def cheapest(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], Estimate] | None:
+        """Start from all the savings and give back each that is not needed, the dearest first."""
+        changes = savings(config)
+        if not self.estimate(_changed(config, changes), gpus, memory).fits:
+            return None
+        for key in reversed(list(changes)):
+            fewer = {other: value for other, value in changes.items() if other != key}
+            needed = key == "zero.stage" and any(other.startswith("zero.offload") for other in fewer)
+            if not needed and self.estimate(_changed(config, fewer), gpus, memory).fits:
+                changes = fewer
+        return changes, self.estimate(_changed(config, changes), gpus, memory)
+
+    def _states(self, config: Config, gpus: int, element: int) -> tuple[dict[str, float], dict[str, float]]:
+        zero, trained, weights = config.zero, self._trained(config), _count(self._connector) + _count(self._llm)
+        gpu: dict[str, float] = {"tower": self._tower * (element + 16 * (config.train.lr.tower is not None))}
+        host: dict[str, float] = {"loading, on rank 0": _count(self._llm) * element}
+        gradients = trained * element / (gpus if zero.stage >= 2 else 1)
+        optimizer = trained * (12 if element == 2 or zero.stage else 8) / (gpus if zero.stage else 1)
+        for part, size, place in [
+            ("weights", weights * element / (gpus if zero.stage == 3 else 1), zero.offload_params),
+            ("gradients", gradients, "cpu" if zero.stage >= 2 and zero.offload_optimizer != "none" else "none"),
+            ("optimizer", optimizer, zero.offload_optimizer),
+        ]:
+            if place != "nvme":
+                (gpu if place == "none" else host)[part] = size
+        if zero.offload_optimizer == "cpu":
+            host["gradients in fp32"] = 4 * trained / gpus
+        largest = max(_count(self._llm.get_input_embeddings()), *map(_count, decoder_layers(self._llm)))
+        gathers = zero.stage == 3 and (gpus > 1 or zero.offload_params != "none")
+        gpu["ZeRO's buffers"] = element * (BUCKET * (zero.stage > 0) + gathers * min(weights, _REUSED + largest))
+        return gpu, host
+
+    def _trained(self, config: Config) -> int:
+        rates, named = config.train.lr, self._llm.named_parameters()
+        llm = sum(p.numel() for name, p in named if ".lora_" in name or not self._assembly.blueprint.lora)
+        return _count(self._connector) * (rates.connector is not None) + llm * (rates.llm is not None)
+
+
+def savings(config: Config) -> dict[str, Any]:
+    """Return the overrides that would save GPU memory and leave the losses alone, the cheapest in time first."""
+    train, zero = config.train, config.zero
+    steps: list[tuple[str, Any, bool]] = [
+        ("train.kernels", "fast", train.kernels != "fast"),
+        ("zero.stage", 3, zero.stage != 3),
+        ("train.recompute", "auto", train.recompute is False),
+        ("train.offload_activations", "auto", train.offload_activations is False),
+        ("train.max_tokens", 8192, train.max_tokens is None or train.max_tokens > 8192),
+        ("video.connector_frames", 16, config.video.connector_frames > 16),
+        ("video.chunk_frames", 8, config.video.chunk_frames > 8),
+        ("zero.offload_optimizer", "cpu", zero.offload_optimizer == "none"),
+        ("zero.offload_params", "cpu", zero.offload_params == "none"),
+    ]
+    return {key: value for key, value, applies in steps if applies}
+
+
+def _changed(config: Config, changes: dict[str, Any]) -> Config:
+    config = config.model_copy(deep=True)
+    for key, value in changes.items():
+        section, name = key.split(".")
+        setattr(getattr(config, section), name, value)
+    return config
+
+
+def _count(module: Any) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

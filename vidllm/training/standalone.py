@@ -1,0 +1,44 @@
+"""Evaluate a checkpoint or an export outside of training."""
+
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from vidllm.blueprint import open_model
+from vidllm.config import Config, SamplingConfig
+from vidllm.data.index import Index
+from vidllm.data.loader import Workers
+from vidllm.errors import VidllmError
+from vidllm.inference import Assistant
+from vidllm.pretrained import DTYPES
+from vidllm.training.evaluate import Evaluation, Evaluator
+from vidllm.zero import lockstep
+
+
+def evaluate_model(config: Config, model: str | Path) -> Evaluation:
+    """Each process holds the whole model. Under a launcher they share the samples, and this is collective."""
+    if not config.data.eval:
+        raise VidllmError("data.eval names no source. Add one, such as `eval: [{path: test.json}]`.")
+    index = Index(config.data.eval, config.seed, "data.eval")
+    manifest = open_model(model)
+    # The model's own way of sampling holds, unless the config says otherwise.
+    given = config.video.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True)
+    manifest.video = manifest.video.model_copy(update=given)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        dist.init_process_group("gloo")
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))))
+    assistant = Assistant(manifest, device, DTYPES[manifest.precision] if device.type == "cuda" else torch.float32)
+    assistant.encoder.chunk_frames = config.video.chunk_frames
+    maker = assistant.assembly.example_maker(manifest.video, config.data.max_sample_tokens)
+    evaluator = Evaluator(config, index, maker, assistant.encoder, assistant.model, assistant.assembly.stop_ids, False)
+    own = len(range(lockstep.rank(), len(index), lockstep.ranks()))
+    with (
+        Workers(config.data.workers, config.video.decoder, config.video.timeout) as workers,
+        tqdm(total=own, unit="sample", disable=True if lockstep.rank() else None) as bar,
+    ):
+        return evaluator(workers, lambda _, samples: bar.update(len(samples)))

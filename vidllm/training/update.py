@@ -1,0 +1,101 @@
+"""One update, with every collective in plain sight."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from vidllm.config import Config
+from vidllm.data.loader import Batch, Dropped
+from vidllm.data.packing import filler_row, make_row, pack
+from vidllm.model.chunked import connector_calls
+from vidllm.model.video_llm import VideoLLM
+from vidllm.training.status import Status
+from vidllm.types import Row
+from vidllm.vision.streaming import StreamingEncoder
+from vidllm.zero import lockstep
+from vidllm.zero.engine import Engine
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank brings to an update."""
+
+    rows: int
+    connector_calls: int
+    labelled: int
+    lengths: list[int]
+    frames: int
+    dropped: list[Dropped]
+    data_wait: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The same on every rank. With no usable sample there is no loss and no norm."""
+
+    loss: float | None
+    grad_norm: float | None
+    shares: list[Share]
+
+
+@dataclass(frozen=True)
+class Updater:
+    config: Config
+    encoder: StreamingEncoder
+    model: VideoLLM
+    engine: Engine
+    status: Status
+
+    def __call__(self, step: int, batch: Batch, rates: Mapping[str, float]) -> Outcome:
+        """Collective. Train on this rank's batch; the loss is the mean over all ranks' labelled tokens."""
+        doing = self.status.doing
+        rows, own = self._rows(step, batch)
+        doing(f"update {step}: agreeing on its rows", batch.samples)
+        shares = lockstep.exchange(own, f"the rows of update {step}")
+        count, calls = max(share.rows for share in shares), max(share.connector_calls for share in shares)
+        labelled = sum(share.labelled for share in shares)
+        if not labelled:
+            return Outcome(None, None, shares)
+
+        # Dropout then depends on no history, so a resumed run draws what the unbroken one would have.
+        torch.manual_seed(hash((self.config.seed, step, lockstep.rank())))
+        self.engine.begin(rates)
+        losses = []
+        for number, row in enumerate(rows + [filler_row(self.model.layout)] * (count - len(rows)), 1):
+            where = f"row {number} of {count}, {len(row.ids):,} tokens"
+            doing(f"update {step}: forward, {where}", row.samples)
+            features = self.encoder(*row.frames)
+            loss = self.engine(row, features, calls).sum() / labelled
+            doing(f"update {step}: backward, {where}", row.samples)
+            self.engine.backward(loss, last=number == count)
+            self.encoder.backward(features, *row.frames)
+            losses.append(loss.detach())
+            del features, loss  # Else they would stay through the next row's tower and the optimizer's step.
+
+        doing(f"update {step}: optimizer step", batch.samples)
+        grad_norm = self.engine.step()
+        return Outcome(lockstep.total(torch.stack(losses).sum().item()), grad_norm, shares)
+
+    def idle(self) -> None:
+        """Collective. Give every parameter a gradient of zero."""
+        self.engine.backward(self.engine(filler_row(self.model.layout), self.encoder(), 1).sum(), last=True)
+
+    def _rows(self, step: int, batch: Batch) -> tuple[list[Row], Share]:
+        began = time.perf_counter()
+        examples, planned, dropped = batch.wait(
+            lambda sample: self.status.doing(f"update {step}: decoding", [sample], shared=False)
+        )
+        waited = batch.waited + time.perf_counter() - began
+        groups = pack(examples, self.model.max_tokens, planned)
+        rows = [make_row(group) for group in groups]
+        return rows, Share(
+            rows=len(rows),
+            connector_calls=max((connector_calls(row, self.config.video.connector_frames) for row in rows), default=1),
+            labelled=sum(example.labelled for example in examples),
+            lengths=[len(example.ids) for example in examples],
+            frames=sum(len(frames) for row in rows for frames in row.frames),
+            dropped=dropped,
+            data_wait=waited,
+        )
