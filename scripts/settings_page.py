@@ -1,0 +1,57 @@
+"""Print docs/settings.md, from the classes in vidllm/config.py."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from vidllm.config import Config
+
+HEAD = """\
+# Settings
+
+<!-- Made from vidllm/config.py by `python scripts/settings_page.py > docs/settings.md`. -->
+
+A config is a YAML file of up to 1 MB. Every command that takes `--config` also takes overrides, such as
+`train.steps=100` or `data.train.0.path=a.json`; a mapping given as an override replaces the whole mapping. A wrong key,
+type or path is reported before any model loads. Relative paths start from the working directory.
+
+`base: other.yaml` starts from another config, by its path from this file's folder, up to 16 files deep. Mappings are
+merged, except `train.lr` and `model.connector`, which are replaced as lists are. `${section.key}` refers to another
+setting, and `${oc.env:NAME}` to an environment variable.
+"""
+
+
+def sections(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for member in get_args(annotation):
+        yield from sections(member)
+
+
+def tables(section: type[BaseModel], key: str) -> Iterator[str]:
+    kind = section.model_fields.get("type")
+    yield f"\n## `{key}`{f' with `type: {kind.default}`' if kind else ''}\n" if key else ""
+    if kind:
+        yield f"{section.__doc__}\n"
+    yield "| Key | Default | Meaning |\n|---|---|---|"
+    for name, field in section.model_fields.items():
+        if field.description:
+            nested = isinstance(field.default, BaseModel)
+            default = "required" if field.is_required() else "" if nested else f"`{_yaml(field.default)}`"
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+            yield f"| `{name}` | {default} | {field.description}{listed} |"
+    for name, field in section.model_fields.items():
+        for inner in sections(field.annotation) if (key, name) != ("data", "eval") else ():
+            yield from tables(inner, f"{key}.{name}".lstrip(".") + ".N" * (get_origin(field.annotation) is list))
+
+
+def _yaml(value: Any) -> str:
+    return json.dumps(to_jsonable_python(value)).replace('"', "")
+
+
+if __name__ == "__main__":
+    print(HEAD + "\n".join(tables(Config, "")))

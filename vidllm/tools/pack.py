@@ -1,0 +1,142 @@
+"""`vidllm pack`: any source to WebDataset shards."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from vidllm.config import Config
+from vidllm.data import packed_frames, pictures
+from vidllm.data.examples import ExampleMaker, Reader
+from vidllm.data.index import Index
+from vidllm.data.loader import Dropped, Workers
+from vidllm.data.shards import VIDEO_SUFFIXES
+from vidllm.data.storage import is_url, open_blob
+from vidllm.data.video import list_frames
+from vidllm.errors import BadSample, VidllmError, counted
+from vidllm.tools import setup
+from vidllm.types import Blob, Media, Sample
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+Members = dict[str, bytes]
+
+
+def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
+    """Write data.train to `out` and data.eval to `out/eval`, skipping shards that are there. Return a summary."""
+    indexes = setup.splits(config)
+    maker = setup.example_maker(config) if frames else None
+    plan: dict[str, Any] = {"format": FORMAT, "shard_size": shard_size}
+    plan |= {"data": {split: index.fingerprint for split, index in indexes.items()}}
+    plan |= {"frames": maker and {"sampling": asdict(maker.sampling), "resize": asdict(maker.resize)}}
+    if any(part.weight != 1 for index in indexes.values() for part in index.parts):
+        log.warning("Shards hold each sample once. To keep the sources' weights, pack each source on its own.")
+    try:
+        _claim(out, plan)
+        with setup.workers(config) as workers:
+            for split, index in indexes.items():
+                folder = out if split == "train" else out / split
+                _pack_split(index, folder, shard_size, workers, partial(_members, maker))
+    except OSError as error:
+        raise VidllmError(f"Cannot write to {out}: {error.strerror}. The same command continues.") from None
+    dropped = sum(len(file.read_bytes().splitlines()) for file in out.rglob("*.skipped.jsonl"))
+    summary = f"Packed {counted(sum(map(len, indexes.values())) - dropped, 'sample')} into {out}."
+    return summary + (f" Left out {dropped:,}, listed in the .skipped.jsonl files there." if dropped else "")
+
+
+def _claim(out: Path, plan: dict[str, Any]) -> None:
+    record = out / "pack.json"
+    if record.exists() and record.stat().st_size:
+        if json.loads(record.read_bytes()) != plan:
+            raise VidllmError(f"{out} holds shards of other data or settings. Remove it, or name another folder.")
+    elif out.is_dir() and any(out.rglob("*.tar")):
+        raise VidllmError(f"{out} holds shards already. Name another folder.")
+    else:
+        out.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(plan, indent=2))
+
+
+def _pack_split(
+    index: Index, folder: Path, size: int, workers: Workers, prepare: Callable[[Sample, Reader], Members]
+) -> None:
+    folder.mkdir(exist_ok=True)
+    shards = {
+        folder / f"{start // size:06}.tar": range(start, min(start + size, len(index)))
+        for start in range(0, len(index), size)
+    }
+    unwritten = {path: numbers for path, numbers in shards.items() if not path.exists()}
+    samples = (index[number] for numbers in unwritten.values() for number in numbers)
+    results = iter(setup.with_progress(workers.map(prepare, samples), sum(map(len, unwritten.values())), "pack"))
+    for path, numbers in unwritten.items():
+        _write_shard(path, zip(numbers, islice(results, len(numbers)), strict=True))
+
+
+def _write_shard(path: Path, results: Iterable[tuple[int, Members | Dropped]]) -> None:
+    from webdataset import TarWriter  # Imports torch.
+
+    partial_path, skipped = path.with_suffix(".partial"), path.with_suffix(".skipped.jsonl")
+    skipped.unlink(missing_ok=True)
+    with partial_path.open("wb") as file:
+        with TarWriter(file, encoder=False, mtime=0) as shard:
+            for number, result in results:
+                if isinstance(result, Dropped):
+                    with skipped.open("a") as listing:
+                        print(json.dumps(asdict(result)), file=listing)
+                else:  # The key is a number, since an id may have dots or repeat.
+                    shard.write({"__key__": f"{number:09}", **result})
+        file.flush()
+        os.fsync(file.fileno())
+    partial_path.replace(path)
+
+
+def _members(maker: ExampleMaker | None, sample: Sample, read: Reader) -> Members:
+    if sample.problem:
+        raise BadSample(sample.problem)
+    members: Members = {}
+    row: dict[str, Any] = {"id": sample.id, "vidllm_source": sample.source}
+    row |= {"messages": [message._asdict() for message in sample.messages]}
+    for number, media in enumerate(sample.media):
+        prefix, duration = f"{number}." if len(sample.media) > 1 else "", media.duration
+        if maker:
+            video = read(media, maker.sampling, maker.resize)
+            name: Any = prefix + packed_frames.SUFFIX[1:]
+            members[name] = packed_frames.write(video.frames, video.times, video.duration, maker.sampling, maker.resize)
+            duration = video.duration or 1 / maker.sampling.fps
+        else:
+            copies = _copy(media, prefix)
+            members |= copies
+            name = list(copies) if _frame_blobs(media) else next(iter(copies))
+        fields = {"videos": name, "start": media.start, "end": media.end, "duration": duration}
+        for key, value in (fields | {"frame_rate": media.frame_rate}).items():
+            row.setdefault(key, []).append(value)
+    return members | {"json": json.dumps(row).encode()}
+
+
+def _frame_blobs(media: Media) -> tuple[Blob, ...]:
+    path = media.blobs[0].path
+    if media.kind == "frames":
+        return media.blobs
+    return list_frames(Path(path)) if not is_url(path) and Path(path).is_dir() else ()
+
+
+def _copy(media: Media, prefix: str) -> Members:
+    def named(blob: Blob, is_picture: bool) -> str:
+        known = tuple(pictures.SUFFIXES) if is_picture else (*VIDEO_SUFFIXES, *pictures.SUFFIXES)
+        return next((end for end in known if str(blob).lower().endswith(end)), ".png" if is_picture else ".video")[1:]
+
+    def contents(blob: Blob) -> bytes:
+        try:
+            with open_blob(blob) as file:
+                return file.read()
+        except BadSample as error:
+            raise BadSample(f"{blob}: {error}") from None
+
+    if frames := _frame_blobs(media):
+        return {f"{prefix}{number:06}.{named(blob, True)}": contents(blob) for number, blob in enumerate(frames)}
+    return {prefix + named(media.blobs[0], media.kind == "image"): contents(media.blobs[0])}

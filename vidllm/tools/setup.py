@@ -1,0 +1,40 @@
+"""What the data commands share."""
+
+import os
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from vidllm.config import Config
+from vidllm.data.examples import ExampleMaker
+from vidllm.data.index import Index
+from vidllm.data.loader import Workers
+from vidllm.errors import VidllmError
+
+T = TypeVar("T")
+
+
+def splits(config: Config) -> dict[str, Index]:
+    named = {"train": config.data.train, "eval": config.data.eval}
+    if not any(named.values()):
+        raise VidllmError("The config names no data. Add a source to data.train.")
+    return {split: Index(sources, config.seed, f"data.{split}") for split, sources in named.items() if sources}
+
+
+def example_maker(config: Config) -> ExampleMaker:
+    from vidllm.assembly import Assembly  # Imports torch, which packing whole videos can do without.
+    from vidllm.model_config import plan_model
+
+    return Assembly(plan_model(config.model, train_llm=False)).example_maker(
+        config.video, config.data.max_sample_tokens
+    )
+
+
+def workers(config: Config) -> Workers:
+    """Use every core, since no trainer needs any."""
+    return Workers(len(os.sched_getaffinity(0)), config.video.decoder, config.video.timeout)
+
+
+def with_progress(items: Iterable[T], total: int, title: str) -> Iterable[T]:
+    return tqdm(items, title, total, unit=" samples", disable=None)
