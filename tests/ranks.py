@@ -1,0 +1,174 @@
+"""Real DeepSpeed ranks that stay up, so that many scenarios pay for one start."""
+
+import functools
+import io
+import logging
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+import traceback
+import uuid
+from contextlib import nullcontext
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import psutil
+
+from vidllm.errors import VidllmError
+
+TIMEOUT = 400  # The first scenario with offload compiles DeepSpeed's extensions.
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Ranks:
+    def __init__(self, count):
+        self.count, self.processes, self.pipes = count, [], []
+
+    def run(self, function, *args, **kwargs):
+        """Return what `function` gives on each rank. A VidllmError is raised here only if every rank raised it."""
+        if not self.processes:
+            self._start()
+        for pipe in self.pipes:
+            pipe.send((function, args, kwargs))
+        replies, deadline = {}, time.monotonic() + TIMEOUT
+        try:
+            while waiting := [pipe for pipe in self.pipes if pipe not in replies]:
+                ready = wait(waiting, deadline - time.monotonic())
+                assert ready, f"Ranks {[self.pipes.index(pipe) for pipe in waiting]} hang. The others gave {replies}."
+                for pipe in ready:
+                    kind, value = replies[pipe] = pipe.recv()
+                    assert kind != "crash", f"Rank {self.pipes.index(pipe)} failed:\n{value}"
+                    deadline = min(deadline, time.monotonic() + 30)
+        except BaseException:
+            self.close()
+            raise
+        kinds, values = zip(*(replies[pipe] for pipe in self.pipes), strict=True)
+        if "error" in kinds:
+            assert set(kinds) == {"error"} and len(set(values)) == 1, f"The ranks disagree: {values}"
+            raise VidllmError(values[0])
+        return list(values)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []
+
+    def _start(self):
+        context, port = _context(), free_port()
+        for rank in range(self.count):
+            ours, theirs = context.Pipe()
+            self.processes.append(context.Process(target=_serve, args=(theirs, rank, self.count, port)))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+
+
+class Job:
+    """A whole job, watchdog and all, as a launcher starts it but without the time that imports take."""
+
+    def __init__(self, count, config, patch=None):
+        self.mark, self.said = uuid.uuid4().hex, Path(tempfile.mkdtemp()) / "stderr"
+        configs, shared = (
+            config if isinstance(config, list) else [config] * count,
+            (count, free_port(), patch, self.mark, self.said),
+        )
+        self.processes = [_context().Process(target=_launch, args=(*own, *shared)) for own in enumerate(configs)]
+        for process in self.processes:
+            process.start()
+
+    def wait(self):
+        """Return each rank's exit status."""
+        try:
+            for process in self.processes:
+                process.join(TIMEOUT)
+                assert process.exitcode is not None, "The job hangs."
+        finally:
+            for process in self.processes:
+                process.kill()
+        return [process.exitcode for process in self.processes]
+
+    def errors(self):
+        return self.said.read_text()
+
+    def leftovers(self):
+        return marked(self.mark)
+
+
+def marked(mark, patience=10):
+    """Return the processes that inherited VIDLLM_TEST_JOB=mark and do not end."""
+    everyone = psutil.process_iter(["environ"])
+    return psutil.wait_procs([p for p in everyone if mark in (p.info["environ"] or {}).values()], patience)[1]
+
+
+def _context():
+    method = "spawn" if os.environ.get("VIDLLM_TEST_GPU") else "forkserver"  # CUDA does not survive a fork.
+    context = multiprocessing.get_context(method)
+    context.set_forkserver_preload(["vidllm.training.run", "open_clip"])
+    return context
+
+
+def _launch(rank, config, count, port, patch, mark, said):
+    from vidllm.training.launch import launch
+
+    _become(rank, count, port)
+    os.environ["VIDLLM_TEST_JOB"] = mark
+    os.dup2(os.open(said, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+    try:
+        with (patch or nullcontext)():
+            launch(config)
+    except VidllmError as error:
+        sys.exit(str(error))
+
+
+def _become(rank, count, port):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), MASTER_PORT=str(port))
+    os.environ.update(MASTER_ADDR="127.0.0.1")
+    import cpuinfo
+    import torch
+
+    torch.set_num_threads(1)
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # It takes a second, for each new optimizer.
+
+
+def _serve(pipe, rank, count, port):
+    from vidllm.zero import start
+
+    _become(rank, count, port)
+    start.join()
+    while True:
+        function, args, kwargs = pipe.recv()
+        try:
+            pipe.send(("value", function(*args, **kwargs)))
+        except VidllmError as error:
+            pipe.send(("error", str(error)))
+        except BaseException:
+            pipe.send(("crash", traceback.format_exc()))
+
+
+def train(config, patch=None):
+    """Run the real trainer on this rank, and return what it said. `patch` is a context manager's factory."""
+    from vidllm.training import run
+    from vidllm.training.console import Console
+    from vidllm.training.status import Status
+    from vidllm.zero import lockstep
+    from vidllm.zero.settings import resolve
+
+    said = io.StringIO()
+    console, logger = Console(said, said, speaks=True), logging.getLogger("vidllm")
+    logger.handlers = [console]
+    logger.setLevel(logging.INFO)
+    status = Status(config.output_dir / "ranks", lockstep.rank())
+    try:
+        zero, settings = resolve(config)
+        with (patch or nullcontext)():
+            run.train(config.model_copy(update={"zero": zero}), settings, status, console)
+    finally:
+        status.close()
+    return said.getvalue()

@@ -1,0 +1,116 @@
+"""A bad file costs one sample, and `check` and `preview` show it before training does."""
+
+import html.parser
+import os
+import shutil
+import signal
+import threading
+import wave
+
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from conftest import OFFLOAD, ROWS, assert_same_run, llava_row, read_lines, source
+from vidllm.cli import app
+from vidllm.data.decoder import Decoder
+from vidllm.data.sampling import Sampling
+from vidllm.errors import BadSample, VidllmError
+from vidllm.training.guards import too_many
+from vidllm.types import Blob, Media
+
+REASONS = {
+    "gone.mp4": "is missing",
+    "empty.mp4": "is empty",
+    "cut.mp4": "is cut off",
+    "sound.wav": "only audio",
+    "page.mp4": "not a video",
+    "huge.png": "past the limit",
+}
+BAD = [llava_row(name, name, "why?", "red") for name in REASONS]
+
+
+@pytest.fixture(scope="module")
+def media(tmp_path_factory, data):
+    folder = shutil.copytree(data, tmp_path_factory.mktemp("bad") / "media")
+    (folder / "empty.mp4").touch()
+    (folder / "cut.mp4").write_bytes((data / "9s.mp4").read_bytes()[:-1500])
+    (folder / "page.mp4").write_text("<html>404 Not Found</html>")
+    Image.new("1", (9000, 9000)).save(folder / "huge.png")
+    with wave.open(str(folder / "sound.wav"), "w") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(8000))
+    return folder
+
+
+def test_an_update_with_bad_files_equals_one_without_them(train, configure, media, tmp_path):
+    rows = [*BAD[:3], ROWS[0], *BAD[3:], ROWS[6], *BAD[:4], BAD[0], ROWS[1], BAD[1], BAD[2]]
+    config = configure(source(tmp_path, rows, media), "train.batch_size=4", "data.max_skipped=1", *OFFLOAD)
+    first, second, nothing, last = train(2, config)
+    clean = configure(source(tmp_path, [ROWS[0], ROWS[6], ROWS[1]], media), "train.batch_size=1", "train.steps=3")
+    assert_same_run([first, second, last | {"step": 3}], train(1, clean))
+    assert (nothing["loss"], nothing["samples"], nothing["skipped"]) == (None, 0, 4)
+    skipped = read_lines(config.output_dir / "skipped.jsonl")
+    assert len(skipped) == 13 and all(REASONS[r["id"]] in r["reason"] and "train.json:" in r["place"] for r in skipped)
+
+
+def test_too_many_bad_files_stop_the_run(train, configure, media, tmp_path):
+    with pytest.raises(VidllmError, match=r"more than data\.max_skipped .* The last was .*train\.json"):
+        train(2, configure(source(tmp_path, (ROWS[:2] + BAD) * 50, media), "train.batch_size=8"))
+    assert not too_many(1, 8, 0.01, all_seen=False) and not too_many(3, 128, 0.01, all_seen=False)
+    assert too_many(200, 10_000, 0.01, all_seen=False) and too_many(1, 8, 0, all_seen=False)
+
+
+@pytest.mark.parametrize(
+    ("fate", "reason"), [(signal.SIGSTOP, r"over 1 s \(video.timeout\)"), (signal.SIGSEGV, "SIGSEGV")]
+)
+def test_a_decoder_that_never_returns_or_crashes_is_replaced(data, fate, reason):
+    decoder, request = Decoder("pyav", 1), (Media("video", (Blob(str(data / "3s.mp4")),)), Sampling(), None)
+    decoder.read(*request)
+    pid = decoder._process.pid
+    os.kill(pid, signal.SIGSTOP)
+    threading.Timer(0.2, lambda: (os.kill(pid, fate), fate == signal.SIGSEGV and os.kill(pid, signal.SIGCONT))).start()
+    with pytest.raises(BadSample, match=rf"3s\.mp4: .*{reason}"):
+        decoder.read(*request)
+    assert len(decoder.read(*request).frames) == 3
+    decoder.close()
+
+
+def test_check_lists_every_bad_sample_and_loads_no_weights(config_file, model, media, tmp_path):
+    for part, name in {"llm": "llama", "tower": "siglip"}.items():
+        shutil.copytree(model(name), tmp_path / part, ignore=shutil.ignore_patterns("*.safetensors"))
+    settings = source(tmp_path, ROWS + BAD, media), f"model={{llm: {tmp_path}/llm, tower: {tmp_path}/tower}}"
+    done = CliRunner().invoke(app, ["check", "--config", str(config_file), *settings], catch_exceptions=False)
+    lines = done.stdout.splitlines()
+    assert done.exit_code == 1 and "data.train: 14 samples, 6 bad (42.9%)" in lines
+    assert all(
+        f"id {name}: " in line and reason in line for (name, reason), line in zip(REASONS.items(), lines, strict=False)
+    )
+    spread = {line[:16].strip(): line[16:].split() for line in lines[-4:]}
+    assert spread["duration (s)"] == ["1.0", "5.0", "9.0", "9.0", "9.0", "18"]
+    assert spread["frames"] == ["1", "3", "8", "8", "8", "18"]
+
+
+def test_preview_marks_the_labels_and_keeps_text_as_text(config_file, media, tmp_path):
+    script = "<script>alert(1)</script>"
+    rows = [llava_row(script, "3s.mp4", f"<video>\n</pre>{script}", f"<b>&amp;{script}"), BAD[0] | {"video": script}]
+    arguments = ["preview", "--config", str(config_file), str(tmp_path / "page.html"), source(tmp_path, rows, media)]
+    CliRunner().invoke(app, arguments, catch_exceptions=False)
+    found = []
+
+    class Page(html.parser.HTMLParser):
+        def handle_starttag(self, tag, _):
+            found.append([tag, ""])
+
+        def handle_endtag(self, tag):
+            found.append(["/", ""])
+
+        def handle_data(self, text):
+            if found:
+                found[-1][1] += text
+
+    Page().feed((tmp_path / "page.html").read_text())
+    assert not {"script", "b"} & {tag for tag, _ in found}
+    assert [text for tag, text in found if tag == "mark"][1:] == [f"<b>&amp;{script}<|im_end|>"]
+    assert [text for tag, text in found if tag == "figcaption"] == ["0.40 s", "1.40 s", "2.40 s"]
+    assert ["span", "28 visual tokens"] in found

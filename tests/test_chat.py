@@ -1,0 +1,105 @@
+"""Labels are each answer and its end-of-turn token, whatever the template and the tokenizer."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import tiny
+from vidllm.data.chat import SPAN, ChatFormat
+from vidllm.errors import BadSample, VidllmError
+from vidllm.types import Message
+
+HEADERS = (
+    "<|start|>{% for m in messages %}<|head|>{{ m.role }}<|/head|>\n\n{{ m.content | trim }}<|eot|>{% endfor %}"
+    "{% if add_generation_prompt %}<|head|>assistant<|/head|>\n\n{% endif %}"
+)
+BRACKETS = (
+    "<s>{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No system turn') }}"
+    "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %} {{ m.content | trim }} </s>{% endif %}{% endfor %}"
+)
+# Like a reasoning model's, it renders the last answer differently from the earlier ones.
+THINKING = tiny.CHATML.replace(
+    "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}"
+)
+# Like a stock LlavaOnevision's, it takes only typed parts and writes the videos first.
+PARTS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }} {% for p in m.content | selectattr('type', 'equalto', 'video') %}"
+    "<video>{% endfor %}{% for p in m.content | selectattr('type', 'equalto', 'text') %}{{ '\n' + p.text }}{% endfor %}"
+    "<|im_end|>{% endfor %}"
+)
+ANSWERS = ["é 猫。🙂", "  what is it", "a <video> ball\n\nuser "]
+TURNS = [turn for answer in ANSWERS for turn in (Message("user", "what is it"), Message("assistant", answer))]
+
+
+def labelled_texts(chat, messages):
+    tokens = chat.encode(messages)
+    runs = itertools.groupby(zip(tokens.labelled, tokens.ids, strict=True), key=lambda pair: pair[0])
+    return [chat.tokenizer.decode([id_ for _, id_ in run]) for labelled, run in runs if labelled]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({}, [f"{answer}<|im_end|>" for answer in ANSWERS]),
+        ({"template": THINKING}, [f"{answer}<|im_end|>" for answer in ANSWERS]),
+        (
+            {"template": HEADERS, "specials": ("<|start|>", "<|eos|>", "<|eot|>", "<|head|>", "<|/head|>")},
+            [f"{answer.strip()}<|eot|>" for answer in ANSWERS],
+        ),
+        (
+            {"template": BRACKETS, "specials": ("<s>", "</s>"), "spaces": True},
+            [f"{answer.strip()} </s>" for answer in ANSWERS],
+        ),
+    ],
+    ids=["chatml", "thinking", "headers", "sentencepiece"],
+)
+def test_labels_are_the_answers_and_their_ends(arguments, expected):
+    tokenizer = tiny.tokenizer(**arguments)
+    chat = ChatFormat(tokenizer)
+    texts = labelled_texts(chat, TURNS)
+    assert ([text.lstrip(" ") for text in texts] if arguments.get("spaces") else texts) == expected
+    stock = tokenizer.apply_chat_template([turn._asdict() for turn in TURNS])["input_ids"]
+    assert chat.encode(TURNS).ids.tolist() == stock
+    assert expected[0].endswith(tokenizer.decode(chat.end_of_turn))
+
+
+@pytest.mark.parametrize("spaces", [False, True])
+def test_text_splits_around_visual_tokens_as_around_a_stock_tag(spaces):
+    chat, stock = ChatFormat(tiny.tokenizer(spaces=spaces)), tiny.tokenizer(spaces=spaces)
+    stock.add_tokens(["<video>"], special_tokens=True)
+    tokens = chat.encode([Message("user", f"what is {SPAN} in it")], prompt=True)
+    turn = {"role": "user", "content": "what is <video> in it"}
+    expected = stock.apply_chat_template([turn], add_generation_prompt=True)["input_ids"]
+    assert np.where(tokens.spans, len(stock) - 1, tokens.ids).tolist() == expected
+    assert len(chat.tokenizer) == len(stock) - 1
+
+
+def test_a_template_of_typed_parts():
+    chat = ChatFormat(tiny.tokenizer(PARTS))
+    turns = [Message("user", f"{SPAN}\nwhy"), Message("assistant", "red")]
+    tokens = chat.encode(turns)
+    [at] = np.flatnonzero(tokens.spans)
+    assert chat.tokenizer.decode(tokens.ids[:at]) == "<|im_start|>user "
+    assert chat.tokenizer.decode(tokens.ids[at + 1 :]) == "\nwhy<|im_end|><|im_start|>assistant \nred<|im_end|>"
+    assert labelled_texts(chat, turns) == ["red<|im_end|>"]
+
+
+def test_a_template_that_refuses_a_sample_costs_that_sample():
+    chat = ChatFormat(tiny.tokenizer(BRACKETS, ("<s>", "</s>"), spaces=True))
+    with pytest.raises(BadSample, match="No system turn"):
+        chat.encode([Message("system", "be brief"), *TURNS])
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "no chat template"),
+        ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", "never learn to stop"),
+        ("{% for m in messages %", "chat template"),
+    ],
+)
+def test_unusable_templates_are_refused(template, message):
+    with pytest.raises(VidllmError, match=message):
+        ChatFormat(tiny.tokenizer(template))

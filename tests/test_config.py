@@ -1,0 +1,109 @@
+import subprocess
+import sys
+
+import pytest
+
+from vidllm.config_file import load_config, to_yaml
+from vidllm.errors import VidllmError
+from vidllm.training.launch import check_paths
+
+
+@pytest.fixture
+def load(tmp_path):
+    def run(text, *overrides):
+        (tmp_path / "run.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(tmp_path / "run.yaml", overrides)
+
+    return run
+
+
+def test_scientific_notation_is_a_number(load):
+    config = load("train: {lr: {llm: 1e-5}, max_tokens: 1e4}\nmodel: {llm_config: {rope_theta: 1e6}}", "train.eps=1e-6")
+    assert (config.train.lr.llm, config.train.max_tokens, config.train.eps) == (1e-5, 10000, 1e-6)
+    assert config.model.llm_config == {"rope_theta": 1e6}
+    assert config.train.lr.connector is None
+
+
+def test_overrides_reach_lists_and_replace_mappings(load):
+    text = "data: {train: [{path: a}, {path: b}]}\nmodel: {connector: {type: mlp, stride: 3}, lora: null}"
+    config = load(
+        text,
+        "data.train.1.path=c",
+        "data.train[0].media_root=m",
+        "model.connector={type: perceiver}",
+        "model.lora.rank=4",
+    )
+    assert [(source.path, source.media_root) for source in config.data.train] == [("a", "m"), ("c", None)]
+    assert (config.model.connector.type, config.model.lora.rank) == ("perceiver", 4)
+
+
+def test_the_saved_config_reads_back_the_same(load):
+    config = load("model: {connector: {type: llama_vid}, lora: {}}\ntrain: {eps: 1e-9}\nzero: {offload_params: cpu}")
+    assert load(to_yaml(config)).model_dump() == config.model_dump()
+
+
+def test_a_windows_editor_changes_nothing(load):
+    assert load(b"\xef\xbb\xbfseed: 3\r\ntrain:\r\n  steps: 4\r\n") == load("seed: 3\ntrain: {steps: 4}")
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("train: {lr: {conector: 1e-3}}", [], "train.lr.conector is not a setting. Did you mean train.lr.connector?"),
+        ("", ["trian.steps=3"], "trian is not a setting. Did you mean train?"),
+        ("max_frames: 3", [], "Did you mean video.max_frames?"),
+        ("data: {train: [{path: a, mediaroot: b}]}", [], "Did you mean data.train.0.media_root?"),
+        ("model: {connector: {strid: 3}}", [], "Did you mean model.connector.stride?"),
+        ("model: {connector: {type: perceiver, stride: 3}}", [], "belongs to another connector type"),
+        ("model: {connector: {type: qformer}}", [], "The types are 'mlp', 'perceiver', 'llama_vid'"),
+        ("train: {steps: many}", [], "train.steps should be a valid integer, not 'many'"),
+        ("train: {steps: true}", [], "train.steps should be a number, not True"),
+        ("train: {batch_size: 0}", [], "train.batch_size should be greater than 0"),
+        ("train: {lr: 1e-5}", [], "train.lr should be a mapping of settings"),
+        ("train: {lr: {llm: .nan}}", [], "train.lr.llm should be greater than or equal to 0, not nan"),
+        ("train: {lr: {}}", [], "nothing to train"),
+        ("train: {steps: 3, epochs: 1}", [], "both steps and epochs"),
+        ("zero: {offload_params: gpu}", [], "should be 'none', 'cpu' or 'nvme', not 'gpu'"),
+        ("data: {train: [{media_root: a}]}", [], "data.train.0.path is required"),
+        ("seed: 1\nseed: 2", [], "run.yaml:2: not valid YAML: found duplicate key"),
+        ("seed: 1\ntrain:\n\tsteps: 2", [], "run.yaml:3: not valid YAML"),
+        ("seed: !!python/object/apply:os.getpid []", [], "not valid YAML"),
+        ("seed: ${nowhere}", [], "nowhere"),
+        ("- a", [], "holds a list"),
+        ("seed: 1".encode("utf-16"), [], "not UTF-8"),
+        ("a: " + "[" * 2000 + "]" * 2000, [], "run.yaml"),
+        ("", ["--steps"], "Write key.path=value"),
+        ("data: {train: []}", ["data.train.3.path=a"], "Cannot apply"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_mistakes_are_explained(load, text, overrides, message):
+    with pytest.raises(VidllmError) as caught:
+        load(text, *overrides)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train.0.path={data}/trian.json", "Did you mean train.json?"),
+        ("data.train.0.media_root={data}/nowhere", "data.train.0.media_root"),
+        ("model.llm={data}/nowhere", "model.llm"),
+        ("model.chat_template=nowhere.jinja", "model.chat_template"),
+        ("model.tower=null", "needs model.llm and model.tower"),
+    ],
+)
+def test_wrong_paths_are_explained(configure, data, override, message):
+    with pytest.raises(VidllmError) as caught:
+        check_paths(configure(override.format(data=data)))
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize("override", ["train.stepz=3", "data.train.0.path=nowhere.json"])
+def test_a_mistake_is_reported_before_torch_is_imported(config_file, tmp_path, override):
+    command = [sys.executable, "-X", "importtime", "-m", "vidllm", "train", "--config", config_file, override]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    said = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
+    assert (done.returncode, len(said)) == (1, 1)
+    assert " torch" not in done.stderr
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,43 @@
+"""What each released format left on users' disks still opens, and gives the losses that it gave then."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from conftest import assert_same_run
+from vidllm.blueprint import FORMAT
+from vidllm.config_file import load_config
+
+FOLDER = Path(__file__).parent / "released"
+
+
+@pytest.fixture(params=range(1, FORMAT + 1), ids="format-{}".format)
+def released(request, tmp_path):
+    """Unpack an archive of write_released.py, mend its configs' paths as a user would, and return its losses."""
+    shutil.unpack_archive(FOLDER / f"format-{request.param}.zip", tmp_path)
+    about = json.loads((tmp_path / "about.json").read_text())
+    for config in tmp_path.rglob("config.yaml"):
+        config.write_text(config.read_text().replace(about["root"], str(tmp_path)))
+    return about["losses"]
+
+
+def starting_from(root, export, output_dir):
+    """An adapter's export needs to be told where its bases are now."""
+    bases = f", llm: {root / 'llama'}, tower: {root / 'clip-vision'}" if export == "adapter" else ""
+    overrides = f"model={{init_from: {root / export}{bases}}}", "train.steps=1", f"output_dir={output_dir}"
+    return load_config(root / "config.yaml", overrides)
+
+
+@pytest.mark.parametrize(("run", "count"), [("full", 2), ("full", 1), ("lora", 2), ("connector", 1)])
+def test_a_run_continues_from_its_config_checkpoint_and_shards(train, released, tmp_path, run, count):
+    assert (tmp_path / run / "checkpoint-2").is_dir()
+    before = (tmp_path / run / "metrics.jsonl").read_text()
+    assert_same_run(train(count, load_config(tmp_path / run / "config.yaml")), released[run])
+    assert (tmp_path / run / "metrics.jsonl").read_text().startswith(before)
+
+
+@pytest.mark.parametrize("export", ["stock", "bundle", "adapter"])
+def test_an_export_opens_whole(train, released, tmp_path, export):
+    assert_same_run(train(1, starting_from(tmp_path, export, tmp_path / "new")), released[export])

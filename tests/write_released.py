@@ -1,0 +1,77 @@
+"""Write tests/released/format-N.zip: runs, exports and shards of the present format, with the losses that they give.
+
+Run it once for each new format. The archives that are there stand for what users have, and never change.
+"""
+
+import json
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import conftest
+import ranks
+import tiny
+from conftest import LORA, OFFLOAD, read_lines
+from test_released import FOLDER, starting_from
+from test_resume import stopping_after
+from vidllm.blueprint import FORMAT
+from vidllm.config_file import load_config, to_yaml
+from vidllm.export import export
+from vidllm.tools.pack import pack
+
+SETTINGS = """
+model: {llm: ROOT/llama, tower: ROOT/clip-vision, tower_layer: 1}
+video: {max_frames: 4}
+data: {train: [{path: ROOT/data/train.json}], workers: 1}
+train: {steps: 4, batch_size: 3, precision: fp32, warmup: 1, eps: 1e-5, lr: {connector: 1e-2, llm: 3e-3}}
+log: {tensorboard: false}
+"""
+RUNS = {
+    "full": [*OFFLOAD, "train.lr.tower=1e-3", "data.train.0.path=ROOT/frame-shards"],
+    "lora": [LORA, "zero.stage=2", "model.connector={type: llama_vid, bert: ROOT/bert, queries: 2}"],
+    "connector": [
+        *("train.lr.llm=null", "zero.stage=0", "data.train.0.path=ROOT/video-shards"),
+        "model.connector={type: perceiver, tokens: 2, clip_frames: 2, layers: 1, heads: 1}",
+    ],
+}
+EXPORTS = {"stock": ("full", False), "bundle": ("lora", False), "adapter": ("lora", True)}
+
+
+def write(root, scratch, group):
+    def configure(*overrides):
+        return load_config(scratch / "run.yaml", [override.replace("ROOT", str(root)) for override in overrides])
+
+    def train(config, patch=None):
+        group.run(ranks.train, config, patch)
+        return [(row["loss"], row["grad_norm"]) for row in read_lines(config.output_dir / "metrics.jsonl")]
+
+    for name in ("llama", "clip-vision", "bert"):
+        tiny.make_model(name, root / name)
+    conftest.write_data(root / "data")
+    (scratch / "run.yaml").write_text(SETTINGS.replace("ROOT", str(root)))
+    pack(configure(), root / "video-shards", frames=False, shard_size=3)
+    pack(configure(), root / "frame-shards", frames=True, shard_size=3)
+
+    losses = {}
+    for name, overrides in RUNS.items():
+        losses[name] = train(configure(*overrides, f"output_dir={scratch / name}"))
+        config = configure(*overrides, f"output_dir={root / name}")
+        train(config, partial(stopping_after, 2))
+        shutil.rmtree(root / name / "ranks")
+    (root / "config.yaml").write_text(to_yaml(configure(f"output_dir={root / 'new'}")))
+    for name, (run, adapter) in EXPORTS.items():
+        export(root / run, root / name, adapter)
+        losses[name] = train(starting_from(root, name, scratch / name))
+    (root / "about.json").write_text(json.dumps({"root": str(root), "losses": losses}))
+
+
+if __name__ == "__main__":
+    archive, group = FOLDER / f"format-{FORMAT}.zip", ranks.Ranks(2)
+    assert not archive.exists(), f"{archive} is written already."
+    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as scratch:
+        try:
+            write(Path(root), Path(scratch), group)
+        finally:
+            group.close()
+        shutil.make_archive(archive.with_suffix(""), "zip", root)
