@@ -1,0 +1,180 @@
+"""Time the real trainer, reading video files, and the peer, on one GPU. Needs no download.
+
+Each argument names a run, and may go on with overrides: "short train.max_tokens=32768". With none, all run.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import workloads
+
+MIXED = workloads.mixed_updates(14)
+OFFLOAD = "zero.offload_optimizer=cpu zero.offload_params=cpu"
+
+
+@dataclass(frozen=True)
+class Run:
+    llm: str
+    updates: list[list[int]]
+    """Each update's videos, by their frames."""
+    measured: int
+    """How many of the last updates count."""
+    options: str = ""
+    peer: bool = False
+
+
+def one_video(*frames: int) -> list[list[int]]:
+    return [[count] for count in frames]
+
+
+# vidllm meets new lengths in every update. The peer is timed on the same last updates, after a rehearsal of them.
+RUNS = {
+    "short": Run("1.5b", MIXED, 4),
+    "short-peer": Run("1.5b", MIXED[-4:] * 2, 4, "tuned", peer=True),
+    "short-peer-plain": Run("1.5b", MIXED[-1:] * 2, 1, peer=True),
+    "short-offload": Run("1.5b", MIXED[:8], 3, OFFLOAD),
+    "short-plain": Run("1.5b", MIXED[:6], 3, "train.kernels=plain"),
+    "offload": Run("3b", MIXED[-9:], 3, OFFLOAD),
+    "offload-peer": Run("3b", MIXED[-3:] * 2, 3, "tuned offload", peer=True),
+    "offload-peer-reflow": Run("3b", MIXED[-3:] * 2, 3, "tuned offload reflow", peer=True),
+    "long": Run("1.5b", one_video(16, 2048), 1, "train.gpu_memory=77"),
+    "small-card": Run("7b", one_video(16, 128, 128, 256), 3, f"{OFFLOAD} model.lora={{}} train.gpu_memory=23"),
+    "curve": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "train.offload_activations=true"),
+    "curve-peer": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "tuned recompute", peer=True),
+}
+
+
+def prepare(name: str, run: Run, work: Path, profile: bool) -> dict[str, Any]:
+    folder = work / "runs" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    if not run.peer:
+        # Two updates more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
+        lengths = [frames for update in [*run.updates, *run.updates[:2]] for frames in update]
+        config = {
+            "output_dir": str(folder),
+            "model": {"llm": workloads.make_llm(work, run.llm), "tower": workloads.make_tower(work, run.llm == "toy")},
+            "video": {"max_frames": max(lengths)},
+            "data": {"train": [{"path": workloads.make_data(work, name, lengths)}], "shuffle": False, "workers": 8},
+            "train": {"steps": 1000, "batch_size": len(run.updates[0]), "warmup": 0},
+        }
+        config["data"]["max_sample_tokens"] = 10**6
+        config["train"]["lr"] = {"connector": 1e-4, "llm": 1e-5}
+        (folder / "run.yaml").write_text(json.dumps(config, default=str))
+    profiled = len(run.updates) + 1 if profile and not run.peer else 0
+    return vars(run) | {"name": name, "folder": str(folder), "options": run.options.split(), "profile": profiled}
+
+
+def start_job(log: Path) -> subprocess.Popen[str]:
+    command = [sys.executable, str(Path(__file__).with_name("job.py"))]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log.open("w"), stderr=subprocess.STDOUT, text=True)
+
+
+def finish_job(job: subprocess.Popen[str], task: dict[str, Any], timeout: float) -> list[dict[str, Any]]:
+    """Return the metrics of the task's updates, or of as many as it made."""
+    file, deadline = Path(task["folder"], "metrics.jsonl"), time.monotonic() + timeout
+    print(json.dumps(task), file=job.stdin, flush=True)
+
+    def lines() -> list[str]:
+        return file.read_text().split("\n")[:-1] if file.exists() else []
+
+    while (
+        len(lines()) < (task["profile"] or len(task["updates"])) and job.poll() is None and time.monotonic() < deadline
+    ):
+        time.sleep(0.2)
+    job.kill()
+    job.wait()
+    return [json.loads(line) for line in lines()[: len(task["updates"])]]
+
+
+def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, Any]:
+    flops, planned = (
+        workloads.flops(task["llm"], "model.lora={}" in task["options"]),
+        Path(task["folder"], "planned.json"),
+    )
+    first = len(task["updates"]) - task["measured"]
+    timed, updates = metrics[first:], task["updates"][first : len(metrics)]
+    lengths = [workloads.length(frames) for update in updates for frames in update]
+    useful = flops.count(sum(map(sum, updates)), lengths, workloads.ANSWER_TOKENS * len(lengths))
+    seconds = sum(row["seconds"] for row in timed) or float("nan")
+    return {
+        "run": task["name"],
+        "complete": len(metrics) == len(task["updates"]),
+        "seconds": seconds / max(len(timed), 1),
+        "tokens/s": sum(lengths) / seconds,
+        "TFLOP/s": useful / seconds / 1e12,
+        "data wait %": 100 * sum(row.get("data_wait", 0) for row in timed) / seconds,
+        "peak GiB": max((row["peak_memory_gib"] for row in timed), default=float("nan")),
+        "planned GiB": max(json.loads(planned.read_text())[first:]) if planned.exists() else float("nan"),
+        "each": {"frames": [sum(update) for update in task["updates"]]}
+        | {
+            key: [row[key] for row in metrics]
+            for key in ("seconds", "peak_memory_gib", "loss", "grad_norm")
+            if metrics and key in metrics[0]
+        }
+        | ({"planned": json.loads(planned.read_text())} if planned.exists() else {}),
+    }
+
+
+def sustained_rate(seconds: float = 4) -> float:
+    """Return the TFLOP/s of a long bf16 matrix product, once the card has settled to its power limit."""
+    matrix, rate, began = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16), 0.0, time.perf_counter()
+    while (start := time.perf_counter()) < began + seconds:
+        for _ in range(500):
+            matrix @ matrix
+        torch.cuda.synchronize()
+        rate = 500 * 2 * 8192**3 / (time.perf_counter() - start) / 1e12
+    return rate
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=f"{__doc__}\nThe runs are {', '.join(RUNS)}.")
+    parser.add_argument("runs", nargs="*", default=list(RUNS))
+    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "vidllm-bench")
+    parser.add_argument("--results", type=Path, default=Path("runs/bench.jsonl"), help="every update's figures")
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for each run")
+    parser.add_argument("--profile", action="store_true", help="write profile.json for one more update of vidllm's")
+    parser.add_argument("--toy", action="store_true", help="try the benchmark itself on tiny models, with no GPU")
+    args = parser.parse_args()
+    if not args.toy and not torch.cuda.is_available():
+        sys.exit("The benchmark needs a GPU. To try it without one, add --toy.")
+    args.work.mkdir(parents=True, exist_ok=True)
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    logs = [args.work / f"job-{number}.log" for number in range(len(args.runs))]
+    job, tasks = start_job(logs[0]), []
+    for name, *overrides in map(str.split, args.runs):
+        run = RUNS[name]
+        updates = [[min(frames, 9) for frames in update[:2]] for update in run.updates] if args.toy else run.updates
+        run = Run("toy" if args.toy else run.llm, updates, run.measured, " ".join([run.options, *overrides]), run.peer)
+        tasks.append(prepare(" ".join([name, *overrides]), run, args.work, args.profile and not args.toy))
+    if torch.cuda.is_available():
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: sustains {sustained_rate():.0f} TFLOP/s.\n")
+        torch.cuda.empty_cache()
+
+    columns = ["seconds", "tokens/s", "TFLOP/s", "data wait %", "peak GiB", "planned GiB"]
+    print(f"| Run | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    for number, task in enumerate(tasks):
+        running = job
+        if number + 1 < len(tasks):
+            job = start_job(logs[number + 1])
+        result = summarise(task, finish_job(running, task, args.timeout))
+        figures = " | ".join(f"{result[column]:,.{0 if '/s' in column else 2}f}" for column in columns)
+        print(
+            f"| {task['name']} | {figures} |" + ("" if result["complete"] else f" ended early: {logs[number]}"),
+            flush=True,
+        )
+        with args.results.open("a") as stream:
+            print(json.dumps(result), file=stream)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Measure the host memory of `vidllm export` for the 1.5B workload, with random weights. Needs no GPU."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import workloads
+
+from vidllm.assembly import Assembly
+from vidllm.blueprint import Manifest
+from vidllm.config import ModelConfig, SamplingConfig
+from vidllm.hub import Base
+from vidllm.model_config import plan_model
+from vidllm.pretrained import write_tensors
+
+
+def make_checkpoint(work: Path) -> Path:
+    """Write what export reads of a checkpoint: all but the optimizer."""
+    parts = ModelConfig(llm=str(workloads.make_llm(work, "1.5b")), tower=str(workloads.make_tower(work, toy=False)))
+    blueprint, folder = plan_model(parts, train_llm=True), work / "checkpoint-1"
+    write_tensors(folder / "connector", Assembly(blueprint).connector_weights(seed=0).items())
+    blueprint.connector_weights = Base(name=str(folder / "connector"))
+    Manifest(kind="checkpoint", model=blueprint, video=SamplingConfig(), precision="bf16").write(folder)
+    return folder
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint, out = make_checkpoint(Path(scratch)), Path(scratch, "out")
+        began, resident, own = time.monotonic(), 0, 0
+        with subprocess.Popen([sys.executable, "-m", "vidllm", "export", checkpoint, out]) as export:
+            while export.poll() is None:
+                now = psutil.Process(export.pid).memory_info()
+                resident, own = max(resident, now.rss), max(own, now.rss - now.shared)
+                time.sleep(0.02)
+        size = sum(file.stat().st_size for file in out.glob("*.safetensors"))
+        print(f"A model of {size / 2**30:.1f} GiB took {time.monotonic() - began:.0f} s.")
+        print(f"Peak memory: {resident / 2**30:.1f} GiB resident, {own / 2**30:.1f} GiB without mapped files.")
