@@ -14,9 +14,10 @@ from typer.testing import CliRunner
 from conftest import OFFLOAD, ROWS, assert_same_run, llava_row, read_lines, source
 from vidllm.cli import app
 from vidllm.data.decoder import Decoder
+from vidllm.data.loader import Dropped
 from vidllm.data.sampling import Sampling
 from vidllm.errors import BadSample, VidllmError
-from vidllm.training.guards import too_many
+from vidllm.training.guards import Guards, too_many
 from vidllm.types import Blob, Media
 
 REASONS = {
@@ -59,6 +60,23 @@ def test_too_many_bad_files_stop_the_run(train, configure, media, tmp_path):
         train(2, configure(source(tmp_path, (ROWS[:2] + BAD) * 50, media), "train.batch_size=8"))
     assert not too_many(1, 8, 0.01, all_seen=False) and not too_many(3, 128, 0.01, all_seen=False)
     assert too_many(200, 10_000, 0.01, all_seen=False) and too_many(1, 8, 0, all_seen=False)
+
+
+@pytest.mark.parametrize(("size", "bad_in_100"), [(1_000_000, 5), (300, 2)], ids=["beyond doubt", "all seen"])
+def test_a_restart_on_unmended_data_is_judged_as_a_new_run_is(size, bad_in_100):
+    def run(guards, bad_in_100):
+        for update in range(1, 1001):
+            dropped = [Dropped(guards.drawn + n, "train.json", "It is missing.") for n in range(bad_in_100)]
+            if reason := guards.note_dropped(100, dropped, size, 0.01):
+                return update, reason
+        return None
+
+    guards = Guards()
+    assert run(guards, 0) is None
+    assert run(guards, 100)
+    restarted = Guards.model_validate_json(guards.model_dump_json())
+    expected = run(Guards(), bad_in_100)
+    assert expected and run(restarted, bad_in_100) == expected
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ class Guards(BaseModel):
     """A method returns the reason to stop, if there is one. Saved with each checkpoint, so counts outlive a job."""
 
     drawn: int = 0
+    drawn_before_stop: int = 0
+    """Samples drawn up to the last stop for bad data. Only the later ones are judged."""
     dropped: set[str] = set()
     """Each bad sample once, however many epochs meet it."""
     last_dropped: str = ""
@@ -35,10 +37,12 @@ class Guards(BaseModel):
                 log.warning(f"Dropped {sample.place}: {sample.reason} All such samples are listed in skipped.jsonl.")
             self.dropped.add(key)
             self.last_dropped = f"{sample.place}: {sample.reason}"
-        seen, bad = min(self.drawn, size), len(self.dropped)
-        due = dropped or self.drawn - drawn < size <= self.drawn
-        if due and too_many(bad, seen, limit, all_seen=self.drawn >= size):
+        judged = self.drawn - self.drawn_before_stop
+        seen, bad = min(judged, size), len(self.dropped)
+        due = dropped or judged - drawn < size <= judged
+        if due and too_many(bad, seen, limit, all_seen=judged >= size):
             self.dropped.clear()  # The next job may find their files mended.
+            self.drawn_before_stop = self.drawn
             return (
                 f"{bad:,} of {counted(seen, 'sample')} were dropped, more than data.max_skipped ({limit:g}) allows. "
                 f"The last was {self.last_dropped}\n"
