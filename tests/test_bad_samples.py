@@ -55,6 +55,35 @@ def test_an_update_with_bad_files_equals_one_without_them(train, configure, medi
     assert len(skipped) == 13 and all(REASONS[r["id"]] in r["reason"] and "train.json:" in r["place"] for r in skipped)
 
 
+def conversation(id_, *turns, videos=()):
+    return {"id": id_, "videos": videos, "messages": [{"role": role, "content": text} for role, text in turns]}
+
+
+def test_odd_conversations_train_and_evaluate_alike_on_any_ranks(train, configure, model, data, tmp_path):
+    why, red = ("user", "why?"), ("assistant", "red")
+    rows = [
+        conversation("answer-first", red, why, videos=["1s.mp4"]),
+        conversation("greeting", red, why, red),
+        conversation("two-answers", why, red, red, videos=["1s.mp4"]),
+        conversation("video-last", why, red, ("user", "<video>"), videos=["9s.mp4"]),
+        conversation("video-in-system", ("system", "<video>"), ("user", "\u200b"), red, videos=["3s.mp4"]),
+        conversation("blank-last", why, red, ("user", ""), ("assistant", "")),
+        conversation("video-twice", ("user", "<video><video>"), ("assistant", "<video>"), videos=["5s.mp4"] * 2),
+        conversation("cut", why, ("assistant", "red ball " * 400), why, red),
+    ]
+    settings = (
+        *(source(tmp_path, rows, data, split) for split in ("train", "eval")),
+        f"model.connector={{type: llama_vid, bert: {model('bert')}}}",
+        *("eval={max_new_tokens: 3, batch_size: 2}", "data.max_sample_tokens=300", "train.lr.tower=1e-3"),
+    )
+    config = configure(*settings, *OFFLOAD)
+    sharded, alone = train(3, config), train(1, configure(*settings, "zero.stage=0"))
+    assert_same_run(sharded, alone)
+    assert sharded[-1]["eval_loss"] == pytest.approx(alone[-1]["eval_loss"], rel=1e-3)
+    skipped = [(row["split"], row["id"]) for row in read_lines(config.output_dir / "skipped.jsonl")]
+    assert skipped == [("train", "answer-first"), ("eval", "answer-first")]
+
+
 def test_too_many_bad_files_stop_the_run(train, configure, media, tmp_path):
     with pytest.raises(VidllmError, match=r"more than data\.max_skipped .* The last was .*train\.json"):
         train(2, configure(source(tmp_path, (ROWS[:2] + BAD) * 50, media), "train.batch_size=8"))

@@ -154,6 +154,8 @@ def test_a_bad_file_gets_its_cause_and_line(name, content, message, tmp_path):
         ({"messages": turns("a", "<video><video>"), "videos": ["1s.mp4"]}, "2 <video> tags but 1 video"),
         ({"messages": turns("a", roles=("user", "tool"))}, "the role 'tool'"),
         ({"messages": turns(""), "video": "1s.mp4"}, "no answer"),
+        ({"messages": turns("a", roles=("assistant", "user"))}, "no user turn before"),
+        ({"messages": turns("a", roles=("system", "assistant"))}, "no user turn before"),
         ({"messages": turns("a"), "video": float("nan")}, "not a path"),
         ({"messages": turns("a"), "video": "1s.mp4", "start": 3, "end": 2}, "not after its start"),
         (None, "not an object"),

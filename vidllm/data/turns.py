@@ -34,10 +34,11 @@ def read_turns(row: dict[str, Any], caption_prompt: str) -> tuple[list[Message],
     if first(row, ("system", "system_prompt")):
         turns = [{"role": "system", "content": first(row, ("system", "system_prompt"))}, *turns]
     messages = [message for number, turn in enumerate(turns, 1) for message in _messages(turn, number, inline)]
-    if not any(role == "assistant" and text.strip() for role, text in messages):
+    answers = [turn for turn, (role, text) in enumerate(messages) if role == "assistant" and text.strip()]
+    if not answers:
         raise BadSample(f"it has no answer to learn. Its fields are {a_few(row, 10)}.")
-    if not any(role == "user" for role, _ in messages):
-        raise BadSample("it has no user turn.")
+    if not any(role == "user" for role, _ in messages[: answers[-1]]):
+        raise BadSample("it has no user turn before an answer. Check the order and the roles of its turns.")
     return messages, inline
 
 
