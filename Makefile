@@ -15,8 +15,9 @@ setup: .venv/.ready
 demo: setup
 	.venv/bin/python scripts/demo.py
 
+# Two files at a time: one fills the cores while the other's ranks start or wait.
 test: setup
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
 
 test-nvme: setup
 	.venv/bin/pytest -m nvme

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ranks import free_port
+from ranks import TIMEOUT, free_port
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "scripts/train.py"
@@ -21,6 +21,6 @@ def command(launcher, config_file, *overrides, count=2, script=SCRIPT):
 
 
 def run(arguments, **options):
-    done = subprocess.run([str(part) for part in arguments], capture_output=True, text=True, timeout=400, **options)
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, timeout=TIMEOUT, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done

@@ -1,7 +1,9 @@
 """Real DeepSpeed ranks that stay up, so that many scenarios pay for one start."""
 
 import functools
+import gc
 import io
+import itertools
 import logging
 import multiprocessing
 import os
@@ -11,7 +13,7 @@ import tempfile
 import time
 import traceback
 import uuid
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -19,12 +21,17 @@ import psutil
 
 from vidllm.errors import VidllmError
 
-TIMEOUT = 400  # The first scenario with offload compiles DeepSpeed's extensions.
+TIMEOUT = 700  # The first scenario with offload compiles DeepSpeed's extensions.
+# Imported once, before the ranks fork. The first engine imports Muon, and with it seconds of torch's compiler.
+PRELOADED = ["pytest", "hypothesis", "vidllm.training.run", "open_clip", "deepspeed.runtime.zero.muon.muon_optimizer"]
+# A port is bound seconds after it is chosen, so each pytest worker has its own, below those that the system hands out.
+PORTS = itertools.count(20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(PORTS))):
+            return port
 
 
 class Ranks:
@@ -110,7 +117,7 @@ def marked(mark, patience=10):
 def _context():
     method = "spawn" if os.environ.get("VIDLLM_TEST_GPU") else "forkserver"  # CUDA does not survive a fork.
     context = multiprocessing.get_context(method)
-    context.set_forkserver_preload(["vidllm.training.run", "open_clip"])
+    context.set_forkserver_preload(PRELOADED)
     return context
 
 
@@ -144,6 +151,7 @@ def _serve(pipe, rank, count, port):
     start.join()
     while True:
         function, args, kwargs = pipe.recv()
+        gc.freeze()  # Each new engine makes a full collection, which would walk all that the libraries imported.
         try:
             pipe.send(("value", function(*args, **kwargs)))
         except VidllmError as error:

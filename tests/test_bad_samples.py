@@ -109,10 +109,10 @@ def test_a_restart_on_unmended_data_is_judged_as_a_new_run_is(size, bad_in_100):
 
 
 @pytest.mark.parametrize(
-    ("fate", "reason"), [(signal.SIGSTOP, r"over 1 s \(video.timeout\)"), (signal.SIGSEGV, "SIGSEGV")]
+    ("fate", "reason"), [(signal.SIGSTOP, r"over 5 s \(video.timeout\)"), (signal.SIGSEGV, "SIGSEGV")]
 )
 def test_a_decoder_that_never_returns_or_crashes_is_replaced(data, fate, reason):
-    decoder, request = Decoder("pyav", 1), (Media("video", (Blob(str(data / "3s.mp4")),)), Sampling(), None)
+    decoder, request = Decoder("pyav", 5), (Media("video", (Blob(str(data / "3s.mp4")),)), Sampling(), None)
     decoder.read(*request)
     pid = decoder._process.pid
     os.kill(pid, signal.SIGSTOP)
