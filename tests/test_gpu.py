@@ -1,9 +1,12 @@
 """The fast path on a GPU against plain torch in fp32. Run with `make test-gpu`."""
 
+import contextlib
 import functools
 import math
 import shutil
 import time
+from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -14,11 +17,13 @@ from conftest import OFFLOAD, ROWS, assert_same_run, read_lines
 from ranks import Job
 from reference import Reference
 from test_attention import check_attention
+from test_lookahead import looking_ahead
 from vidllm.export import export
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
 ROWS_VARY = "train.batch_size=5", "train.max_tokens=150"
 ROUNDING = {"fp32": 2e-3, "fp16": 2e-2, "bf16": 5e-2}
+SOMETIMES = 7.3  # A clip that some updates' norms pass and some do not.
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +75,7 @@ def test_lora_and_generation_with_offload(train, configure, plain, model, data, 
         assert [row["prediction"] for row in predictions] == [reference.answer(row, data, 5) for row in ROWS]
 
 
-@pytest.mark.parametrize("clip", [0.1, 1000])
+@pytest.mark.parametrize("clip", [0.1, SOMETIMES, 1000])
 def test_the_overlapped_optimizer_with_rows_rates_and_evaluation_that_vary(train, configure, data, clip):
     settings = *ROWS_VARY, "train.schedule=cosine", "train.warmup=2", "train.steps=6", f"train.clip={clip}"
     evaluation = f"data.eval=[{{path: {data / 'train.json'}}}]", "eval={every: 4, max_new_tokens: 2}"
@@ -78,6 +83,8 @@ def test_the_overlapped_optimizer_with_rows_rates_and_evaluation_that_vary(train
     metrics = train(1, config)
     assert "reflow" in (config.output_dir / "deepspeed.json").read_text() and len({row["rows"] for row in metrics}) > 1
     assert_same_run(metrics, Reference(config).train(), ROUNDING["bf16"])
+    clipped = [row["grad_norm"] > clip for row in metrics]
+    assert (len(set(pairwise(clipped)) & {(True, False), (False, True)}) == 2) == (clip == SOMETIMES)
     serial = configure(*settings, "train.precision=bf16", "zero.overlap_optimizer=false", *OFFLOAD)
     assert_same_run(metrics, train(1, serial), 1e-2)
 
@@ -102,6 +109,65 @@ def test_a_trained_tower_follows_fp16s_loss_scale(train, configure, plain):
     applied = [row | {"step": n} for n, row in enumerate((r for r in metrics if math.isfinite(r["grad_norm"])), 1)]
     assert metrics[0]["nonfinite_updates"] == 1
     assert_same_run(applied[:4], plain(*settings), ROUNDING["fp16"])
+
+
+@contextlib.contextmanager
+def lagging(log):
+    """Hold up every layer and every chunk of the tower, so that a stream that fails to wait reads stale memory."""
+    from vidllm.model.layers import Layers
+
+    def slowed(real):
+        return lambda *arguments, **keywords: (torch.cuda._sleep(20_000_000), real(*arguments, **keywords))[1]
+
+    with (
+        looking_ahead(100, log),
+        mock.patch.object(Layers, "_layer", slowed(Layers._layer)),
+        mock.patch.object(vidllm.StreamingEncoder, "_encode", slowed(vidllm.StreamingEncoder._encode)),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("zero", [["zero.config=null"], OFFLOAD[1:], OFFLOAD])
+def test_streams_wait_for_each_other(train, configure, plain, tmp_path, zero):
+    metrics = train(1, configure(*ROWS_VARY, *zero), functools.partial(lagging, tmp_path / "log"))
+    assert_same_run(metrics, plain(*ROWS_VARY), ROUNDING["fp32"])
+
+
+@contextlib.contextmanager
+def forbidding_waits():
+    """Make it an error to wait for the GPU before the optimizer's step, once DeepSpeed has recorded its calls."""
+    from vidllm.zero.engine import Engine
+
+    begin, step = Engine.begin, Engine.step
+
+    def strict_begin(self, rates):
+        torch.cuda.set_sync_debug_mode("error" if self._steps >= 3 else "default")
+        begin(self, rates)
+
+    def lax_step(self):
+        torch.cuda.set_sync_debug_mode("default")
+        return step(self)
+
+    with mock.patch.object(Engine, "begin", strict_begin), mock.patch.object(Engine, "step", lax_step):
+        yield
+
+
+def test_the_host_does_not_wait_for_the_gpu_within_an_update(train, configure, plain):
+    config = configure(*ROWS_VARY, "zero.config=null", "train.precision=bf16")
+    assert_same_run(train(1, config, forbidding_waits), plain(*ROWS_VARY), ROUNDING["bf16"])
+
+
+def fused_tower_error(name, dtype):
+    frames = tiny.pictures(5, height=tiny.EDGE, width=tiny.EDGE)
+    expected = vidllm.StreamingEncoder(vidllm.load_tower(name))(frames)
+    encoder = vidllm.StreamingEncoder(vidllm.load_tower(name, dtype=dtype).cuda(), chunk_frames=3, compiled=True)
+    with mock.patch.object(encoder.tower, "forward", side_effect=AssertionError("It is not fused.")):
+        return float((encoder(frames).cpu() - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 2e-3), (torch.float32, 1e-5)])
+def test_the_fused_tower(ranks, model, dtype, tolerance):
+    assert ranks(1).run(fused_tower_error, model("siglip"), dtype)[0] < tolerance
 
 
 def tower_memory(name, counts):

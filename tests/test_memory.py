@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -44,6 +45,25 @@ def test_a_row_gives_up_no_more_than_it_must(tokens, gib):
         assert footprint.peak(tokens, 100, Thrift(thrift.recomputed - 1)) > room
     assert footprint.choose(tokens, 100, room, recompute=False) == Thrift()
     assert footprint.choose(tokens, 100, room, offload=True)[:2] == (28, 28)
+
+
+# Four layers of the 7B model with LoRA, in bf16 and with fused kernels: the GB that an H200 allocated for a row.
+@pytest.mark.parametrize(
+    ("tokens", "labelled", "thrift", "measured"),
+    [
+        (25_000, 100, Thrift(0), 14.21),
+        (25_000, 6000, Thrift(0), 15.11),
+        (25_000, 100, Thrift(2), 6.56),
+        (25_000, 100, Thrift(3), 6.46),
+        (25_000, 1700, Thrift(4), 6.46),
+        (25_000, 100, Thrift(4, 4, 14169), 4.30),
+        (100_000, 100, Thrift(4, 0, 14169), 10.56),
+        (100_000, 100, Thrift(4, 4, 14169), 9.33),
+    ],
+)
+def test_the_footprint_is_a_little_over_what_was_measured(tokens, labelled, thrift, measured):
+    footprint = replace(Footprint.of(QWEN_7B, 2, fused=True, tileable=True, head_trains=False), depth=4)
+    assert measured <= footprint.peak(tokens, labelled, thrift) / 1e9 <= 1.06 * measured
 
 
 @contextlib.contextmanager

@@ -61,6 +61,9 @@ def in_three_jobs(train, configure, folder, settings, jobs):
         ((LORA,), [(3, OFFLOAD), (1, OFFLOAD), (1, OFFLOAD)]),
         ((LORA,), [(2, (*STAGE[2], OFFLOAD[0])), (2, (*STAGE[2], OFFLOAD[0])), (1, STAGE[0])]),
         (("train.lr={connector: 1e-2}",), [(2, STAGE[3]), (2, STAGE[3]), (1, STAGE[2])]),
+        # By default one rank keeps all its weights whole, and these tests' own DeepSpeed file keeps none so.
+        ((), [(2, STAGE[3]), (1, ["zero.config=null"]), (1, ["zero.config=null"])]),
+        ((LORA,), [(1, STAGE[3]), (1, ["zero.config=null"]), (1, STAGE[3])]),
     ],
 )
 def test_any_ranks_and_stage_continue_the_run(train, configure, unbroken, tmp_path, settings, jobs):

@@ -32,8 +32,16 @@ class Batch:
     """The row that each sample was dealt to."""
     waited: float = 0
     """Seconds that the trainer has spent on getting it."""
+    following: "Batch | None" = None
+    """The next update's, if it has been dealt."""
 
-    def wait(self, on_wait: Callable[[Sample], None]) -> tuple[list[Example], list[int], list[Dropped]]:
+    def is_ready(self) -> bool:
+        """An error is not raised here: it belongs to the batch's own update."""
+        return all(future.done() and not future.exception() for future in self.futures)
+
+    def wait(
+        self, on_wait: Callable[[Sample], None] = lambda _: None
+    ) -> tuple[list[Example], list[int], list[Dropped]]:
         """Return the usable examples, their rows, and the rest."""
         examples, rows, dropped = [], [], []
         for sample, future, row in zip(self.samples, self.futures, self.rows, strict=True):

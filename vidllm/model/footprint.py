@@ -31,9 +31,10 @@ class Footprint:
     element: int
     fused: bool
     tileable: bool
+    head_trains: bool
 
     @classmethod
-    def of(cls, config: Any, element: int, fused: bool, tileable: bool) -> "Footprint":
+    def of(cls, config: Any, element: int, fused: bool, tileable: bool, head_trains: bool = True) -> "Footprint":
         config = config.get_text_config()
         hidden, heads = config.hidden_size, config.num_attention_heads
         keys = (getattr(config, "head_dim", None) or hidden // heads) * (
@@ -41,26 +42,33 @@ class Footprint:
         )
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
         inner = max(inner, getattr(config, "moe_intermediate_size", inner) * getattr(config, "num_experts_per_tok", 1))
-        return cls(config.num_hidden_layers, hidden, keys, inner, config.vocab_size, element, fused, tileable)
+        depth = config.num_hidden_layers
+        return cls(depth, hidden, keys, inner, config.vocab_size, element, fused, tileable, head_trains)
 
     @property
     def loss_tile(self) -> int:
         return _TILE_ELEMENTS // self.vocabulary
 
     def peak(self, tokens: int, labelled: int, thrift: Thrift) -> float:
-        """Return bytes: what forward leaves, and on top the larger of the head's work and one layer's backward."""
+        """Return bytes, at the highest of three moments in backward: the head, the top layer, a recomputed layer."""
         state = tokens * self.hidden
         # Attention saves its inputs and outputs; unfused norms also save theirs in fp32.
         attention = (6.2 if self.fused else 14) * state + 2.2 * tokens * self.keys
         mlp = (3 if self.fused else 4) * self.inner
-        kept = self.depth - thrift.recomputed
-        held = kept * (attention + tokens * mlp) + (thrift.recomputed - thrift.offloaded + 3) * state
+        kept, inputs = self.depth - thrift.recomputed, thrift.recomputed - thrift.offloaded
+        unused = tokens - labelled if self.tileable and kept else 0  # Positions that the last MLP skips.
+        held = inputs * state + kept * attention + (kept * tokens - unused) * mlp
 
-        logits = min(labelled, self.loss_tile) * 3 if self.tileable else labelled * 7
-        head = self.vocabulary * (logits + 2 * self.hidden)
+        logits = min(labelled, self.loss_tile) if self.tileable else labelled
+        moments = [held + 3 * state + logits * self.vocabulary * (2.2 if self.fused else 7)]
         tile = min(thrift.mlp_tile or tokens, tokens)
-        backward = max(6 * state, 3 * state + tile * self.inner * 2) + (0 if kept else attention + tile * mlp)
-        return self.element * (held + max(head, backward))
+        if kept:
+            freed = attention * self.tileable  # Then the top whole MLP is the last but one.
+            moments.append(held + max(6 * state, 3 * state + 2 * tile * self.inner - freed))
+        if thrift.recomputed:
+            work = max(6 * state, 2 * state + tile * (mlp + 2 * self.inner))
+            moments.append(max(inputs - 1, 1) * state + attention + work)
+        return self.element * (max(moments) + 2 * self.vocabulary * self.hidden * self.head_trains)
 
     def choose(
         self,

@@ -27,8 +27,13 @@ from vidllm.types import Layout, Row
 class VideoLLM(nn.Module):
     """Each method enters the same modules the same number of times for any row, given the same `chunks`."""
 
-    def __init__(self, connector: Any, llm: Any, train: TrainConfig | None = None, fused: bool = False) -> None:
-        """`train` says how to save memory and whether to take the fast path. `fused` puts in GPU kernels."""
+    def __init__(
+        self, connector: Any, llm: Any, train: TrainConfig | None = None, fused: bool = False, gathered: float = 0
+    ) -> None:
+        """`train` says how to save memory and whether to take the fast path. `fused` puts in GPU kernels.
+
+        `gathered` is the most weights that ZeRO-3 holds whole at a time, which activations must leave room for.
+        """
         super().__init__()
         self.chunked, self.llm, self._train = Chunked(connector), llm, train or TrainConfig()
         self.layout: Layout = connector.layout
@@ -44,7 +49,9 @@ class VideoLLM(nn.Module):
         if fused:
             kernels.fuse(llm)
         tileable = fast and kernels.can_tile(llm.config)
-        self._footprint = Footprint.of(llm.config, llm.dtype.itemsize, fused, tileable)
+        head_trains = self._train.lr.llm is not None and not hasattr(llm, "peft_config")
+        self._footprint = Footprint.of(llm.config, llm.dtype.itemsize, fused, tileable, head_trains)
+        self._gathered, self._weights = gathered, list(self.parameters()) if gathered else []
         self._layers = Layers(decoder_layers(llm), tileable)
         tile = min(self._train.tile_tokens or sys.maxsize, self._footprint.loss_tile)
         self._head = TiledHead(llm.get_output_embeddings(), tile, fused) if tileable else None
@@ -72,10 +79,10 @@ class VideoLLM(nn.Module):
 
     def logits(self, row: Row, features: torch.Tensor, chunks: int = 1) -> torch.Tensor:
         """Return [labelled, vocabulary]: the head runs on no other position."""
-        thrift = self._thrift(row, features)
         positions = np.concatenate([np.arange(length) for length in row.lengths])
         predictors = put(row.predictors, features)
-        inputs = {"inputs_embeds": self._embed(row, features, chunks)[None], "use_cache": False}
+        inputs: dict[str, Any] = {"inputs_embeds": self._embed(row, features, chunks)[None], "use_cache": False}
+        thrift = self._thrift(row, features, inputs["inputs_embeds"])
         if self.packed:
             inputs |= {"position_ids": put(positions, features)[None], "segments": Segments(row.lengths)}
         with self._layers.row(thrift, predictors):
@@ -83,12 +90,15 @@ class VideoLLM(nn.Module):
                 return self.llm(**inputs).logits[0, predictors]
             return self.llm(**inputs, logits_to_keep=predictors).logits[0]
 
-    def _thrift(self, row: Row, features: torch.Tensor) -> Thrift:
+    def _thrift(self, row: Row, features: torch.Tensor, embeds: torch.Tensor) -> Thrift:
         train, room = self._train, math.inf
         if features.is_cuda:
             cap = torch.cuda.get_per_process_memory_fraction() * torch.cuda.get_device_properties().total_memory
             available = min(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved(), cap)
-            room = USABLE * available - torch.cuda.memory_allocated() - 2 * features.nbytes * features.requires_grad
+            # A partitioned weight is empty. The footprint counts the embeddings, as the first layer's input.
+            to_gather = max(self._gathered - sum(weight.numel() for weight in self._weights), 0)
+            to_come = to_gather * embeds.itemsize + 2 * features.nbytes * features.requires_grad
+            room = USABLE * available - (torch.cuda.memory_allocated() - embeds.nbytes) - to_come
         settings = train.recompute, train.offload_activations, train.tile_tokens
         return self._footprint.choose(len(row.ids), len(row.targets), room, *settings)
 

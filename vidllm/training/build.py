@@ -12,7 +12,9 @@ from vidllm.model.llm import decoder_layers, empty_llm
 from vidllm.model.video_llm import VideoLLM
 from vidllm.pretrained import DTYPES
 from vidllm.vision.streaming import StreamingEncoder
+from vidllm.zero import lockstep
 from vidllm.zero.engine import partitioning, size_swap_buffers
+from vidllm.zero.settings import gathered_weights
 from vidllm.zero.weights import load_weights
 
 
@@ -51,4 +53,5 @@ def build_model(assembly: Assembly, config: Config, settings: dict[str, Any], de
         if adapter := blueprint.adapter:
             load_weights(llm, lambda: lora.read_adapters(adapter.files()), adapter.name, only=lora.adapter_names(llm))
     fused = device.type == "cuda" and config.train.kernels == "fast" and kernels.can_fuse(llm.config)
-    return VideoLLM(connector, llm, config.train, fused)
+    gathered = gathered_weights(config.zero, lockstep.ranks(), sum(weight.numel() for weight in sketch.parameters()))
+    return VideoLLM(connector, llm, config.train, fused, gathered)

@@ -34,10 +34,10 @@ class Feed:
         """Collective. Every rank reads equally far ahead: one update, or enough to keep all workers busy."""
         depth = -(-2 * self.workers.count * lockstep.ranks() // self.schedule.batch_size)
         measured = _ahead(map(self._measure, steps), min(depth, 1))
-        dealt = _ahead((self._deal(*update) for update in measured), depth)
+        dealt = _ahead((self._deal(*update) for update, _ in measured), depth)
         for _ in steps:
-            began, batch = time.perf_counter(), next(dealt)
-            yield replace(batch, waited=time.perf_counter() - began)
+            began, (batch, following) = time.perf_counter(), next(dealt)
+            yield replace(batch, waited=time.perf_counter() - began, following=following)
 
     def _measure(self, step: int) -> tuple[list[int], list[Future[Size | Dropped]]]:
         """Few annotations say how long their videos are, so the ranks share the work of reading the headers."""
@@ -68,11 +68,12 @@ class Feed:
         return size if isinstance(size, Size) else Size(0, 0, known=True)  # It is dropped when its turn comes.
 
 
-def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+def _ahead(items: Iterable[T], count: int) -> Iterator[tuple[T, T | None]]:
+    """Draw `count` items ahead. Yield each with the one after it, if that is drawn."""
     queue: deque[T] = deque()
     for item in items:
         queue.append(item)
         if len(queue) > count:
-            yield queue.popleft()
+            yield queue.popleft(), next(iter(queue), None)
     while queue:
-        yield queue.popleft()
+        yield queue.popleft(), next(iter(queue), None)

@@ -7,16 +7,15 @@ from vidllm.assembly import Assembly
 from vidllm.config import Config
 from vidllm.model import kernels
 from vidllm.model.footprint import USABLE, Footprint, Thrift, row_tokens
-from vidllm.model.llm import decoder_layers
 from vidllm.pretrained import DTYPES
+from vidllm.training.lookahead import room_ahead
 from vidllm.vision.towers import count_tower_weights
-from vidllm.zero.settings import BUCKET
+from vidllm.zero.settings import BUCKET, gathered_weights
 
 GIB = 2**30
 TEXT_TOKENS = 512
-"""The text that a sample is taken to have beside its longest video. A tenth of a row counts as labelled."""
-# In weights, by DeepSpeed's defaults. The reuse distance counts each weight twice, forward and backward.
-_REUSED, _SUB_GROUP = 5e8, 1e9
+"""The text that a sample is taken to have beside its longest video, all of it labelled."""
+_SUB_GROUP = 1e9  # The weights that DeepSpeed steps at a time, by default.
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,18 @@ class Planner:
         own_frames = config.video.max_frames * -(-train.batch_size // gpus)
         frames = min(tokens * layout.frames_per_unit / layout.tokens_per_unit, own_frames)
         patches = shape.patches * element
-        gpu["features"] = frames * patches * shape.width * (1 if train.lr.tower is None else 3)
-        gpu["connector"] = min(frames, config.video.connector_frames) * patches * (shape.width + 1.3 * shape.hidden)
+        ahead = min(own_frames * patches * shape.width, room_ahead(train))
+        gpu["features"] = max(frames * patches * shape.width * (1 if train.lr.tower is None else 3), ahead)
+        connecting = min(frames, config.video.connector_frames) * patches * (shape.width + 1.3 * shape.hidden)
+        gpu["connector"] = connecting * (frames <= config.video.connector_frames)  # Several calls are recomputed.
         resize = self._assembly.preprocessing.resize
         host["frames"] = 3 * own_frames * resize.height * resize.width * 3
 
         fast, text = train.kernels == "fast", self._assembly.llm_config
-        footprint = Footprint.of(text, element, fast and kernels.can_fuse(text), fast and kernels.can_tile(text))
-        room, labelled = USABLE * memory - sum(gpu.values()), min(tokens // 10, 4 * TEXT_TOKENS)
+        fused, tileable = fast and kernels.can_fuse(text), fast and kernels.can_tile(text)
+        head_trains = train.lr.llm is not None and not self._assembly.blueprint.lora
+        footprint = Footprint.of(text, element, fused, tileable, head_trains)
+        room, labelled = USABLE * memory - sum(gpu.values()), min(tokens * TEXT_TOKENS // self._longest(config), tokens)
         thrift = footprint.choose(tokens, labelled, room, train.recompute, train.offload_activations, train.tile_tokens)
         gpu["activations"] = footprint.peak(tokens, labelled, thrift)
         host["activations"] = thrift.offloaded * tokens * shape.hidden * element
@@ -74,7 +77,8 @@ class Planner:
         stepping = 4 * min(self._trained(config) / gpus, _SUB_GROUP) * (config.zero.offload_optimizer == "none")
         layers = 2 if train.lr.tower is None else self._tower / (12 * shape.width**2)
         encoding = config.video.chunk_frames * patches * shape.width * 18 * layers
-        gpu["other work"] = max(stepping - gpu["activations"], encoding - gpu["activations"], 0)
+        others = stepping + encoding if ahead else max(stepping, encoding), connecting - gpu["connector"]
+        gpu["other work"] = max(max(others) - gpu["activations"], 0)
         return Estimate(gpu, host, tokens, thrift, fits=sum(gpu.values()) <= USABLE * memory)
 
     def cheapest(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], Estimate] | None:
@@ -104,9 +108,7 @@ class Planner:
                 (gpu if place == "none" else host)[part] = size
         if zero.offload_optimizer == "cpu":
             host["gradients in fp32"] = 4 * trained / gpus
-        largest = max(_count(self._llm.get_input_embeddings()), *map(_count, decoder_layers(self._llm)))
-        gathers = zero.stage == 3 and (gpus > 1 or zero.offload_params != "none")
-        gpu["ZeRO's buffers"] = element * (BUCKET * (zero.stage > 0) + gathers * min(weights, _REUSED + largest))
+        gpu["ZeRO's buffers"] = element * (BUCKET * (zero.stage > 0) + gathered_weights(zero, gpus, weights))
         return gpu, host
 
     def _trained(self, config: Config) -> int:

@@ -24,6 +24,7 @@ from vidllm.training.console import Console
 from vidllm.training.evaluate import Evaluator
 from vidllm.training.feed import Feed
 from vidllm.training.flops import Flops
+from vidllm.training.lookahead import Lookahead, room_ahead
 from vidllm.training.loop import Loop, evaluation_owed
 from vidllm.training.metrics import Meter
 from vidllm.training.optim import adam_settings, parameter_groups, tower_replica
@@ -97,7 +98,8 @@ def train(config: Config, settings: dict[str, Any], status: Status, console: Con
         engine = Engine(model, model.leaves(), groups, adam_settings(train), settings, tower)
         cleanup.callback(engine.close)
         cleanup.callback(console.end_progress)
-        update = Updater(config, encoder, model, engine, status)
+        lookahead = cleanup.enter_context(closing(Lookahead(encoder, room_ahead(train) * (device.type == "cuda"))))
+        update = Updater(config, encoder, lookahead, model, engine, status)
         if saved:
             begin(f"resuming from {saved}")
             engine.load(saved, update.idle)

@@ -11,6 +11,7 @@ from vidllm.data.loader import Batch, Dropped
 from vidllm.data.packing import filler_row, make_row, pack
 from vidllm.model.chunked import connector_calls
 from vidllm.model.video_llm import VideoLLM
+from vidllm.training.lookahead import Lookahead
 from vidllm.training.status import Status
 from vidllm.types import Row
 from vidllm.vision.streaming import StreamingEncoder
@@ -44,6 +45,7 @@ class Outcome:
 class Updater:
     config: Config
     encoder: StreamingEncoder
+    lookahead: Lookahead
     model: VideoLLM
     engine: Engine
     status: Status
@@ -66,7 +68,7 @@ class Updater:
         for number, row in enumerate(rows + [filler_row(self.model.layout)] * (count - len(rows)), 1):
             where = f"row {number} of {count}, {len(row.ids):,} tokens"
             doing(f"update {step}: forward, {where}", row.samples)
-            features = self.encoder(*row.frames)
+            features = self.lookahead.features(row)
             loss = self.engine(row, features, calls).sum() / labelled
             doing(f"update {step}: backward, {where}", row.samples)
             self.engine.backward(loss, last=number == count)
@@ -75,12 +77,19 @@ class Updater:
             del features, loss  # Else they would stay through the next row's tower and the optimizer's step.
 
         doing(f"update {step}: optimizer step", batch.samples)
-        grad_norm = self.engine.step()
-        return Outcome(lockstep.total(torch.stack(losses).sum().item()), grad_norm, shares)
+        with self.lookahead.encoding(self._rows_if_decoded(batch.following)):
+            grad_norm, own_loss = self.engine.step(), torch.stack(losses).sum().item()
+        return Outcome(lockstep.total(own_loss), grad_norm, shares)
 
     def idle(self) -> None:
         """Collective. Give every parameter a gradient of zero."""
         self.engine.backward(self.engine(filler_row(self.model.layout), self.encoder(), 1).sum(), last=True)
+
+    def _rows_if_decoded(self, batch: Batch | None) -> list[Row]:
+        if batch is None or not batch.is_ready():
+            return []
+        examples, planned, _ = batch.wait()
+        return [make_row(group) for group in pack(examples, self.model.max_tokens, planned)]
 
     def _rows(self, step: int, batch: Batch) -> tuple[list[Row], Share]:
         began = time.perf_counter()

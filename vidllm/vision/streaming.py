@@ -1,6 +1,7 @@
 """Feed a tower a few frames at a time, so that its working memory does not depend on the video's length."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vidllm.errors import VidllmError
+from vidllm.vision.fused_siglip import can_fuse, fused_forward
 from vidllm.vision.tower import Tower
 from vidllm.vision.towers import require_whole
 
@@ -23,7 +25,7 @@ class StreamingEncoder:
     def __init__(self, tower: Tower, chunk_frames: int = 16, compiled: bool = False) -> None:
         require_whole(tower)
         self.tower, self.chunk_frames, self._compiled = tower, chunk_frames, compiled
-        self._trains = False
+        self._trains, self._fused = False, compiled and can_fuse(tower)
         self._copies: torch.cuda.Stream | None = None
         if compiled:
             for block in tower.blocks:
@@ -58,11 +60,12 @@ class StreamingEncoder:
         return {name: parameter for name, parameter in self.tower.named_parameters() if parameter.requires_grad}
 
     def _encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        forward = partial(fused_forward, self.tower) if self._fused and not self._trains else self.tower
         if not self._compiled or len(pixels) == self.chunk_frames:
-            return self.tower(pixels)
+            return forward(pixels)
         # The compiler and cuDNN both take time over each new size, which a last, short chunk does not repay.
         with torch.compiler.set_stance("force_eager"), sdpa_kernel(_ANY_SIZE):
-            return self.tower(pixels)
+            return forward(pixels)
 
     def _chunks(self, videos: Sequence[np.ndarray]) -> Iterator[tuple[int, torch.Tensor]]:
         """Chunks run across videos, so that only the last is short. Frames travel as bytes."""

@@ -15,7 +15,7 @@ from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
-from vidllm.zero import lockstep, start, state
+from vidllm.zero import lockstep, overlap, start, state
 from vidllm.zero.replica import Replica
 from vidllm.zero.settings import on_gpu
 
@@ -66,7 +66,7 @@ class Engine:
     ) -> None:
         """ZeRO-3 fetches each of `leaves` in one piece, with no hooks inside it. `groups` are the optimizer's."""
         self.model, self.stage, self._tower = model, settings["zero_optimization"]["stage"], tower
-        self._settings, self._steps = settings, 0
+        self._settings, self._steps, self._clipped = settings, 0, False
         self._rates: Mapping[str, float] = {}
         if tower:
             # This one weight gets the tower's gradient norm as its gradient. So DeepSpeed's norm, clipping and
@@ -84,6 +84,8 @@ class Engine:
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=copy.deepcopy(settings))[0]
         if self.stage == 0:  # In 16 bits DeepSpeed has just taken a dummy step, which Adam must not count.
             optimizer.state.clear()
+        if on_gpu() and lockstep.ranks() == 1 and self.stage == 3:
+            overlap.stop_waiting(self._engine.optimizer, settings["zero_optimization"])
         self._engine.train()
 
     def begin(self, rates: Mapping[str, float]) -> None:
@@ -91,6 +93,8 @@ class Engine:
         self._rates = rates
         for group, part in zip(self._engine.basic_optimizer.param_groups, self._parts, strict=True):
             group["lr"] = rates[part]
+        if self._clipped and "reflow" in self._settings["zero_optimization"]:  # The next is likely to be clipped too.
+            overlap.skip_preview(self._engine.optimizer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._engine(*args, **kwargs)
@@ -161,7 +165,9 @@ class Engine:
         if not self._engine.was_step_applied():
             return math.nan
         self._steps += 1
-        return float(self._engine.get_global_grad_norm()) if norm is None else norm
+        norm = float(self._engine.get_global_grad_norm()) if norm is None else norm
+        self._clipped = 0 < self._settings["gradient_clipping"] < norm
+        return norm
 
     def _layout(self) -> state.Layout:
         return state.Layout.of(self._settings, steps=self._steps, loss_scale=self.loss_scale)

@@ -16,6 +16,7 @@ from vidllm.zero.user_file import read_user_file
 log = logging.getLogger(__name__)
 
 BUCKET = 200_000_000
+_LIVE = 1_000_000_000  # DeepSpeed's default for `stage3_max_live_parameters`.
 _OFFLOAD_KEYS = {"offload_optimizer": "offload_optimizer", "offload_params": "offload_param"}
 
 
@@ -26,15 +27,16 @@ def resolve(config: Config) -> tuple[ZeroConfig, dict[str, Any]]:
     if config.train.precision == "fp16" and not on_gpu():
         raise VidllmError("train.precision: fp16 needs a GPU, and there is none here. Use bf16 or fp32.")
     bucket = BUCKET if on_gpu() else 5_000_000  # A CPU gains nothing from large ones, and faults in each anew.
+    # One rank without offload has every weight whole. DeepSpeed would still fetch it, and wait for the GPU each time.
+    gathers = _gathers(zero, int(os.environ.get("WORLD_SIZE", "1")))
     defaults = {
         "zero_optimization": {
             # Overlapped reduction has given NaN gradients in the field, so it is the user's choice.
             "overlap_comm": False,
             "reduce_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
-            "stage3_param_persistence_threshold": 100_000,
-            # Its slower linear layer lets go of gathered weights, of which one rank without offload has none.
-            "memory_efficient_linear": int(os.environ.get("WORLD_SIZE", "1")) > 1 or zero.offload_params != "none",
+            "stage3_param_persistence_threshold": 100_000 if gathers else 10**12,
+            "memory_efficient_linear": gathers,  # It is slower, and lets go of gathered weights.
         },
         # Else DeepSpeed keeps some layers in fp32 as transformers would, but only without parameter offload.
         "data_types": {"keep_in_fp32_modules": []},
@@ -77,6 +79,11 @@ def zero_in_force(config: Config) -> ZeroConfig:
     return _with_file(config.zero, user.get("zero_optimization", {}))
 
 
+def gathered_weights(zero: ZeroConfig, ranks: int, weights: int) -> int:
+    """Return how many of a model's weights ZeRO-3 holds whole, beside their shards. It fetches ahead up to a limit."""
+    return min(weights, _LIVE + BUCKET) if zero.stage == 3 and _gathers(zero, ranks) else 0
+
+
 def swap_folder(zero: ZeroConfig, run: Path) -> Path:
     """Each run has its own. DeepSpeed's file names would let two jobs on one disk overwrite each other's weights."""
     if zero.nvme_path is None:
@@ -86,6 +93,10 @@ def swap_folder(zero: ZeroConfig, run: Path) -> Path:
 
 def on_gpu() -> bool:
     return get_accelerator().device_name() != "cpu"
+
+
+def _gathers(zero: ZeroConfig, ranks: int) -> bool:
+    return ranks > 1 or zero.offload_params != "none"
 
 
 def _can_overlap(config: Config, zero: ZeroConfig, settings: dict[str, Any]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
 from deepspeed.ops.op_builder.cpu.reflow_cpu_adam import ReflowCPUAdamBuilder
+from deepspeed.utils import nvtx
 
 from vidllm.config import ZeroConfig
 from vidllm.errors import VidllmError
@@ -43,6 +44,7 @@ def join() -> torch.device:
         get_accelerator().set_device(local)
     # On CPUs DeepSpeed would compile this for a minute, though only its inference engine calls it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    nvtx.enable_nvtx = False  # These labels for profilers cost the host time in every layer.
     deepspeed.init_distributed(auto_mpi_discovery=False, timeout=PATIENCE)
     return device()
 

@@ -1,0 +1,76 @@
+"""Encoding the next update's frames during the optimizer's step changes nothing. Only a GPU does so by itself."""
+
+import concurrent.futures
+import contextlib
+import functools
+from unittest import mock
+
+import pytest
+
+import tiny
+from conftest import assert_same_run
+from reference import Reference
+from vidllm.config import TrainConfig
+from vidllm.data.loader import Batch
+from vidllm.training.lookahead import Lookahead, room_ahead
+
+FRAME_BYTES = (tiny.EDGE // 8) ** 2 * tiny.VISION["hidden_size"] * 4
+
+
+@contextlib.contextmanager
+def looking_ahead(frames, log):
+    """Decoding is never late here. `log` gets a line for each update, with the frames that were encoded for it."""
+    real = Lookahead._encode
+
+    def encode(self, rows):
+        with log.open("a") as stream:
+            print(sum(len(video) for row in rows for video in row.frames), file=stream)
+        return real(self, rows)
+
+    with (
+        mock.patch("vidllm.training.run.Lookahead", lambda encoder, _: Lookahead(encoder, frames * FRAME_BYTES)),
+        mock.patch.object(Batch, "is_ready", lambda self: bool(concurrent.futures.wait(self.futures))),
+        mock.patch.object(Lookahead, "_encode", encode),
+    ):
+        yield
+
+
+@pytest.mark.parametrize(("count", "room"), [(1, 100), (1, 9), (2, 9)])
+def test_rows_encoded_ahead_give_the_same_run(train, configure, data, tmp_path, count, room):
+    evaluation = f"data.eval=[{{path: {data / 'train.json'}}}]", "eval={every: 2, max_new_tokens: 1}"
+    config = configure("train.batch_size=5", "train.max_tokens=100", *evaluation)
+    metrics = train(count, config, functools.partial(looking_ahead, room, tmp_path / "log"))
+    assert_same_run(metrics, Reference(config).train())
+    ahead = list(map(int, (tmp_path / "log").read_text().split()))
+    assert 0 < max(ahead) <= room
+    if room == 100:
+        assert ahead == [*(row["frames"] for row in metrics[1:]), 0]
+
+
+def test_each_frame_is_encoded_once_and_for_its_own_row(model):
+    from vidllm import StreamingEncoder, load_tower
+
+    encoder = StreamingEncoder(load_tower(model("siglip")))
+    rows = [mock.Mock(frames=(tiny.pictures(2, seed, tiny.EDGE, tiny.EDGE),)) for seed in range(3)]
+    expected = [encoder(*row.frames) for row in rows]
+    with (
+        mock.patch.object(encoder, "_encode", wraps=encoder._encode) as calls,
+        contextlib.closing(Lookahead(encoder, 4 * FRAME_BYTES)) as lookahead,
+    ):
+        with lookahead.encoding(rows):
+            pass
+        assert calls.call_count == 2
+        assert all(lookahead.features(rows[number]).equal(expected[number]) for number in (2, 0, 1))
+        assert calls.call_count == 3
+
+
+def test_a_trained_tower_waits_for_its_step():
+    assert room_ahead(TrainConfig()) > 0 == room_ahead(TrainConfig(lr={"connector": 1e-3, "tower": 1e-5}))
+
+
+def test_a_workers_error_waits_for_its_own_update():
+    future = concurrent.futures.Future()
+    batch = Batch([None], [future], [0])
+    assert not batch.is_ready()
+    future.set_exception(OSError())
+    assert not batch.is_ready()

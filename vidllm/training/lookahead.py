@@ -1,0 +1,58 @@
+"""Give the GPU the next update's frames while the optimizer steps, which is mostly work for the host."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+
+from vidllm.config import TrainConfig
+from vidllm.types import Row
+from vidllm.vision.streaming import StreamingEncoder
+
+_FEATURE_BYTES = 1 << 29
+
+
+def room_ahead(train: TrainConfig) -> int:
+    """Return how many bytes of features a GPU may hold ahead. A trained tower's would be out of date."""
+    return _FEATURE_BYTES if train.lr.tower is None and train.kernels == "fast" else 0
+
+
+class Lookahead:
+    """Makes no collective call, and a row's features are the same whenever they are made."""
+
+    def __init__(self, encoder: StreamingEncoder, room: int) -> None:
+        tower, weight = encoder.tower, next(encoder.tower.parameters())
+        self._encoder, self._most_frames = encoder, room // (tower.patches * tower.width * weight.itemsize)
+        # The step waits for its own stream several times, and must not wait for the tower.
+        self._stream = torch.cuda.Stream() if weight.is_cuda else None
+        self._thread = ThreadPoolExecutor(1, "vidllm-tower")
+        self._ready: list[tuple[Row, torch.Tensor]] = []
+
+    def features(self, row: Row) -> torch.Tensor:
+        """Return the row's features, which are made now unless they were made ahead."""
+        if self._ready and list(map(id, self._ready[0][0].frames)) == list(map(id, row.frames)):
+            return self._ready.pop(0)[1]
+        return self._encoder(*row.frames)
+
+    @contextmanager
+    def encoding(self, rows: Sequence[Row]) -> Iterator[None]:
+        """While the body runs, encode as many of the rows, from the first on, as there is room for."""
+        self._ready, rows = [], list(rows)
+        while rows and sum(len(frames) for row in rows for frames in row.frames) > self._most_frames:
+            rows.pop()
+        if self._stream:  # Earlier features may still be in use, and their memory will be this stream's again.
+            self._stream.wait_stream(torch.cuda.current_stream())
+        encoded = self._thread.submit(self._encode, rows)
+        yield
+        self._ready = encoded.result()
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _encode(self, rows: Sequence[Row]) -> list[tuple[Row, torch.Tensor]]:
+        if self._stream:
+            torch.cuda.set_stream(self._stream)  # For this thread alone.
+        return [(row, self._encoder(*row.frames)) for row in rows]
