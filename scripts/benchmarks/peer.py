@@ -1,8 +1,8 @@
 """The peer: stock transformers' Trainer and LlavaOnevision under ZeRO-3.
 
-Plain has LLaVA's settings. Tuned has what an expert would add: leaf modules, large buckets, Liger's kernels, no graph
-through the tower, logits for the answer alone, and no recomputation unless asked. Both get their frames decoded,
-normalised and in pinned memory, which vidllm does not.
+Plain has LLaVA's settings. Tuned has what an expert would add: leaf modules, large buckets, weights that stay whole
+unless offloaded, no profiler labels, Liger's kernels, no graph through the tower, logits for the answer alone, and no
+recomputation unless asked. Both get their frames decoded, normalised and in pinned memory, which vidllm does not.
 """
 
 import json
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers as tf
 import workloads
+from deepspeed.utils import nvtx
 
 VIDEO_ID = 1000
 
@@ -22,6 +23,7 @@ def train(folder: Path, llm: str, updates: list[list[int]], options: list[str]) 
     tuned, on_gpu = "tuned" in options, torch.cuda.is_available()
     vision, text = workloads.tower_config(llm == "toy"), workloads.llm_config(llm)
     vision.num_hidden_layers -= 1  # The layer that `tower_layer: -2` leaves out.
+    nvtx.enable_nvtx = not tuned
     if tuned and on_gpu:
         from liger_kernel.transformers import apply_liger_kernel_to_qwen2
 
@@ -80,6 +82,8 @@ def _deepspeed(options: list[str], on_gpu: bool) -> dict[str, Any]:
     )
     if "tuned" in options:
         zero["leaf_module"] = {"classes": ["Qwen2DecoderLayer", "SiglipEncoderLayer"]}
+    if "tuned" in options and "offload" not in options:
+        zero["stage3_param_persistence_threshold"] = 10**12
     if "offload" in options:
         zero |= {key: {"device": "cpu", "pin_memory": on_gpu} for key in ("offload_optimizer", "offload_param")}
         settings["optimizer"] = {
