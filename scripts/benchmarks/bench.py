@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import workloads
 
-MIXED = workloads.mixed_updates(14)
+MIXED = workloads.mixed_updates(22)
 OFFLOAD = "zero.offload_optimizer=cpu zero.offload_params=cpu"
 
 
@@ -40,16 +40,17 @@ def one_video(*frames: int) -> list[list[int]]:
 RUNS = {
     "short": Run("1.5b", MIXED, 4),
     "short-peer": Run("1.5b", MIXED[-4:] * 2, 4, "tuned", peer=True),
+    "short-peer-whole": Run("1.5b", MIXED[-4:] * 2, 4, "tuned whole", peer=True),
     "short-peer-plain": Run("1.5b", MIXED[-1:] * 2, 1, peer=True),
     "short-offload": Run("1.5b", MIXED[:8], 3, OFFLOAD),
     "short-plain": Run("1.5b", MIXED[:6], 3, "train.kernels=plain"),
-    "offload": Run("3b", MIXED[-9:], 3, OFFLOAD),
+    "offload": Run("3b", MIXED[:10] + MIXED[-3:], 3, OFFLOAD),
     "offload-peer": Run("3b", MIXED[-3:] * 2, 3, "tuned offload", peer=True),
     "offload-peer-reflow": Run("3b", MIXED[-3:] * 2, 3, "tuned offload reflow", peer=True),
     "long": Run("1.5b", one_video(16, 2048), 1, "train.gpu_memory=77"),
     "small-card": Run("7b", one_video(16, 128, 128, 256), 3, f"{OFFLOAD} model.lora={{}} train.gpu_memory=23"),
     "curve": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "train.offload_activations=true"),
-    "curve-peer": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "tuned recompute", peer=True),
+    "curve-peer": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "tuned whole recompute", peer=True),
 }
 
 

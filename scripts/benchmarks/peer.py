@@ -1,8 +1,9 @@
 """The peer: stock transformers' Trainer and LlavaOnevision under ZeRO-3.
 
-Plain has LLaVA's settings. Tuned has what an expert would add: leaf modules, large buckets, weights that stay whole
-unless offloaded, no profiler labels, Liger's kernels, no graph through the tower, logits for the answer alone, and no
-recomputation unless asked. Both get their frames decoded, normalised and in pinned memory, which vidllm does not.
+Plain has LLaVA's settings. Tuned has what an expert would add: leaf modules, large buckets, no profiler labels, Liger's
+kernels, no graph through the tower, logits for the answer alone, and no recomputation unless asked. With "whole",
+ZeRO-3 never lets go of a weight, which costs nothing on one GPU. All get their frames decoded, normalised and in pinned
+memory, which vidllm does not.
 """
 
 import json
@@ -82,7 +83,7 @@ def _deepspeed(options: list[str], on_gpu: bool) -> dict[str, Any]:
     )
     if "tuned" in options:
         zero["leaf_module"] = {"classes": ["Qwen2DecoderLayer", "SiglipEncoderLayer"]}
-    if "tuned" in options and "offload" not in options:
+    if "whole" in options:
         zero["stage3_param_persistence_threshold"] = 10**12
     if "offload" in options:
         zero |= {key: {"device": "cpu", "pin_memory": on_gpu} for key in ("offload_optimizer", "offload_param")}
