@@ -6,10 +6,12 @@ import functools
 from unittest import mock
 
 import pytest
+import torch
 
 import tiny
 from conftest import assert_same_run
 from reference import Reference
+from vidllm import StreamingEncoder, load_tower
 from vidllm.config import TrainConfig
 from vidllm.data.loader import Batch
 from vidllm.training.lookahead import Lookahead, room_ahead
@@ -47,11 +49,17 @@ def test_rows_encoded_ahead_give_the_same_run(train, configure, data, tmp_path, 
         assert ahead == [*(row["frames"] for row in metrics[1:]), 0]
 
 
-def test_each_frame_is_encoded_once_and_for_its_own_row(model):
-    from vidllm import StreamingEncoder, load_tower
+@pytest.fixture
+def encoder(model):
+    return StreamingEncoder(load_tower(model("siglip")))
 
-    encoder = StreamingEncoder(load_tower(model("siglip")))
-    rows = [mock.Mock(frames=(tiny.pictures(2, seed, tiny.EDGE, tiny.EDGE),)) for seed in range(3)]
+
+@pytest.fixture
+def rows():
+    return [mock.Mock(frames=(tiny.pictures(2, seed, tiny.EDGE, tiny.EDGE),)) for seed in range(3)]
+
+
+def test_each_frame_is_encoded_once_and_for_its_own_row(encoder, rows):
     expected = [encoder(*row.frames) for row in rows]
     with (
         mock.patch.object(encoder, "_encode", wraps=encoder._encode) as calls,
@@ -62,6 +70,31 @@ def test_each_frame_is_encoded_once_and_for_its_own_row(model):
         assert calls.call_count == 2
         assert all(lookahead.features(rows[number]).equal(expected[number]) for number in (2, 0, 1))
         assert calls.call_count == 3
+
+
+@pytest.mark.parametrize(("free", "encoded"), [(4e9, 0), (5e9, 3)])
+def test_the_steps_own_memory_comes_first(encoder, rows, free, encoded):
+    with (
+        mock.patch("vidllm.training.lookahead.free_memory", return_value=free),
+        mock.patch.object(encoder, "_encode", wraps=encoder._encode) as calls,
+        contextlib.closing(Lookahead(encoder, 100 * FRAME_BYTES)) as lookahead,
+        lookahead.encoding(rows),
+    ):
+        pass
+    assert calls.call_count == encoded
+
+
+def test_rows_that_run_out_of_memory_are_left_to_their_own_update(encoder, rows):
+    expected, real = [encoder(*row.frames) for row in rows], mock.DEFAULT
+    outcomes = [real, torch.OutOfMemoryError(), real, real]
+    with (
+        mock.patch.object(encoder, "_encode", wraps=encoder._encode, side_effect=outcomes) as calls,
+        contextlib.closing(Lookahead(encoder, 100 * FRAME_BYTES)) as lookahead,
+    ):
+        with lookahead.encoding(rows):
+            pass
+        assert all(lookahead.features(row).equal(features) for row, features in zip(rows, expected, strict=True))
+    assert calls.call_count == len(outcomes)
 
 
 def test_a_trained_tower_waits_for_its_step():

@@ -101,6 +101,29 @@ def test_a_users_deepspeed_file(train, configure, tmp_path, caplog):
 
 
 @contextlib.contextmanager
+def forbidding_large_copies():
+    from vidllm.zero.engine import Engine
+
+    real = Engine.step
+
+    def step(self):
+        norm = real(self)
+        large = [weight for weight in self.model.parameters() if weight.ds_numel > 100_000]
+        assert large and all(not weight.numel() or weight.data_ptr() == weight.ds_tensor.data_ptr() for weight in large)
+        return norm
+
+    with mock.patch.object(Engine, "step", step):
+        yield
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+def test_one_rank_holds_its_weights_once(train, configure, model, tmp_path, sequential):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage3_allgather_sequential": sequential}}))
+    config = configure(f"model.llm={model('wide')}", f"zero.config={tmp_path / 'ds.json'}", "train.steps=2")
+    assert_same_run(train(1, config, forbidding_large_copies), Reference(config).train())
+
+
+@contextlib.contextmanager
 def poisoned(calls):
     """On rank 1 alone, these backward passes get a NaN."""
     from vidllm.zero import lockstep

@@ -1,6 +1,5 @@
 """The connector and the LLM: everything that DeepSpeed shards. The tower is no part of it."""
 
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +15,8 @@ from vidllm.config import TrainConfig
 from vidllm.model import kernels
 from vidllm.model.attention import PACKED, Segments, can_pack
 from vidllm.model.chunked import Chunked
-from vidllm.model.footprint import USABLE, Footprint, Thrift, row_tokens
+from vidllm.model.footprint import Footprint, Thrift, row_tokens
+from vidllm.model.free_memory import free_memory
 from vidllm.model.layers import Layers
 from vidllm.model.llm import decoder_layers
 from vidllm.model.loss import TiledHead, token_losses
@@ -91,14 +91,10 @@ class VideoLLM(nn.Module):
             return self.llm(**inputs, logits_to_keep=predictors).logits[0]
 
     def _thrift(self, row: Row, features: torch.Tensor, embeds: torch.Tensor) -> Thrift:
-        train, room = self._train, math.inf
-        if features.is_cuda:
-            cap = torch.cuda.get_per_process_memory_fraction() * torch.cuda.get_device_properties().total_memory
-            available = min(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved(), cap)
-            # A partitioned weight is empty. The footprint counts the embeddings, as the first layer's input.
-            to_gather = max(self._gathered - sum(weight.numel() for weight in self._weights), 0)
-            to_come = to_gather * embeds.itemsize + 2 * features.nbytes * features.requires_grad
-            room = USABLE * available - (torch.cuda.memory_allocated() - embeds.nbytes) - to_come
+        # A partitioned weight is empty. The footprint counts the embeddings, as the first layer's input.
+        to_gather = max(self._gathered - sum(weight.numel() for weight in self._weights), 0)
+        to_come = to_gather * embeds.itemsize + 2 * features.nbytes * features.requires_grad
+        train, room = self._train, free_memory(features.device) + embeds.nbytes - to_come
         settings = train.recompute, train.offload_activations, train.tile_tokens
         return self._footprint.choose(len(row.ids), len(row.targets), room, *settings)
 

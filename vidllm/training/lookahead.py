@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
 from vidllm.config import TrainConfig
+from vidllm.model.free_memory import free_memory
 from vidllm.types import Row
-from vidllm.vision.streaming import StreamingEncoder
+from vidllm.vision.streaming import LAYER_WORK, StreamingEncoder
+from vidllm.zero.settings import SUB_GROUP
 
 _FEATURE_BYTES = 1 << 29
 
@@ -23,7 +25,10 @@ class Lookahead:
 
     def __init__(self, encoder: StreamingEncoder, room: int) -> None:
         tower, weight = encoder.tower, next(encoder.tower.parameters())
-        self._encoder, self._most_frames = encoder, room // (tower.patches * tower.width * weight.itemsize)
+        frame = tower.patches * tower.width * weight.itemsize
+        self._encoder, self._device, self._most_frames = encoder, weight.device, room // frame
+        # The features, two layers' work on a chunk, and the step's gradients in fp32.
+        self._needed = room + 2 * LAYER_WORK * encoder.chunk_frames * frame + 4 * SUB_GROUP
         # The step waits for its own stream several times, and must not wait for the tower.
         self._stream = torch.cuda.Stream() if weight.is_cuda else None
         self._thread = ThreadPoolExecutor(1, "vidllm-tower")
@@ -38,7 +43,8 @@ class Lookahead:
     @contextmanager
     def encoding(self, rows: Sequence[Row]) -> Iterator[None]:
         """While the body runs, encode as many of the rows, from the first on, as there is room for."""
-        self._ready, rows = [], list(rows)
+        self._ready = []
+        rows = list(rows) if free_memory(self._device) >= self._needed else []
         while rows and sum(len(frames) for row in rows for frames in row.frames) > self._most_frames:
             rows.pop()
         if self._stream:  # Earlier features may still be in use, and their memory will be this stream's again.
@@ -55,4 +61,8 @@ class Lookahead:
     def _encode(self, rows: Sequence[Row]) -> list[tuple[Row, torch.Tensor]]:
         if self._stream:
             torch.cuda.set_stream(self._stream)  # For this thread alone.
-        return [(row, self._encoder(*row.frames)) for row in rows]
+        ready = []
+        with suppress(torch.OutOfMemoryError):  # The rest are left to their own update, so that this one is not lost.
+            for row in rows:
+                ready.append((row, self._encoder(*row.frames)))
+        return ready

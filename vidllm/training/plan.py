@@ -9,13 +9,13 @@ from vidllm.model import kernels
 from vidllm.model.footprint import USABLE, Footprint, Thrift, row_tokens
 from vidllm.pretrained import DTYPES
 from vidllm.training.lookahead import room_ahead
+from vidllm.vision.streaming import LAYER_WORK
 from vidllm.vision.towers import count_tower_weights
-from vidllm.zero.settings import BUCKET, gathered_weights
+from vidllm.zero.settings import BUCKET, SUB_GROUP, gathered_weights
 
 GIB = 2**30
 TEXT_TOKENS = 512
 """The text that a sample is taken to have beside its longest video, all of it labelled."""
-_SUB_GROUP = 1e9  # The weights that DeepSpeed steps at a time, by default.
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ class Planner:
         gpu["activations"] = footprint.peak(tokens, labelled, thrift)
         host["activations"] = thrift.offloaded * tokens * shape.hidden * element
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
-        stepping = 4 * min(self._trained(config) / gpus, _SUB_GROUP) * (config.zero.offload_optimizer == "none")
+        stepping = 4 * min(self._trained(config) / gpus, SUB_GROUP) * (config.zero.offload_optimizer == "none")
         layers = 2 if train.lr.tower is None else self._tower / (12 * shape.width**2)
-        encoding = config.video.chunk_frames * patches * shape.width * 18 * layers
+        encoding = config.video.chunk_frames * patches * shape.width * LAYER_WORK * layers
         others = stepping + encoding if ahead else max(stepping, encoding), connecting - gpu["connector"]
         gpu["other work"] = max(max(others) - gpu["activations"], 0)
         return Estimate(gpu, host, tokens, thrift, fits=sum(gpu.values()) <= USABLE * memory)

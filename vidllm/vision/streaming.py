@@ -13,6 +13,8 @@ from vidllm.vision.fused_siglip import can_fuse, fused_forward
 from vidllm.vision.tower import Tower
 from vidllm.vision.towers import require_whole
 
+LAYER_WORK = 18
+"""The memory that a tower's layer works in, as a multiple of its chunk's features."""
 _ANY_SIZE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 

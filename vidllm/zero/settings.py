@@ -16,6 +16,8 @@ from vidllm.zero.user_file import read_user_file
 log = logging.getLogger(__name__)
 
 BUCKET = 200_000_000
+SUB_GROUP = 1_000_000_000
+"""The weights that DeepSpeed steps at a time, by default."""
 _LIVE = 1_000_000_000  # DeepSpeed's default for `stage3_max_live_parameters`.
 _OFFLOAD_KEYS = {"offload_optimizer": "offload_optimizer", "offload_params": "offload_param"}
 
@@ -28,7 +30,9 @@ def resolve(config: Config) -> tuple[ZeroConfig, dict[str, Any]]:
         raise VidllmError("train.precision: fp16 needs a GPU, and there is none here. Use bf16 or fp32.")
     bucket = BUCKET if on_gpu() else 5_000_000  # A CPU gains nothing from large ones, and faults in each anew.
     # One rank without offload has every weight whole. DeepSpeed would still fetch it, and wait for the GPU each time.
-    gathers = _gathers(zero, int(os.environ.get("WORLD_SIZE", "1")))
+    # Its sequential gather, though, makes a copy of each.
+    sequential = user.get("zero_optimization", {}).get("stage3_allgather_sequential", False)
+    gathers = _gathers(zero, int(os.environ.get("WORLD_SIZE", "1"))) or bool(sequential)
     defaults = {
         "zero_optimization": {
             # Overlapped reduction has given NaN gradients in the field, so it is the user's choice.
