@@ -72,10 +72,11 @@ def test_each_frame_is_encoded_once_and_for_its_own_row(encoder, rows):
         assert calls.call_count == 3
 
 
-@pytest.mark.parametrize(("free", "encoded"), [(4e9, 0), (5e9, 3)])
-def test_the_steps_own_memory_comes_first(encoder, rows, free, encoded):
+@pytest.mark.parametrize(("spare", "encoded"), [(-1, 0), (0, 3)])
+def test_the_steps_own_memory_comes_first(encoder, rows, spare, encoded):
+    step, features, tower = 4e9, 100 * FRAME_BYTES, 36 * encoder.chunk_frames * FRAME_BYTES
     with (
-        mock.patch("vidllm.training.lookahead.free_memory", return_value=free),
+        mock.patch("vidllm.training.lookahead.free_memory", return_value=step + features + tower + spare),
         mock.patch.object(encoder, "_encode", wraps=encoder._encode) as calls,
         contextlib.closing(Lookahead(encoder, 100 * FRAME_BYTES)) as lookahead,
         lookahead.encoding(rows),

@@ -101,7 +101,8 @@ def test_a_users_deepspeed_file(train, configure, tmp_path, caplog):
 
 
 @contextlib.contextmanager
-def forbidding_large_copies():
+def forbidding_large_copies(whole):
+    """After each step a large weight is its own shard if `whole`, and else empty."""
     from vidllm.zero.engine import Engine
 
     real = Engine.step
@@ -109,7 +110,9 @@ def forbidding_large_copies():
     def step(self):
         norm = real(self)
         large = [weight for weight in self.model.parameters() if weight.ds_numel > 100_000]
-        assert large and all(not weight.numel() or weight.data_ptr() == weight.ds_tensor.data_ptr() for weight in large)
+        assert large
+        for weight in large:
+            assert weight.data_ptr() == weight.ds_tensor.data_ptr() if whole else not weight.numel()
         return norm
 
     with mock.patch.object(Engine, "step", step):
@@ -120,7 +123,8 @@ def forbidding_large_copies():
 def test_one_rank_holds_its_weights_once(train, configure, model, tmp_path, sequential):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage3_allgather_sequential": sequential}}))
     config = configure(f"model.llm={model('wide')}", f"zero.config={tmp_path / 'ds.json'}", "train.steps=2")
-    assert_same_run(train(1, config, forbidding_large_copies), Reference(config).train())
+    metrics = train(1, config, functools.partial(forbidding_large_copies, not sequential))
+    assert_same_run(metrics, Reference(config).train())
 
 
 @contextlib.contextmanager
