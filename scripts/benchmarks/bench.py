@@ -45,9 +45,10 @@ RUNS = {
     "short-offload": Run("1.5b", MIXED[:8], 3, OFFLOAD),
     "short-plain": Run("1.5b", MIXED[:6], 3, "train.kernels=plain"),
     "offload": Run("3b", MIXED[:10] + MIXED[-3:], 3, OFFLOAD),
+    "offload-one-row": Run("3b", MIXED[:10] + MIXED[-3:], 3, f"{OFFLOAD} train.max_tokens=65536"),
     "offload-peer": Run("3b", MIXED[-3:] * 2, 3, "tuned offload", peer=True),
     "offload-peer-reflow": Run("3b", MIXED[-3:] * 2, 3, "tuned offload reflow", peer=True),
-    "long": Run("1.5b", one_video(16, 2048), 1, "train.gpu_memory=77"),
+    "long": Run("1.5b", one_video(16, 2048, 4096), 2, "train.gpu_memory=77 video.timeout=600"),
     "small-card": Run("7b", one_video(16, 128, 128, 256), 3, f"{OFFLOAD} model.lora={{}} train.gpu_memory=23"),
     "curve": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "train.offload_activations=true"),
     "curve-peer": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "tuned whole recompute", peer=True),
@@ -142,7 +143,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", default=list(RUNS))
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "vidllm-bench")
     parser.add_argument("--results", type=Path, default=Path("runs/bench.jsonl"), help="every update's figures")
-    parser.add_argument("--timeout", type=float, default=900, help="seconds for each run")
+    parser.add_argument("--timeout", type=float, default=1200, help="seconds for each run")
     parser.add_argument("--profile", action="store_true", help="write profile.json for one more update of vidllm's")
     parser.add_argument("--toy", action="store_true", help="try the benchmark itself on tiny models, with no GPU")
     args = parser.parse_args()
