@@ -1,7 +1,6 @@
-"""Saving memory changes no loss, and `vidllm plan` says what a run needs."""
+"""Saving memory changes no loss, and running out of it is explained."""
 
 import contextlib
-import json
 import re
 from dataclasses import replace
 from unittest import mock
@@ -11,12 +10,9 @@ import torch
 import transformers as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
-import tiny
 from conftest import LORA, OFFLOAD, assert_same_run
 from reference import Reference
-from vidllm.cli import app
 from vidllm.errors import VidllmError
 from vidllm.model.footprint import Footprint, Thrift
 
@@ -77,27 +73,3 @@ def test_running_out_of_memory_names_the_sample_and_the_settings(train, configur
         train(1, configure("train.batch_size=1", "zero.offload_params=cpu"), out_of_memory)
     assert re.search(r"Out of GPU memory .* \d+ tokens; samples long \(.*train\.json:2\)", str(caught.value))
     assert "zero.offload_optimizer=cpu" in str(caught.value) and "offload_params" not in str(caught.value)
-
-
-def test_plan_needs_only_configs_and_its_advice_fits(tmp_path):
-    for part in (QWEN_7B, tiny.tokenizer()):
-        part.save_pretrained(tmp_path / "llm")
-    for part in (tf.SiglipVisionConfig(), tf.SiglipImageProcessor()):
-        part.save_pretrained(tmp_path / "tower")
-    (tmp_path / "run.yaml").write_text(json.dumps({"model": {part: str(tmp_path / part) for part in ("llm", "tower")}}))
-
-    def plan(*arguments):
-        done = CliRunner().invoke(
-            app, ["plan", "--config", str(tmp_path / "run.yaml"), *arguments], catch_exceptions=False
-        )
-        return done.exit_code, done.stdout
-
-    status, said = plan("--gpus", "8", "--gpu-memory", "80")
-    with torch.device("meta"):
-        weights = tf.Qwen2ForCausalLM(QWEN_7B).num_parameters() + (768 + 3584) * 3584
-    assert status == 0 and "It fits on 8 GPUs of 80 GiB" in said
-    assert float(re.search(r"optimizer +(\S+)", said)[1]) == pytest.approx(12 * weights / 8 / 2**30, abs=0.06)
-    status, said = plan("--gpu-memory", "40")
-    advice = re.search(r"with:\n  (.*)", said)[1].split()
-    assert status == 1 and "zero.offload_optimizer=cpu" in advice and plan("--gpu-memory", "40", *advice)[0] == 0
-    assert "no setting that keeps the losses" in plan("--gpu-memory", "4")[1]

@@ -39,7 +39,7 @@ class Assembly:
         folder = blueprint.llm.files(weights=False)
         self.llm_config = read_llm_config(folder, blueprint.llm_config)
         self.chat = ChatFormat(read_tokenizer(folder, blueprint.chat_template))
-        self.preprocessing, patches, width = describe_tower(blueprint.tower)
+        self.preprocessing, patches, width = describe_tower(blueprint.tower, blueprint.tower_layer)
         bert = blueprint.bert.files(weights=False) if blueprint.bert else None
         self.shape = Shape(patches, width, self.llm_config.get_text_config().hidden_size, bert)
 

@@ -179,7 +179,7 @@ class TrainConfig(Section):
     max_tokens: Count | None = None
     """Tokens per packed row; a longer sample gets its own. Default: 16384, or 32768 for an LLM up to 2048 wide."""
     lr: RatesConfig = RatesConfig(connector=1e-3, llm=1e-5)
-    """Which parts train, and how fast. Default: `{connector: 1e-3, llm: 1e-5}`."""
+    """Which parts train, and how fast. Default: `{connector: 1e-3, llm: 1e-5}`; giving any rate drops both."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """What the rates do after warm-up."""
     warmup: Amount = 0.03

@@ -53,5 +53,6 @@ def build_model(assembly: Assembly, config: Config, settings: dict[str, Any], de
         if adapter := blueprint.adapter:
             load_weights(llm, lambda: lora.read_adapters(adapter.files()), adapter.name, only=lora.adapter_names(llm))
     fused = device.type == "cuda" and config.train.kernels == "fast" and kernels.can_fuse(llm.config)
-    gathered = gathered_weights(config.zero, lockstep.ranks(), sum(weight.numel() for weight in sketch.parameters()))
+    weights = sum(weight.numel() for weight in sketch.parameters())
+    gathered = gathered_weights(config.zero, lockstep.ranks(), weights, settings["zero_optimization"])
     return VideoLLM(connector, llm, config.train, fused, gathered)

@@ -1,6 +1,6 @@
 """Work out a run's memory from configs alone, and the cheapest settings that make it fit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from vidllm.assembly import Assembly
@@ -16,6 +16,8 @@ from vidllm.zero.settings import BUCKET, SUB_GROUP, gathered_weights
 GIB = 2**30
 TEXT_TOKENS = 512
 """The text that a sample is taken to have beside its longest video, all of it labelled."""
+_PIECES = (8192, 16, 8), (4096, 8, 4), (2048, 4, 2), (512, 1, 1)
+"""Ever smaller and slower pieces of work: tokens in a row or tile, and frames for the connector and the tower."""
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,28 @@ class Estimate:
 
 
 class Planner:
-    def __init__(self, assembly: Assembly) -> None:
-        self._assembly = assembly
+    def __init__(self, assembly: Assembly, sharding: dict[str, Any] | None = None) -> None:
+        """`sharding` is the `zero_optimization` block of the user's DeepSpeed file."""
+        self._assembly, self._sharding = assembly, sharding or {}
         self._connector, self._llm = assembly.sketch()
         self._tower = count_tower_weights(assembly.blueprint.tower)
 
     def estimate(self, config: Config, gpus: int, memory: float) -> Estimate:
         """Return the figures for an update whose videos all have `video.max_frames`, on GPUs of `memory` bytes.
 
-        Shorter samples can fill a row further. It fits only if such a row does too.
+        Shorter samples can fill a row further. If only such a row does not fit, the figures are for that one.
         """
         longest, own = self._longest(config), -(-config.train.batch_size // gpus)
         limit = row_tokens(config.train, self._assembly.shape.hidden) if config.train.kernels == "fast" else 1
         typical = self._row(config, gpus, memory, longest * max(min(limit // longest, own), 1))
-        return replace(typical, fits=self._row(config, gpus, memory, max(min(limit, longest * own), longest)).fits)
+        fullest = self._row(config, gpus, memory, max(min(limit, longest * own), longest))
+        return fullest if typical.fits and not fullest.fits else typical
+
+    def frames(self, config: Config) -> int:
+        """Return the most frames that are read of a video, which `data.max_sample_tokens` may limit."""
+        layout = self._connector.layout
+        units = max(config.data.max_sample_tokens // layout.tokens_per_unit, 1)
+        return min(config.video.max_frames, units * layout.frames_per_unit)
 
     def _longest(self, config: Config) -> int:
         layout = self._connector.layout
@@ -55,7 +65,7 @@ class Planner:
         element, memory = DTYPES[train.precision].itemsize, min(memory, (train.gpu_memory or memory) * GIB)
         gpu, host = self._states(config, gpus, element)
 
-        own_frames = config.video.max_frames * -(-train.batch_size // gpus)
+        own_frames = self.frames(config) * -(-train.batch_size // gpus)
         frames = min(tokens * layout.frames_per_unit / layout.tokens_per_unit, own_frames)
         patches = shape.patches * element
         ahead = min(own_frames * patches * shape.width, room_ahead(train))
@@ -74,7 +84,8 @@ class Planner:
         gpu["activations"] = footprint.peak(tokens, labelled, thrift)
         host["activations"] = thrift.offloaded * tokens * shape.hidden * element
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
-        stepping = 4 * min(self._trained(config) / gpus, SUB_GROUP) * (config.zero.offload_optimizer == "none")
+        group = min(self._trained(config) / gpus, self._sharding.get("sub_group_size", SUB_GROUP))
+        stepping = 4 * group * (self._offloaded_share(config) < 1)
         layers = 2 if train.lr.tower is None else self._tower / (12 * shape.width**2)
         encoding = config.video.chunk_frames * patches * shape.width * LAYER_WORK * layers
         others = stepping + encoding if ahead else max(stepping, encoding), connecting - gpu["connector"]
@@ -83,8 +94,11 @@ class Planner:
 
     def cheapest(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], Estimate] | None:
         """Start from all the savings and give back each that is not needed, the dearest first."""
-        changes = savings(config)
-        if not self.estimate(_changed(config, changes), gpus, memory).fits:
+        for pieces in _PIECES:
+            changes = savings(config, pieces)
+            if self.estimate(_changed(config, changes), gpus, memory).fits:
+                break
+        else:
             return None
         for key in reversed(list(changes)):
             fewer = {other: value for other, value in changes.items() if other != key}
@@ -107,9 +121,17 @@ class Planner:
             if place != "nvme":
                 (gpu if place == "none" else host)[part] = size
         if zero.offload_optimizer == "cpu":
+            share = self._offloaded_share(config)
+            gpu["optimizer"], host["optimizer"] = (1 - share) * optimizer, share * optimizer
             host["gradients in fp32"] = 4 * trained / gpus
-        gpu["ZeRO's buffers"] = element * (BUCKET * (zero.stage > 0) + gathered_weights(zero, gpus, weights))
+        bucket = self._sharding.get("reduce_bucket_size", BUCKET) * (zero.stage > 0)
+        gpu["ZeRO's buffers"] = element * (bucket + gathered_weights(zero, gpus, weights, self._sharding))
         return gpu, host
+
+    def _offloaded_share(self, config: Config) -> float:
+        """Return how much of the optimizer is off the GPU. Only stage 3 can split it."""
+        ratio = self._sharding.get("offload_optimizer", {}).get("ratio", 1) if config.zero.stage == 3 else 1
+        return ratio * (config.zero.offload_optimizer != "none")
 
     def _trained(self, config: Config) -> int:
         rates, named = config.train.lr, self._llm.named_parameters()
@@ -117,17 +139,18 @@ class Planner:
         return _count(self._connector) * (rates.connector is not None) + llm * (rates.llm is not None)
 
 
-def savings(config: Config) -> dict[str, Any]:
+def savings(config: Config, pieces: tuple[int, int, int] = _PIECES[0]) -> dict[str, Any]:
     """Return the overrides that would save GPU memory and leave the losses alone, the cheapest in time first."""
-    train, zero = config.train, config.zero
+    train, zero, (tokens, connected, encoded) = config.train, config.zero, pieces
     steps: list[tuple[str, Any, bool]] = [
         ("train.kernels", "fast", train.kernels != "fast"),
         ("zero.stage", 3, zero.stage != 3),
         ("train.recompute", "auto", train.recompute is False),
         ("train.offload_activations", "auto", train.offload_activations is False),
-        ("train.max_tokens", 8192, train.max_tokens is None or train.max_tokens > 8192),
-        ("video.connector_frames", 16, config.video.connector_frames > 16),
-        ("video.chunk_frames", 8, config.video.chunk_frames > 8),
+        ("train.max_tokens", tokens, train.max_tokens is None or train.max_tokens > tokens),
+        ("train.tile_tokens", tokens, train.tile_tokens is None or train.tile_tokens > tokens),
+        ("video.connector_frames", connected, config.video.connector_frames > connected),
+        ("video.chunk_frames", encoded, config.video.chunk_frames > encoded),
         ("zero.offload_optimizer", "cpu", zero.offload_optimizer == "none"),
         ("zero.offload_params", "cpu", zero.offload_params == "none"),
     ]

@@ -7,7 +7,7 @@ from transformers import AutoModel
 
 from vidllm.errors import VidllmError
 from vidllm.hub import OPEN_CLIP, Base, find_tower
-from vidllm.vision.tower import Preprocessing, Tower
+from vidllm.vision.tower import Preprocessing, Tower, layers_to_run
 from vidllm.vision.transformers_tower import TransformersTower, count_patches, describe
 
 
@@ -22,12 +22,13 @@ def load_tower(name: str | Path | Base, layer: int = -2, dtype: torch.dtype = to
     return tower.eval().requires_grad_(False)
 
 
-def describe_tower(base: Base) -> tuple[Preprocessing, int, int]:
+def describe_tower(base: Base, layer: int = -1) -> tuple[Preprocessing, int, int]:
     """Return a tower's preprocessing, patch count and width, without reading its weights."""
     if _is_open_clip(base):
-        tower = _open_clip(base, -1, torch.float32, weights=False)
+        tower = _open_clip(base, layer, torch.float32, weights=False)
         return tower.preprocessing, tower.patches, tower.width
     preprocessing, config = describe(base.files(weights=False))
+    layers_to_run(layer, config.num_hidden_layers)  # Refuses a layer that is not there.
     return preprocessing, count_patches(preprocessing, config), config.hidden_size
 
 

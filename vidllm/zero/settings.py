@@ -77,15 +77,17 @@ def resolve(config: Config) -> tuple[ZeroConfig, dict[str, Any]]:
     return zero, settings
 
 
-def zero_in_force(config: Config) -> ZeroConfig:
-    """Return the `zero` section with what the user's file adds to it, whatever this machine can run."""
+def zero_in_force(config: Config) -> tuple[ZeroConfig, dict[str, Any]]:
+    """Return the `zero` section in force, and the user's `zero_optimization`, whatever this machine can run."""
     user = read_user_file(config.zero.config, config) if config.zero.config else {}
-    return _with_file(config.zero, user.get("zero_optimization", {}))
+    sharding = user.get("zero_optimization", {})
+    return _with_file(config.zero, sharding), sharding
 
 
-def gathered_weights(zero: ZeroConfig, ranks: int, weights: int) -> int:
+def gathered_weights(zero: ZeroConfig, ranks: int, weights: int, sharding: dict[str, Any]) -> int:
     """Return how many of a model's weights ZeRO-3 holds whole, beside their shards. It fetches ahead up to a limit."""
-    return min(weights, _LIVE + BUCKET) if zero.stage == 3 and _gathers(zero, ranks) else 0
+    limit = sharding.get("stage3_max_live_parameters", _LIVE) + sharding.get("stage3_prefetch_bucket_size", BUCKET)
+    return min(weights, limit) if zero.stage == 3 and _gathers(zero, ranks) else 0
 
 
 def swap_folder(zero: ZeroConfig, run: Path) -> Path:
