@@ -107,16 +107,16 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
     timed, updates = metrics[first:], task["updates"][first : len(metrics)]
     lengths = [workloads.length(frames) for update in updates for frames in update]
     useful = flops.count(sum(map(sum, updates)), lengths, workloads.ANSWER_TOKENS * len(lengths))
-    seconds = sum(row["seconds"] for row in timed) or float("nan")
+    seconds = sum(row["seconds"] for row in timed)
     return {
         "run": task["name"],
         "complete": len(metrics) == len(task["updates"]),
-        "seconds": seconds / max(len(timed), 1),
-        "tokens/s": sum(lengths) / seconds,
-        "TFLOP/s": useful / seconds / 1e12,
-        "data wait %": 100 * sum(row.get("data_wait", 0) for row in timed) / seconds,
-        "peak GiB": max((row["peak_memory_gib"] for row in timed), default=float("nan")),
-        "planned GiB": max(json.loads(planned.read_text())[first:]) if planned.exists() else float("nan"),
+        "seconds": seconds / len(timed) if timed else None,
+        "tokens/s": sum(lengths) / seconds if timed else None,
+        "TFLOP/s": useful / seconds / 1e12 if timed and task["llm"] != "toy" else None,
+        "data wait %": 100 * sum(row.get("data_wait", 0) for row in timed) / seconds if timed else None,
+        "peak GiB": max((row["peak_memory_gib"] for row in timed), default=None),
+        "planned GiB": max(json.loads(planned.read_text())[first:]) if planned.exists() else None,
         "each": {"frames": [sum(update) for update in task["updates"]]}
         | {
             key: [row[key] for row in metrics]
@@ -147,6 +147,8 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="write profile.json for one more update of vidllm's")
     parser.add_argument("--toy", action="store_true", help="try the benchmark itself on tiny models, with no GPU")
     args = parser.parse_args()
+    if unknown := [run for run in args.runs if run.partition(" ")[0] not in RUNS]:
+        parser.error(f"There is no run {unknown[0]!r}. The runs are {', '.join(RUNS)}.")
     if not args.toy and not torch.cuda.is_available():
         sys.exit("The benchmark needs a GPU. To try it without one, add --toy.")
     args.work.mkdir(parents=True, exist_ok=True)
@@ -161,7 +163,10 @@ def main() -> None:
     if torch.cuda.is_available():
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: sustains {sustained_rate():.0f} TFLOP/s.\n")
         torch.cuda.empty_cache()
+    if args.toy:
+        print("These toy models only try the benchmark. Their figures say nothing of either trainer.\n")
 
+    complete = True
     columns = ["seconds", "tokens/s", "TFLOP/s", "data wait %", "peak GiB", "planned GiB"]
     print(f"| Run | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for number, task in enumerate(tasks):
@@ -169,13 +174,18 @@ def main() -> None:
         if number + 1 < len(tasks):
             job = start_job(logs[number + 1])
         result = summarise(task, finish_job(running, task, args.timeout))
-        figures = " | ".join(f"{result[column]:,.{0 if '/s' in column else 2}f}" for column in columns)
+        complete &= result["complete"]
+        figures = " | ".join(
+            "" if result[column] is None else f"{result[column]:,.{0 if '/s' in column else 2}f}" for column in columns
+        )
         print(
             f"| {task['name']} | {figures} |" + ("" if result["complete"] else f" ended early: {logs[number]}"),
             flush=True,
         )
         with args.results.open("a") as stream:
             print(json.dumps(result), file=stream)
+    if not complete:
+        sys.exit("A run ended early. Its row names its log.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,31 @@
+"""The benchmark's bookkeeping. It times nothing here."""
+
+import importlib
+import json
+
+import pytest
+
+from launching import ROOT
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    return importlib.import_module("bench")
+
+
+def test_a_mistyped_run_is_refused_with_the_names(bench, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["bench.py", "short train.max_tokens=9", "shrot"])
+    with pytest.raises(SystemExit):
+        bench.main()
+    assert "no run 'shrot'. The runs are short, " in capsys.readouterr().err
+
+
+def test_only_the_last_updates_count_and_a_run_that_died_has_no_figures(bench, tmp_path):
+    task = {"name": "a", "llm": "1.5b", "options": [], "folder": tmp_path, "updates": [[9], [1], [2]], "measured": 2}
+    metrics = [{"seconds": seconds, "peak_memory_gib": 10 * seconds} for seconds in (50, 1, 3)]
+    result = bench.summarise(task, metrics)
+    assert (result["complete"], result["seconds"], result["peak GiB"]) == (True, 2, 30)
+    assert result["tokens/s"] == (3 * 196 + 2 * 151) / 4
+    result = json.loads(json.dumps(bench.summarise(task, metrics[:1]), allow_nan=False))
+    assert (result["complete"], result["seconds"], result["TFLOP/s"]) == (False, None, None)
