@@ -1,5 +1,6 @@
 """The benchmark's bookkeeping. It times nothing here."""
 
+import contextlib
 import importlib
 import json
 
@@ -29,3 +30,16 @@ def test_only_the_last_updates_count_and_a_run_that_died_has_no_figures(bench, t
     assert result["tokens/s"] == (3 * 196 + 2 * 151) / 4
     result = json.loads(json.dumps(bench.summarise(task, metrics[:1]), allow_nan=False))
     assert (result["complete"], result["seconds"], result["TFLOP/s"]) == (False, None, None)
+
+
+@pytest.mark.parametrize(
+    ("run", "updates", "fails"),
+    [("short-peer", 8, False), ("short-peer", 7, True), ("curve-peer", 5, False), ("curve-peer", 1, True)],
+)
+def test_a_run_that_ends_early_fails_unless_it_is_a_curve(bench, monkeypatch, tmp_path, run, updates, fails):
+    monkeypatch.setattr("sys.argv", ["bench.py", "--toy", f"--work={tmp_path}", f"--results={tmp_path}/results", run])
+    monkeypatch.setattr(bench, "start_job", lambda _: None)
+    monkeypatch.setattr(bench, "finish_job", lambda *_: [{"seconds": 1, "peak_memory_gib": 1}] * updates)
+    with pytest.raises(SystemExit, match="ended early") if fails else contextlib.nullcontext():
+        bench.main()
+    assert json.loads((tmp_path / "results").read_text())["complete"] == (updates == 8)

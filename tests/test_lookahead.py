@@ -30,7 +30,7 @@ def looking_ahead(frames, log):
         return real(self, rows)
 
     with (
-        mock.patch("vidllm.training.run.Lookahead", lambda encoder, _: Lookahead(encoder, frames * FRAME_BYTES)),
+        mock.patch("vidllm.training.run.Lookahead", lambda encoder, *_: Lookahead(encoder, frames * FRAME_BYTES, 0)),
         mock.patch.object(Batch, "is_ready", lambda self: bool(concurrent.futures.wait(self.futures))),
         mock.patch.object(Lookahead, "_encode", encode),
     ):
@@ -63,7 +63,7 @@ def test_each_frame_is_encoded_once_and_for_its_own_row(encoder, rows):
     expected = [encoder(*row.frames) for row in rows]
     with (
         mock.patch.object(encoder, "_encode", wraps=encoder._encode) as calls,
-        contextlib.closing(Lookahead(encoder, 4 * FRAME_BYTES)) as lookahead,
+        contextlib.closing(Lookahead(encoder, 4 * FRAME_BYTES, 0)) as lookahead,
     ):
         with lookahead.encoding(rows):
             pass
@@ -78,7 +78,7 @@ def test_the_steps_own_memory_comes_first(encoder, rows, spare, encoded):
     with (
         mock.patch("vidllm.training.lookahead.free_memory", return_value=step + features + tower + spare),
         mock.patch.object(encoder, "_encode", wraps=encoder._encode) as calls,
-        contextlib.closing(Lookahead(encoder, 100 * FRAME_BYTES)) as lookahead,
+        contextlib.closing(Lookahead(encoder, 100 * FRAME_BYTES, 10**9)) as lookahead,
         lookahead.encoding(rows),
     ):
         pass
@@ -90,7 +90,7 @@ def test_rows_that_run_out_of_memory_are_left_to_their_own_update(encoder, rows)
     outcomes = [real, torch.OutOfMemoryError(), real, real]
     with (
         mock.patch.object(encoder, "_encode", wraps=encoder._encode, side_effect=outcomes) as calls,
-        contextlib.closing(Lookahead(encoder, 100 * FRAME_BYTES)) as lookahead,
+        contextlib.closing(Lookahead(encoder, 100 * FRAME_BYTES, 0)) as lookahead,
     ):
         with lookahead.encoding(rows):
             pass

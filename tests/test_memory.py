@@ -1,6 +1,8 @@
 """Saving memory changes no loss, and running out of it is explained."""
 
 import contextlib
+import functools
+import json
 import re
 from dataclasses import replace
 from unittest import mock
@@ -60,6 +62,26 @@ def test_a_row_gives_up_no_more_than_it_must(tokens, gib):
 def test_the_footprint_is_a_little_over_what_was_measured(tokens, labelled, thrift, measured):
     footprint = replace(Footprint.of(QWEN_7B, 2, fused=True, tileable=True, head_trains=False), depth=4)
     assert measured <= footprint.peak(tokens, labelled, thrift) / 1e9 <= 1.06 * measured
+
+
+@contextlib.contextmanager
+def recording_reserves(file):
+    from vidllm.training import build, run
+
+    with (
+        mock.patch.object(build, "VideoLLM", wraps=build.VideoLLM) as model,
+        mock.patch.object(run, "Lookahead", wraps=run.Lookahead) as lookahead,
+    ):
+        yield
+    file.write_text(json.dumps([model.call_args.args[-1], lookahead.call_args.args[-1]]))
+
+
+def test_the_trainer_reserves_for_the_sizes_in_a_deepspeed_file(train, configure, tmp_path):
+    sizes = {"stage3_max_live_parameters": 3000, "stage3_prefetch_bucket_size": 200, "sub_group_size": 10**6}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": sizes}))
+    config = configure(f"zero.config={tmp_path}/ds.json", "train.steps=1", *OFFLOAD)
+    train(1, config, functools.partial(recording_reserves, tmp_path / "reserves"))
+    assert json.loads((tmp_path / "reserves").read_text()) == [3200, 10**6]
 
 
 @contextlib.contextmanager

@@ -51,6 +51,7 @@ def test_the_optimizer_is_counted_from_the_shapes(plan):
     [
         (1, 40, [], "zero.offload_optimizer=cpu"),
         (1, 5, ["model.lora={}", "video.max_frames=8"], "train.max_tokens="),
+        (1, 7.5, ["model.lora={}", "video.max_frames=500"], "train.tile_tokens="),
         (8, 8.5, [TOWER_TRAINS], "zero.offload_params=cpu"),
     ],
 )
@@ -93,6 +94,15 @@ def test_sizes_in_a_deepspeed_file_count(plan, tmp_path):
     said, [whole] = plan(8, 80, f"zero.config={tmp_path}/ds.json")[1], gib(plan(8, 80)[1], "optimizer")
     assert gib(said, "ZeRO's buffers") == [2 + 4 + 1]
     assert gib(said, "optimizer") == pytest.approx([0.75 * whole, 8 * 0.25 * whole], rel=0.01)
+
+
+def test_a_larger_sub_group_needs_its_gradients_in_fp32(plan, tmp_path):
+    peaks = []
+    for size in (2**30, 2**32):
+        (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"sub_group_size": size}}))
+        said = plan(1, 200, f"zero.config={tmp_path}/ds.json", "train.max_tokens=1", "train.recompute=true")[1]
+        peaks += gib(said, "Per GPU")
+    assert peaks[1] - peaks[0] == pytest.approx(4 * (4 - 1), abs=0.1)
 
 
 def test_a_layer_that_the_tower_lacks_is_refused(plan):

@@ -85,6 +85,10 @@ class Layout:
     per_question: bool = False
     """Whether tokens depend on the question, so that each user turn needs its own."""
 
+    def frames_within(self, tokens: int) -> int:
+        """Return the most frames that so many tokens can hold, but at least one unit's."""
+        return max(tokens // self.tokens_per_unit, 1) * self.frames_per_unit
+
 
 @dataclass(frozen=True)
 class Example:

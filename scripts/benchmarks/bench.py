@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ class Run:
     """How many of the last updates count."""
     options: str = ""
     peer: bool = False
+    may_end: bool = False
+    """Whether to end after some measured updates is a result, as when longer and longer videos fill the card."""
 
 
 def one_video(*frames: int) -> list[list[int]]:
@@ -50,8 +52,10 @@ RUNS = {
     "offload-peer-reflow": Run("3b", MIXED[-3:] * 2, 3, "tuned offload reflow", peer=True),
     "long": Run("1.5b", one_video(16, 2048, 4096), 2, "train.gpu_memory=77 video.timeout=600"),
     "small-card": Run("7b", one_video(16, 128, 128, 256), 3, f"{OFFLOAD} model.lora={{}} train.gpu_memory=23"),
-    "curve": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "train.offload_activations=true"),
-    "curve-peer": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "tuned whole recompute", peer=True),
+    "curve": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "train.offload_activations=true", may_end=True),
+    "curve-peer": Run(
+        "1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "tuned whole recompute", peer=True, may_end=True
+    ),
 }
 
 
@@ -158,7 +162,9 @@ def main() -> None:
     for name, *overrides in map(str.split, args.runs):
         run = RUNS[name]
         updates = [[min(frames, 9) for frames in update[:2]] for update in run.updates] if args.toy else run.updates
-        run = Run("toy" if args.toy else run.llm, updates, run.measured, " ".join([run.options, *overrides]), run.peer)
+        run = replace(
+            run, llm="toy" if args.toy else run.llm, updates=updates, options=" ".join([run.options, *overrides])
+        )
         tasks.append(prepare(" ".join([name, *overrides]), run, args.work, args.profile and not args.toy))
     if torch.cuda.is_available():
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: sustains {sustained_rate():.0f} TFLOP/s.\n")
@@ -174,7 +180,7 @@ def main() -> None:
         if number + 1 < len(tasks):
             job = start_job(logs[number + 1])
         result = summarise(task, finish_job(running, task, args.timeout))
-        complete &= result["complete"]
+        complete &= result["complete"] or (task["may_end"] and result["seconds"] is not None)
         figures = " | ".join(
             "" if result[column] is None else f"{result[column]:,.{0 if '/s' in column else 2}f}" for column in columns
         )

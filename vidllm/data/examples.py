@@ -48,7 +48,7 @@ class ExampleMaker:
         if sample.problem:
             raise BadSample(sample.problem)
         per_unit = self.layout.frames_per_unit
-        units = max(min(self.video.max_frames // per_unit, self.max_tokens // self.layout.tokens_per_unit), 1)
+        units = max(min(self.video.max_frames, self.layout.frames_within(self.max_tokens)) // per_unit, 1)
         while True:
             sampling = replace(self.sampling, max_frames=units * per_unit)
             videos = [read(media, sampling, self.resize) for media in sample.media]

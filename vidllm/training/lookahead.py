@@ -10,7 +10,6 @@ from vidllm.config import TrainConfig
 from vidllm.model.free_memory import free_memory
 from vidllm.types import Row
 from vidllm.vision.streaming import LAYER_WORK, StreamingEncoder
-from vidllm.zero.settings import SUB_GROUP
 
 _FEATURE_BYTES = 1 << 29
 
@@ -23,12 +22,13 @@ def room_ahead(train: TrainConfig) -> int:
 class Lookahead:
     """Makes no collective call, and a row's features are the same whenever they are made."""
 
-    def __init__(self, encoder: StreamingEncoder, room: int) -> None:
+    def __init__(self, encoder: StreamingEncoder, room: int, stepped: int) -> None:
+        """`room` is bytes of features, and `stepped` the weights that the optimizer steps at a time."""
         tower, weight = encoder.tower, next(encoder.tower.parameters())
         frame = tower.patches * tower.width * weight.itemsize
         self._encoder, self._device, self._most_frames = encoder, weight.device, room // frame
         # The features, two layers' work on a chunk, and the step's gradients in fp32.
-        self._needed = room + 2 * LAYER_WORK * encoder.chunk_frames * frame + 4 * SUB_GROUP
+        self._needed = room + 2 * LAYER_WORK * encoder.chunk_frames * frame + 4 * stepped
         # The step waits for its own stream several times, and must not wait for the tower.
         self._stream = torch.cuda.Stream() if weight.is_cuda else None
         self._thread = ThreadPoolExecutor(1, "vidllm-tower")

@@ -11,7 +11,7 @@ from vidllm.pretrained import DTYPES
 from vidllm.training.lookahead import room_ahead
 from vidllm.vision.streaming import LAYER_WORK
 from vidllm.vision.towers import count_tower_weights
-from vidllm.zero.settings import BUCKET, SUB_GROUP, gathered_weights
+from vidllm.zero.settings import BUCKET, gathered_weights, stepped_weights
 
 GIB = 2**30
 TEXT_TOKENS = 512
@@ -51,9 +51,7 @@ class Planner:
 
     def frames(self, config: Config) -> int:
         """Return the most frames that are read of a video, which `data.max_sample_tokens` may limit."""
-        layout = self._connector.layout
-        units = max(config.data.max_sample_tokens // layout.tokens_per_unit, 1)
-        return min(config.video.max_frames, units * layout.frames_per_unit)
+        return min(config.video.max_frames, self._connector.layout.frames_within(config.data.max_sample_tokens))
 
     def _longest(self, config: Config) -> int:
         layout = self._connector.layout
@@ -84,7 +82,7 @@ class Planner:
         gpu["activations"] = footprint.peak(tokens, labelled, thrift)
         host["activations"] = thrift.offloaded * tokens * shape.hidden * element
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
-        group = min(self._trained(config) / gpus, self._sharding.get("sub_group_size", SUB_GROUP))
+        group = min(self._trained(config) / gpus, stepped_weights(self._sharding))
         stepping = 4 * group * (self._offloaded_share(config) < 1)
         layers = 2 if train.lr.tower is None else self._tower / (12 * shape.width**2)
         encoding = config.video.chunk_frames * patches * shape.width * LAYER_WORK * layers

@@ -36,7 +36,7 @@ from vidllm.training.update import Updater
 from vidllm.training.watchdog import Watchdog
 from vidllm.zero import lockstep, start, state
 from vidllm.zero.engine import Engine
-from vidllm.zero.settings import resolve, swap_folder
+from vidllm.zero.settings import resolve, stepped_weights, swap_folder
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,8 @@ def train(config: Config, settings: dict[str, Any], status: Status, console: Con
         engine = Engine(model, model.leaves(), groups, adam_settings(train), settings, tower)
         cleanup.callback(engine.close)
         cleanup.callback(console.end_progress)
-        lookahead = cleanup.enter_context(closing(Lookahead(encoder, room_ahead(train) * (device.type == "cuda"))))
+        room, stepped = room_ahead(train) * (device.type == "cuda"), stepped_weights(settings["zero_optimization"])
+        lookahead = cleanup.enter_context(closing(Lookahead(encoder, room, stepped)))
         update = Updater(config, encoder, lookahead, model, engine, status)
         if saved:
             begin(f"resuming from {saved}")

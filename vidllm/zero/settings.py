@@ -16,8 +16,7 @@ from vidllm.zero.user_file import read_user_file
 log = logging.getLogger(__name__)
 
 BUCKET = 200_000_000
-SUB_GROUP = 1_000_000_000
-"""The weights that DeepSpeed steps at a time, by default."""
+_SUB_GROUP = 1_000_000_000  # DeepSpeed's default for `sub_group_size`.
 _LIVE = 1_000_000_000  # DeepSpeed's default for `stage3_max_live_parameters`.
 _OFFLOAD_KEYS = {"offload_optimizer": "offload_optimizer", "offload_params": "offload_param"}
 
@@ -88,6 +87,11 @@ def gathered_weights(zero: ZeroConfig, ranks: int, weights: int, sharding: dict[
     """Return how many of a model's weights ZeRO-3 holds whole, beside their shards. It fetches ahead up to a limit."""
     limit = sharding.get("stage3_max_live_parameters", _LIVE) + sharding.get("stage3_prefetch_bucket_size", BUCKET)
     return min(weights, limit) if zero.stage == 3 and _gathers(zero, ranks) else 0
+
+
+def stepped_weights(sharding: dict[str, Any]) -> int:
+    """Return the most weights that DeepSpeed steps at a time."""
+    return sharding.get("sub_group_size", _SUB_GROUP)
 
 
 def swap_folder(zero: ZeroConfig, run: Path) -> Path:
