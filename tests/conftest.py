@@ -1,6 +1,7 @@
 import functools
 import itertools
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -45,6 +46,16 @@ ROWS = [
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["VIDLLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def warnings():
+    """The list of vidllm's warnings in this process, which grows as they come."""
+    said, handler, logger = [], logging.Handler(logging.WARNING), logging.getLogger("vidllm")
+    handler.emit = lambda record: said.append(record.getMessage())
+    logger.addHandler(handler)
+    yield said
+    logger.removeHandler(handler)
 
 
 @pytest.fixture(scope="session")

@@ -140,6 +140,9 @@ def _become(rank, count, port):
     import cpuinfo
     import torch
 
+    if count > torch.cuda.device_count() > 0:  # NCCL lets ranks share a GPU if it takes them for different machines.
+        os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo")
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # It takes a second, for each new optimizer.
 

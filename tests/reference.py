@@ -150,6 +150,11 @@ class Reference:
             count += (labels != -100).sum()
         return total / count
 
+    def router_loss(self, rows, root):
+        """The mean of the stock model's own balancing loss for each sample."""
+        outputs = [self.llm(inputs_embeds=self.sequence(row, root)[0], output_router_logits=True) for row in rows]
+        return sum(output.aux_loss for output in outputs) / len(rows)
+
     @torch.no_grad()
     def answer(self, row, root, limit):
         """Greedy decoding with no cache and no batch."""
@@ -182,12 +187,15 @@ class Reference:
         history = []
         for step in range(train.steps):
             batch = [rows[(step * train.batch_size + index) % len(rows)] for index in range(train.batch_size)]
-            loss = self.loss(batch, Path(self.config.data.train[0].media_root or path.parent))
+            root = Path(self.config.data.train[0].media_root or path.parent)
+            loss = self.loss(batch, root)
             parameters = [group["params"][0] for group in groups]
             for parameter in parameters:  # An unused weight has a gradient of zero, so momentum still moves it.
                 parameter.grad = torch.zeros_like(parameter)
             if loss.requires_grad:
-                loss.backward()
+                (
+                    loss + (train.router_aux_loss * self.router_loss(batch, root) if train.router_aux_loss else 0)
+                ).backward()
             history.append((loss.item(), torch.nn.utils.clip_grad_norm_(parameters, train.clip or math.inf).item()))
             optimizer.step()
             scheduler.step()

@@ -5,7 +5,9 @@ import io
 import re
 import tarfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 
 def write_shard(path, members):
@@ -18,13 +20,18 @@ def write_shard(path, members):
 
 
 @contextlib.contextmanager
-def serving(folder, ranges=True, drop_every=0):
+def serving(folder, ranges=True, drop_every=0, throttle_seconds=0):
     """Yield the folder's URL and a list of how many bytes each answer had, or None where it was dropped half-way."""
-    answers = []
+    answers, open_from = [], time.monotonic() + throttle_seconds
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            if not (file := folder / self.path[1:]).is_file():
+            if time.monotonic() < open_from:
+                answers.append(429)
+                self.send_response(429)
+                self.send_header("Retry-After", str(throttle_seconds))
+                return self.end_headers()
+            if not (file := folder / urlsplit(self.path).path[1:]).is_file():
                 return self.send_error(404)
             body, wanted = file.read_bytes(), ranges and re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             self.send_response(206 if wanted else 200)

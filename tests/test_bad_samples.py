@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
+import ranks as ranks_module
 from conftest import OFFLOAD, ROWS, assert_same_run, llava_row, read_lines, source
 from vidllm.cli import app
 from vidllm.data.decoder import Decoder
@@ -74,14 +75,19 @@ def test_odd_conversations_train_and_evaluate_alike_on_any_ranks(train, configur
     settings = (
         *(source(tmp_path, rows, data, split) for split in ("train", "eval")),
         f"model.connector={{type: llama_vid, bert: {model('bert')}}}",
-        *("eval={max_new_tokens: 3, batch_size: 2}", "data.max_sample_tokens=300", "train.lr.tower=1e-3"),
+        *(
+            "eval={max_new_tokens: 3, batch_size: 2}",
+            "data.max_sample_tokens=300",
+            "data.max_skipped=1",
+            "train.lr.tower=1e-3",
+        ),
     )
     config = configure(*settings, *OFFLOAD)
     sharded, alone = train(3, config), train(1, configure(*settings, "zero.stage=0"))
     assert_same_run(sharded, alone)
     assert sharded[-1]["eval_loss"] == pytest.approx(alone[-1]["eval_loss"], rel=1e-3)
     skipped = [(row["split"], row["id"]) for row in read_lines(config.output_dir / "skipped.jsonl")]
-    assert skipped == [("train", "answer-first"), ("eval", "answer-first")]
+    assert skipped == [(split, id_) for split in ("train", "eval") for id_ in ("answer-first", "video-last")]
 
 
 def test_too_many_bad_files_stop_the_run(train, configure, media, tmp_path):
@@ -121,6 +127,22 @@ def test_a_decoder_that_never_returns_or_crashes_is_replaced(data, fate, reason)
         decoder.read(*request)
     assert len(decoder.read(*request).frames) == 3
     decoder.close()
+
+
+def test_a_fault_in_the_decoder_is_named_and_no_crash(data):
+    decoder = Decoder("pyav", 60)
+    with pytest.raises(BadSample, match=r"3s\.mp4: decoding it fails with TypeError"):
+        decoder.read(Media("video", (Blob(str(data / "3s.mp4")),)), Sampling(fps=None), None)
+    decoder.close()
+
+
+def test_a_path_cannot_steer_the_terminal(ranks, configure, data, tmp_path):
+    rows = [ROWS[5] | {"video": "\x1b[31mred\x1b]0;title\x07.mp4"}, *ROWS[:3]]
+    config = configure(
+        *(source(tmp_path, rows, data, split) for split in ("train", "eval")), "train.steps=1", "eval.max_new_tokens=0"
+    )
+    [told] = ranks(1).run(ranks_module.train, config)
+    assert told.count(r"\x1b[31mred") == 2 and "\x1b" not in told and "\x07" not in told
 
 
 def test_check_lists_every_bad_sample_and_loads_no_weights(config_file, model, media, tmp_path):

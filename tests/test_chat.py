@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import tiny
-from vidllm.data.chat import SPAN, ChatFormat
+from vidllm.data.chat import ChatFormat
+from vidllm.data.chat_template import SPAN
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Message
 

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -37,6 +38,46 @@ def test_overrides_reach_lists_and_replace_mappings(load):
     assert (config.model.connector.type, config.model.lora.rank) == ("perceiver", 4)
 
 
+@pytest.mark.parametrize(
+    "text", ["0123", "2026_01_02", "12:30", "run #2", "1e3", "1.10", "no", "*.json", "{a,b}.json", "[v2]a", "a: b"]
+)
+def test_an_override_keeps_the_text_that_was_typed(load, text):
+    config = load("data: {train: [{path: a}]}", f"output_dir={text}", f"data.train.0.path={text}", f"log.wandb={text}")
+    assert (config.output_dir.name, config.data.train[0].path, config.log.wandb) == (text, text, text)
+    assert load(to_yaml(config)) == config
+
+
+def test_text_stays_text_in_files_and_mappings_and_numbers_are_decimal(load):
+    text = "output_dir: 0123\nseed: 010\nlog: {wandb: a}\nmodel: {llm_config: {rope_theta: 1e6, use_cache: no}}"
+    config = load(text, "data.train=[{path: 1.10, name: no, ignore: [007]}]", "train.steps=0100", "log.wandb=null")
+    [source] = config.data.train
+    assert (config.output_dir.name, source.path, source.name, source.ignore) == ("0123", "1.10", "no", ["007"])
+    assert (config.seed, config.train.steps, config.log.wandb) == (10, 100, None)
+    assert config.model.llm_config == {"rope_theta": 1e6, "use_cache": False}
+    assert load("seed: 3", "output_dir='a b'", "log.wandb=run-${seed}").log.wandb == "run-3"
+
+
+def test_merge_keys_and_thousands_of_sources(load):
+    text = "data:\n  train:\n  - &first {path: a, name: 01, weight: 2}\n" + "  - {<<: *first, path: b}\n" * 2500
+    sources = load(text).data.train
+    assert (len(sources), sources[-1].path, sources[-1].name, sources[-1].weight) == (2501, "b", "01", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "frozen"),
+    [
+        ("", ["train.lr.llm=1e-4"], ["connector"]),
+        ("", ["train.lr={connector: 1e-4}"], ["llm"]),
+        ("", ["train.lr.llm=1e-4", "train.lr.connector=null"], []),
+        ("train: {lr: {llm: 1e-5}}", ["train.lr.llm=1e-4"], []),
+        ("", ["train.steps=3"], []),
+    ],
+)
+def test_an_override_that_drops_a_default_rate_says_so(load, warnings, text, overrides, frozen):
+    load(text, *overrides)
+    assert [re.search(r"the (\w+) is frozen", warning)[1] for warning in warnings] == frozen
+
+
 def test_the_saved_config_reads_back_the_same(load):
     config = load("model: {connector: {type: llama_vid}, lora: {}}\ntrain: {eps: 1e-9}\nzero: {offload_params: cpu}")
     assert load(to_yaml(config)).model_dump() == config.model_dump()
@@ -66,7 +107,17 @@ def test_a_windows_editor_changes_nothing(load):
         ("zero: {offload_params: gpu}", [], "should be 'none', 'cpu' or 'nvme', not 'gpu'"),
         ("data: {train: [{media_root: a}]}", [], "data.train.0.path is required"),
         ("seed: 1\nseed: 2", [], "run.yaml:2: not valid YAML: found duplicate key"),
-        ("seed: 1\ntrain:\n\tsteps: 2", [], "run.yaml:3: not valid YAML"),
+        ("seed: 1\ntrain:\n\tsteps: 2", [], "run.yaml:3: not valid YAML: the line has a tab"),
+        ("train:\n  steps: 2,\n", [], "Remove the trailing comma"),
+        ("output_dir: 'a',\nseed: 1", [], "run.yaml:1: not valid YAML: the line has a trailing comma"),
+        ("train.steps: 5", [], "dotted key, which only an override may have. In a file, nest it: train: {steps: ...}"),
+        ("train: {lr.llm: 5}", [], "nest it: lr: {llm: ...}"),
+        ("extends: other.yaml", [], "The settings here are base, checkpoint,"),
+        ("data: {train: [{path: *.json}]}", [], "Put a value that starts with * in quotes"),
+        ("data: {train: [{path: a, templates: {video: {{ b }}}}]}", [], "Put a template in quotes"),
+        ("a: &a [*a]", [], "nested over 64 levels"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30)), [], "aliases"),
+        ("model: {chat_template_kwargs: {tokenize: true}}", [], "no argument that you can set"),
         ("seed: !!python/object/apply:os.getpid []", [], "not valid YAML"),
         ("seed: ${nowhere}", [], "nowhere"),
         ("- a", [], "holds a list"),

@@ -9,7 +9,6 @@ from conftest import LORA, OFFLOAD, ROWS, assert_same_run, llava_row, read_lines
 from reference import Reference
 from vidllm.cli import app
 from vidllm.export import export
-from vidllm.training.scoring import is_correct
 
 
 @pytest.mark.parametrize(
@@ -58,25 +57,3 @@ def test_the_command_scores_each_source_of_a_checkpoint_or_export(train, configu
         assert [figures[f"eval_accuracy{suffix}"] for suffix in ("", "/a", "/b")] == [2 / 3, 1 / 2, 1]
         assert (figures["eval_samples"], figures["eval_skipped"]) == (3, 1)
         assert figures["eval_loss/b"] == pytest.approx(Reference(config).loss([right], data).item(), rel=2e-3)
-
-
-CHOICES = "Which?\nA. a cat\nB. a dog\n(C) a bird"
-
-
-@pytest.mark.parametrize(
-    ("prediction", "reference", "question", "right"),
-    [
-        ("B", "B", CHOICES, True),
-        ("(b)", "B. a dog", CHOICES, True),
-        ("The answer is B.", "(B) a dog", CHOICES, True),
-        ("B. a cat", "B", CHOICES, True),
-        ("A dog", "A", CHOICES, False),
-        ("C", "B. a dog", CHOICES, False),
-        ("", "B", CHOICES, False),
-        ("A  Dog.", "a dog", "What?", True),
-        ("a dog", "a cat", "What?", False),
-        ("J. Doe", "J. Smith", "Who?", False),
-    ],
-)
-def test_scoring(prediction, reference, question, right):
-    assert is_correct(prediction, reference, question) is right

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as tf
+from safetensors.torch import load_file
 
 import vidllm
 from conftest import LORA, OFFLOAD, ROWS
@@ -161,6 +162,37 @@ def test_the_cards_examples_run_and_agree(trained, data, tmp_path, capsys):
         exec(block.replace("path/to/model", str(tmp_path / "out")).replace("video.mp4", str(data / "5s.mp4")), {})
         answers.append(capsys.readouterr().out[:12])
     assert len(answers) == 2 and answers[0] == answers[1] and "Still images" in card
+
+
+@pytest.mark.parametrize(
+    ("llm", "precision", "reason"),
+    [
+        ("phi", "bf16", "no place for lm_head.bias"),
+        ("phi", "fp32", "no place for lm_head.bias"),
+        ("gpt2", "fp32", "tie"),
+    ],
+)
+def test_an_llm_that_the_stock_class_cannot_hold_becomes_a_bundle(
+    train, configure, model, tmp_path, caplog, llm, precision, reason
+):
+    train(1, config := configure(f"model.llm={model(llm)}", f"train.precision={precision}", "train.steps=1"))
+    with caplog.at_level("INFO", "vidllm"):
+        assert export(config.output_dir, tmp_path / "out") == "bundle" and reason in caplog.text
+    saved, exported = (
+        load_file(folder / "llm/model.safetensors") for folder in (config.output_dir / "checkpoint-1", tmp_path / "out")
+    )
+    assert saved.keys() == exported.keys() and all(torch.equal(saved[name], exported[name]) for name in saved)
+
+
+def test_files_have_ordinary_permissions_and_the_card_names_no_local_path(trained, model, tmp_path):
+    export(trained, tmp_path / "out")
+    (tmp_path / "ordinary").touch()
+    files = [
+        file for folder in (tmp_path / "out", trained / "checkpoint-2") for file in folder.rglob("*") if file.is_file()
+    ]
+    assert {file.stat().st_mode for file in files} == {(tmp_path / "ordinary").stat().st_mode}
+    card = (tmp_path / "out/README.md").read_text()
+    assert "<code>llama</code>" in card and model("llama") not in card
 
 
 def test_export_overwrites_nothing(tmp_path):

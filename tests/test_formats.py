@@ -152,7 +152,7 @@ def test_a_bad_file_gets_its_cause_and_line(name, content, message, tmp_path):
     ("row", "problem"),
     [
         ({"messages": turns("a", "<video><video>"), "videos": ["1s.mp4"]}, "2 <video> tags but 1 video"),
-        ({"messages": turns("a", roles=("user", "tool"))}, "the role 'tool'"),
+        ({"messages": turns("a", roles=("user", "judge"))}, "the role 'judge'"),
         ({"messages": turns(""), "video": "1s.mp4"}, "no answer"),
         ({"messages": turns("a", roles=("assistant", "user"))}, "no user turn before"),
         ({"messages": turns("a", roles=("system", "assistant"))}, "no user turn before"),
@@ -179,7 +179,7 @@ def test_several_media_a_system_prompt_and_a_clip(data, tmp_path):
     row |= {"videos": ["9s.mp4", "5s.mp4"], "start": ["0:02", None], "end": [4.5, None]}
     (tmp_path / "a.json").write_text(json.dumps([row]))
     [sample] = read(tmp_path / "a.json", media_root=str(data))
-    assert [role for role, _ in sample.messages] == ["system", "user", "assistant"]
+    assert [message.role for message in sample.messages] == ["system", "user", "assistant"]
     expected = [("9s.mp4", 2, 4.5), ("still.png", None, None), ("5s.mp4", None, None)]
     assert [(media.blobs[0].name, media.start, media.end) for media in sample.media] == expected
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import shutil
 import time
 from itertools import pairwise
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
+import ranks as ranks_module
 import tiny
 import vidllm
 from conftest import OFFLOAD, ROWS, assert_same_run, read_lines
@@ -211,3 +213,31 @@ def test_save_kill_resume_export_and_chat(train, configure, data, tmp_path):
     export(config.output_dir, tmp_path / "out")
     answers = [vidllm.load(path).chat(data / "5s.mp4", "why?", 4) for path in (config.output_dir, tmp_path / "out")]
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_balancing_loss(train, configure, plain, model, precision):
+    settings = f"model.llm={model('qwen3-moe')}", "train.router_aux_loss=1", "train.steps=2", *ROWS_VARY
+    metrics = train(1, configure(*settings, f"train.precision={precision}", "train.recompute=true"))
+    assert_same_run(metrics, plain(*settings), ROUNDING[precision])
+
+
+def train_and_tell_cores(config):
+    """Return the cores of Reflow's workers, and those that the main thread has before and during the run."""
+    from vidllm.zero.engine import Engine
+
+    real, seen, before = Engine.step, [], os.sched_getaffinity(0)
+
+    def step(self):
+        seen.append((self._engine.optimizer._worker_cpu_affinity_mask, before, os.sched_getaffinity(0)))
+        return real(self)
+
+    ranks_module.train(config, lambda: mock.patch.object(Engine, "step", step))
+    return seen[-1]
+
+
+def test_two_ranks_share_out_reflows_cores_and_keep_their_own(ranks, configure, plain):
+    config = configure(*ROWS_VARY, *OFFLOAD, "train.precision=bf16")
+    (first, *own), (second, *_) = ranks(2).run(train_and_tell_cores, config)
+    assert first and second and not first & second and own[0] == own[1]
+    assert_same_run(read_lines(config.output_dir / "metrics.jsonl"), plain(*ROWS_VARY), ROUNDING["bf16"])

@@ -65,6 +65,12 @@ def test_import_then_export_returns_the_same_tensors(train, configure, released,
             assert after[name].dtype == tensor.dtype and torch.equal(after[name], tensor), name
 
 
+def test_llavas_own_format_is_refused_with_a_pointer_to_its_conversion(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llava", "mm_vision_tower": "siglip"}')
+    with pytest.raises(VidllmError, match="use llava-hf's conversion"):
+        export(tmp_path, tmp_path / "out")
+
+
 def test_a_llava_projector_starts_the_connector(train, configure, tmp_path):
     theirs = torch.nn.Sequential(torch.nn.Linear(24, 32), torch.nn.GELU(), torch.nn.Linear(32, 32)).half()
     torch.save(theirs.state_dict(prefix="model.mm_projector."), file := tmp_path / "mm_projector.bin")

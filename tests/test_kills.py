@@ -31,7 +31,7 @@ def test_kills_at_random_moments_on_changing_ranks(train, configure, config_file
         with subprocess.Popen(command("deepspeed", config_file, *settings, count=count), **options) as launcher:
             wait_for((tmp_path / f"checkpoint-{saved}").exists, launcher)
             if count == 1:
-                wait_for((tmp_path / ".checkpoint.partial/engine").exists, launcher)
+                wait_for(lambda: any(tmp_path.glob(".checkpoint.partial*/engine")), launcher)
             else:
                 time.sleep(chance.uniform(0, 0.3))
             if moment == "Ctrl-C":

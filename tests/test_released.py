@@ -2,15 +2,23 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from conftest import assert_same_run
+import ranks as ranks_module
+from conftest import assert_same_run, read_lines
+from test_resume import stopping_after
 from vidllm.blueprint import FORMAT
 from vidllm.config_file import load_config
+from vidllm.errors import VidllmError
+from vidllm.training.launch import check_paths
 
 FOLDER = Path(__file__).parent / "released"
+# The runs in format-1-misread.zip, each with what its resume must say. The release of format 1 stopped them at step 2.
+# `blind` has its videos in an unread field. `misread` adds every kind of file and record that is read differently now.
+RUNS = {"blind": "names a media file", "misread": "goes on with the samples that it began with"}
 
 
 @pytest.fixture(params=range(1, FORMAT + 1), ids="format-{}".format)
@@ -36,6 +44,24 @@ def test_a_run_continues_from_its_config_checkpoint_and_shards(train, released, 
     before = (tmp_path / run / "metrics.jsonl").read_text()
     assert_same_run(train(count, load_config(tmp_path / run / "config.yaml")), released[run])
     assert (tmp_path / run / "metrics.jsonl").read_text().startswith(before)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_whose_records_are_now_refused_or_read_differently_continues(ranks, tmp_path, run):
+    shutil.unpack_archive(FOLDER / "format-1-misread.zip", tmp_path)
+    about, file = json.loads((tmp_path / "about.json").read_text()), tmp_path / run / "config.yaml"
+    file.write_text(file.read_text().replace(about["root"], str(tmp_path)))
+    config = load_config(file)
+    check_paths(config)
+    for patch in (partial(stopping_after, 3), None):  # The second job starts from a checkpoint of this release.
+        [told] = ranks(1).run(ranks_module.train, config, patch)
+        assert RUNS[run] in told
+    assert_same_run(read_lines(tmp_path / run / "metrics.jsonl"), about["losses"][run])
+    with pytest.raises(VidllmError, match=r"names a media file|duplicate key"):
+        ranks(1).run(ranks_module.train, load_config(file, [f"output_dir={tmp_path / 'new'}"]))
+    (tmp_path / "data/blind.jsonl").write_text(json.dumps({"q": "why", "a": "blue"}))
+    with pytest.raises(VidllmError):
+        ranks(1).run(ranks_module.train, load_config(file, ["train.steps=5"]))
 
 
 @pytest.mark.parametrize("export", ["stock", "bundle", "adapter"])

@@ -73,6 +73,11 @@ def test_any_ranks_and_stage_continue_the_run(train, configure, unbroken, tmp_pa
     assert (tmp_path / "checkpoint-6/llm").exists() == (not settings)
 
 
+def test_a_folder_with_pattern_characters_resumes_on_any_ranks(train, configure, unbroken, tmp_path):
+    metrics = in_three_jobs(train, configure, tmp_path / "qwen+siglip [1]", (), [(2, ()), (2, ()), (1, ())])
+    assert_same_run(metrics, unbroken(), 1e-4)
+
+
 @pytest.mark.parametrize("zero", [STAGE[0], STAGE[2], OFFLOAD])
 def test_bf16_keeps_its_fp32_masters(train, configure, tmp_path, zero):
     settings = "train.precision=bf16", "train.lr={connector: 1e-3, llm: 5e-4}", "train.steps=6"
@@ -200,6 +205,14 @@ def test_a_full_disk_spoils_nothing(train, again, unbroken, size):
     assert sorted(path.name for path in config.output_dir.glob("checkpoint*")) == ["checkpoint-3", "checkpoint-4"]
     assert_same_run(train(2, config), unbroken(), 1e-4)
     assert [path.name for path in config.output_dir.glob("*checkpoint*")] == ["checkpoint-6"]
+
+
+def test_metrics_that_an_editor_saved_are_kept(train, again, unbroken):
+    file = (config := again()).output_dir / "metrics.jsonl"
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().rstrip().replace(b"\n", b"\r\n"))
+    with contextlib.suppress(ValueError):  # The tests' own reader takes no byte-order mark.
+        train(2, config)
+    assert_same_run([json.loads(line) for line in file.read_bytes().splitlines()], unbroken(), 1e-4)
 
 
 def test_changes_that_would_alter_the_run_are_refused(train, again, model, data, tmp_path):

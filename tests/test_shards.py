@@ -4,17 +4,23 @@ import json
 import os
 import pickle
 import random
+import socket
 
 import numpy as np
 import pytest
 import webdataset
+from PIL import Image
 
+import tiny
 from conftest import OFFLOAD, ROWS, assert_same_run, read_lines, source
 from shards import serving, write_shard
 from test_formats import read
+from vidllm.data import storage
 from vidllm.data.schedule import SHARDS_AT_ONCE, Part, Schedule
+from vidllm.data.video import read_media
 from vidllm.errors import VidllmError
 from vidllm.tools import pack as pack_module
+from vidllm.tools import setup
 from vidllm.tools.pack import pack
 
 TIMES = "video.timestamps=true"
@@ -110,6 +116,35 @@ def test_packed_data_trains_alike_with_its_real_times(train, configure, expected
     if frames:
         with pytest.raises(VidllmError, match="Pack them again"):
             train(1, configure(f"data.train=[{{path: {tmp_path}}}]", "video.fps=2"))
+
+
+@pytest.mark.parametrize("frames", [False, True])
+def test_packing_keeps_every_part_of_a_sample_and_the_frames_of_one_that_loses_some(configure, data, tmp_path, frames):
+    first, *more = map(Image.fromarray, tiny.pictures(4))
+    first.save(tmp_path / "a.webp", save_all=True, append_images=more, duration=1000, lossless=True)
+    turns = [{"role": "user", "content": "why"}, {"role": "assistant", "content": "no", "weight": 0}]
+    turns += [{"role": "user", "content": "why"}, {"role": "assistant", "content": "red", "reasoning_content": "hm"}]
+    rows = [ROWS[0], ROWS[0] | {"start": 1, "end": 8.5}, {"messages": turns, "video": "9s", "tools": [{"name": "a"}]}]
+    rows += [{kind: str(tmp_path / "a.webp"), "caption": "red"} for kind in ("image", "video")]
+    config = configure(source(tmp_path, rows, data), "data.max_sample_tokens=90")
+    pack(config, tmp_path / "out", frames, shard_size=3)
+    maker, loose = setup.example_maker(config), read(tmp_path / "train.json", media_root=str(data))
+    for sample, packed in zip(loose, read(tmp_path / "out"), strict=True):
+        assert (packed.messages, packed.tools) == (sample.messages, sample.tools)
+        expected, found = maker.make(sample, read_media), maker.make(packed, read_media)
+        assert np.array_equal(found.frames[0], expected.frames[0]) and np.array_equal(found.times, expected.times)
+        assert len(found.frames[0]) < 8
+
+
+def test_a_server_that_throttles_is_waited_for_and_a_proxy_is_used(tmp_path, monkeypatch):
+    (tmp_path / "a").write_bytes(b"0123456789")
+    with serving(tmp_path, throttle_seconds=6) as (url, answers):
+        assert storage.fetch(f"{url}/a", 2, 5) == b"234" and answers.count(429) == 1
+    with serving(tmp_path) as (proxy, answers), socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        assert storage.fetch(f"http://127.0.0.1:{closed.getsockname()[1]}/a", 2, 5) == b"234"
 
 
 def test_packing_continues_after_an_interruption(configure, data, tmp_path, monkeypatch):

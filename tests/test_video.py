@@ -17,8 +17,9 @@ import tiny
 import vidllm
 from vidllm.data.decoder import Decoder
 from vidllm.data.sampling import Sampling, Timeline
+from vidllm.data.video import read_media
 from vidllm.errors import BadSample
-from vidllm.types import Blob, Media
+from vidllm.types import Blob, Media, Resize
 
 SOURCE = "-f lavfi -i testsrc2=size=96x64:rate=10:duration=4"
 H264 = "-c:v libx264 -pix_fmt yuv420p -g 12 -bf 3"
@@ -45,10 +46,26 @@ KINDS = {
     "no-timestamps.h264": f"{SOURCE} {H264}",
     "mpeg4.avi": f"{SOURCE} -c:v mpeg4 -q:v 3 -g 12",
     "mpeg2.mpg": f"{SOURCE} -c:v mpeg2video -q:v 3 -g 12 -bf 2",
+    "theora.ogv": f"{SOURCE} -q:v 8",
+    "windows.wmv": f"{SOURCE} -q:v 3",
+    "camera.m2ts": "-i plain.mp4 -c copy",
+    "latin-1-title.mp4": "-i plain.mp4 -c copy -metadata title=caf\udce9",
+    "latin-1-title.avi": f"{SOURCE} -c:v mpeg4 -q:v 3 -metadata title=caf\udce9",
+    **{f"matrix-{n}.mp4": f"-i plain.mp4 -c copy -bsf:v h264_metadata=matrix_coefficients={n}" for n in (8, 10, 14)},
     "one-frame.mp4": f"{SOURCE} {H264} -frames:v 1",
 }
 TURNS = {"90.mp4": (90, False), "180.mp4": (180, False), "270.mp4": (270, False)}
 TURNS |= {"mirrored.mp4": (0, True), "90-mirrored.mp4": (90, True)}
+
+
+def turned_copy(source, path, degrees, mirrored):
+    with av.open(source) as plain, av.open(path, "w") as turned:
+        stream = turned.add_stream_from_template(plain.streams.video[0])
+        stream.set_display_rotation(degrees, hflip=mirrored)
+        for packet in filter(lambda packet: packet.size, plain.demux()):
+            packet.stream = stream
+            turned.mux(packet)
+    return path
 
 
 @pytest.fixture(scope="module")
@@ -59,12 +76,7 @@ def video(tmp_path_factory):
     @functools.cache
     def make(name):
         if name in TURNS:
-            with av.open(folder / "plain.mp4") as plain, av.open(folder / name, "w") as turned:
-                stream = turned.add_stream_from_template(plain.streams.video[0])
-                stream.set_display_rotation(TURNS[name][0], hflip=TURNS[name][1])
-                for packet in filter(lambda packet: packet.size, plain.demux()):
-                    packet.stream = stream
-                    turned.mux(packet)
+            turned_copy(folder / "plain.mp4", folder / name, *TURNS[name])
         else:
             ffmpeg.run(f"{KINDS[name]} {name}", folder)
         return folder / name, *ffmpeg.shown(folder / name)
@@ -111,12 +123,70 @@ def test_decord_gives_the_same_frames_or_names_the_other_decoder(video):
 
 
 @ffmpeg.needed
-@pytest.mark.parametrize("name", ["plain.mp4", "fragmented.mp4", "av1.mkv", "flash.flv", "mpeg4.avi", "vp8.webm"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("plain.mp4", "fragmented.mp4", "av1.mkv", "flash.flv", "mpeg4.avi", "vp8.webm"),
+        *("windows.wmv", "theora.ogv", "mpeg2.mpg", "late-start.ts", "camera.m2ts"),
+    ],
+)
 def test_a_cut_off_file_is_refused(video, name, tmp_path):
     whole = video(name)[0].read_bytes()
     (tmp_path / name).write_bytes(whole[: len(whole) * 85 // 100])
     with pytest.raises(BadSample, match="cut off"):
         vidllm.read_video(tmp_path / name)
+
+
+@ffmpeg.needed
+@pytest.mark.parametrize("offset", [40, 0], ids=["jumps ahead", "starts again"])
+@pytest.mark.parametrize("kind", ["-c:v libx264 -pix_fmt yuv420p -f mpegts", "-c:v mpeg2video -q:v 3 -f vob"])
+def test_a_clock_that_jumps_is_followed_as_ffmpeg_does(tmp_path, offset, kind):
+    for number, (picture, start) in enumerate([("testsrc2", 0), ("testsrc", offset)]):
+        ffmpeg.run(f"-f lavfi -i {picture}=s=96x64:r=10:d=3 -output_ts_offset {start} {kind} {number}", tmp_path)
+    (path := tmp_path / "joined").write_bytes((tmp_path / "0").read_bytes() + (tmp_path / "1").read_bytes())
+    frames = ffmpeg.shown(path)[0]
+    for clip, chosen in [({}, [5, 15, 25, 35, 45, 55]), ({"start": 2, "end": 4}, [25, 35])]:
+        found = vidllm.read_video(path, **clip)
+        assert found.duration == pytest.approx(6) and found.times * 10 == pytest.approx(chosen)
+        ffmpeg.assert_shows(found.frames, frames[chosen], frames)
+
+
+@ffmpeg.needed
+@pytest.mark.parametrize("damaged", [[5], [13], [14], range(4, 40, 2)], ids=str)
+def test_a_damaged_packet_is_passed_over_but_many_are_not(video, tmp_path, damaged):
+    content = bytearray(video("plain.mp4")[0].read_bytes())
+    with av.open(video("plain.mp4")[0]) as plain:
+        for number, packet in enumerate(plain.demux()):
+            if number in damaged:
+                content[packet.pos : packet.pos + packet.size] = bytes(packet.size)
+    (path := tmp_path / "a.mp4").write_bytes(content)
+    if len(damaged) > 1:
+        with pytest.raises(BadSample, match="damaged: 18 of its 40 frames"):
+            vidllm.read_video(path, 10, 100)
+        return
+    frames, times = ffmpeg.shown(path)
+    for request in [(1, 32), (10, 100)]:
+        found, chosen = vidllm.read_video(path, *request), by_the_rule(times, *request)
+        assert len(frames) < 40 and found.times == pytest.approx(times[chosen], abs=1e-3)
+        ffmpeg.assert_shows(found.frames, frames[chosen], frames)
+
+
+@ffmpeg.needed
+@pytest.mark.parametrize("mode", ["shortest", "longest"])
+@pytest.mark.parametrize("turn", [0, 90])
+def test_pixels_that_are_not_square_are_resized_as_they_are_shown(tmp_path, mode, turn):
+    ffmpeg.run(
+        "-f lavfi -i color=black:s=160x80:d=1:r=5,drawbox=60:20:40:40:white:fill -pix_fmt yuv420p a.mp4", tmp_path
+    )
+    ffmpeg.run("-i a.mp4 -vf scale=80:80,setsar=2 b.mp4", tmp_path)
+    path = turned_copy(tmp_path / "b.mp4", tmp_path / "c.mp4", turn, False)
+    box = read_media(Media("video", (Blob(str(path)),)), Sampling(), Resize(40, 40, mode)).frames[0, ..., 0] > 128
+    assert box.any(0).sum() == box.any(1).sum() == {"shortest": 20, "longest": 10}[mode]
+    assert vidllm.read_video(path).frames.shape == (1, 80, 80, 3)
+
+
+def test_a_clip_has_the_whole_videos_duration(tmp_path):
+    assert vidllm.read_video(tiny.write_video(tmp_path / "a.mp4", 60), start=1, end=2).duration == pytest.approx(60)
 
 
 def test_only_what_the_wanted_frames_need_is_decoded(tmp_path, monkeypatch):

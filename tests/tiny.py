@@ -38,6 +38,11 @@ LLMS = {
     "lfm2": lambda v: tf.Lfm2Config(vocab_size=v, layer_types=["conv", "full_attention"], **SIZES),
     # DeepSpeed puts only partitions of a megabyte or more on NVMe.
     "wide": lambda v: tf.LlamaConfig(vocab_size=v, **SIZES | {"intermediate_size": 17000, "initializer_range": 0.05}),
+    "phi": lambda v: tf.PhiConfig(vocab_size=v, **SIZES),  # Its head has a bias.
+    "gpt2": lambda v: tf.GPT2Config(vocab_size=v, n_embd=HIDDEN, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=1),
+    "qwen3-moe": lambda v: tf.Qwen3MoeConfig(
+        vocab_size=v, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, **SIZES
+    ),
     "mixtral": lambda v: tf.MixtralConfig(vocab_size=v, num_local_experts=16, num_experts_per_tok=1, **SIZES),
 }
 VISION = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": EDGE, "patch_size": 8}

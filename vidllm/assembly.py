@@ -1,6 +1,7 @@
 """Build the parts that a blueprint describes, in ordinary memory. Training, inference and export all start here."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,8 +14,9 @@ from vidllm.blueprint import Blueprint
 from vidllm.config import SamplingConfig
 from vidllm.data.chat import ChatFormat
 from vidllm.data.examples import ExampleMaker
-from vidllm.errors import VidllmError
+from vidllm.errors import VidllmError, a_few
 from vidllm.model.connectors import build_connector
+from vidllm.model.connectors.llama_vid import INSIDE_INSTRUCTBLIP
 from vidllm.model.connectors.shape import Shape
 from vidllm.model.llm import empty_llm, load_llm, read_llm_config, read_tokenizer
 from vidllm.model.lora import add_adapters, merge_adapters, read_adapters
@@ -38,7 +40,11 @@ class Assembly:
         self.blueprint = blueprint
         folder = blueprint.llm.files(weights=False)
         self.llm_config = read_llm_config(folder, blueprint.llm_config)
-        self.chat = ChatFormat(read_tokenizer(folder, blueprint.chat_template))
+        tokenizer, embeddings = (
+            read_tokenizer(folder, blueprint.chat_template),
+            self.llm_config.get_text_config().vocab_size,
+        )
+        self.chat = ChatFormat(tokenizer, blueprint.chat_template_kwargs, embeddings)
         self.preprocessing, patches, width = describe_tower(blueprint.tower, blueprint.tower_layer)
         bert = blueprint.bert.files(weights=False) if blueprint.bert else None
         self.shape = Shape(patches, width, self.llm_config.get_text_config().hidden_size, bert)
@@ -46,6 +52,19 @@ class Assembly:
     @cached_property
     def stop_ids(self) -> list[int]:
         return list({self.chat.end_of_turn: 0, self.chat.tokenizer.eos_token_id or self.chat.end_of_turn: 0})
+
+    def check_vocabulary(self) -> None:
+        """Refuse a tokenizer that has tokens for which the LLM has no embedding."""
+        tokenizer, embeddings = self.chat.tokenizer, self.llm_config.get_text_config().vocab_size
+        # No user added these: a tokenizer's class adds its default tokens, and a text-only Gemma 3 has an image token.
+        defaults = (argument.default for argument in inspect.signature(type(tokenizer)).parameters.values())
+        unused = [getattr(tokenizer, "image_token", None), *defaults]
+        if beyond := sorted(t for t, id_ in tokenizer.get_vocab().items() if id_ >= embeddings and t not in unused):
+            raise VidllmError(
+                f"The tokenizer of {self.blueprint.llm.name} has {len(tokenizer):,} tokens, but the LLM has an "
+                f"embedding for only {embeddings:,}, and none for {a_few(beyond)}. Call "
+                "`model.resize_token_embeddings(len(tokenizer))` and save the model again, or remove those tokens."
+            )
 
     def example_maker(self, video: SamplingConfig, max_tokens: int) -> ExampleMaker:
         with torch.device("meta"):
@@ -89,7 +108,7 @@ class Assembly:
         if path:
             return self._llava_projector(path, connector)
         return connector.state_dict() | (
-            connector.pretrained(self.blueprint.bert.files()) if self.blueprint.bert else {}
+            connector.pretrained(self.blueprint.bert.files(part=INSIDE_INSTRUCTBLIP)) if self.blueprint.bert else {}
         )
 
     def model(self, dtype: torch.dtype) -> VideoLLM:

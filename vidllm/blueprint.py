@@ -48,6 +48,7 @@ class Blueprint(BaseModel):
     """None for new adapters."""
     llm_config: dict[str, Any] = {}
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     origins: dict[str, Base] = {}
     """The pretrained models that the first stage started from. They are named, and never needed again."""
 
@@ -115,6 +116,12 @@ def open_model(name: str | Path, key: str = "MODEL") -> Manifest:
         except VidllmError as error:
             log.warning(f"{error} Trying the checkpoint before it.")
     config = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").is_file() else {}
+    if "mm_vision_tower" in config or config.get("model_type") in ("llava", "llava_qwen", "llava_llama"):
+        raise VidllmError(
+            f"{key}: {name} is a LLaVA model of the type {config.get('model_type')}, as lmms-lab publishes them. "
+            "vidllm reads only transformers' LlavaOnevision format: use llava-hf's conversion of the model, such as "
+            "llava-hf/llava-onevision-qwen2-7b-ov-hf, or transformers' script convert_llava_onevision_weights_to_hf.py."
+        )
     if config.get("model_type") != "llava_onevision":
         raise VidllmError(f"{key}: {name} is no run with a checkpoint, checkpoint, export or LlavaOnevision model.")
     layer = config.get("vision_feature_layer", -1)

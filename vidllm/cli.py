@@ -11,7 +11,9 @@ from typing import Annotated
 import typer
 
 from vidllm.config_file import load_config
-from vidllm.errors import VidllmError
+from vidllm.errors import VidllmError, printable_lines
+from vidllm.training.console import Console
+from vidllm.training.launchers import adopt_ranks
 
 app = typer.Typer(
     help="Train LLaVA-style video language models with DeepSpeed.",
@@ -28,7 +30,7 @@ LocalRank = Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=T
 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, local_rank: LocalRank = 0) -> None:
-    """Train, or continue the run in output_dir. For several ranks, start it with deepspeed or torchrun."""
+    """Train, or continue the run in output_dir. For several ranks, use deepspeed, torchrun, srun or mpirun."""
     from vidllm.training.launch import launch
 
     launch(load_config(config, overrides or []))
@@ -158,8 +160,9 @@ def main(arguments: list[str] | None = None) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logger = logging.getLogger("vidllm")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    adopt_ranks()
+    speaks, logger = os.environ.get("LOCAL_RANK", "0") == "0", logging.getLogger("vidllm")
+    logger.handlers, logger.propagate = [Console(sys.stderr, sys.stderr, speaks)], False
     logger.setLevel(logging.INFO)
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0].startswith("--local_rank="):  # `deepspeed --module vidllm` puts it first.
@@ -168,8 +171,8 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="vidllm")
     except VidllmError as error:
         # Every rank has the same complaint. One makes it; the rest wait, lest the launcher kill that one first.
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(error, file=sys.stderr)
+        if speaks:
+            print(printable_lines(str(error)), file=sys.stderr)
         else:
             time.sleep(3)
         sys.exit(1)

@@ -22,6 +22,7 @@ LocalPath = Annotated[
     BeforeValidator(lambda value: str(value) if type(value) is int else value),  # A folder may be named by a date.
     AfterValidator(lambda path: path.expanduser().absolute()),
 ]
+FieldNames = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Offload = Literal["none", "cpu", "nvme"]
 Precision = Literal["bf16", "fp16", "fp32"]
 
@@ -80,6 +81,12 @@ class LoraConfig(Section):
     """Names of the linear layers to adapt, such as `[q_proj, v_proj]`. Default: all in the decoder layers."""
 
 
+_OWN_TEMPLATE_ARGUMENTS = {
+    *("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize"),
+    *("padding", "truncation", "max_length", "return_dict", "return_tensors", "return_assistant_tokens_mask"),
+}
+
+
 class ModelConfig(Section):
     llm: str | None = None
     """A causal language model with a chat template. Hub id or folder."""
@@ -95,8 +102,17 @@ class ModelConfig(Section):
     """Overrides for the LLM's config, such as `rope_scaling`. Exported with the model."""
     chat_template: LocalPath | None = None
     """A Jinja file to use in place of the LLM's own template."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Arguments for the chat template, such as `{enable_thinking: true}`. Exported with the model."""
     init_from: str | None = None
     """A run, checkpoint, export or LlavaOnevision model to take weights from. Makes the keys above optional."""
+
+    @model_validator(mode="after")
+    def _usable_template_arguments(self) -> Self:
+        for name in self.chat_template_kwargs:
+            if name in _OWN_TEMPLATE_ARGUMENTS or not name.isidentifier():
+                raise ValueError(f"has {name} in chat_template_kwargs, which is no argument that you can set")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -128,6 +144,63 @@ class VideoConfig(SamplingConfig):
     """Seconds that one video may take to decode before its sample is dropped."""
 
 
+class FieldsConfig(Section):
+    """Which field of a record holds what. `a.b` is a field inside another, and `a.0` the first entry of a list."""
+
+    video: str | None = None
+    """The video's path, or a list of them. The suffix may be left out."""
+    image: str | None = None
+    """The image's path, or a list of them."""
+    conversation: str | None = None
+    """A list of turns, or of question and answer pairs."""
+    question: str | None = None
+    """The question."""
+    options: FieldNames = []
+    """The options of a multiple-choice question: one field with a list, or one field for each."""
+    answer: str | None = None
+    """The answer or caption. After a conversation that ends with a question, it becomes the last turn."""
+    system: str | None = None
+    """The system prompt."""
+    start: str | None = None
+    """Where the clip starts, in seconds."""
+    end: str | None = None
+    """Where the clip ends, in seconds."""
+    id: str | None = None
+    """What reports call the sample."""
+    turn_weight: str | None = None
+    """The field of a turn that is 0 or false where its answer is not to be learnt."""
+
+
+class TemplatesConfig(Section):
+    """Jinja templates over a record's fields, for what no single field holds."""
+
+    prompt: str | None = None
+    """The user's turn. With `fields.options`, `{{ options }}` is the options with their letters, one to a line."""
+    answer: str | None = None
+    """The answer. With `fields.options`, `{{ letter }}` is the right option's letter."""
+    video: str | None = None
+    """The video's path."""
+    image: str | None = None
+    """The image's path."""
+    start: str | None = None
+    """Where the clip starts, in seconds."""
+    end: str | None = None
+    """Where the clip ends, in seconds."""
+
+
+class JoinConfig(Section):
+    """A second file, whose fields are added to the records that they match."""
+
+    path: str
+    """A JSON, JSON Lines, CSV or Parquet file."""
+    by: str
+    """The field that has the same value in both files."""
+    records: str | None = None
+    """In a JSON object, the key that holds the list of records."""
+    into: str | None = None
+    """For a JSON object that maps each value of `by` to one value: the name of the field that gets it."""
+
+
 class SourceConfig(Section):
     path: str
     """A JSON, JSON Lines, Parquet, CSV or mixture YAML file; or tar shards, by folder, URL or brace pattern."""
@@ -143,6 +216,31 @@ class SourceConfig(Section):
     """The question for rows that have only a caption. Default: "Describe the video." or "Describe the image."."""
     frame_rate: Positive | None = None
     """Frames per second of its folders and lists of frames. Default: `video.fps`, so that each frame is taken."""
+    fields: FieldsConfig = FieldsConfig()
+    """Which field holds what, where the names are not the usual ones."""
+    templates: TemplatesConfig = TemplatesConfig()
+    """How to write the prompt, the answer or a path from several fields."""
+    answer_is: Literal["letter", "text", "index_from_0", "index_from_1"] | None = None
+    """How the answer names an option: `letter`, `text`, `index_from_0` or `index_from_1`. Default: letter or text."""
+    ignore: FieldNames = []
+    """Fields to leave unread, without a warning."""
+    exclude: dict[str, Any] = {}
+    """Leave out the records in which a field has this value, or one of these, as in `{split: [val, test]}`."""
+    for_each: FieldNames = []
+    """A field with a list, each entry of which makes a sample; or several lists of one length."""
+    records: str | None = None
+    """In a JSON object, the key that holds the list of records."""
+    join: JoinConfig | None = None
+    """A second file with more fields of the same records."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key in ("video", "image", "start", "end"):
+            if getattr(self.fields, key) and getattr(self.templates, key):
+                raise ValueError(f"has both fields.{key} and templates.{key}. Remove one")
+        if self.answer_is and not self.fields.options:
+            raise ValueError("has answer_is, but no fields.options for the answer to choose from")
+        return self
 
 
 class DataConfig(Section):
@@ -192,6 +290,8 @@ class TrainConfig(Section):
     """AdamW's epsilon."""
     clip: Amount = 1.0
     """Largest gradient norm; 0 turns clipping off."""
+    router_aux_loss: Positive | None = None
+    """Add a mixture of experts' load-balancing loss, times this coefficient. Default: it is not added."""
     precision: Precision = "bf16"
     """Type of weights and activations. The optimizer keeps fp32 copies. `fp16` needs a GPU."""
     recompute: bool | Literal["auto"] = "auto"

@@ -1,6 +1,7 @@
 """Errors that a user can mend. Each says where, what and the way out, and is shown without a traceback."""
 
 import difflib
+import json
 from collections.abc import Iterable
 
 
@@ -10,6 +11,10 @@ class VidllmError(Exception):
 
 class BadSample(VidllmError):
     """One sample cannot be used. Training drops it, lists it and goes on."""
+
+
+class NoMedia(BadSample):
+    """A sample speaks of a video or an image, but names none."""
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
@@ -32,3 +37,30 @@ def a_few(names: Iterable[object], most: int = 5) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that an id or a path cannot steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def printable_lines(text: str) -> str:
+    """Escape control characters, but keep the line breaks of a message."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def json_cause(error: json.JSONDecodeError) -> str:
+    """Say why JSON is not valid, naming the usual slips where Python only says what it expected."""
+    before, after = error.doc[max(error.pos - 1000, 0) : error.pos].rstrip(), error.doc[error.pos : error.pos + 5]
+    if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("]", "}"))):
+        return "a trailing comma comes before the closing bracket. Remove it"
+    for starts, cause in [
+        (("//", "/*", "#"), "it has a comment. Remove it"),
+        (("```",), "it has a Markdown fence. Remove the lines with ```"),
+        (("'",), "text is in single quotes. Use double quotes"),
+        (("True", "False", "None"), "it has Python's True, False or None. Write true, false or null"),
+        ((",",), "it has a trailing comma, or one too many. Remove it"),
+    ]:
+        if after.startswith(starts):
+            return cause
+    return error.msg.lower().removesuffix(" at").removesuffix(" starting")

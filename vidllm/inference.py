@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from transformers import TextStreamer
@@ -9,13 +10,14 @@ from transformers import TextStreamer
 from vidllm.assembly import Assembly
 from vidllm.blueprint import Manifest, open_model
 from vidllm.config import VideoConfig
+from vidllm.data.chat import ChatFormat
 from vidllm.data.packing import make_row
 from vidllm.data.tags import place_media
 from vidllm.data.video import Video, read_media
 from vidllm.errors import VidllmError, counted
 from vidllm.model.chunked import connector_calls
 from vidllm.pretrained import DTYPES
-from vidllm.types import Blob, Example, Media, Message, Sample
+from vidllm.types import Blob, Example, Media, Message, Role, Sample
 from vidllm.vision.streaming import StreamingEncoder
 
 MAX_NEW_TOKENS = 256
@@ -89,6 +91,11 @@ class Assistant:
         return [self.maker.chat.decode(ids) for ids in answers]
 
 
+class Turn(NamedTuple):
+    role: Role
+    content: str
+
+
 class Conversation:
     """Several turns about one video, which is decoded and goes through the tower once."""
 
@@ -96,23 +103,23 @@ class Conversation:
         self._assistant = assistant
         self._videos = assistant.read(video)
         self._features = assistant.encoder(*(video.frames for video in self._videos))
-        self.messages = [Message("system", system)] if system else []
+        self.messages = [Turn("system", system)] if system else []
 
     def ask(
         self, prompt: str, max_new_tokens: int = MAX_NEW_TOKENS, on_text: Callable[[str], None] | None = None
     ) -> str:
         """Return the answer. `on_text` gets it piece by piece as it is generated."""
-        messages = [*self.messages, Message("user", prompt)]
-        streamer = _Streamer(self._assistant.maker.chat.tokenizer, on_text) if on_text else None
-        example = self._assistant.prompt(messages, self._videos)
+        messages = [*self.messages, Turn("user", prompt)]
+        streamer = _Streamer(self._assistant.maker.chat, on_text) if on_text else None
+        example = self._assistant.prompt([Message(*turn) for turn in messages], self._videos)
         [answer] = self._assistant.answer([example], self._features, max_new_tokens, streamer)
-        self.messages = [*messages, Message("assistant", answer)]
+        self.messages = [*messages, Turn("assistant", answer)]
         return answer
 
 
 class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: object, on_text: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True)
+    def __init__(self, chat: ChatFormat, on_text: Callable[[str], None]) -> None:
+        super().__init__(chat, strip=False)  # It needs only `decode`.
         self._on_text = on_text
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:

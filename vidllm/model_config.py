@@ -28,6 +28,7 @@ def plan_model(config: ModelConfig, train_llm: bool) -> Blueprint:
         )
         blueprint.origins = {part: base for part in ("llm", "tower", "bert") if (base := getattr(blueprint, part))}
     blueprint.llm_config = blueprint.llm_config | config.llm_config
+    blueprint.chat_template_kwargs = blueprint.chat_template_kwargs | config.chat_template_kwargs
     blueprint.chat_template = read_template(config) or blueprint.chat_template
     return blueprint
 

@@ -3,8 +3,8 @@
 import json
 import pickle
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ def read_tensors(path: Path, renames: Mapping[str, str] | None = None) -> dict[s
         return None
 
     tensors: dict[str, torch.Tensor] = {}
-    for file in _weight_files(path):
+    for file in _weight_files(path, renamed):
         with _reading(file):
             if file.suffix == ".safetensors":
                 with safe_open(file, "pt") as stored:
@@ -75,6 +75,15 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], ste
         flush(f"{stem}.safetensors")
 
 
+def set_ordinary_permissions(folder: Path) -> None:
+    """Give the files the permissions that the umask gave their new folder. safetensors writes for the owner alone."""
+    mode = folder.stat().st_mode & 0o666
+    for file in folder.rglob("*"):
+        with suppress(OSError):  # Some file systems have no permissions to set.
+            if file.is_file():
+                file.chmod(mode)
+
+
 def load_model(
     model_class: Any, folder: Path, config: PreTrainedConfig, dtype: torch.dtype, part: Mapping[str, str] | None = None
 ) -> PreTrainedModel:
@@ -96,14 +105,15 @@ def load_model(
     return model
 
 
-def _weight_files(path: Path) -> list[Path]:
+def _weight_files(path: Path, is_wanted: Callable[[str], object]) -> list[Path]:
     if path.is_file():
         return [path]
     for name in ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin"):
         if (path / name).is_file():
             return [path / name]
         if (index := path / f"{name}.index.json").is_file():
-            return sorted({path / file for file in json.loads(index.read_bytes())["weight_map"].values()})
+            files = json.loads(index.read_bytes())["weight_map"]
+            return sorted({path / file for weight, file in files.items() if is_wanted(weight)})
     raise VidllmError(f"{path} holds no weights: there is no model.safetensors or pytorch_model.bin.")
 
 

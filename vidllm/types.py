@@ -38,9 +38,23 @@ class Media(NamedTuple):
     """What the annotation claims. It only guides the dealing of samples to ranks."""
 
 
+Role = Literal["system", "user", "assistant", "tool"]
+
+
 class Message(NamedTuple):
-    role: Literal["system", "user", "assistant"]
+    """One turn of a conversation."""
+
+    role: Role
     content: str
+    learn: bool = True
+    """False for an answer with a weight of 0."""
+    reasoning_content: str = ""
+    tool_use: str = ""
+    """A JSON object with an answer's `tool_calls`, or with the `tool_call_id` and `name` of a tool's turn."""
+
+    @property
+    def is_learnt(self) -> bool:
+        return self.role == "assistant" and self.learn and bool(self.content.strip() or self.tool_use)
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,8 @@ class Sample:
     media: tuple[Media, ...] = ()
     problem: str | None = None
     """Why its annotation cannot be used. Such a sample keeps its turn in the schedule and is dropped there."""
+    tools: str = ""
+    """A JSON list of the tools that the model may call."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +119,7 @@ class Example:
     units: np.ndarray  # [units, frames_per_unit]; indices into all of the sample's frames
     slots: np.ndarray  # [units, tokens_per_unit + closing_tokens]; the position of each token, or -1 if unused
     questions: tuple[str, ...]  # for each unit
+    removed: str = ""  # some of the sample's text that the chat template leaves out
 
     @property
     def labelled(self) -> int:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vidllm.training.launch import prepare_environment
+from vidllm.training.launchers import prepare_environment
 
 prepare_environment()
 

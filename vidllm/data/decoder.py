@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -17,7 +18,7 @@ from vidllm.data.video import Video, read_duration, read_media
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Media, Resize
 
-_START_SECONDS = 300
+_START_SECONDS, _EXIT_SECONDS = 300, 2
 _PR_SET_PDEATHSIG = 1
 
 
@@ -47,6 +48,9 @@ class Decoder:
                 raise reply
             return Video(self._receive_frames(reply[0]), *reply[1:]) if isinstance(reply, tuple) else reply
         except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):  # Its socket closes before its own exit status is there.
+                if process := self._process:
+                    process.wait(_EXIT_SECONDS)
             raise BadSample(f"{media.blobs[0]}: the decoder crashed ({self.close()}).") from None
 
     def close(self) -> str:
@@ -61,6 +65,8 @@ class Decoder:
     def _start(self) -> None:
         # A fresh interpreter, not a fork: no reader, thread or CUDA state crosses over, and torch is never imported.
         self._socket, theirs = socket.socketpair()
+        # A scheduler sends its warning signal to every process of the job. The mask is this thread's, and is inherited.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno())],
@@ -104,6 +110,8 @@ def _serve(descriptor: int) -> None:
             result = function(*arguments)
         except VidllmError as error:
             result = error
+        except Exception as error:
+            result = BadSample(f"{arguments[0].blobs[0]}: decoding it fails with {type(error).__name__}: {error}.")
         if isinstance(result, Video):
             pipe.send((result.frames.shape, result.times, result.duration))
             raw.sendall(np.ascontiguousarray(result.frames).reshape(-1).data)

@@ -8,7 +8,7 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 from PIL import Image
 
-from vidllm.data.packets import Packets, open_video, scan
+from vidllm.data.packets import Packets, open_video, pixel_aspect, scan
 from vidllm.data.pictures import fit
 from vidllm.data.pyav_reader import orientation
 from vidllm.data.sampling import Sampling
@@ -34,10 +34,12 @@ def read(
     container, stream = open_video(file)
     try:
         with container:
-            packets = scan(container, stream)
-            reason = _why_not(container, stream, packets)
+            packets = scan(file, container, stream)
+            reason, aspect = _why_not(container, stream, packets), pixel_aspect(stream)
     except av.FFmpegError as error:
         raise BadSample(f"the video is damaged ({error.strerror}).") from None
+    if aspect != 1 and resize and resize.mode != "squash":
+        reason = reason or "its pixels are not square"
     if reason:
         raise _refusal(reason)
     chosen = sampling.choose(packets.timeline, start, end)

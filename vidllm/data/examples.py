@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vidllm.config import SamplingConfig
-from vidllm.data.chat import SPAN, ChatFormat, without_tags
+from vidllm.data.chat import ChatFormat, without_tags
+from vidllm.data.chat_template import RESERVED, SPAN
 from vidllm.data.sampling import Sampling
 from vidllm.data.tags import TAG
 from vidllm.data.video import Video
@@ -79,7 +80,11 @@ class ExampleMaker:
     def compose(self, sample: Sample, videos: Sequence[Video], prompt: bool = False) -> Example:
         """Lay out a sample whose media are read. With `prompt`, it ends where the model should answer."""
         messages, spans = self._write_spans(sample.messages, videos)
-        tokens = self.chat.encode(messages, prompt)
+        tokens = self.chat.encode(messages, prompt, sample.tools, enough=0 if prompt else self.max_tokens)
+        if tokens.spans.sum() < len(spans):
+            raise BadSample(
+                f"it has over {self.max_tokens:,} tokens of text before a video. Raise data.max_sample_tokens."
+            )
         per_unit, closing = self.layout.tokens_per_unit, self.layout.closing_tokens
         widths = np.ones(len(tokens.ids), np.int64)
         widths[tokens.spans] = [len(span.units) * per_unit + closing for span in spans]
@@ -98,6 +103,7 @@ class ExampleMaker:
             units=np.concatenate([np.empty((0, self.layout.frames_per_unit), np.int64), *(s.units for s in spans)]),
             slots=np.concatenate(slots),
             questions=tuple(span.question for span in spans for _ in span.units),
+            removed=tokens.removed,
         )
 
     def _write_spans(self, messages: Sequence[Message], videos: Sequence[Video]) -> tuple[list[Message], list[_Span]]:
@@ -105,11 +111,14 @@ class ExampleMaker:
         written: list[Message] = []
         spans: list[_Span] = []
         shown = range(0)
-        for role, text in messages:
-            if SPAN in text:
-                raise BadSample(f"its text holds {SPAN}, which is reserved.")
+        for message in messages:
+            role, text = message.role, message.content
+            if reserved := RESERVED.search(text + message.reasoning_content + message.tool_use):
+                raise BadSample(
+                    f"its text holds the noncharacter U+{ord(reserved[0]):X}, which is reserved. Remove it."
+                )
             if role == "assistant":
-                written.append(Message(role, text))
+                written.append(message)
                 continue
             if TAG in text:
                 shown = range(shown.stop, shown.stop + text.count(TAG))
@@ -120,7 +129,7 @@ class ExampleMaker:
                 visual, groups = self._describe(videos[index])
                 spans += [_Span(first_frames[index] + units, question) for units in groups]
                 content += visual + following
-            written.append(Message(role, content))
+            written.append(message._replace(content=content))
         return written, spans
 
     def _describe(self, video: Video) -> tuple[str, list[np.ndarray]]:
@@ -150,7 +159,7 @@ class ExampleMaker:
         if not cut.labelled or example.slots.max(initial=0) >= self.max_tokens:
             lost = "media" if cut.labelled else "answer"
             raise BadSample(
-                f"it has {len(example.ids):,} tokens even with the fewest frames, and cutting it to "
+                f"it has at least {len(example.ids):,} tokens even with the fewest frames, and cutting it to "
                 f"{self.max_tokens:,} would lose its {lost}. Raise data.max_sample_tokens."
             )
         return cut

@@ -5,12 +5,14 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from vidllm.config import SourceConfig
+from vidllm.data import audit
 from vidllm.data.index_file import decode, open_index
+from vidllm.data.media_files import find_file
 from vidllm.data.schedule import Part
 from vidllm.data.sources import Source, find_sources
 from vidllm.data.storage import is_url
@@ -21,11 +23,24 @@ _PROBES = 50
 
 
 class Index:
-    def __init__(self, configs: Sequence[SourceConfig], seed: int, key: str) -> None:
-        sources = [
-            source for number, config in enumerate(configs) for source in find_sources(config, f"{key}.{number}")
-        ]
-        self._selections = [_Selection(source, seed) for source in sources]
+    def __init__(
+        self, configs: Sequence[SourceConfig], seed: int, key: str, resuming: bool = False, format_1: bool = False
+    ) -> None:
+        """With `resuming`, unread fields that would refuse a source only give warnings."""
+        self._selections: list[_Selection] = []
+        self.warnings: list[str] = []
+        for number, config in enumerate(configs):
+            unread: dict[str, object] = {}
+            for source in find_sources(config, f"{key}.{number}", format_1):
+                table, findings = open_index(source)
+                refusals = audit.refusals(findings, source.form, source.dialect(source.files[0]).media_root)
+                if refusals and not resuming:
+                    raise VidllmError("\n".join(f"{source.key}: {refusal}" for refusal in refusals))
+                self._selections.append(_Selection(source, table, seed))
+                self.warnings += [f"{source.key}: {text}" for text in refusals + audit.warnings(findings, source.form)]
+                unread |= findings.unread
+            if unread:
+                self.warnings.append(audit.unread_warning(f"{key}.{number}", list(unread)))
         self.parts = [selection.part for selection in self._selections]
         self._firsts = list(accumulate((part.size for part in self.parts), initial=0))
         self.fingerprint = hashlib.sha256(b"".join(selection.digest for selection in self._selections)).hexdigest()
@@ -37,6 +52,11 @@ class Index:
         part = bisect.bisect_right(self._firsts, number) - 1
         return self._selections[part][number - self._firsts[part]]
 
+    def spread(self) -> Iterator[Sample]:
+        """Yield a few samples of each source, spread evenly over it."""
+        count = max(min(_PROBES, 10 * _PROBES // len(self._selections)), 2)
+        return (sample for selection in self._selections for sample in selection.spread(count))
+
     def __iter__(self) -> Iterator[Sample]:
         return (self[number] for number in range(len(self)))
 
@@ -44,8 +64,7 @@ class Index:
 class _Selection:
     """The rows of one source that its sampling strategy keeps."""
 
-    def __init__(self, source: Source, seed: int) -> None:
-        table = open_index(source)
+    def __init__(self, source: Source, table: pa.Table, seed: int) -> None:
         self._texts = table["sample"]
         self._rows = select(len(table), source.config.sampling_strategy, seed)
         if not len(self._rows):
@@ -60,18 +79,22 @@ class _Selection:
     def __getitem__(self, number: int) -> Sample:
         return decode(self._texts[int(self._rows[number])].as_py())
 
+    def spread(self, count: int) -> list[Sample]:
+        return [self[int(number)] for number in np.unique(np.linspace(0, self.part.size - 1, count).astype(int))]
+
     def _check(self, source: Source) -> None:
         """Look at a few samples for what is wrong with all: the form of the rows, or the media root."""
-        probes = [self[int(number)] for number in np.unique(np.linspace(0, self.part.size - 1, _PROBES).astype(int))]
+        probes = self.spread(_PROBES)
         if all(sample.problem for sample in probes):
             raise VidllmError(
                 f"{probes[0].place}: {probes[0].problem} None of {len(probes)} samples tried there can be used."
             )
         paths = [m.blobs[0].path for sample in probes for m in sample.media if not is_url(m.blobs[0].path)]
-        if paths and not any(Path(path).exists() for path in paths):
+        if paths and not any(map(find_file, paths)):
             raise VidllmError(
                 f"{source.key}: none of {len(set(paths))} media files tried exists, such as {paths[0]}. "
-                "Set media_root to the folder that the annotation's paths start from."
+                "Set media_root to the folder that the annotation's paths start from. If the files' names have more "
+                "than the records give, write them with `templates: {video: 'v_{{ NAME }}'}`."
             )
 
 

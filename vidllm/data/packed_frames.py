@@ -15,7 +15,6 @@ from vidllm.data.sampling import Sampling, Timeline
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Resize
 
-SUFFIX = ".frames.npz"
 FORMAT = 1
 MAX_BYTES = 1 << 34
 

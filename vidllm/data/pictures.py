@@ -1,5 +1,7 @@
 """Still pictures: read one, and bring one to a tower's size as the tower's own preprocessing would."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
@@ -10,9 +12,9 @@ from vidllm.types import Resize
 
 MAX_PIXELS = 8192 * 8192
 MAX_ASPECT = 200
-SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
 # Pillow also knows formats, such as EPS, that it reads by running a program on them.
-_FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF"]
+_FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF", "JPEG2000", "ICO", "PCX", "QOI", "DDS", "TGA"]
+_NEARLY_WHITE = 240
 
 
 def check_size(width: int, height: int) -> None:
@@ -25,29 +27,57 @@ def check_size(width: int, height: int) -> None:
 
 def read_picture(stream: IO[bytes]) -> Image.Image:
     """Return an upright RGB picture."""
+    with opened_picture(stream) as picture:
+        return to_rgb(picture)
+
+
+@contextmanager
+def opened_picture(stream: IO[bytes]) -> Iterator[Image.Image]:
+    """Open a picture, and turn Pillow's errors while it is read into the reason to drop the sample."""
     try:
-        stored = Image.open(stream, formats=_FORMATS)
-        check_size(*stored.size)
-        picture = ImageOps.exif_transpose(stored)
-        if picture.mode == "I;16":  # convert() would clip these to white.
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        return picture.convert("RGB")
+        stream.seek(0)
+        picture = Image.open(stream, formats=_FORMATS)
+        check_size(*picture.size)
+        yield picture
     except Image.DecompressionBombError:
         raise BadSample(f"its picture is past the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
-        raise BadSample("it is not an image.") from None
-    except (OSError, SyntaxError) as error:
+        raise BadSample(f"it is not an image in one of the formats {', '.join(_FORMATS)}.") from None
+    except (OSError, SyntaxError, EOFError) as error:
         raise BadSample(f"the image is damaged or cut off ({error}).") from None
 
 
-def fit(picture: Image.Image, resize: Resize | None) -> np.ndarray:
-    """Return uint8 [height, width, 3]."""
+def to_rgb(stored: Image.Image) -> Image.Image:
+    """Return the picture as a viewer shows it: upright, in 8 bits, and with no transparency."""
+    picture = ImageOps.exif_transpose(stored)
+    if picture.mode.startswith(("I", "F")):  # convert() would clip these to white or black.
+        values = np.nan_to_num(np.asarray(picture))
+        if picture.mode == "F" and values.max() <= 1:
+            values = np.rint(values * 255)
+        elif picture.mode.startswith("I;16") or (stored.format, picture.mode) == ("PPM", "I") or values.max() >= 256:
+            values = values // (256 if values.max() < 1 << 16 else 1 << 23)
+        return Image.fromarray(values.clip(0, 255).astype(np.uint8)).convert("RGB")
+    return on_background(picture.convert("RGBA")) if picture.has_transparency_data else picture.convert("RGB")
+
+
+def on_background(picture: Image.Image) -> Image.Image:
+    """Lay an RGBA picture on white, or on black if all that it shows is white."""
+    on_white, on_black = (Image.new("RGBA", picture.size, colour) for colour in ("white", "black"))
+    shown = Image.alpha_composite(on_white, picture).convert("RGB")
+    if np.asarray(shown).min() >= _NEARLY_WHITE and picture.getchannel("A").getbbox():
+        return Image.alpha_composite(on_black, picture).convert("RGB")
+    return shown
+
+
+def fit(picture: Image.Image, resize: Resize | None, pixel_aspect: float = 1) -> np.ndarray:
+    """Return uint8 [height, width, 3]. `pixel_aspect` is a stored pixel's width over its height, as it is shown."""
     if resize is None:
         return np.asarray(picture)
-    width, height = picture.size
+    width, height = max(round(picture.width * pixel_aspect), 1), picture.height
     if resize.mode == "squash":
         size = resize.width, resize.height
     elif resize.mode == "shortest":
+        check_size(width, height)
         edge = resize.edge or resize.height
         size = (edge, int(edge * height / width)) if width <= height else (int(edge * width / height), edge)
     else:

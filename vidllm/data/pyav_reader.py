@@ -1,6 +1,7 @@
 """Decode the wanted frames of a video with PyAV, and as few others as its codec allows."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO
 
 import av
@@ -9,14 +10,17 @@ from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 from PIL import Image
 
-from vidllm.data.packets import NO_TIME, Packets, open_video, scan, timeline_of
-from vidllm.data.pictures import fit
+from vidllm.data.packets import NO_TIME, Packets, open_video, pixel_aspect, scan, timeline_of
+from vidllm.data.pictures import fit, on_background
 from vidllm.data.sampling import Sampling, Timeline
 from vidllm.errors import BadSample
 from vidllm.types import Resize
 
 # In these codecs a frame marked as no reference really is none. In HEVC a higher temporal layer may still use it.
 _SKIPPABLE = {"h264", "mpeg2video"}
+# FFmpeg's scaler refuses these matrices now. The ffmpeg command has long shown them as BT.601, or as BT.2020.
+_STAND_IN_MATRIX = {8: 6, 10: 9, 11: 6, 12: 6, 13: 6, 14: 6}
+_MOST_DAMAGE = 0.1
 # Keyed by the signs of the display matrix's a, b, c and d.
 _UPRIGHT = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
@@ -36,21 +40,28 @@ def read(
     container, stream = open_video(file)
     try:
         with container:
-            packets = scan(container, stream, until=end)
+            packets, aspect = scan(file, container, stream, until=end), pixel_aspect(stream)
         timeline = packets.timeline
         chosen = sampling.choose(timeline, start, end)
-        frames = _Frames(chosen, resize)
-        if packets.timed:
-            _read_by_seeking(file, packets, frames)
-        # Timestamps were absent or untrue, so count the frames that the decoder really gives.
+        frames = _Frames(chosen, resize, aspect)
+        if packets.timed and not packets.shifts.any():
+            with suppress(av.FFmpegError):
+                _read_by_seeking(file, packets, frames)
+        # Timestamps were absent or untrue, or a packet is damaged, so count the frames that the decoder really gives.
         if not frames.complete:
-            decoded = _read_in_order(file, frames := _Frames(chosen, resize))
+            decoded = _read_in_order(file, packets, frames := _Frames(chosen, resize, aspect))
             if len(decoded.starts) != len(timeline.starts):
                 timeline, chosen = decoded, sampling.choose(decoded, start, end)
-                _read_in_order(file, frames := _Frames(chosen, resize))
+                _read_in_order(file, packets, frames := _Frames(chosen, resize, aspect))
     except av.FFmpegError as error:
         raise BadSample(f"the video is damaged ({error.strerror}).") from None
     return frames.array, timeline.starts[chosen], timeline.duration
+
+
+def _turned_aspect(aspect: float, turn: Image.Transpose | None) -> float:
+    """Return the pixels' aspect ratio once the frame is upright."""
+    sideways = ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")
+    return 1 / aspect if turn is not None and turn.name in sideways else aspect
 
 
 def orientation(frame: av.VideoFrame) -> Image.Transpose | None:
@@ -66,8 +77,8 @@ def orientation(frame: av.VideoFrame) -> Image.Transpose | None:
 class _Frames:
     """Collects the chosen frames, resizing each as it comes, so that memory follows the result."""
 
-    def __init__(self, chosen: np.ndarray, resize: Resize | None) -> None:
-        self.chosen, self.resize = chosen, resize
+    def __init__(self, chosen: np.ndarray, resize: Resize | None, aspect: float) -> None:
+        self.chosen, self.resize, self._aspect = chosen, resize, aspect
         self.missing = set(chosen.tolist())
         self.array = np.empty(0, np.uint8)
         self._reformatter = VideoReformatter()
@@ -82,13 +93,23 @@ class _Frames:
         self.missing.remove(index)
         if not self.array.size:  # A stream that changes size is scaled to its first, as ffmpeg does.
             self._size, self._turn = (frame.width, frame.height), orientation(frame)
-        rgb = self._reformatter.reformat(frame, *self._size, "rgb24", interpolation="BICUBIC", threads=1)
-        plane = rgb.planes[0]
-        picture = Image.frombuffer("RGB", self._size, plane, "raw", "RGB", plane.line_size, 1)  # type: ignore[arg-type]
-        pixels = fit(picture if self._turn is None else picture.transpose(self._turn), self.resize)
+        picture = self._picture(frame)
+        upright = picture if self._turn is None else picture.transpose(self._turn)
+        pixels = fit(upright, self.resize, _turned_aspect(self._aspect, self._turn))
         if not self.array.size:
             self.array = np.empty((len(self.chosen), *pixels.shape), np.uint8)
         self.array[self.chosen == index] = pixels
+
+    def _picture(self, frame: av.VideoFrame) -> Image.Image:
+        frame.colorspace = _STAND_IN_MATRIX.get(frame.colorspace, frame.colorspace)
+        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        layout, mode = ("rgba", "RGBA") if has_alpha else ("rgb24", "RGB")
+        try:
+            plane = self._reformatter.reformat(frame, *self._size, layout, interpolation="BICUBIC", threads=1).planes[0]
+        except av.FFmpegError as error:
+            raise BadSample(f"FFmpeg cannot convert its colours to RGB ({error.strerror}).") from None
+        picture = Image.frombuffer(mode, self._size, plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
+        return on_background(picture) if has_alpha else picture
 
 
 def _read_by_seeking(file: IO[bytes], packets: Packets, frames: _Frames) -> None:
@@ -148,15 +169,27 @@ def _packets_from(stream: VideoStream, packets: Packets, first: int) -> Iterator
                 return
 
 
-def _read_in_order(file: IO[bytes], frames: _Frames) -> Timeline:
-    """Decode every frame, and return the timeline of what came out."""
+def _read_in_order(file: IO[bytes], packets: Packets, frames: _Frames) -> Timeline:
+    """Decode every frame, and return the timeline of what came out. Damaged packets are passed over, as players do."""
     container, stream = open_video(file)
-    times, length = [], 0
+    times: list[int] = []
+    length = damaged = number = 0
     with container:
-        for index, frame in enumerate(container.decode(stream)):
-            frames.offer(index, frame)
-            times.append(NO_TIME if frame.pts is None else frame.pts)
-            length = frame.duration
+        for packet in container.demux(stream):
+            if packet.size:
+                shift, number = int(packets.shifts[min(number, len(packets.shifts) - 1)]), number + 1
+                packet.pts, packet.dts = (None if time is None else time + shift for time in (packet.pts, packet.dts))
+            try:
+                decoded = stream.decode(packet)
+            except av.FFmpegError as error:
+                damaged, cause = damaged + 1, error.strerror
+                continue
+            for frame in decoded:
+                frames.offer(len(times), frame)
+                times.append(NO_TIME if frame.pts is None else frame.pts)
+                length = frame.duration
+        if damaged > max(_MOST_DAMAGE * number, 1):
+            raise BadSample(f"the video is damaged: {damaged:,} of its {number:,} frames cannot be decoded ({cause}).")
         if not times:
             raise BadSample("none of its frames can be decoded.")
         return timeline_of(np.sort(times), length, stream)

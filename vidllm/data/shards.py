@@ -4,48 +4,72 @@ import json
 import tarfile
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import Any
 
-from vidllm.data import packed_frames, pictures
+from vidllm.data.audit import Audit
+from vidllm.data.form import USUAL
 from vidllm.data.json_files import MAX_ROW_CHARACTERS
-from vidllm.data.rows import IMAGE, VIDEO, Dialect, field_name, to_sample
+from vidllm.data.media_files import VIDEO_SUFFIXES, in_frame_order, is_picture, natural_order
+from vidllm.data.record import Record, from_pairs
+from vidllm.data.rows import Dialect, to_samples
 from vidllm.data.storage import kept_copy, open_span, size_of
-from vidllm.data.turns import CONVERSATION, first
-from vidllm.data.video import natural_order
-from vidllm.errors import BadSample, VidllmError, a_few
+from vidllm.errors import BadSample, VidllmError, a_few, json_cause
 from vidllm.types import Blob, Sample
 
-VIDEO_SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".flv", ".gif", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
-    *(".wmv", ".3gp", ".ogv", ".mxf", ".h264", ".hevc", ".ivf", ".video", packed_frames.SUFFIX),
-)
 _NOTES = ("json", "txt")
+_LARGEST_NOTE = 1 << 26
+_VIDEO = (*USUAL["video"], *USUAL["file"])
+_PATHS_IN_PARTS = ("video", "video_url", "image", "image_url", "path", "url")
+
+Members = list[tuple[str, Blob, bytes]]
+"""A sample's members: what follows the key in each one's name, its bytes, and its content if it is an annotation."""
 
 
-def read_shard(path: str, dialect: Dialect) -> list[Sample]:
-    """Samples come in the order of their first members. A sample's members need not be adjacent."""
-    groups: dict[str, list[tuple[str, Blob, bytes]]] = {}
-    for blob, text in _members(path):
+def read_shard(path: str, links: bool = True) -> dict[str, Members]:
+    """Return the members by key, in the order of their first members. A sample's members need not be adjacent."""
+    groups: dict[str, Members] = {}
+    for blob, text in _members(path, links):
         folder, _, base = blob.name.rpartition("/")
         stem, _, field = base.partition(".")
         if stem and field and not stem.startswith("__"):  # Hidden files, such as those that macOS adds, have no stem.
             groups.setdefault(f"{folder}/{stem}" if folder else stem, []).append((field.lower(), blob, text))
-    return [_sample(key, members, f"{path}:{key}", dialect) for key, members in groups.items()]
+    return groups
 
 
-def _members(path: str) -> Iterator[tuple[Blob, bytes]]:
+def shard_samples(key: str, members: Members, place: str, dialect: Dialect, audit: Audit) -> Iterator[Sample]:
+    blobs = {field: blob for field, blob, _ in sorted(members, key=lambda member: natural_order(member[0]))}
+    try:
+        if len(blobs) < len(members):
+            raise BadSample("two members have the same name.")
+        row = _annotation(key, {field: text for field, _, text in members})
+    except BadSample as error:
+        return to_samples(error, key, place, dialect, audit)
+    videos = [field for field in blobs if f".{field}".endswith(VIDEO_SUFFIXES)]
+    images = in_frame_order(field for field in blobs if is_picture(f".{field}"))
+    names = blobs | {blob.name: blob for blob in blobs.values()}
+    is_mapped = dialect.form.sets("video") or dialect.form.sets("image")
+    if (videos or images) and not is_mapped and not _names_members(row, names):
+        row = _with_members(row, videos, images)
+    # Any other member counts as a field, so that it is reported if nothing reads it.
+    row |= {f"key.{field}": blob.name for field, blob in blobs.items() if field not in (*_NOTES, *videos, *images)}
+    return to_samples(row, key, place, replace(dialect, members=names), audit)
+
+
+def _members(path: str, links: bool) -> Iterator[tuple[Blob, bytes]]:
     kept_copy(path).unlink(missing_ok=True)
     try:
         size = size_of(path)
         with open_span(path, 0, size) as file, tarfile.open(fileobj=file, mode="r:") as shard:
+            stored: dict[str, tarfile.TarInfo] = {}
             for member in shard:
-                if member.isreg():
-                    text = b""
-                    if member.name.lower().endswith(_NOTES) and member.size <= MAX_ROW_CHARACTERS:
-                        file.seek(member.offset_data)
-                        text = file.read(member.size)
-                    yield Blob(path, member.name.removeprefix("./"), member.offset_data, member.size), text
+                # tar stores a file once, however many names it has.
+                data = stored.get(member.linkname, member) if member.islnk() and links else member
+                if data.isreg():
+                    stored[member.name], text = data, b""
+                    if member.name.lower().endswith(_NOTES) and data.size <= _LARGEST_NOTE:
+                        file.seek(data.offset_data)
+                        text = file.read(data.size)
+                    yield Blob(path, member.name.removeprefix("./"), data.offset_data, data.size), text
             # tarfile takes a missing or damaged header for the end of the archive.
             file.seek(shard.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -58,22 +82,6 @@ def _members(path: str) -> Iterator[tuple[Blob, bytes]]:
         raise VidllmError(f"Cannot read the shard {path}: {error}.") from None
 
 
-def _sample(key: str, members: list[tuple[str, Blob, bytes]], place: str, dialect: Dialect) -> Sample:
-    blobs = {field: blob for field, blob, _ in sorted(members, key=lambda member: natural_order(member[0]))}
-    try:
-        if len(blobs) < len(members):
-            raise BadSample("two members have the same name.")
-        row = _annotation(key, {field: text for field, _, text in members})
-    except BadSample as error:
-        return to_sample(error, key, place, dialect)
-    videos = [field for field in blobs if f".{field}".endswith(VIDEO_SUFFIXES)]
-    images = [field for field in blobs if PurePosixPath(f"x.{field}").suffix in pictures.SUFFIXES]
-    names = blobs | {blob.name: blob for blob in blobs.values()}
-    if (videos or images) and not _names_members(row, names):
-        row = _with_members(row, videos, images)
-    return to_sample(row, key, place, replace(dialect, members=names))
-
-
 def _annotation(key: str, texts: dict[str, bytes]) -> dict[str, Any]:
     if not texts.keys() & set(_NOTES):
         dotted = any(field.endswith(_NOTES) for field in texts)
@@ -81,37 +89,48 @@ def _annotation(key: str, texts: dict[str, bytes]) -> dict[str, Any]:
         raise BadSample(
             f"it has no {key}.json or {key}.txt, only {a_few(f'{key}.{field}' for field in texts)}. {cause}"
         )
+    if any(len(text) > MAX_ROW_CHARACTERS for text in texts.values()):
+        raise BadSample(f"its annotation is over {MAX_ROW_CHARACTERS:,} bytes long.")
     try:
-        row = json.loads(texts.get("json", b"{}"))
+        row = json.loads(texts.get("json", b"{}"), object_pairs_hook=from_pairs)
         caption = texts.get("txt", b"").decode("utf-8-sig").replace("\r\n", "\n").strip()
     except (ValueError, RecursionError) as error:
-        raise BadSample(f"its annotation is not valid JSON or UTF-8: {error}.") from None
+        cause = json_cause(error) if isinstance(error, json.JSONDecodeError) else str(error)
+        raise BadSample(f"its annotation is not valid JSON or UTF-8: {cause}.") from None
     if not isinstance(row, dict):
         raise BadSample(f"{key}.json is not an object.")
-    row = {field_name(name): value for name, value in row.items()}
+    row = Record(row).fields
     if row.get("clips"):  # video2dataset has cut the clip already; such times refer to the video that it came from.
         row = {name: value for name, value in row.items() if not name.startswith(("start", "end", "duration"))}
     return row | {"caption": caption} if caption else row
 
 
+def _first(row: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((row[name] for name in names if row.get(name)), [])
+
+
 def _names_members(row: dict[str, Any], names: dict[str, Blob]) -> bool:
     def paths(value: Any) -> list[Any]:
-        return [path for entry in value for path in paths(entry)] if isinstance(value, list) else [value]
+        if isinstance(value, list):
+            return [path for entry in value for path in paths(entry)]
+        return [value.get("path") if isinstance(value, dict) else value]
 
-    named = paths([first(row, VIDEO) or [], first(row, IMAGE) or []])
+    named = paths([_first(row, _VIDEO), _first(row, USUAL["image"])])
     return bool(named) and all(isinstance(path, str) and path in names for path in named)
 
 
 def _with_members(row: dict[str, Any], videos: list[str], images: list[str]) -> dict[str, Any]:
-    """Put the members in place of the paths that the row had before it was packed."""
-    if not videos and first(row, ("video", "videos")) and not first(row, IMAGE):
+    """Put the members in place of the paths that the record had before it was packed."""
+    if not videos and _first(row, ("video", "videos")) and not _first(row, USUAL["image"]):
         media: dict[str, Any] = {"videos": [images]}
+    elif len(videos) == 1 and isinstance(row.get("video"), dict):  # It may have bounds.
+        media = {"video": row["video"] | {"path": videos[0], "url": None, "bytes": None}, "images": images}
     else:
         media = {"videos": videos, "images": images}
-    turns = first(row, CONVERSATION)
+    turns = _first(row, USUAL["conversation"])
     for turn in turns if isinstance(turns, list) else []:
         if isinstance(turn, dict) and isinstance(parts := turn.get("content"), list):
             turn["content"] = [
-                {"type": p.get("type"), "text": p.get("text")} if isinstance(p, dict) else p for p in parts
+                part | dict.fromkeys(_PATHS_IN_PARTS) if isinstance(part, dict) else part for part in parts
             ]
-    return {name: value for name, value in row.items() if name not in VIDEO + IMAGE} | media
+    return {name: value for name, value in row.items() if name not in _VIDEO + USUAL["image"]} | media

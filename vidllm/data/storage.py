@@ -2,22 +2,27 @@
 
 import hashlib
 import io
+import itertools
 import os
+import random
 import re
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from vidllm.errors import BadSample
+from vidllm.errors import BadSample, counted
 from vidllm.types import Blob
 
 T = TypeVar("T")
 
 # fsspec knows more, some of which run programs or write files.
 SCHEMES = ("http", "https", "s3", "gs", "az", "hf")
-_ATTEMPTS = 5
+_RETRY_SECONDS, _THROTTLE_SECONDS = 30, 90
+_HOPELESS = (400, 401, 403, 405, 410)
 _BLOCK = 1 << 26
 _HEADER = 512
 
@@ -76,7 +81,8 @@ def fetch(url: str, start: int, end: int) -> bytes:
     whole = kept_copy(url)
 
     def attempt(system: Any, inner: str) -> bytes:
-        data = system.cat_file(inner, start, end)
+        # The Hub's file system would read 5 MiB ahead for each range.
+        data = system.cat_file(inner, start, end, **({"cache_type": "none"} if url.startswith("hf://") else {}))
         if len(data) < end - start:
             raise OSError("the answer was cut short")
         return data
@@ -102,21 +108,37 @@ def _with_retries(url: str, request: Callable[[Any, str], T]) -> T:
         raise OSError(f"vidllm reads only URLs of the kinds {', '.join(SCHEMES)}")
     import fsspec  # Slow to import, and most decoder processes never need it.
 
-    try:
-        system = fsspec.filesystem(url.partition("://")[0])
+    scheme = url.partition("://")[0]
+    try:  # aiohttp reads HTTP_PROXY and its like only if it is told to.
+        system = fsspec.filesystem(scheme, **({"client_kwargs": {"trust_env": True}} if "http" in scheme else {}))
     except ImportError as error:
         raise OSError(str(error)) from None
-    for attempt in range(_ATTEMPTS):
+    began = time.monotonic()
+    for attempt in itertools.count(1):
         try:
             return request(system, url)
         except Exception as error:  # Each of fsspec's back ends has errors of its own.
             # For HTTP, fsspec reports a lost connection as a missing file, and gives the truth as the cause.
             cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-            if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
-                raise FileNotFoundError(f"{url} does not exist") from None
-            failure = f"{type(cause).__name__}: {cause}"
-            time.sleep(0.1 * 3**attempt * (attempt < _ATTEMPTS - 1))
-    raise OSError(f"{_ATTEMPTS} attempts failed, the last with {failure}")
+        answer = getattr(cause, "response", cause)  # aiohttp's errors carry the status, and others' their response.
+        status = getattr(answer, "status", None) or getattr(answer, "status_code", None)
+        if isinstance(cause, FileNotFoundError) or status == 404:
+            raise FileNotFoundError(f"{url} does not exist")
+        # Jitter keeps the ranks from all coming back at once.
+        pause = _retry_after(answer) + min(0.1 * 2**attempt, 10) * random.SystemRandom().uniform(0.5, 1)
+        allowed = 0 if status in _HOPELESS else _THROTTLE_SECONDS if status in (429, 503) else _RETRY_SECONDS
+        if time.monotonic() + pause > began + allowed:
+            break
+        time.sleep(pause)
+    raise OSError(f"{counted(attempt, 'attempt')} failed, the last with {type(cause).__name__}: {cause}")
+
+
+def _retry_after(answer: Any) -> float:
+    """Return how many seconds a server asks to be left alone for."""
+    text = str((getattr(answer, "headers", None) or {}).get("Retry-After", "")).strip()
+    with suppress(ValueError):
+        return int(text) if text.isdecimal() else max(parsedate_to_datetime(text).timestamp() - time.time(), 0)
+    return 0
 
 
 class _Span(io.RawIOBase):

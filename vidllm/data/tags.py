@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from vidllm.errors import BadSample, counted
+from vidllm.errors import BadSample, NoMedia, counted
 from vidllm.types import Media, Message
 
 TAG = "<video>"
@@ -14,13 +14,13 @@ def place_media(
     messages: Sequence[Message], videos: Sequence[Media], images: Sequence[Media]
 ) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
     """Return the messages with one TAG for each medium, and the media in that order. In answers, tags are text."""
-    tags = [tag for role, text in messages if role != "assistant" for tag in ANY_TAG.findall(text)]
+    tags = [tag for message in messages if message.role != "assistant" for tag in ANY_TAG.findall(message.content)]
     media = [*videos, *images]
     if not tags and media:
         first = next((index for index, message in enumerate(messages) if message.role == "user"), None)
         if first is None:
             raise BadSample("it has media but no user turn to put them in.")
-        opened = Message("user", f"{TAG}\n" * len(media) + messages[first].content)
+        opened = messages[first]._replace(content=f"{TAG}\n" * len(media) + messages[first].content)
         return (*messages[:first], opened, *messages[first + 1 :]), tuple(media)
     if videos and images:
         _require(tags.count("<video>"), "<video>", len(videos), "video")
@@ -29,11 +29,13 @@ def place_media(
         media = [next(waiting[tag]) for tag in tags]
     elif tags:  # LLaVA writes <image> for a video too.
         _require(len(tags), tags[0], len(media), "image" if images else "video")
-    unified = (Message(role, text if role == "assistant" else ANY_TAG.sub(TAG, text)) for role, text in messages)
+    unified = (m if m.role == "assistant" else m._replace(content=ANY_TAG.sub(TAG, m.content)) for m in messages)
     return tuple(unified), tuple(media)
 
 
 def _require(tags: int, tag: str, media: int, kind: str) -> None:
     if tags != media:
         way_out = "Add a path or remove a tag." if tags > media else "Add a tag or remove a path."
-        raise BadSample(f"{counted(tags, tag + ' tag')} but {counted(media, kind)}. {way_out}")
+        if not media:
+            way_out += f" If a field holds the path, name it: `fields: {{{kind}: NAME}}`."
+        raise (BadSample if media else NoMedia)(f"{counted(tags, tag + ' tag')} but {counted(media, kind)}. {way_out}")

@@ -1,107 +1,267 @@
-"""Find the conversation in an annotation row, in any of the dialects that people use."""
+"""Find the conversation in a record, in any of the forms that people use."""
 
+import json
 import math
-from typing import Any, Literal
+from typing import Any
 
-from vidllm.errors import BadSample, a_few
-from vidllm.types import Message
+from vidllm.data.form import USUAL, Form
+from vidllm.data.options import letter_of, read_options
+from vidllm.data.record import Record, Repeated, is_blank, parse_list
+from vidllm.errors import BadSample, NoMedia, a_few
+from vidllm.types import Message, Role
 
-Role = Literal["system", "user", "assistant"]
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai", "chatgpt"), "assistant"),
+    "tool": "tool",
 }
-CONVERSATION = ("messages", "conversations", "conversation")
-QUESTION = ("question", "query", "prompt", "instruction", "q")
-ANSWER = ("answer", "response", "completion", "output", "a")
-CAPTION = ("caption", "text", "description")
+_WEIGHTS = ("weight", "loss", "loss_scale", "train")
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
-Inline = list[tuple[str, Any]]
-"""Media that typed content names in place: the kind, and the path."""
+Inline = list[tuple[str, Any, Record]]
+"""The media in typed content: each one's kind, its path if it has one there, and its part."""
 
 
-def first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """Return the first of these fields that is not blank. Tables have every column in every row."""
-    return next((row[key] for key in keys if row.get(key) not in (None, "", [])), None)
+def as_flag(value: Any) -> bool | None:
+    """Return what 0, 1, false or true means, also as a table's text. None for any other value."""
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
-def read_turns(row: dict[str, Any], caption_prompt: str) -> tuple[list[Message], Inline]:
-    inline: Inline = []
-    turns = first(row, CONVERSATION) or _from_columns(row, caption_prompt)
-    if not isinstance(turns, list):
-        raise BadSample("its conversation is not a list of turns.")
-    if first(row, ("system", "system_prompt")):
-        turns = [{"role": "system", "content": first(row, ("system", "system_prompt"))}, *turns]
-    messages = [message for number, turn in enumerate(turns, 1) for message in _messages(turn, number, inline)]
-    answers = [turn for turn, (role, text) in enumerate(messages) if role == "assistant" and text.strip()]
+def read_turns(record: Record, form: Form, caption_prompt: str | None) -> tuple[list[Message], Inline]:
+    """`caption_prompt` is the question for a caption, or None if the record has no media to ask it about."""
+    reader = _TurnReader(record, form)
+    messages = [Message("system", reader.text(system, "system"))] if (system := form.read(record, "system")) else []
+    name = form.name_of(record, "conversation")
+    asks_anew = "question" in form.fields or "prompt" in form.templates
+    if name and ("conversation" in form.fields or not asks_anew):
+        messages += reader.conversation(name, parse_list(record.get(name)))
+        if form.sets("answer") and (answer := form.read(record, "answer")) is not None:
+            if messages and messages[-1].role == "assistant":
+                raise BadSample(f"its {name} ends with an answer already, so the source's answer has no place.")
+            messages += reader.answer(answer, form.fields.get("answer", "answer"))
+    else:
+        messages += reader.question_and_answer(caption_prompt)
+
+    answers = [turn for turn, message in enumerate(messages) if message.is_learnt]
+    if not answers and any(message.role == "assistant" and message.content.strip() for message in messages):
+        raise BadSample("every answer in it has a weight of 0, so it has nothing to learn.")
     if not answers:
-        raise BadSample(f"it has no answer to learn. Its fields are {a_few(row, 10)}.")
-    if not any(role == "user" for role, _ in messages[: answers[-1]]):
+        raise BadSample(f"it has no answer to learn. {_which_field(record, 'answer')}")
+    if not any(message.role == "user" for message in messages[: answers[-1]]):
         raise BadSample("it has no user turn before an answer. Check the order and the roles of its turns.")
-    return messages, inline
+    return messages, reader.inline
 
 
-def _from_columns(row: dict[str, Any], caption_prompt: str) -> list[Any]:
-    question, answer = first(row, QUESTION), first(row, ANSWER)
-    if isinstance(question, list) and isinstance(answer, list):  # TRL's prompt and completion.
-        return question + answer
-    if answer is None and (caption := first(row, CAPTION)) is not None:
-        question, answer = question or caption_prompt, caption
-    if answer is None:
+def read_tools(record: Record) -> str:
+    """Return the JSON schemas of the tools that the record offers, as JSON, or nothing."""
+    name = record.find(("tools",))
+    tools = name and parse_list(record.peek(name))
+    return _as_json(tools) if _are_objects(tools) and record.get("tools") else ""
+
+
+def _which_field(record: Record, role: str) -> str:
+    return f"Its fields are {a_few(record.fields, 15)}. If one is the {role}, name it: `fields: {{{role}: NAME}}`."
+
+
+class _TurnReader:
+    """Reads the turns of one record, and collects the media that stand in them."""
+
+    def __init__(self, record: Record, form: Form) -> None:
+        self._record, self._form = record, form
+        self.inline: Inline = []
+
+    def conversation(self, name: str, turns: Any) -> list[Message]:
+        if not isinstance(turns, list):
+            raise BadSample("its conversation is not a list of turns.")
+        return [message for number, turn in enumerate(turns, 1) for message in self._turn(name, turn, number)]
+
+    def answer(self, value: Any, name: str) -> list[Message]:
+        """Read a field that holds an answer: as text, as a turn or as a list of turns."""
+        if isinstance(value, dict) or _are_turns(value):
+            return self.conversation(name, value if isinstance(value, list) else [value])
+        return [] if value is None else [Message("assistant", self._one_text(value, name, self._record))]
+
+    def question_and_answer(self, caption_prompt: str | None) -> list[Message]:
+        record, form = self._record, self._form
+        asked, said = form.name_of(record, "question"), self._answer_field()
+        options = read_options(record, form.options) if form.options else []
+        listing = "\n".join(option.line for option in options)
+
+        def value_of(name: str) -> Any:
+            """In a template, these names stand for the parts of the sample, whichever fields hold them."""
+            if name == "options" and form.options:
+                return listing
+            if name == "letter" and options and said:
+                return letter_of(record.get(said), options, form.answer_is)
+            return record.get({"question": asked, "answer": said}.get(name) or name)
+
+        answer = value_of("answer") if said and "answer" not in form.templates else None
+        if "answer" in form.templates:
+            answer = form.templates["answer"].render(value_of)
+        elif options and isinstance(answer, str | int | float) and answer != "":
+            answer = value_of("letter") or answer
+        if is_blank(answer):
+            return []
+
+        question = value_of("question") if asked and "prompt" not in form.templates else None
+        if "prompt" in form.templates:
+            question = form.templates["prompt"].render(value_of).strip()
+        elif _are_turns(question):  # TRL's prompt.
+            return self.conversation(asked or "", question) + self.answer(answer, said or "answer")
+        if is_blank(question):
+            is_caption = said in USUAL["caption"] or form.sets("answer")
+            if not is_caption or "question" in form.fields or "prompt" in form.templates or options:
+                raise BadSample(f"it has an answer but no question. {_which_field(record, 'question')}")
+            if caption_prompt is None:
+                raise NoMedia(f"it has a caption but no video or image. {_which_field(record, 'video')}")
+            question = caption_prompt
+        history = self._history()
+        prompt = self._one_text(question, asked or "question", record)
+        if "prompt" not in form.templates and "instruction" in record.fields and (more := record.first(("input",))):
+            prompt += f"\n{self._one_text(more, 'input', record)}"  # Alpaca's.
+        if listing and ("prompt" not in form.templates or "options" not in form.templates["prompt"].fields):
+            prompt += f"\n{listing}"
+        return [*history, Message("user", prompt), *self.answer(answer, said or "answer")]
+
+    def text(self, content: Any, name: str, owner: Record | None = None) -> str:
+        if isinstance(content, list):
+            return self._join_parts(content, name, owner or self._record)
+        if isinstance(content, dict | Repeated | None) or (isinstance(content, float) and math.isnan(content)):
+            raise BadSample(f"its {name} is {str(content)[:60]}, not text.")
+        try:  # Parquet may keep text as bytes.
+            return (content if isinstance(content, bytes) else str(content).encode()).decode()
+        except UnicodeEncodeError:
+            raise BadSample("its text holds half of a Unicode character.") from None
+        except UnicodeDecodeError:
+            raise BadSample(f"its {name} is bytes that are not UTF-8 text.") from None
+
+    def _answer_field(self) -> str | None:
+        record, form = self._record, self._form
+        if "answer" in form.fields:
+            return form.fields["answer"]
+        # Beside a `b`, an `a` is the first option.
+        usual = [name for name in USUAL["answer"] if name != "a" or "b" not in record.fields]
+        if said := record.find(usual):
+            return said
+        caption = record.find(USUAL["caption"])
+        if caption and form.name_of(record, "question") and "answer" not in form.templates:
+            if record.fields.keys() & set(USUAL["answer"]):
+                return None
+            record.notes.append(
+                f"have a question but no answer, so their {caption} is learnt as the answer. If that is right, say "
+                f"so: `fields: {{answer: {caption}}}`."
+            )
+        return caption
+
+    def _history(self) -> list[Message]:
+        history = parse_list(self._record.first(("history",)) or [])
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise BadSample("its history is not a list of [question, answer] pairs.")
+        return self.conversation("history", [{"human": asked, "assistant": said} for asked, said in history])
+
+    def _turn(self, name: str, raw: Any, number: int) -> list[Message]:
+        if not isinstance(raw, dict):
+            raise BadSample(f"turn {number} is not an object with a role and content.")
+        turn = self._record.inner(name, raw)
+        for asked, said in [("human", "assistant"), ("question", "answer"), ("q", "a")]:
+            if asked in turn.fields and said in turn.fields:
+                opening = (
+                    [Message("system", self.text(text, "system", turn))] if (text := turn.first(("system",))) else []
+                )
+                question = Message("user", self.text(turn.get(asked), asked, turn))
+                return [*opening, question, self._assistant(turn, said, number)]
+        given = turn.first(("role", "from"))
+        if (role := _ROLES.get(str(given).strip().lower())) is None:
+            raise BadSample(f"turn {number} has the role {given!r}. The roles are {', '.join(_ROLES)}.")
+        content = next((key for key in ("content", "value", "text") if turn.fields.get(key) is not None), None)
+        if role == "assistant" and (content or turn.find(("tool_calls",))):
+            return [self._assistant(turn, content, number)]
+        if content is None:
+            raise BadSample(f"turn {number} has no content.")
+        for key in [key for key, value in turn.fields.items() if as_flag(value) is not None]:
+            # Only answers are learnt, whatever the flags of other turns say.
+            turn.get(key)
+        origin = {key: turn.get(key) for key in ("tool_call_id", "name") if role == "tool" and turn.find((key,))}
+        return [Message(role, self.text(turn.get(content), content, turn), tool_use=_as_json(origin))]
+
+    def _assistant(self, turn: Record, content: str | None, number: int) -> Message:
+        text = self._one_text(turn.get(content), content, turn) if content else ""
+        reasoning = self.text(turn.first(("reasoning_content",)) or "", "reasoning_content", turn)
+        calls = _tool_calls(turn.first(("tool_calls",)), number)
+        learn = self._is_to_be_learnt(turn, number)
+        if learn and not text.strip() and not calls:
+            turn.notes.append("have an empty answer, which is shown to the model but not learnt.")
+        return Message("assistant", text, learn, reasoning, _as_json({"tool_calls": calls} if calls else {}))
+
+    def _is_to_be_learnt(self, turn: Record, number: int) -> bool:
+        own = self._form.fields.get("turn_weight")
+        names = [own] if own else [name for name in _WEIGHTS if turn.find((name,))]
+        weights = {name: weight for name in names if not is_blank(weight := turn.get(name))}
+        for name, weight in weights.items():
+            if as_flag(weight) is None:
+                raise BadSample(
+                    f"turn {number} has a {name} of {weight!r:.20}, but an answer is either learnt (1) or not (0). "
+                    f"To learn every answer alike, add `ignore: [{turn.path_of(name)}]`."
+                )
+        return all(map(as_flag, weights.values()))
+
+    def _one_text(self, content: Any, name: str, owner: Record) -> str:
+        """Several texts are alternatives, not the parts of one."""
+        if isinstance(content, list) and len(content) > 1 and not any(isinstance(part, dict) for part in content):
+            way_out = "Keep one of them."
+            if owner is self._record:
+                role = "question" if name in (*USUAL["question"], self._form.fields.get("question")) else "answer"
+                way_out = (
+                    f"For a sample of each, add `for_each: {name}`; for the first, `fields: {{{role}: {name}.0}}`."
+                )
+            raise BadSample(f"its {owner.path_of(name)} is a list of {len(content)}, where one text belongs. {way_out}")
+        return self.text(content, name, owner)
+
+    def _join_parts(self, parts: list[Any], name: str, owner: Record) -> str:
+        """A medium becomes its tag, and a line break follows unless one is there, as in an export's template."""
+        pieces, after_medium = [], False
+        for raw in parts:
+            part = owner.inner(name, raw if isinstance(raw, dict) else {"type": "text", "text": raw})
+            kind = str(part.get("type")).lower().removesuffix("_url")
+            if kind == "text" and not isinstance(part.peek("text"), list):
+                piece = self.text(part.get("text"), "text")
+            elif kind in ("video", "image"):
+                piece = f"<{kind}>"
+                self.inline.append((kind, part.first((kind, f"{kind}_url", "path", "url")), part))
+            else:
+                raise BadSample(f"a turn has content of type {kind!r}. The types are text, video and image.")
+            pieces.append("\n" * (after_medium and not piece.startswith("\n")) + piece)
+            after_medium = kind != "text"
+        return "".join(pieces)
+
+
+def _are_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(entry, dict) for entry in value)
+
+
+def _are_turns(value: Any) -> bool:
+    return _are_objects(value) and not any("type" in entry and "role" not in entry for entry in value)
+
+
+def _tool_calls(calls: Any, number: int) -> list[Any]:
+    """OpenAI's format has a call's arguments as JSON text, where chat templates take an object."""
+    if calls is None:
         return []
-    if question is None:
-        raise BadSample(f"it has an answer but no question. Its fields are {a_few(row, 10)}.")
-    if "instruction" in row and row.get("input"):  # Alpaca's.
-        question = f"{question}\n{row['input']}"
-    history = row.get("history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadSample("its history is not a list of [question, answer] pairs.")
-    return [{"human": asked, "assistant": said} for asked, said in [*history, (question, answer)]]
+    if not _are_objects(calls := parse_list(calls)):
+        raise BadSample(f"the tool_calls of turn {number} are not a list of objects.")
+    for call in calls:
+        function = call.get("function", call)
+        if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+            try:
+                function["arguments"] = json.loads(function["arguments"] or "{}")
+            except (ValueError, RecursionError):
+                raise BadSample(f"the arguments of a tool call in turn {number} are not valid JSON.") from None
+    return calls
 
 
-def _messages(turn: Any, number: int, inline: Inline) -> list[Message]:
-    if not isinstance(turn, dict):
-        raise BadSample(f"turn {number} is not an object with a role and content.")
-    turn = {str(key).strip().lower(): value for key, value in turn.items()}
-    if turn.get("loss") is False or turn.get("loss_scale") not in (None, 1):
-        raise BadSample(f"turn {number} sets its own loss weight, but vidllm trains on every answer alike.")
-    if "human" in turn and "assistant" in turn:
-        return [Message("user", _text(turn["human"], inline)), Message("assistant", _text(turn["assistant"], inline))]
-    name = first(turn, ("role", "from"))
-    if (role := _ROLES.get(str(name).strip().lower())) is None:
-        raise BadSample(f"turn {number} has the role {name!r}. The roles are {', '.join(_ROLES)}.")
-    content = next((turn[key] for key in ("content", "value", "text") if turn.get(key) is not None), None)
-    if content is None:
-        raise BadSample(f"turn {number} has no content.")
-    return [Message(role, _text(content, inline))]
-
-
-def _text(content: Any, inline: Inline) -> str:
-    if isinstance(content, list):
-        return _join_parts(content, inline)
-    if isinstance(content, dict) or content is None or (isinstance(content, float) and math.isnan(content)):
-        raise BadSample(f"a turn's content is {str(content)[:60]}, not text.")
+def _as_json(value: Any) -> str:
     try:
-        return str(content).encode().decode()
-    except UnicodeEncodeError:
-        raise BadSample("its text holds half of a Unicode character.") from None
-
-
-def _join_parts(parts: list[Any], inline: Inline) -> str:
-    """A medium becomes its tag, and a line break follows unless one is there. An export's template does the same."""
-    text, after_medium = "", False
-    for part in parts:
-        part = {"type": "text", "text": part} if isinstance(part, str) else part
-        kind = str(part.get("type")).lower().removesuffix("_url") if isinstance(part, dict) else None
-        if kind == "text":
-            piece = _text(part.get("text"), [])
-        elif kind in ("video", "image"):
-            piece, named = f"<{kind}>", first(part, (kind, f"{kind}_url", "path", "url"))
-            if named is not None:
-                inline.append((kind, named))
-        else:
-            raise BadSample(f"a turn has content of type {kind!r}. The types are text, video and image.")
-        text += "\n" * (after_medium and not piece.startswith("\n")) + piece
-        after_medium = kind != "text"
-    return text
+        return json.dumps(value, ensure_ascii=False).encode().decode() if value else ""
+    except (TypeError, ValueError, RecursionError):
+        raise BadSample("its tools or tool calls repeat a key, or hold something else than JSON.") from None

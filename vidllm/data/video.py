@@ -1,16 +1,15 @@
 """Read the frames of a video, an image or a folder of frames. Runs in the calling process."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import av
 import numpy as np
 
-from vidllm.data import decord_reader, packed_frames, pictures, pyav_reader
-from vidllm.data.packets import open_video
+from vidllm.data import animations, decord_reader, packed_frames, pictures, pyav_reader
+from vidllm.data.media_files import PACKED_SUFFIX, in_frame_order, is_picture, with_suffixes
+from vidllm.data.packets import open_video, stated_duration
 from vidllm.data.sampling import Sampling, Timeline
 from vidllm.data.storage import is_url, open_blob
 from vidllm.errors import BadSample, VidllmError
@@ -47,7 +46,14 @@ def read_video(
 
 
 def read_media(media: Media, sampling: Sampling, resize: Resize | None, decoder: str = "pyav") -> Video:
+    media = with_suffixes(media)
     blob = media.blobs[0]
+    if media.kind != "image" and len(media.blobs) == 1 and str(blob).lower().endswith(animations.SUFFIXES):
+        with _naming(blob), open_blob(blob) as file:
+            if animation := animations.read(file, sampling, media.start, media.end, resize):
+                return Video(*animation)
+            if media.kind == "video":
+                return Video(pictures.fit(pictures.read_picture(file), resize)[None], np.zeros(1), 0.0)
     if media.kind == "frames":
         return _read_frames(media, sampling, resize)
     if _is_still(media):
@@ -56,43 +62,37 @@ def read_media(media: Media, sampling: Sampling, resize: Resize | None, decoder:
         if not is_url(blob.path) and Path(blob.path).is_dir():
             return _read_frames(media._replace(blobs=list_frames(Path(blob.path))), sampling, resize)
         with open_blob(blob) as file:
-            read = packed_frames.read if str(blob).endswith(packed_frames.SUFFIX) else _DECODERS[decoder]
+            read = packed_frames.read if str(blob).endswith(PACKED_SUFFIX) else _DECODERS[decoder]
             return Video(*read(file, sampling, media.start, media.end, resize))
 
 
 def read_duration(media: Media, fps: float) -> float | None:
     """Return what the header says, or 0 for a still image. None if it says nothing, or would have to be downloaded."""
-    blob = media.blobs[0]
     if media.kind == "frames":
         return len(media.blobs) / (media.frame_rate or fps)
+    media = with_suffixes(media)
+    blob = media.blobs[0]
     if _is_still(media):
         return 0
-    if is_url(blob.path) or str(blob).endswith(packed_frames.SUFFIX):
+    if is_url(blob.path) or str(blob).endswith(PACKED_SUFFIX):
         return None
     if Path(blob.path).is_dir():
         return len(list_frames(Path(blob.path))) / (media.frame_rate or fps)
     with open_blob(blob) as file:
         container, stream = open_video(file)
         with container:
-            if stream.duration and stream.time_base:
-                return float(stream.duration * stream.time_base)
-            return container.duration / av.time_base if container.duration else None
-
-
-def natural_order(name: str) -> list[str | int]:
-    """A sort key that puts frame2 before frame10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+            return stated_duration(container, stream)
 
 
 def list_frames(folder: Path) -> tuple[Blob, ...]:
-    names = [p.name for p in folder.iterdir() if p.suffix.lower() in pictures.SUFFIXES and not p.name.startswith(".")]
+    names = [path.name for path in folder.iterdir() if is_picture(path.name) and not path.name.startswith(".")]
     if not names:
-        raise BadSample("the folder holds no pictures.")
-    return tuple(Blob(str(folder / name), name) for name in sorted(names, key=natural_order))
+        raise BadSample("it is a folder, and holds no pictures that could be a video's frames.")
+    return tuple(Blob(str(folder / name), name) for name in in_frame_order(names))
 
 
 def _is_still(media: Media) -> bool:
-    return media.kind == "image" or Path(str(media.blobs[0])).suffix.lower() in pictures.SUFFIXES
+    return media.kind == "image" or is_picture(str(media.blobs[0]))
 
 
 def _read_frames(media: Media, sampling: Sampling, resize: Resize | None) -> Video:

@@ -11,6 +11,7 @@ from vidllm.blueprint import Manifest, open_model
 from vidllm.errors import VidllmError
 from vidllm.export import bundle, onevision, verify
 from vidllm.export.card import write_card
+from vidllm.pretrained import set_ordinary_permissions
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +37,19 @@ def export(source: str | Path, out: Path, adapter: bool = False) -> str:
 
 def _write_checked(manifest: Manifest, folder: Path, adapter: bool) -> Manifest:
     assembly, expected = Assembly(manifest.model), verify.vidllm_logits(manifest)
-    if obstacle := "the adapter is kept apart" if adapter else onevision.obstacle(assembly):
+    try:
+        if adapter:
+            raise onevision.DoesNotFit("the adapter is kept apart")
+        written = onevision.write(assembly, manifest, folder)
+    except onevision.DoesNotFit as obstacle:
         log.info(f"Writing a vidllm bundle, since no stock transformers class fits: {obstacle}.")
+        written = None
+    if written:
+        found = verify.stock_logits(folder, manifest)
+    else:
         written = bundle.write(assembly, manifest, folder, adapter)
         found = verify.vidllm_logits(open_model(folder))
-    else:
-        written = onevision.write(assembly, manifest, folder)
-        found = verify.stock_logits(folder, manifest)
     verify.require_equal(found, expected, manifest.precision)
     write_card(written, folder)
+    set_ordinary_permissions(folder)
     return written

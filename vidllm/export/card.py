@@ -2,6 +2,7 @@
 
 import html
 import json
+import re
 from pathlib import Path
 
 from vidllm.blueprint import Manifest
@@ -48,14 +49,20 @@ as a string: `"<video>What happens?"`.
 """
 _TIMESTAMPS = """\
 - **Timestamps** were in the training prompts, and the chat template does not write them. Pass each frame as a video \
-of its own, on a line of its own after its time: `"0.5s:<video>\\n1.5s:<video>\\nWhat happens?"`.
+of its own, on a line of its own after its time, all in one part:
+  `{"type": "text", "text": "0.5s:<video>\\n1.5s:<video>\\nWhat happens?"}`.
 """
 
 
 def write_card(manifest: Manifest, folder: Path) -> None:
     model, video = manifest.model, manifest.video
     hub_ids = sorted({base.name for base in model.origins.values() if base.revision})
-    bases = "".join(f"- {part}: <code>{html.escape(base.name)}</code>\n" for part, base in model.origins.items())
+    # A card is published, and a local path is nobody else's business.
+    names = {
+        part: base.name if base.revision else re.sub("(^|:)/.*/", r"\1", base.name)
+        for part, base in model.origins.items()
+    }
+    bases = "".join(f"- {part}: <code>{html.escape(name)}</code>\n" for part, name in names.items())
     text = (
         f"---\npipeline_tag: video-text-to-text\nbase_model: {json.dumps(hub_ids)}\n---\n\n"
         f"# A video language model\n\nTrained with vidllm, with the `{model.connector.type}` connector, on "

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import (
+    MODEL_MAPPING,
     GenerationConfig,
     LlavaOnevisionConfig,
     LlavaOnevisionForConditionalGeneration,
@@ -17,6 +18,8 @@ from transformers import (
 from vidllm.assembly import Assembly
 from vidllm.blueprint import Blueprint, Manifest
 from vidllm.config import MlpConfig
+from vidllm.data.chat_template import DEFAULT_ARGUMENTS, ChatTemplate
+from vidllm.errors import a_few
 from vidllm.export.bundle import merged_llm
 from vidllm.hub import Base
 from vidllm.pretrained import DTYPES
@@ -43,14 +46,17 @@ _FLATTEN = """\
         {%- set flat.messages = flat.messages + [dict(message, content=flat.text)] -%}
     {%- endif -%}
 {%- endfor -%}
-{%- set messages = flat.messages -%}
-{%- set enable_thinking = enable_thinking | default(false) %}
+{%- set messages = flat.messages %}
 """
 # LlavaOnevision applies the bare head, so an LLM that also scales or caps its logits would lose that.
 _CHANGES_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling", "lm_head_multiplier")
 
 
-def obstacle(assembly: Assembly) -> str | None:
+class DoesNotFit(Exception):
+    """The stock class cannot express the model. Nothing has been written."""
+
+
+def _obstacle(assembly: Assembly) -> str | None:
     """Say why the stock class cannot express this model, if it cannot."""
     connector, config = assembly.blueprint.connector, assembly.llm_config
     if not isinstance(connector, MlpConfig):
@@ -69,16 +75,19 @@ def obstacle(assembly: Assembly) -> str | None:
 
 
 def write(assembly: Assembly, manifest: Manifest, folder: Path) -> Manifest:
+    """Write the model, or raise DoesNotFit."""
+    if obstacle := _obstacle(assembly):
+        raise DoesNotFit(obstacle)
     dtype = DTYPES[manifest.precision]
     tower = assembly.tower(dtype)
     vision, llm = tower.as_stock(), merged_llm(assembly, manifest)
     assert vision is not None
+    _require_whole_llm(llm)
     tokenizer = copy.deepcopy(assembly.chat.tokenizer)
     tokenizer.add_tokens(["<image>", "<video>"], special_tokens=True)
     image_id, video_id = tokenizer.convert_tokens_to_ids(["<image>", "<video>"])
     _grow(llm, max(image_id, video_id) + 1)
-    if not assembly.chat.wants_parts and not tokenizer.chat_template.startswith(_FLATTEN):
-        tokenizer.chat_template = _FLATTEN + tokenizer.chat_template
+    tokenizer.chat_template = _stock_template(assembly.chat.template)
     edge = assembly.preprocessing.resize.height
     tiles = [[edge * rows, edge * columns] for rows in range(1, 7) for columns in range(1, 7)]
     strategy = "default" if vision.config.model_type == "clip_vision_model" else "full"
@@ -117,11 +126,40 @@ def write(assembly: Assembly, manifest: Manifest, folder: Path) -> Manifest:
         tower_layer=manifest.model.tower_layer,
         connector=manifest.model.connector,
         connector_weights=here,
+        chat_template_kwargs=manifest.model.chat_template_kwargs,
         origins=manifest.model.origins,
     )
     written = Manifest(kind="onevision", model=blueprint, video=manifest.video, precision=manifest.precision)
     written.write(folder)
     return written
+
+
+@torch.no_grad()
+def _require_whole_llm(llm: Any) -> None:
+    """The stock class has a bare decoder and a head with no bias. Rounding would hide a loss from the logits' check."""
+    kind, decoder, head = llm.config.model_type, llm.base_model, llm.get_output_embeddings()
+    if type(llm.config) not in MODEL_MAPPING or type(decoder) is not MODEL_MAPPING[type(llm.config)]:
+        raise DoesNotFit(f"LlavaOnevision cannot hold a {kind} model")
+    held = {*decoder.parameters(), head.weight}
+    if lost := [name for name, parameter in llm.named_parameters() if parameter not in held]:
+        raise DoesNotFit(f"LlavaOnevision has no place for {a_few(lost)} of the {kind} model")
+    if llm.config.tie_word_embeddings and not hasattr(decoder, "embed_tokens"):
+        raise DoesNotFit(f"LlavaOnevision cannot tie its head to the embedding of a {kind} model")
+    ids, seen = torch.arange(4)[None], []
+    with decoder.register_forward_hook(lambda _, __, outputs: seen.append(outputs[0])):
+        logits = llm.eval()(ids, use_cache=False).logits
+    if seen and not torch.equal(logits.float(), head(seen[0]).float()):
+        raise DoesNotFit(f"a {kind} model scales or caps its logits, which LlavaOnevision does not")
+
+
+def _stock_template(template: ChatTemplate) -> str:
+    """Return the template with training's arguments as its defaults, and able to take typed content."""
+    arguments = {
+        name: value for name, value in (DEFAULT_ARGUMENTS | template.arguments).items() if template.mentions(name)
+    }
+    lines = [f"{{%- set {name} = {name} | default({value!r}) %}}\n" for name, value in arguments.items()]
+    lines += [] if template.wants_parts or _FLATTEN in template.text else [_FLATTEN]
+    return "".join(lines) + template.text.removeprefix("".join(lines))
 
 
 @torch.no_grad()

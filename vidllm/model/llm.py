@@ -29,24 +29,42 @@ def read_llm_config(folder: Path, overrides: Mapping[str, Any]) -> Any:
         config = config.text_config
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise VidllmError(f"model.llm is a {config.model_type} model, which is no causal language model.")
+    # The causal class of Qwen3.5 or Llama 4 is the text part alone, and takes only that part's config.
+    if llm_class(config).config_class is config.sub_configs.get("text_config", False):
+        config = config.get_text_config()
+    whole, config = config, config.get_text_config()
     settings = config.to_dict()
+    outer = {key: value for key, value in overrides.items() if hasattr(whole, key)}
     if _DECIDE_LAYER_TYPES & overrides.keys():
         settings.pop("layer_types", None)
     for key, value in overrides.items():
         if key in _ROPE_KEYS and "rope_parameters" in settings:
             # Merged, since transformers would reset the base frequency to its default when given only a scaling.
             changes = {key: value} if key == "rope_theta" else value or {"rope_type": "default"}
-            settings["rope_parameters"] |= {"rope_type" if k == "type" else k: v for k, v in changes.items()}
+            settings["rope_parameters"] = _merge_rope(settings["rope_parameters"], changes)
         elif hasattr(config, key):
             settings[config.attribute_map.get(key, key)] = value
-        else:
+        elif key not in outer:
             raise VidllmError(
                 f"model.llm_config.{key} is no setting of {config.model_type}.{did_you_mean(key, settings)}"
             )
     try:
-        return type(config).from_dict(settings) if overrides else config
+        stored = settings if whole is config else whole.to_dict() | {"text_config": settings} | outer
+        return type(whole).from_dict(stored) if overrides else whole
     except Exception as error:  # The config classes validate with exceptions of several libraries.
         raise VidllmError(f"model.llm_config: {' '.join(str(error).split())}") from None
+
+
+def _merge_rope(parameters: dict[str, Any], changes: Any) -> dict[str, Any]:
+    """Where each type of layer has its own parameters, as in Gemma 3, plain changes are for full attention."""
+    if not isinstance(changes, dict):
+        raise VidllmError(f"model.llm_config: RoPE's settings should be a mapping, not {changes!r}.")
+    if not any(isinstance(value, dict) for value in parameters.values()):
+        return parameters | {"rope_type" if key == "type" else key: value for key, value in changes.items()}
+    by_type = changes if changes.keys() <= parameters.keys() else {"full_attention": changes}
+    if not by_type.keys() <= parameters.keys():
+        raise VidllmError(f"model.llm_config: give rope_parameters for each of {', '.join(parameters)}.")
+    return parameters | {kind: _merge_rope(parameters[kind] or {}, own) for kind, own in by_type.items()}
 
 
 def read_tokenizer(folder: Path, chat_template: str | None) -> Any:

@@ -20,6 +20,7 @@ from vidllm.model.free_memory import free_memory
 from vidllm.model.layers import Layers
 from vidllm.model.llm import decoder_layers
 from vidllm.model.loss import TiledHead, token_losses
+from vidllm.model.router_loss import RouterLoss
 from vidllm.model.transfer import put
 from vidllm.types import Layout, Row
 
@@ -48,7 +49,9 @@ class VideoLLM(nn.Module):
         llm.config._attn_implementation = PACKED if self.packed else self._own_attention
         if fused:
             kernels.fuse(llm)
-        tileable = fast and kernels.can_tile(llm.config)
+        self._router_loss = RouterLoss(llm) if self._train.router_aux_loss else None
+        # The routers' loss needs each router to see the whole row in one call.
+        tileable = fast and kernels.can_tile(llm.config) and not self._router_loss
         head_trains = self._train.lr.llm is not None and not hasattr(llm, "peft_config")
         self._footprint = Footprint.of(llm.config, llm.dtype.itemsize, fused, tileable, head_trains)
         self._gathered, self._weights = gathered, list(self.parameters()) if gathered else []
@@ -64,14 +67,27 @@ class VideoLLM(nn.Module):
         """Return the modules that ZeRO-3 should fetch in one piece."""
         return [self.chunked, *decoder_layers(self.llm)]
 
-    def forward(self, row: Row, features: torch.Tensor, chunks: int, generation: dict[str, Any] | None = None) -> Any:
+    def forward(
+        self,
+        row: Row,
+        features: torch.Tensor,
+        chunks: int,
+        generation: dict[str, Any] | None = None,
+        with_router_loss: bool = False,
+    ) -> Any:
         """Return the loss of each labelled token, or with `generation` its answers.
 
-        Both enter here because ZeRO-3 starts its record of module calls at the outermost forward.
+        With `with_router_loss`, also return the sum of the samples' load-balancing losses.
+        All enter here because ZeRO-3 starts its record of module calls at the outermost forward.
         """
         if generation is not None:
             return self._generate(row, features, chunks, **generation)
         targets = put(row.targets, features)
+        if with_router_loss and self._router_loss:
+            logits, outputs = self._decode(row, features, chunks, output_router_logits=True)
+            return token_losses(logits, targets), self._router_loss(outputs.router_logits, row.lengths) * bool(
+                row.samples
+            )
         if self._head is None:
             return token_losses(self.logits(row, features, chunks), targets)
         with self._head.against(targets):
@@ -79,6 +95,10 @@ class VideoLLM(nn.Module):
 
     def logits(self, row: Row, features: torch.Tensor, chunks: int = 1) -> torch.Tensor:
         """Return [labelled, vocabulary]: the head runs on no other position."""
+        return self._decode(row, features, chunks)[0]
+
+    def _decode(self, row: Row, features: torch.Tensor, chunks: int, **options: Any) -> tuple[torch.Tensor, Any]:
+        """Return the logits of the labelled positions, and all of the LLM's outputs."""
         positions = np.concatenate([np.arange(length) for length in row.lengths])
         predictors = put(row.predictors, features)
         inputs: dict[str, Any] = {"inputs_embeds": self._embed(row, features, chunks)[None], "use_cache": False}
@@ -87,8 +107,10 @@ class VideoLLM(nn.Module):
             inputs |= {"position_ids": put(positions, features)[None], "segments": Segments(row.lengths)}
         with self._layers.row(thrift, predictors):
             if not self.llm._supports_logits_to_keep():
-                return self.llm(**inputs).logits[0, predictors]
-            return self.llm(**inputs, logits_to_keep=predictors).logits[0]
+                outputs = self.llm(**inputs, **options)
+                return outputs.logits[0, predictors], outputs
+            outputs = self.llm(**inputs, **options, logits_to_keep=predictors)
+            return outputs.logits[0], outputs
 
     def _thrift(self, row: Row, features: torch.Tensor, embeds: torch.Tensor) -> Thrift:
         # A partitioned weight is empty. The footprint counts the embeddings, as the first layer's input.

@@ -1,5 +1,6 @@
 """`vidllm check`: read every sample as training would."""
 
+import logging
 from array import array
 from functools import partial
 from typing import NamedTuple
@@ -10,9 +11,12 @@ from tqdm import tqdm
 from vidllm.config import Config
 from vidllm.data.examples import ExampleMaker, Reader
 from vidllm.data.loader import Dropped
-from vidllm.errors import counted
+from vidllm.data.prompt_check import prompt_warnings, removal_warning
+from vidllm.errors import counted, printable
 from vidllm.tools import setup
 from vidllm.types import Sample
+
+log = logging.getLogger(__name__)
 
 _PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 
@@ -27,31 +31,33 @@ class Sizes(NamedTuple):
 def check(config: Config) -> int:
     """Print each bad sample and the spread of the rest. Return how many are bad."""
     indexes, maker, all_bad = setup.splits(config), setup.example_maker(config), 0
+    for warning in prompt_warnings(maker.chat, next(iter(indexes.values())).spread()):
+        log.warning(warning)
     with setup.workers(config) as workers:
         for split, index in indexes.items():
-            sizes, bad = array("d"), 0
+            sizes, bad, shortened, removal = array("d"), 0, 0, ""
             for result in setup.with_progress(workers.map(partial(_measure, maker), index), len(index), split):
                 if isinstance(result, Dropped):
                     tqdm.write(printable(f"{result.place}: id {result.id}: {result.reason}"))
                     bad += 1
                 else:
-                    sizes.extend(result)
+                    sizes.extend(result[0])
+                    shortened, removal = shortened + bool(result[1]), removal or result[1]
+            if shortened:
+                log.warning(f"{removal} It removes text from {counted(shortened, 'sample')} of data.{split}.")
             print(f"\ndata.{split}: {counted(len(index), 'sample')}, {bad:,} bad ({bad / len(index):.1%})")
             _print_spread(np.array(sizes).reshape(-1, len(Sizes._fields)))
             all_bad += bad
     return all_bad
 
 
-def printable(text: str) -> str:
-    """Keep an id or a path from steering the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
-def _measure(maker: ExampleMaker, sample: Sample, read: Reader) -> Sizes:
+def _measure(maker: ExampleMaker, sample: Sample, read: Reader) -> tuple[Sizes, str]:
+    """Return the sample's sizes, and a warning if the chat template removes some of its text."""
     example = maker.make(sample, read)
     spans = zip(sample.media, example.durations, strict=True)
     seconds = sum(min(media.end or whole, whole) - (media.start or 0) for media, whole in spans if whole)
-    return Sizes(seconds, sum(map(len, example.frames)), len(example.ids), example.labelled)
+    sizes = Sizes(seconds, sum(map(len, example.frames)), len(example.ids), example.labelled)
+    return sizes, example.removed and removal_warning(sample.place, example.removed)
 
 
 def _print_spread(sizes: np.ndarray) -> None:

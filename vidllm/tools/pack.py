@@ -3,24 +3,29 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from vidllm.config import Config
-from vidllm.data import packed_frames, pictures
+from vidllm.data import packed_frames
 from vidllm.data.examples import ExampleMaker, Reader
 from vidllm.data.index import Index
 from vidllm.data.loader import Dropped, Workers
-from vidllm.data.shards import VIDEO_SUFFIXES
+from vidllm.data.media_files import PACKED_SUFFIX, PICTURE_SUFFIXES, VIDEO_SUFFIXES, with_suffixes
 from vidllm.data.storage import is_url, open_blob
-from vidllm.data.video import list_frames
+from vidllm.data.tags import TAG
+from vidllm.data.video import Video, list_frames
 from vidllm.errors import BadSample, VidllmError, counted
 from vidllm.tools import setup
-from vidllm.types import Blob, Media, Sample
+from vidllm.types import Blob, Media, Message, Sample
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +42,8 @@ def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
     plan |= {"frames": maker and {"sampling": asdict(maker.sampling), "resize": asdict(maker.resize)}}
     if any(part.weight != 1 for index in indexes.values() for part in index.parts):
         log.warning("Shards hold each sample once. To keep the sources' weights, pack each source on its own.")
+    if not frames and any(m.start or m.end for index in indexes.values() for s in index.spread() for m in s.media):
+        log.warning("Each clip's sample gets a copy of its whole video. For clips of long videos, --frames is smaller.")
     try:
         _claim(out, plan)
         with setup.workers(config) as workers:
@@ -100,22 +107,49 @@ def _members(maker: ExampleMaker | None, sample: Sample, read: Reader) -> Member
         raise BadSample(sample.problem)
     members: Members = {}
     row: dict[str, Any] = {"id": sample.id, "vidllm_source": sample.source}
-    row |= {"messages": [message._asdict() for message in sample.messages]}
-    for number, media in enumerate(sample.media):
+    # An animated picture is a video or an image by the field that names it.
+    kinds = ["image" if media.kind == "image" and not maker else "video" for media in sample.media]
+    tags = (f"<{kind}>" for kind in kinds)
+    row |= {"messages": [_turn(message, lambda _: next(tags)) for message in sample.messages]}
+    row |= {"tools": json.loads(sample.tools)} if sample.tools else {}
+    videos = _read_as_training_does(maker, sample, read) if maker else {}
+    for number, (media, kind) in enumerate(zip(sample.media, kinds, strict=True)):
         prefix, duration = f"{number}." if len(sample.media) > 1 else "", media.duration
         if maker:
-            video = read(media, maker.sampling, maker.resize)
-            name: Any = prefix + packed_frames.SUFFIX[1:]
-            members[name] = packed_frames.write(video.frames, video.times, video.duration, maker.sampling, maker.resize)
-            duration = video.duration or 1 / maker.sampling.fps
+            name: Any = prefix + PACKED_SUFFIX[1:]
+            frames, times = (np.concatenate([getattr(v, key) for v in videos[media]]) for key in ("frames", "times"))
+            duration = videos[media][0].duration
+            members[name] = packed_frames.write(frames, times, duration, maker.sampling, maker.resize)
+            duration = duration or 1 / maker.sampling.fps
         else:
-            copies = _copy(media, prefix)
+            copies = _copy(media := with_suffixes(media), prefix)
             members |= copies
             name = list(copies) if _frame_blobs(media) else next(iter(copies))
-        fields = {"videos": name, "start": media.start, "end": media.end, "duration": duration}
-        for key, value in (fields | {"frame_rate": media.frame_rate}).items():
+        times_given = {"start": media.start, "end": media.end, "duration": duration, "frame_rate": media.frame_rate}
+        for key, value in ({"images": name} if kind == "image" else {"videos": name} | times_given).items():
             row.setdefault(key, []).append(value)
     return members | {"json": json.dumps(row).encode()}
+
+
+def _turn(message: Message, next_tag: Callable[[object], str]) -> dict[str, Any]:
+    content = message.content if message.role == "assistant" else re.sub(TAG, next_tag, message.content)
+    turn: dict[str, Any] = {"role": message.role, "content": content} | json.loads(message.tool_use or "{}")
+    turn |= {"reasoning_content": message.reasoning_content} if message.reasoning_content else {}
+    return turn if message.learn else turn | {"weight": 0}
+
+
+def _read_as_training_does(maker: ExampleMaker, sample: Sample, read: Reader) -> dict[Media, list[Video]]:
+    """Return each medium at the full sampling, and at any lower one that training takes to make the sample fit."""
+    videos = {(media, maker.sampling): read(media, maker.sampling, maker.resize) for media in sample.media}
+
+    def remembering(media: Media, sampling: Any, resize: Any) -> Video:
+        if (media, sampling) not in videos:
+            videos[media, sampling] = read(media, sampling, resize)
+        return videos[media, sampling]
+
+    with suppress(BadSample):  # It may still suit a run with another model or a higher limit.
+        maker.make(sample, remembering)
+    return {media: [video for (own, _), video in videos.items() if own == media] for media in sample.media}
 
 
 def _frame_blobs(media: Media) -> tuple[Blob, ...]:
@@ -127,7 +161,7 @@ def _frame_blobs(media: Media) -> tuple[Blob, ...]:
 
 def _copy(media: Media, prefix: str) -> Members:
     def named(blob: Blob, is_picture: bool) -> str:
-        known = tuple(pictures.SUFFIXES) if is_picture else (*VIDEO_SUFFIXES, *pictures.SUFFIXES)
+        known = PICTURE_SUFFIXES if is_picture else VIDEO_SUFFIXES + PICTURE_SUFFIXES
         return next((end for end in known if str(blob).lower().endswith(end)), ".png" if is_picture else ".video")[1:]
 
     def contents(blob: Blob) -> bytes:

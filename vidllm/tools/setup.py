@@ -1,5 +1,6 @@
 """What the data commands share."""
 
+import logging
 import os
 from collections.abc import Iterable
 from typing import TypeVar
@@ -12,6 +13,8 @@ from vidllm.data.index import Index
 from vidllm.data.loader import Workers
 from vidllm.errors import VidllmError
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
@@ -19,16 +22,19 @@ def splits(config: Config) -> dict[str, Index]:
     named = {"train": config.data.train, "eval": config.data.eval}
     if not any(named.values()):
         raise VidllmError("The config names no data. Add a source to data.train.")
-    return {split: Index(sources, config.seed, f"data.{split}") for split, sources in named.items() if sources}
+    indexes = {split: Index(sources, config.seed, f"data.{split}") for split, sources in named.items() if sources}
+    for warning in (warning for index in indexes.values() for warning in index.warnings):
+        log.warning(warning)
+    return indexes
 
 
 def example_maker(config: Config) -> ExampleMaker:
     from vidllm.assembly import Assembly  # Imports torch, which packing whole videos can do without.
     from vidllm.model_config import plan_model
 
-    return Assembly(plan_model(config.model, train_llm=False)).example_maker(
-        config.video, config.data.max_sample_tokens
-    )
+    assembly = Assembly(plan_model(config.model, train_llm=False))
+    assembly.check_vocabulary()
+    return assembly.example_maker(config.video, config.data.max_sample_tokens)
 
 
 def workers(config: Config) -> Workers:

@@ -9,6 +9,7 @@ from vidllm.assembly import Assembly, seeded
 from vidllm.config import Config
 from vidllm.model import kernels, lora
 from vidllm.model.llm import decoder_layers, empty_llm
+from vidllm.model.router_loss import RouterLoss
 from vidllm.model.video_llm import VideoLLM
 from vidllm.pretrained import DTYPES
 from vidllm.vision.streaming import StreamingEncoder
@@ -30,6 +31,8 @@ def build_model(assembly: Assembly, config: Config, settings: dict[str, Any], de
     blueprint, dtype = assembly.blueprint, DTYPES[config.train.precision]
     # This also imports the LLM's classes now: zero.Init would strip the decorators of classes defined inside it.
     sketch = torch.nn.ModuleList(assembly.sketch())
+    if config.train.router_aux_loss:
+        RouterLoss(sketch[1])  # It refuses an LLM that has none, before any weight is read.
     size_swap_buffers(settings, [sketch[0], *decoder_layers(sketch[1])], sketch, dtype)
     with partitioning(settings, dtype):
         with no_init_weights():

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,18 @@ from vidllm.errors import VidllmError, a_few
 from vidllm.hub import Base
 from vidllm.model import lora
 from vidllm.model.video_llm import VideoLLM
-from vidllm.pretrained import DTYPES, write_tensors
+from vidllm.pretrained import DTYPES, set_ordinary_permissions, write_tensors
 from vidllm.training.guards import Guards
 from vidllm.vision.tower import Tower
 from vidllm.zero import lockstep
 from vidllm.zero.engine import Engine
+from vidllm.zero.state import missing_shards
 from vidllm.zero.weights import stream_weights
 
 log = logging.getLogger(__name__)
 
 PROGRESS = "training.json"
+_PARTIAL = ".checkpoint.partial"
 
 
 class Progress(BaseModel):
@@ -42,18 +45,21 @@ class Progress(BaseModel):
     """The text of `model.chat_template`."""
     config: dict[str, Any]
     guards: Guards = Guards()
+    index_version: int = 1
+    """The version of the reading of records with which the run began."""
 
 
 def save(config: Config, progress: Progress, assembly: Assembly, tower: Tower, model: VideoLLM, engine: Engine) -> Path:
     """Collective. Everything goes to a hidden folder, which takes the checkpoint's name once it is safe on disk."""
     final = config.output_dir / f"checkpoint-{progress.step}"
-    folder = config.output_dir / ".checkpoint.partial"
+    # NFS remembers names for a minute, so another machine could take a name that was used before for the old folder.
+    folder = config.output_dir / f"{_PARTIAL}-{progress.step}-{lockstep.exchange(uuid.uuid4().hex[:8], 'a name')[0]}"
     try:
         lockstep.on_first(lambda: _make_empty(folder), "starting a checkpoint")
         blueprint = _save_weights(folder, config, assembly, tower, model)
         engine.save(folder)
-        names = lockstep.on_first(lambda: _finish_files(folder, progress), "listing a checkpoint")
-        own = {name: _secure(folder / name) for name in names[lockstep.rank() :: lockstep.ranks()]}
+        lockstep.on_first(lambda: _finish_files(folder, progress), "finishing a checkpoint")
+        own = {name: _secure(folder / name) for name in _own_files(folder, engine.stage)}
         checksums = {name: value for share in lockstep.exchange(own, "checksums") for name, value in share.items()}
         video = SamplingConfig(**config.video.model_dump(include=set(SamplingConfig.model_fields)))
         manifest = Manifest(
@@ -132,16 +138,31 @@ def _save_weights(folder: Path, config: Config, assembly: Assembly, tower: Tower
 
 
 def _make_empty(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+    for earlier in folder.parent.glob(f"{_PARTIAL}*"):
+        shutil.rmtree(earlier, ignore_errors=True)
     folder.mkdir()
 
 
-def _finish_files(folder: Path, progress: Progress) -> list[str]:
+def _finish_files(folder: Path, progress: Progress) -> None:
     (folder / PROGRESS).write_text(progress.model_dump_json(indent=2), encoding="utf-8")
     for script in folder.glob("*.py"):  # DeepSpeed's converters, which `vidllm export` replaces.
         script.unlink()
-    files = sorted((file for file in folder.rglob("*") if file.is_file()), key=lambda file: -file.stat().st_size)
-    return [str(file.relative_to(folder)) for file in files]
+    set_ordinary_permissions(folder)
+
+
+def _own_files(folder: Path, stage: int) -> list[str]:
+    """Collective. Share out the checkpoint's files, each to a rank that sees it: another machine's may show late."""
+    seen = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    sizes: dict[str, int] = {}
+    for listing in (listings := lockstep.exchange(seen, "listing a checkpoint")):
+        sizes |= {name: size for name, size in listing.items() if size >= sizes.get(name, 0)}
+    if missing_shards(sizes, stage):
+        raise VidllmError(f"{folder} lacks the optimizer's files of some ranks. Earlier checkpoints are unharmed.")
+    own = []
+    for number, name in enumerate(sorted(sizes, key=lambda name: (-sizes[name], name))):
+        seeing = [rank for rank, listing in enumerate(listings) if listing.get(name) == sizes[name]]
+        own += [name] * (seeing[number % len(seeing)] == lockstep.rank())
+    return own
 
 
 def _secure(file: Path) -> str:

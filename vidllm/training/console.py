@@ -8,6 +8,15 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from vidllm.errors import printable_lines
+
+
+class EscapingFormatter(logging.Formatter):
+    """Keeps a path or an id in a message from steering the terminal of whoever reads the log."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable_lines(super().format(record))
+
 
 class Console(logging.Handler):
     """Shows vidllm's log records once, on rank 0, without tearing the progress bar."""
@@ -26,7 +35,7 @@ class Console(logging.Handler):
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
         to_file = logging.StreamHandler(sys.stderr)
-        to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        to_file.setFormatter(EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
         console = cls(out, err, speaks)
         logger = logging.getLogger("vidllm")
         logger.handlers, logger.propagate = [to_file, console], False
@@ -36,7 +45,7 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if self._speaks:
             warns = record.levelno >= logging.WARNING
-            self.write(("Warning: " if warns else "") + record.getMessage(), self.err if warns else self.out)
+            self.write("Warning: " * warns + printable_lines(record.getMessage()), self.err if warns else self.out)
 
     def write(self, text: str, stream: TextIO) -> None:
         if self._bar:

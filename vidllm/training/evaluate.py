@@ -98,10 +98,14 @@ class Evaluator:
             return videos[media]
 
         whole = self.maker.make(sample, remembering)
-        last = max(turn for turn, message in enumerate(sample.messages) if message.role == "assistant")
+        last = max(turn for turn, message in enumerate(sample.messages) if message.is_learnt)
         asked = replace(sample, messages=sample.messages[:last])
         prompt = self.maker.compose(asked, [videos[media] for media in sample.media], prompt=True)
-        return Case(whole, prompt, sample.messages[last - 1].content, sample.messages[last].content.strip())
+        question = next(message.content for message in asked.messages[::-1] if message.role == "user")
+        answer = sample.messages[last]
+        # A tool call has no text but what the template makes of it.
+        reference = self.maker.chat.answer_text(sample.messages[: last + 1]) if answer.tool_use else answer.content
+        return Case(whole, prompt, question, reference.strip())
 
     def _group(self, cases: Sequence[Case]) -> list[list[Case]]:
         """Generation pads a group to its longest prompt, so that is what must fit in a row."""

@@ -28,6 +28,7 @@ class Guards(BaseModel):
     nonfinite: int = 0
     nonfinite_in_a_row: int = 0
     warned_of_length: bool = False
+    warned_of_removal: bool = False
 
     def note_dropped(self, drawn: int, dropped: Sequence[Dropped], size: int, limit: float) -> str | None:
         self.drawn += drawn
@@ -64,6 +65,11 @@ class Guards(BaseModel):
                 "Lower train.lr, or use bf16 in place of fp16. The checkpoints are unharmed."
             )
         return None
+
+    def note_removal(self, warning: str) -> None:
+        if warning and not self.warned_of_removal:
+            self.warned_of_removal = True
+            log.warning(f"{warning} `vidllm check` counts such samples.")
 
     def note_length(self, longest: int, context: int | None) -> None:
         if context and longest > context and not self.warned_of_length:

@@ -1,20 +1,19 @@
 """Set up one rank's process, whichever launcher started it, and run the training in it."""
 
-import os
-import socket
-import sys
+import signal
 import traceback
 from importlib.util import find_spec
-from pathlib import Path
 
 from vidllm import hub
+from vidllm.blueprint import checkpoints
 from vidllm.config import Config
 from vidllm.data.sources import find_sources
 from vidllm.errors import VidllmError
 from vidllm.model_config import require_parts
 from vidllm.training.console import Console
+from vidllm.training.launchers import prepare_environment
 from vidllm.training.status import START_TIMEOUT, Status
-from vidllm.training.watchdog import Watchdog
+from vidllm.training.watchdog import STOP_SIGNAL, Watchdog
 
 
 def check_paths(config: Config) -> None:
@@ -31,10 +30,12 @@ def check_paths(config: Config) -> None:
             raise VidllmError(f"{key}: {file} is no file.{hub.near(file)}")
     for split in ("train", "eval"):
         for number, source in enumerate(getattr(config.data, split)):
-            find_sources(source, f"data.{split}.{number}")
+            # What only today's reading refuses is left for later, lest it stop the resume of an earlier release's run.
+            find_sources(source, f"data.{split}.{number}", format_1=bool(checkpoints(config.output_dir)))
 
 
 def launch(config: Config) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_SIGNAL])  # It waits until the watchdog is there to hear it.
     check_paths(config)
     if not config.data.train:
         raise VidllmError("data.train names no source. Add one, such as `train: [{path: train.json}]`.")
@@ -42,7 +43,7 @@ def launch(config: Config) -> None:
         raise VidllmError("model.lora is set, but train.lr.llm is not, so the adapters would not train. Set a rate.")
     if config.log.wandb and not find_spec("wandb"):
         raise VidllmError("log.wandb needs the wandb package. Run `pip install wandb`.")
-    rank, ranks = prepare_environment()
+    rank, ranks = prepare_environment(config.output_dir / "ranks")
     try:
         status = Status(config.output_dir / "ranks", rank)
     except OSError as error:
@@ -61,19 +62,3 @@ def launch(config: Config) -> None:
         watchdog.fail(f"{traceback.format_exc()}This happened on {status.note}.", maybe_a_symptom=True)
     watchdog.stop()
     status.close()
-
-
-def prepare_environment() -> tuple[int, int]:
-    """Give a process with no launcher the variables of a group of one. Return the rank and the number of ranks."""
-    if "RANK" not in os.environ:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-    os.environ.setdefault("LOCAL_RANK", "0")
-    neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // neighbours, 1)))
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Rows of every length would fragment it.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # DeepSpeed builds with ninja, which pip put beside this Python even if its environment was never activated.
-    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
-    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

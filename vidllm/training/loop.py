@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -62,11 +63,11 @@ class Loop:
             bad_data, bad_gradients = self._judge(step, outcome)
             if self.records:
                 self.records.metrics(values | {"nonfinite_updates": self.progress.guards.nonfinite})
-            pause = lockstep.on_first(self._reason_to_pause, "whether to go on")
+            pause = next(filter(None, lockstep.exchange(self._reason_to_pause(), "whether to go on")), None)
             if bad_gradients:
                 raise VidllmError(bad_gradients)
             if step % config.checkpoint.every == 0 or step == steps or pause or bad_data:
-                self.status.doing(f"saving checkpoint-{step}")
+                self.status.transferring(f"saving checkpoint-{step}", config.output_dir)
                 log.info(f"Saved {self.save()}")
             if bad_data:
                 raise VidllmError(bad_data)
@@ -79,7 +80,11 @@ class Loop:
 
     def _reason_to_pause(self) -> str | None:
         stop_file, limit = self.config.output_dir / STOP_FILE, self.config.train.time_limit
-        if stop_file.exists():
+        if self.status.stop_requested:  # A scheduler may signal only some of the ranks.
+            return "as SIGUSR1 asked"
+        if lockstep.rank() > 0:
+            return None
+        with suppress(OSError):
             stop_file.unlink()
             return f"as {stop_file} asked"
         if limit and time.monotonic() - self.status.started > limit:
@@ -93,6 +98,7 @@ class Loop:
         lengths = [length for share in outcome.shares for length in share.lengths]
         if self.records and dropped:
             self.records.skipped({"step": step, "split": "train"} | asdict(sample) for sample in dropped)
+        guards.note_removal(next((share.removal for share in outcome.shares if share.removal), ""))
         guards.note_length(max(lengths, default=0), self.update.model.context)
         data = guards.note_dropped(len(lengths) + len(dropped), dropped, len(self.feed.index), config.data.max_skipped)
         return data, guards.note_gradient(step, outcome.grad_norm, config.train.max_nonfinite)

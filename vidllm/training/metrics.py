@@ -29,6 +29,7 @@ class Meter:
             "step": step,
             "loss": outcome.loss,
             "grad_norm": outcome.grad_norm,
+            **({} if outcome.router_loss is None else {"router_aux_loss": outcome.router_loss}),
             **{f"lr_{part}": value for part, value in rates.items()},
             "samples": len(lengths),
             "skipped": sum(len(share.dropped) for share in shares),

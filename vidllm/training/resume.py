@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from vidllm.blueprint import Blueprint, Manifest
 from vidllm.config import Config
+from vidllm.data.index_file import INDEX_VERSION
 from vidllm.errors import VidllmError
 from vidllm.model_config import in_force, plan_model, read_template, resume_model
-from vidllm.training.checkpoint import Progress, newest_intact
+from vidllm.training.checkpoint import Progress
 from vidllm.training.optim import Rates
 from vidllm.zero import lockstep
 
@@ -17,7 +18,7 @@ _DECISIVE = (
     *("seed", "model.tower_layer", "model.connector", "model.lora", "model.llm_config"),
     *("video.fps", "video.max_frames", "video.timestamps", "data.shuffle", "data.max_sample_tokens"),
     *("train.batch_size", "train.lr", "train.schedule", "train.weight_decay", "train.betas", "train.eps"),
-    *("train.clip", "train.precision"),
+    *("train.clip", "train.precision", "train.router_aux_loss", "model.chat_template_kwargs"),
 )
 _PLACES = ("model.init_from", "model.connector.bert")
 
@@ -30,18 +31,21 @@ class StartingPoint(NamedTuple):
     checkpoint: Path | None
 
 
-def starting_point(config: Config, steps: int, data: str) -> StartingPoint:
-    """Collective. `data` is the training data's fingerprint."""
-    found = newest_intact(config.output_dir)
+def starting_point(
+    config: Config, found: tuple[Path, Manifest, Progress] | None, steps: int, data: str
+) -> StartingPoint:
+    """Collective. `found` is the newest intact checkpoint, and `data` the training data's fingerprint."""
     blueprint, start = lockstep.on_first(lambda: _blueprint(config, found), "finding the models")
     config = config.model_copy(update={"model": in_force(config.model, blueprint)})
     template, settings = read_template(config.model), config.model_dump(mode="json")
-    progress = Progress(steps=steps, data=data, start=start, chat_template=template, config=settings)
+    progress = Progress(
+        steps=steps, data=data, start=start, chat_template=template, config=settings, index_version=INDEX_VERSION
+    )
     if not found:
         return StartingPoint(config, blueprint, progress, None)
     folder, _, saved = found
     _check_unchanged(folder, saved, progress)
-    progress.step, progress.guards = saved.step, saved.guards
+    progress.step, progress.guards, progress.index_version = saved.step, saved.guards, saved.index_version
     return StartingPoint(config, blueprint, progress, folder)
 
 

@@ -4,17 +4,19 @@ import gc
 import logging
 import shutil
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from vidllm.assembly import Assembly
 from vidllm.config import Config
-from vidllm.data.index import Index
 from vidllm.data.loader import Workers
 from vidllm.data.schedule import Schedule
 from vidllm.errors import VidllmError, a_few, counted
@@ -24,6 +26,7 @@ from vidllm.training.console import Console
 from vidllm.training.evaluate import Evaluator
 from vidllm.training.feed import Feed
 from vidllm.training.flops import Flops
+from vidllm.training.inputs import check_prompts, index_data
 from vidllm.training.lookahead import Lookahead, room_ahead
 from vidllm.training.loop import Loop, evaluation_owed
 from vidllm.training.metrics import Meter
@@ -32,6 +35,7 @@ from vidllm.training.plan import savings
 from vidllm.training.records import Records
 from vidllm.training.resume import starting_point
 from vidllm.training.status import Status
+from vidllm.training.trackers import Trackers
 from vidllm.training.update import Updater
 from vidllm.training.watchdog import Watchdog
 from vidllm.zero import lockstep, start, state
@@ -40,7 +44,7 @@ from vidllm.zero.settings import resolve, stepped_weights, swap_folder
 
 log = logging.getLogger(__name__)
 
-_SHARING_SECONDS = 10  # Network file systems show a new file late.
+_SHARING_SECONDS = 70  # NFS may show a new file a minute late.
 
 
 def main(config: Config, status: Status, watchdog: Watchdog, console: Console) -> None:
@@ -48,11 +52,11 @@ def main(config: Config, status: Status, watchdog: Watchdog, console: Console) -
     start.check_tools(zero)
     status.doing("connecting to the other ranks")
     start.join()
-    _require_shared(status)
-    watchdog.joined(lockstep.calls_made)
+    watchdog.joined(_meet(status), lockstep.calls_made)
     train(config.model_copy(update={"zero": zero}), settings, status, console)
     lockstep.exchange(None, "parting")
     if "nvme" in (zero.offload_optimizer, zero.offload_params):
+        status.transferring("removing the swap files", swap_folder(zero, config.output_dir))
         shutil.rmtree(swap_folder(zero, config.output_dir), ignore_errors=True)
     watchdog.stop()
     dist.destroy_process_group()
@@ -62,16 +66,18 @@ def train(config: Config, settings: dict[str, Any], status: Status, console: Con
     """Collective. Run or continue the training, in a process group that exists already."""
 
     def begin(activity: str) -> None:
-        status.doing(activity)
+        status.transferring(activity, config.output_dir, Path(HF_HUB_CACHE))
         log.info(f"{activity[0].upper()}{activity[1:]}")
 
+    status.transferring("looking for a checkpoint")
+    found = checkpoint.newest_intact(config.output_dir)
     begin("indexing the data")
-    index, eval_index = _indexes(config)
+    index, eval_index = index_data(config, found[2] if found else None)
     train = config.train
     schedule = Schedule(index.parts, train.batch_size, config.seed, config.data.shuffle, train.steps, train.epochs)
 
-    status.doing("looking for a checkpoint")
-    config, blueprint, progress, saved = starting_point(config, schedule.steps, index.fingerprint)
+    status.transferring("finding the models", Path(HF_HUB_CACHE))
+    config, blueprint, progress, saved = starting_point(config, found, schedule.steps, index.fingerprint)
     if saved and progress.step >= progress.steps and not evaluation_owed(config, progress):
         log.info(f"Nothing to do: {saved} ends the run.")
         return
@@ -83,11 +89,14 @@ def train(config: Config, settings: dict[str, Any], status: Status, console: Con
         settings["zero_optimization"].pop("reflow", None)
     assembly = Assembly(blueprint)
     maker = assembly.example_maker(config.video, config.data.max_sample_tokens)
+    check_prompts(assembly, index, resuming=saved is not None)
 
-    if config.zero.offload_optimizer != "none" or config.zero.offload_params == "nvme":
-        begin("preparing DeepSpeed's offload code, which takes minutes the first time")
-        start.build_ops(config.zero, settings)
     with _explaining_memory(config, status), ExitStack() as cleanup:
+        trackers = cleanup.enter_context(closing(Trackers()))
+        lockstep.on_first(partial(trackers.start, config, progress.step), "starting the trackers")
+        if config.zero.offload_optimizer != "none" or config.zero.offload_params == "nvme":
+            begin("preparing DeepSpeed's offload code, which takes minutes the first time")
+            start.build_ops(config.zero, settings)
         begin("loading the models")
         start.limit_memory(train.gpu_memory)
         device = start.device()
@@ -116,9 +125,7 @@ def train(config: Config, settings: dict[str, Any], status: Status, console: Con
         evaluator = None
         if eval_index:
             evaluator = Evaluator(config, eval_index, maker, encoder, model, assembly.stop_ids, config.zero.stage == 3)
-        records = None
-        if lockstep.rank() == 0:
-            records = cleanup.enter_context(closing(Records(config, settings, progress.step)))
+        records = Records(config, settings, progress.step, trackers) if lockstep.rank() == 0 else None
         gc.freeze()  # Else each full collection walks all that the libraries imported, while the GPU idles.
         cleanup.callback(gc.unfreeze)
         Loop(
@@ -135,27 +142,25 @@ def train(config: Config, settings: dict[str, Any], status: Status, console: Con
         ).run()
 
 
-def _require_shared(status: Status) -> None:
-    """Collective. Checkpoints and the watchdog need one folder that every rank sees."""
+def _meet(status: Status) -> str:
+    """Collective. Check that every rank sees the run's folder, and whose locks. Return a name for this job."""
     status.publish(flush=True)
-    pids = lockstep.exchange((status.note.host, status.note.pid), "meeting")
+    notes = lockstep.exchange((status.note.host, status.note.pid, uuid.uuid4().hex[:8]), "meeting")
     deadline = time.monotonic() + _SHARING_SECONDS
-    while not (shared := (status.read(0).host, status.read(0).pid) == pids[0]) and time.monotonic() < deadline:
+    while not (shared := (status.read(0).host, status.read(0).pid) == notes[0][:2]) and time.monotonic() < deadline:
         time.sleep(0.2)
-    if apart := [rank for rank, sees in enumerate(lockstep.exchange(shared, "sharing a folder")) if not sees]:
+    # Every rank is alive now, so a lock that does not show as held will never tell of a death.
+    following = (lockstep.rank() + 1) % len(notes)
+    nearby = [rank for rank, (host, *_) in enumerate(notes) if host == status.note.host or rank == following]
+    held = {rank for rank in nearby if status.is_locked(rank)}
+    seen = lockstep.exchange((shared, following in held), "sharing a folder")
+    if apart := [rank for rank, (sees, _) in enumerate(seen) if not sees]:
         raise VidllmError(
             f"Rank {a_few(apart)} does not see what rank 0 writes to output_dir. "
             "Put it on a file system that all machines share."
         )
-
-
-def _indexes(config: Config) -> tuple[Index, Index | None]:
-    """Collective."""
-    index = Index(config.data.train, config.seed, "data.train")
-    eval_index = Index(config.data.eval, config.seed, "data.eval") if config.data.eval else None
-    if len(set(lockstep.exchange((index.fingerprint, eval_index and eval_index.fingerprint), "the data"))) > 1:
-        raise VidllmError("The ranks read different samples from the same paths. Give every machine the same files.")
-    return index, eval_index
+    status.lock_shows_life = range(len(notes)) if all(sees_lock for _, sees_lock in seen) else held
+    return notes[0][2]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Evaluate a checkpoint or an export outside of training."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -15,7 +16,10 @@ from vidllm.errors import VidllmError
 from vidllm.inference import Assistant
 from vidllm.pretrained import DTYPES
 from vidllm.training.evaluate import Evaluation, Evaluator
-from vidllm.zero import lockstep
+from vidllm.training.launchers import prepare_environment
+from vidllm.zero import lockstep, network
+
+log = logging.getLogger(__name__)
 
 
 def evaluate_model(config: Config, model: str | Path) -> Evaluation:
@@ -23,12 +27,17 @@ def evaluate_model(config: Config, model: str | Path) -> Evaluation:
     if not config.data.eval:
         raise VidllmError("data.eval names no source. Add one, such as `eval: [{path: test.json}]`.")
     index = Index(config.data.eval, config.seed, "data.eval")
+    for warning in index.warnings:
+        log.warning(warning)
     manifest = open_model(model)
+    manifest.model.chat_template_kwargs |= config.model.chat_template_kwargs
     # The model's own way of sampling holds, unless the config says otherwise.
     given = config.video.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True)
     manifest.video = manifest.video.model_copy(update=given)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-        dist.init_process_group("gloo")
+        prepare_environment(config.output_dir / "ranks")
+        with network.connecting():
+            dist.init_process_group("gloo", timeout=lockstep.PATIENCE)
     device = torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))))

@@ -9,6 +9,7 @@ import torch
 from vidllm.config import Config
 from vidllm.data.loader import Batch, Dropped
 from vidllm.data.packing import filler_row, make_row, pack
+from vidllm.data.prompt_check import removal_warning
 from vidllm.model.chunked import connector_calls
 from vidllm.model.video_llm import VideoLLM
 from vidllm.training.lookahead import Lookahead
@@ -30,6 +31,8 @@ class Share:
     frames: int
     dropped: list[Dropped]
     data_wait: float
+    removal: str = ""
+    """A warning, if the chat template removes text from one of the samples."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Outcome:
     loss: float | None
     grad_norm: float | None
     shares: list[Share]
+    router_loss: float | None = None
+    """The mean over the samples, before its coefficient. None unless train.router_aux_loss is set."""
 
 
 @dataclass(frozen=True)
@@ -64,26 +69,42 @@ class Updater:
         # Dropout then depends on no history, so a resumed run draws what the unbroken one would have.
         torch.manual_seed(hash((self.config.seed, step, lockstep.rank())))
         self.engine.begin(rates)
-        losses = []
+        losses, router_losses = [], []
+        samples = sum(len(share.lengths) for share in shares)
         for number, row in enumerate(rows + [filler_row(self.model.layout)] * (count - len(rows)), 1):
             where = f"row {number} of {count}, {len(row.ids):,} tokens"
             doing(f"update {step}: forward, {where}", row.samples)
             features = self.lookahead.features(row)
-            loss = self.engine(row, features, calls).sum() / labelled
+            token_losses, router_loss = self._forward(row, features, calls)
+            loss = token_losses.sum() / labelled
+            losses.append(loss.detach())
+            if router_loss is not None:
+                router_losses.append(router_loss.detach())
+                loss = loss + (self.config.train.router_aux_loss or 0) * router_loss / samples
             doing(f"update {step}: backward, {where}", row.samples)
             self.engine.backward(loss, last=number == count)
             self.encoder.backward(features, *row.frames)
-            losses.append(loss.detach())
-            del features, loss  # Else they would stay through the next row's tower and the optimizer's step.
+            del (
+                features,
+                loss,
+                token_losses,
+                router_loss,
+            )  # Else they would stay through the next row's tower and the optimizer's step.
 
         doing(f"update {step}: optimizer step", batch.samples)
         with self.lookahead.encoding(self._rows_if_decoded(batch.following)):
             grad_norm, own_loss = self.engine.step(), torch.stack(losses).sum().item()
-        return Outcome(lockstep.total(own_loss), grad_norm, shares)
+        balance = lockstep.total(torch.stack(router_losses).sum().item()) / samples if router_losses else None
+        return Outcome(lockstep.total(own_loss), grad_norm, shares, balance)
 
     def idle(self) -> None:
         """Collective. Give every parameter a gradient of zero."""
         self.engine.backward(self.engine(filler_row(self.model.layout), self.encoder(), 1).sum(), last=True)
+
+    def _forward(self, row: Row, features: torch.Tensor, calls: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self.config.train.router_aux_loss:
+            return self.engine(row, features, calls, with_router_loss=True)
+        return self.engine(row, features, calls), None
 
     def _rows_if_decoded(self, batch: Batch | None) -> list[Row]:
         if batch is None or not batch.is_ready():
@@ -107,4 +128,5 @@ class Updater:
             frames=sum(len(frames) for row in rows for frames in row.frames),
             dropped=dropped,
             data_wait=waited,
+            removal=next((removal_warning(e.sample.place, e.removed) for e in examples if e.removed), ""),
         )

@@ -9,14 +9,17 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
-from vidllm.errors import a_few
+from vidllm.errors import a_few, printable_lines
 from vidllm.training.console import Console
 from vidllm.training.status import Note, Status
 
+STOP_SIGNAL = signal.SIGUSR1
+"""A scheduler's warning: finish the update, save a checkpoint and stop."""
 _TICK = 0.25
 _REPORT_SECONDS = 2.0
 
@@ -27,23 +30,27 @@ class Watchdog:
     def __init__(self, status: Status, ranks: int, console: Console) -> None:
         self._status, self._ranks, self._console = status, ranks, console
         self._failure = status.folder / "failure.txt"
+        self._alarm = self._failure
+        """Its presence ends every rank. NFS remembers names, so once the ranks have met it is named for the job."""
         self._stacks = (status.folder / f"{status.note.rank}.stacks").open("w")
         self._count_calls: Callable[[], int] | None = None
         self._ending, self._stopped = threading.Lock(), threading.Event()
         self._launchers = _launchers()
         if status.note.rank == 0:
-            self._failure.unlink(missing_ok=True)
+            for earlier in status.folder.glob("failure*"):
+                earlier.unlink(missing_ok=True)
         faulthandler.enable(self._stacks)
         faulthandler.register(signal.SIGUSR2, self._stacks)  # Works even on a rank that holds the GIL.
         # Python runs handlers in the main thread, which may be stuck in native code; this pipe hears at once.
         self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer)
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in (signal.SIGTERM, signal.SIGINT, STOP_SIGNAL):
             signal.signal(number, lambda *_: None)
         threading.Thread(target=self._watch, name="vidllm-watchdog", daemon=True).start()
 
-    def joined(self, count_calls: Callable[[], int]) -> None:
-        """Every rank has its own file now, so what the folder says is about this job."""
+    def joined(self, job: str, count_calls: Callable[[], int]) -> None:
+        """Every rank has its own file now, so what the folder says is about this job. `job` is unique to it."""
+        self._alarm = self._failure.with_name(f"failure-{job}")
         self._count_calls = count_calls
 
     def stop(self) -> None:
@@ -58,7 +65,10 @@ class Watchdog:
         self._end(lambda: message)
 
     def _watch(self) -> None:
+        """An error of the file system costs one look, never this thread."""
         status, flushed = self._status, 0.0
+        # In every other thread it stays blocked, so that it interrupts none of their system calls.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_SIGNAL])
         while not self._stopped.is_set():
             # The last resort, for native code that keeps the GIL and so stops this thread too.
             faulthandler.dump_traceback_later(status.timeout, exit=True, file=self._stacks)
@@ -66,20 +76,32 @@ class Watchdog:
                 self._on_signal(os.read(self._signals, 1)[0])
             if not all(_alive(process) for process in self._launchers):
                 self._end(lambda: "The launcher is gone, so the run ends. The same command continues it.")
+            self._look_at_transfer()
             idle = time.monotonic() - status.moved
             if idle > 1 and flushed != status.moved:  # Other machines see a note only once it is flushed.
                 flushed = status.moved
-                os.fsync(status.descriptor)
+                with suppress(OSError):
+                    os.fsync(status.descriptor)
             if self._count_calls and not self._stopped.is_set():
-                if self._failure.exists():
+                if _stat(self._alarm):
                     self._end(lambda: "")
                 self._check_deaths(range(status.note.rank + 1, status.note.rank + 2))
             # The report takes a moment, and the run must be over by the timeout.
             limit = status.timeout - min(2 * _REPORT_SECONDS, status.timeout / 4)
             if idle > limit and idle - self._lead_of_others() > limit:
-                self._end(self._describe_stall)
+                time.sleep(min(_TICK, status.timeout / 40))  # One failed look at the others' files proves nothing.
+                if time.monotonic() - status.moved - self._lead_of_others() > limit:
+                    self._end(self._describe_stall)
+
+    def _look_at_transfer(self) -> None:
+        status, transfer = self._status, self._status.transfer
+        if transfer and time.monotonic() - transfer.looked > status.timeout / 8 and transfer.has_moved():
+            status.moved = time.monotonic()
+            status.publish(flush=True)
 
     def _on_signal(self, number: int) -> None:
+        if number == STOP_SIGNAL:
+            self._status.stop_requested = True
         if number in (signal.SIGTERM, signal.SIGINT):
             if self._count_calls:  # Launchers send SIGTERM when a rank has died.
                 self._check_deaths(range(self._ranks))
@@ -102,8 +124,9 @@ class Watchdog:
         """Return how much later than this rank any rank last moved, by the file system's clock."""
         if not self._count_calls:
             return 0
-        times = [self._status.path(rank).stat().st_mtime for rank in range(self._ranks)]
-        return max(times) - times[self._status.note.rank]
+        stats = [_stat(self._status.path(rank)) for rank in range(self._ranks)]
+        own = stats[self._status.note.rank]
+        return max(stat.st_mtime for stat in stats if stat) - own.st_mtime if own else 0
 
     def _describe_stall(self) -> str:
         notes, deadline = [self._status.note], time.monotonic() + _REPORT_SECONDS
@@ -139,12 +162,13 @@ class Watchdog:
             self._status.publish(flush=True)
             faulthandler.dump_traceback(self._stacks)
             if self._claim():
-                message = report()
+                message = printable_lines(report())
                 print(message, file=self._console.err)
                 print(message, flush=True)
-                self._failure.write_text(message + "\n", encoding="utf-8")
+                for file in (self._failure, self._alarm):
+                    file.write_text(message + "\n", encoding="utf-8")
             deadline = time.monotonic() + 2 * _REPORT_SECONDS
-            while time.monotonic() < deadline and not (self._failure.exists() and self._failure.stat().st_size):
+            while time.monotonic() < deadline and not ((stat := _stat(self._alarm)) and stat.st_size):
                 time.sleep(0.1)
         finally:
             with suppress(psutil.Error):
@@ -157,10 +181,17 @@ class Watchdog:
         if not self._count_calls:  # Before the ranks have met, the file may be an earlier job's.
             return os.environ["LOCAL_RANK"] == "0"
         try:
-            self._failure.touch(exist_ok=False)
+            self._alarm.touch(exist_ok=False)
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
+
+
+def _stat(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except OSError:
+        return None
 
 
 def _launchers() -> list[psutil.Process]:

@@ -8,7 +8,7 @@ from transformers import AutoModel
 from vidllm.errors import VidllmError
 from vidllm.hub import OPEN_CLIP, Base, find_tower
 from vidllm.vision.tower import Preprocessing, Tower, layers_to_run
-from vidllm.vision.transformers_tower import TransformersTower, count_patches, describe
+from vidllm.vision.transformers_tower import TransformersTower, count_patches, describe, tower_part
 
 
 def load_tower(name: str | Path | Base, layer: int = -2, dtype: torch.dtype = torch.float32) -> Tower:
@@ -17,7 +17,7 @@ def load_tower(name: str | Path | Base, layer: int = -2, dtype: torch.dtype = to
     if _is_open_clip(base):
         tower = _open_clip(base, layer, dtype, weights=True)
     else:
-        tower = TransformersTower(base.files(), layer, dtype)
+        tower = TransformersTower(base.files(part=tower_part(base.files(weights=False)) or ()), layer, dtype)
     require_whole(tower)
     return tower.eval().requires_grad_(False)
 

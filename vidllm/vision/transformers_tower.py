@@ -21,8 +21,7 @@ class TransformersTower(Tower):
         super().__init__()
         self.preprocessing, config = describe(folder)
         depth = layers_to_run(layer, config.num_hidden_layers)
-        part = _INSIDE_ONEVISION if read_config(folder).model_type == ONEVISION else None
-        self.model = load_model(MODEL_MAPPING[type(config)], folder, config, dtype, part)
+        self.model = load_model(MODEL_MAPPING[type(config)], folder, config, dtype, tower_part(folder))
         self.width, self.patches = config.hidden_size, count_patches(self.preprocessing, config)
         self.blocks = list(self.model.encoder.layers if config.model_type in _STOCK else self.model.encoder.layer)[
             :depth
@@ -44,6 +43,11 @@ class TransformersTower(Tower):
 
     def as_stock(self) -> Any | None:
         return self.model if self.model.config.model_type in _STOCK else None
+
+
+def tower_part(folder: Path) -> dict[str, str] | None:
+    """Return how to pick the tower's weights out of a LlavaOnevision model, or None for any other model."""
+    return _INSIDE_ONEVISION if read_config(folder).model_type == ONEVISION else None
 
 
 def describe(folder: Path) -> tuple[Preprocessing, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -81,7 +82,12 @@ class Engine:
             for leaf in leaves:
                 set_z3_leaf_module(leaf, True)
         optimizer = _optimizer(groups, adam, settings["zero_optimization"])
+        cores = os.sched_getaffinity(0)
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=copy.deepcopy(settings))[0]
+        if not settings["zero_optimization"].get("reflow", {}).get("enable_cpu_affinity"):
+            os.sched_setaffinity(
+                0, cores
+            )  # Decoder processes would inherit the few cores that Reflow pins this thread to.
         if self.stage == 0:  # In 16 bits DeepSpeed has just taken a dummy step, which Adam must not count.
             optimizer.state.clear()
         if on_gpu() and lockstep.ranks() == 1 and self.stage == 3:

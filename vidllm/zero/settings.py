@@ -69,8 +69,11 @@ def resolve(config: Config) -> tuple[ZeroConfig, dict[str, Any]]:
         if getattr(zero, ours) == "none":
             del sharding[theirs]
     if _can_overlap(config, zero, settings):
-        # Decoder processes would inherit a pinned thread's few cores.
-        sharding["reflow"] = {"pin_main_thread": False} | sharding.get("reflow", {})
+        # Reflow shares a machine's cores out among its ranks only if they pin their main threads, as is its default.
+        alone = (
+            os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", os.environ.get("WORLD_SIZE", "1"))) == "1"
+        )
+        sharding["reflow"] = {"pin_main_thread": not alone} | sharding.get("reflow", {})
     else:
         sharding.pop("reflow", None)
     return zero, settings

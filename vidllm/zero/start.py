@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -11,10 +13,13 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
 from deepspeed.ops.op_builder.cpu.reflow_cpu_adam import ReflowCPUAdamBuilder
 from deepspeed.utils import nvtx
+from torch.distributed import distributed_c10d
+from torch.utils import cpp_extension
 
 from vidllm.config import ZeroConfig
 from vidllm.errors import VidllmError
-from vidllm.zero.lockstep import PATIENCE
+from vidllm.zero import lockstep, network
+from vidllm.zero.build_lock import building_in
 from vidllm.zero.settings import on_gpu
 
 
@@ -45,7 +50,11 @@ def join() -> torch.device:
     # On CPUs DeepSpeed would compile this for a minute, though only its inference engine calls it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     nvtx.enable_nvtx = False  # These labels for profilers cost the host time in every layer.
-    deepspeed.init_distributed(auto_mpi_discovery=False, timeout=PATIENCE)
+    # DeepSpeed reduces gradients in groups that it makes with torch's default timeout, which is 10 minutes on NCCL.
+    distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = lockstep.PATIENCE
+    with network.connecting():
+        deepspeed.init_distributed(auto_mpi_discovery=False, timeout=lockstep.PATIENCE)
+        lockstep.exchange(None, "connecting")
     return device()
 
 
@@ -67,10 +76,17 @@ def build_ops(zero: ZeroConfig, settings: dict[str, Any]) -> None:
         builders.append(AsyncIOBuilder)
     for builder in builders:
         try:
-            builder().load()
+            with _without_stale_lock(builder.NAME):
+                builder().load()
         except (RuntimeError, ImportError, OSError) as error:
             cause = next((line for line in str(error).splitlines() if "error:" in line), str(error)[:300])
             raise VidllmError(
                 f"DeepSpeed could not build its {builder.NAME} extension: {cause}\n"
                 "It needs g++, OpenMP and Python's headers: `apt-get install build-essential python3-dev`."
             ) from None
+
+
+def _without_stale_lock(extension: str) -> AbstractContextManager[None]:
+    if not hasattr(cpp_extension, "FileBaton"):  # Later versions of torch use a real lock.
+        return nullcontext()
+    return building_in(Path(cpp_extension._get_build_directory(extension, verbose=False)))

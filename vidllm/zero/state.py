@@ -1,9 +1,13 @@
 """Save and restore the optimizer's state: in DeepSpeed's layout where that still fits, and else by parameter."""
 
 import math
+import re
 import shutil
+import tempfile
+import uuid
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +77,12 @@ def check_loadable(checkpoint: Path, settings: dict[str, Any]) -> None:
         )
 
 
+def missing_shards(names: Collection[str], stage: int) -> bool:
+    """Say whether a checkpoint with these files lacks some rank's optimizer state."""
+    found = {rank[1] for name in names if (rank := re.search(r"pp_rank_(\d+)_mp_rank_\d+_optim_states", name))}
+    return stage > 0 and len(found) < lockstep.ranks()
+
+
 def save(engine: Any, parameters: Parameters, layout: Layout, checkpoint: Path) -> None:
     """Collective."""
     if layout.sharding["stage"]:
@@ -96,17 +106,17 @@ def load(
     if as_it_was:
         if now.on_nvme:
             _check_swap_files(engine, checkpoint / FOLDER)
-        engine.load_checkpoint(str(checkpoint), FOLDER, load_module_strict=False)
-        if now.on_nvme:
-            _load_unswapped(engine, checkpoint / FOLDER)
+        with _plainly_named(checkpoint) as link:
+            engine.load_checkpoint(str(link), FOLDER, load_module_strict=False)
+            if now.on_nvme:
+                _load_unswapped(engine, link / FOLDER)
     elif saved.sharding["stage"] == 0:
         tensors = read_tensors(checkpoint / FOLDER)
         _set(engine, parameters, lambda name, key: tensors[f"{name}/{key}"])
     else:
         # DeepSpeed's own loader of this format would give all groups the first one's rate and decay, and knows
         # neither stage 0 nor a change of stage. So only its files are used.
-        work = checkpoint.with_name(".checkpoint.universal")
-        lockstep.on_first(lambda: _to_universal(checkpoint / FOLDER, work), "converting a checkpoint")
+        work = lockstep.on_first(lambda: _to_universal(checkpoint / FOLDER), "converting a checkpoint")
         _set(engine, parameters, lambda name, key: _read_universal(work / "state" / "zero" / name / f"{key}.pt"))
         lockstep.exchange(None, "reading a converted checkpoint")
         if lockstep.rank() == 0:
@@ -115,6 +125,14 @@ def load(
         if "step" in state:
             state["step"] = state["step"] * 0 + saved.steps  # It is a tensor or an int, by the optimizer.
     return saved
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """Yield a link to the folder. DeepSpeed puts paths into globs and regular expressions without escaping them."""
+    with tempfile.TemporaryDirectory() as links:
+        (link := Path(links, "link")).symlink_to(folder)
+        yield link
 
 
 def _check_swap_files(engine: Any, folder: Path) -> None:
@@ -182,19 +200,24 @@ def _set_sharded(parameter: Any, key: str, value: torch.Tensor) -> None:
         set_moment(parameter, value, key)
 
 
-def _to_universal(source: Path, work: Path) -> None:
-    shutil.rmtree(work, ignore_errors=True)
+def _to_universal(source: Path) -> Path:
+    """Return the folder that it wrote. Its name is new, since NFS may remember what an earlier one held."""
+    for earlier in source.parent.parent.glob(".checkpoint.universal*"):
+        shutil.rmtree(earlier, ignore_errors=True)
+    work = source.parent.with_name(f".checkpoint.universal-{uuid.uuid4().hex[:8]}")
     options = {"num_extract_workers": 1, "num_merge_workers": 1, "keep_temp_folder": False, "strict": True}
     try:
-        ds_to_universal.main(
-            Namespace(input_folder=str(source), output_folder=str(work / "state"), inject_missing_state=True, **options)
-        )
+        work.mkdir()
+        with _plainly_named(source.parent) as saved, _plainly_named(work) as converted:
+            folders = {"input_folder": str(saved / source.name), "output_folder": str(converted / "state")}
+            ds_to_universal.main(Namespace(**folders, inject_missing_state=True, **options))
     except (OSError, RuntimeError) as error:
         shutil.rmtree(work, ignore_errors=True)
         raise VidllmError(
             f"Could not convert {source.parent} for these ranks ({str(error).splitlines()[0]}). "
             "That needs free disk space of twice its size."
         ) from None
+    return work
 
 
 def _read_universal(file: Path) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerC
 from pydantic import ValidationError
 
 from vidllm.config import Config
-from vidllm.errors import VidllmError, did_you_mean
+from vidllm.errors import VidllmError, did_you_mean, json_cause
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,9 @@ def read_user_file(path: Path, config: Config) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise VidllmError(f"zero.config: {path} is over {MAX_BYTES:,} bytes, so it is no DeepSpeed config.")
-        settings = json.loads(
-            path.read_bytes(), object_hook=lambda d: {k: v for k, v in d.items() if v not in ("auto", None)}
-        )
+        settings = json.loads(path.read_bytes(), object_pairs_hook=partial(_given_settings, path))
+    except json.JSONDecodeError as error:
+        raise VidllmError(f"zero.config: cannot read {path}:{error.lineno} as JSON: {json_cause(error)}.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise VidllmError(f"zero.config: cannot read {path} as JSON: {error}") from None
     if not isinstance(settings, dict):
@@ -61,6 +62,14 @@ def read_user_file(path: Path, config: Config) -> dict[str, Any]:
             log.warning(f"{path}: {key} is {theirs}, but {setting} is {ours}. Following {setting}.")
     _translate(settings.get("zero_optimization", {}))
     return _clean(settings, None, f"{path}: ")
+
+
+def _given_settings(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    settings = dict(pairs)
+    for key, value in pairs:
+        if value != settings[key]:
+            log.warning(f"{path}: the key {key} is repeated. Its last value holds, which is {settings[key]}.")
+    return {key: value for key, value in settings.items() if value not in ("auto", None)}
 
 
 def _take_owned(settings: dict[str, Any], config: Config) -> list[tuple[str, Any, str, Any]]:

@@ -18,6 +18,7 @@ from vidllm.types import Layout
 
 MAX_QUESTION_TOKENS = 256
 _INSTRUCTBLIP = ("instructblip", "instructblipvideo")
+INSIDE_INSTRUCTBLIP = {r"(model\.)?qformer\.": "qformer.", r"(model\.)?query_tokens": "queries"}
 _FROM_BERT = (
     "vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size hidden_act hidden_dropout_prob "
     "attention_probs_dropout_prob max_position_embeddings layer_norm_eps pad_token_id"
@@ -75,7 +76,7 @@ class LlamaVid(nn.Module):
         """Return the weights that come from BERT or InstructBLIP, by this module's names."""
         names = [f"qformer.{name}" for name, _ in self.qformer.named_parameters()]
         if self.whole:
-            stored = read_tensors(folder, {r"(model\.)?qformer\.": "qformer.", r"(model\.)?query_tokens": "queries"})
+            stored = read_tensors(folder, INSIDE_INSTRUCTBLIP)
             sources = {name: name for name in [*names, "queries"]}
         else:
             stored = read_tensors(folder, {r"bert\.": "", "": ""})

@@ -1,0 +1,71 @@
+"""Index a run's data, and say what is wrong with it or with its prompts before any weight is loaded."""
+
+import logging
+from contextlib import suppress
+
+from vidllm.assembly import Assembly
+from vidllm.config import Config, SourceConfig
+from vidllm.data.index import Index
+from vidllm.data.prompt_check import prompt_warnings
+from vidllm.errors import VidllmError
+from vidllm.training.checkpoint import Progress
+from vidllm.zero import lockstep
+
+log = logging.getLogger(__name__)
+
+_SINCE_FORMAT_1 = {"fields", "templates", "answer_is", "exclude", "for_each", "records", "join"}
+
+
+def index_data(config: Config, saved: Progress | None) -> tuple[Index, Index | None]:
+    """Collective. Return the training and the evaluation data. `saved` is from the checkpoint to resume, if any."""
+    index = _index(config.data.train, config.seed, "data.train", saved, saved.data if saved else None)
+    eval_index = _index(config.data.eval, config.seed, "data.eval", saved, None) if config.data.eval else None
+    if len(set(lockstep.exchange((index.fingerprint, eval_index and eval_index.fingerprint), "the data"))) > 1:
+        raise VidllmError("The ranks read different samples from the same paths. Give every machine the same files.")
+    for warning in index.warnings + (eval_index.warnings if eval_index else []):
+        log.warning(warning)
+    return index, eval_index
+
+
+def check_prompts(assembly: Assembly, index: Index, resuming: bool) -> None:
+    try:
+        assembly.check_vocabulary()
+    except VidllmError as error:
+        if not resuming:
+            raise
+        log.warning(f"{error} This run goes on, and drops the samples that have such a token.")
+    for warning in prompt_warnings(assembly.chat, index.spread()) if lockstep.rank() == 0 else ():
+        log.warning(warning)
+
+
+def _index(sources: list[SourceConfig], seed: int, key: str, saved: Progress | None, fingerprint: str | None) -> Index:
+    """A run that an earlier release began goes on with that release's samples, if they differ from today's."""
+    index, refusal = None, None
+    try:
+        index = Index(sources, seed, key, resuming=saved is not None)
+    except VidllmError as error:
+        refusal = error
+    is_old = saved and saved.index_version == 1
+    is_old = is_old and not any(source.model_dump(include=_SINCE_FORMAT_1, exclude_defaults=True) for source in sources)
+    if is_old and (index is None or fingerprint not in (None, index.fingerprint)):
+        with suppress(VidllmError):
+            old = Index(sources, seed, key, resuming=True, format_1=True)
+            if index is None or old.fingerprint == fingerprint:
+                old.warnings = [*(index.warnings if index else []), _as_it_began(key, old, index, refusal)]
+                return old
+    if index is None:
+        raise refusal or AssertionError
+    return index
+
+
+def _as_it_began(key: str, old: Index, new: Index | None, refusal: VidllmError | None) -> str:
+    pairs = zip(old, new or (), strict=False)
+    changed = next(
+        (a.place for a, b in pairs if (a.messages, a.media, a.tools) != (b.messages, b.media, b.tools)), None
+    )
+    return (
+        f"The release of vidllm that began this run read some records of {key} differently"
+        + (f", the first at {changed}" if changed else "")
+        + ". The run goes on with the samples that it began with. A new run would correct them"
+        + (f", once this is mended: {refusal}" if refusal else ".")
+    )

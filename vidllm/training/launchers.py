@@ -1,0 +1,130 @@
+"""Give a rank torch's environment variables, whichever launcher started it. Nothing here imports torch."""
+
+import os
+import re
+import socket
+import sys
+import time
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from vidllm.errors import VidllmError
+
+_ADDRESS_SECONDS = 120
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's numbers for a batch script and an interactive shell.
+
+
+def adopt_ranks() -> None:
+    """Set RANK and its like from the variables of mpirun or srun, unless torchrun or deepspeed has set them."""
+    env = os.environ
+    if "RANK" in env:
+        return
+    if "OMPI_COMM_WORLD_RANK" in env:
+        found = [env.get(f"OMPI_COMM_WORLD_{name}", "") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+    elif "MPI_LOCALRANKID" in env:  # MPICH and Intel MPI.
+        found = [env.get(name, "") for name in ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")]
+    elif _is_slurm_task():
+        size = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1")
+        found = [env["SLURM_PROCID"], size, env.get("SLURM_LOCALID", ""), _slurm_tasks_here()]
+        if "gpu" in env.get("SLURM_TRES_PER_TASK", "") and "," not in env.get("CUDA_VISIBLE_DEVICES", ","):
+            found[2] = "0"  # Each task sees only its own GPU.
+    else:
+        return
+    rank, size, local_rank, local_size = found
+    env.update(RANK=rank, WORLD_SIZE=size or "1", LOCAL_RANK=local_rank or "0")
+    env.update(dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), local_size) if local_size else {})
+
+
+def prepare_environment(shared_folder: Path | None = None) -> tuple[int, int]:
+    """Complete the variables, for a group of one if there is no launcher. Return the rank and the number of ranks.
+
+    Under mpirun on several machines, rank 0 leaves its host name in `shared_folder`.
+    """
+    adopt_ranks()
+    env = os.environ
+    if "RANK" not in env or (env.get("WORLD_SIZE") == "1" and "MASTER_PORT" not in env):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        env.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    env.setdefault("LOCAL_RANK", "0")
+    env.setdefault("MASTER_PORT", str(20000 + zlib.crc32(_job_name().encode()) % 10000))
+    if "MASTER_ADDR" not in env:
+        env["MASTER_ADDR"] = _first_host(shared_folder)
+    if "OMP_NUM_THREADS" not in env or _torchrun_chose_one_thread():
+        env["OMP_NUM_THREADS"] = str(_own_cores())
+    env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Rows of every length would fragment it.
+    env.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # DeepSpeed builds with ninja, which pip put beside this Python even if its environment was never activated.
+    env["PATH"] = os.pathsep.join([env.get("PATH", ""), str(Path(sys.executable).parent)])
+    return int(env["RANK"]), int(env["WORLD_SIZE"])
+
+
+def _is_slurm_task() -> bool:
+    """A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process."""
+    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID") or ""
+    in_step = (
+        0 <= int(step) < _FIRST_SPECIAL_STEP if step.lstrip("-").isdecimal() else "SLURM_STEP_NUM_TASKS" in os.environ
+    )
+    return in_step and "SLURM_PROCID" in os.environ
+
+
+def _slurm_tasks_here() -> str:
+    """Read a list such as `8(x3),4`."""
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
+    counts = [count for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(times or 1))]
+    return "".join(counts[int(os.environ.get("SLURM_NODEID", "0")) :][:1])
+
+
+def _job_name() -> str:
+    """Return what is the same for all ranks of this launch, and differs from any other launch."""
+    names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PMIX_NAMESPACE", "PMI_KVSNAME")
+    return " ".join(os.environ.get(name, "") for name in (*names, "OMPI_MCA_orte_precondition_transports"))
+
+
+def _first_host(shared_folder: Path | None) -> str:
+    env = os.environ
+    if env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"]:
+        return "127.0.0.1"
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
+    if nodes and env.get("SLURM_PROCID") == env["RANK"] and not {"OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"} & {*env}:
+        return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # node[07-09,12],other
+    if shared_folder and _job_name().strip():
+        file, deadline = (
+            shared_folder / f"host-{zlib.crc32(_job_name().encode()):08x}",
+            time.monotonic() + _ADDRESS_SECONDS,
+        )
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                if env["RANK"] == "0":
+                    shared_folder.mkdir(parents=True, exist_ok=True)
+                    file.write_text(f"{socket.gethostname()}\n")
+                if (host := file.read_text()).endswith("\n"):
+                    return host.strip()
+            time.sleep(0.2)
+    raise VidllmError(
+        "The ranks cannot tell which machine has rank 0. Set MASTER_ADDR to its name, and put output_dir on a file "
+        "system that all machines share."
+    )
+
+
+def _torchrun_chose_one_thread() -> bool:
+    """Where it starts several ranks, torchrun sets OMP_NUM_THREADS to 1 unless the user has set it."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["OMP_NUM_THREADS"] != "1":
+        return False
+    try:  # This is the environment that the launcher was started with.
+        return "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return False
+
+
+def _own_cores() -> int:
+    """Return this rank's share of the machine's cores. srun and mpirun may have bound it to that share already."""
+    env, allowed = os.environ, len(os.sched_getaffinity(0))
+    neighbours = int(env.get("LOCAL_SIZE") or env.get("LOCAL_WORLD_SIZE") or 1)
+    with suppress(psutil.Error):
+        launcher = len(psutil.Process(os.getppid()).cpu_affinity())
+        return max(min(allowed, min(launcher, int(env.get("SLURM_CPUS_ON_NODE") or launcher)) // neighbours), 1)
+    return max(allowed // neighbours, 1)
