@@ -14,9 +14,12 @@ HEAD = """\
 
 <!-- Made from vidllm/config.py by `python scripts/settings_page.py > docs/settings.md`. -->
 
-A config is a YAML file of up to 1 MB. Every command that takes `--config` also takes overrides, such as
+A config is a YAML file of up to 1 MB and 64 levels. Every command that takes `--config` also takes overrides, such as
 `train.steps=100` or `data.train.0.path=a.json`; a mapping given as an override replaces the whole mapping. A wrong key,
 type or path is reported before any model loads. Relative paths start from the working directory.
+
+A setting that takes text or a path keeps what was typed, so `output_dir=0123` and `data.train.0.path=*.json` mean what
+they say; only `null` and quotes are special. Numbers are decimal, even with a leading zero.
 
 `base: other.yaml` starts from another config, by its path from this file's folder, up to 16 files deep. Mappings are
 merged, except `train.lr` and `model.connector`, which are replaced as lists are. `${section.key}` refers to another
@@ -34,7 +37,7 @@ def sections(annotation: Any) -> Iterator[type[BaseModel]]:
 def tables(section: type[BaseModel], key: str) -> Iterator[str]:
     kind = section.model_fields.get("type")
     yield f"\n## `{key}`{f' with `type: {kind.default}`' if kind else ''}\n" if key else ""
-    if kind:
+    if kind or key.startswith("data.train.N."):
         yield f"{section.__doc__}\n"
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for name, field in section.model_fields.items():

@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, replace
-from typing import IO
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -14,6 +14,8 @@ from vidllm.data.pictures import MAX_PIXELS, check_size
 from vidllm.data.sampling import Timeline
 from vidllm.errors import BadSample
 
+# Before version 19, PyAV refuses a file whose title or other tags are not UTF-8, unless it is told otherwise.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 NO_TIME = -(2**63)
 # Packets come in decoding order, which is never this many seconds from the order of showing.
 _REORDER_SECONDS = 30
@@ -44,7 +46,7 @@ def open_video(file: IO[bytes]) -> tuple[InputContainer, VideoStream]:
     try:
         # An empty whitelist keeps a playlist that poses as a video from opening other files or the network.
         options = {"protocol_whitelist": "none"}
-        container = av.open(file, "r", container_options=options, buffer_size=1 << 17, metadata_errors="replace")
+        container = av.open(file, "r", container_options=options, buffer_size=1 << 17, **_ANY_TAGS)
     except (av.FFmpegError, OSError) as error:
         if lacks_index(file):
             raise BadSample("the file is cut off: its index (the moov atom) is missing.") from None
