@@ -123,6 +123,7 @@ def test_a_choice_among_options_that_the_prompt_lacks_is_refused(index, fields, 
         {"video_start": 6, "video_end": 9},
         {"thumbnail": "still.png"},
         {"duration": "short"},
+        {"Start (s)": 6, "camelCase": "a"},
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from vidllm.data import unread_fields
 from vidllm.data.form import Form
-from vidllm.data.record import Record
+from vidllm.data.record import Record, field_name
 from vidllm.data.storage import is_url
 from vidllm.errors import counted
 from vidllm.types import Sample
@@ -62,7 +62,7 @@ class Audit:
             return
         for note in dict.fromkeys(record.notes):
             _count(found.notes, note, sample)
-        fields = [(name, value) for name, value in record.unread() if name not in self._form.consumed]
+        fields = [(name, value) for name, value in record.unread() if field_name(name) not in self._form.consumed]
         if not fields:
             return
         unread = dict(fields)
@@ -116,7 +116,7 @@ def unread_warning(key: str, names: list[str]) -> str:
     }
     return (
         f"{key} has {counted(len(names), 'field')} that no sample uses."
-        + "".join(hint for pattern, hint in hints.items() if any(re.search(pattern, name) for name in names))
+        + "".join(hint for pattern, hint in hints.items() if any(re.search(pattern, name.lower()) for name in names))
         + " Name what the samples need under `fields` or `templates`, and list the rest in the source:\n"
         + f"  ignore: {unread_fields.as_yaml(names)}"
     )

@@ -57,7 +57,7 @@ class Record:
         self.fields = from_pairs([(field_name(key), value) for key, value in raw.items()])
         self.notes: list[str] = []
         """What may be wrong with the record, each as the end of a sentence about such records."""
-        self._hidden, self._prefix = hidden, prefix
+        self._raw, self._hidden, self._prefix = raw, hidden, prefix
         self._read: set[str] = set()
         self._inner: list[Record] = []
 
@@ -107,17 +107,17 @@ class Record:
         return self._prefix + name
 
     def unread(self) -> Iterator[tuple[str, Any]]:
-        """Yield the path and the value of each field that is neither blank, read nor hidden."""
-        yield from self._unread(self.fields, "")
+        """Yield the path, as the file spells it, and the value of each field that is neither blank, read nor hidden."""
+        yield from self._unread(self._raw, "")
         for record in self._inner:
             yield from record.unread()
 
-    def _unread(self, fields: dict[str, Any], within: str) -> Iterator[tuple[str, Any]]:
-        for name, value in fields.items():
-            path = within + name
+    def _unread(self, raw: dict[Any, Any], within: str) -> Iterator[tuple[str, Any]]:
+        for key, value in raw.items():
+            path = field_name(within) + field_name(key)
             if path in self._read or is_blank(value) or self._prefix + path in self._hidden:
                 continue
             if not any(read.startswith(f"{path}.") for read in self._read):
-                yield self._prefix + path, value
+                yield f"{self._prefix}{within}{str(key).strip()}", value
             elif isinstance(value, dict):
-                yield from self._unread({field_name(key): inner for key, inner in value.items()}, f"{path}.")
+                yield from self._unread(value, f"{within}{key}.")

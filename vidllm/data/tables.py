@@ -76,7 +76,7 @@ def _find_header(path: Path, lines: list[str], columns: Collection[str]) -> tupl
                 if _is_header(set(names)) or (len(names) > 1 and not set(names).isdisjoint(columns)):
                     if twice := [name for name in names if name and names.count(name) > 1]:
                         raise VidllmError(f"{path}:{number}: two columns are called {twice[0]}. Rename one.")
-                    return number, separator, names
+                    return number, separator, [cell.strip() for cell in cells]
     raise VidllmError(
         f"{path}:1: no header names the columns video and caption, or video, question and answer. "
         f"The first line is {''.join(lines[:1]).strip()[:200]!r}. If the columns have other names, give them: "
@@ -94,7 +94,7 @@ def _is_header(names: set[str]) -> bool:
 def _row(names: list[str], cells: list[str], separator: str, format_1: bool) -> dict[str, Any] | BadSample:
     if any(cells[len(names) :]) or any(cell for name, cell in zip(names, cells, strict=False) if not name and names[0]):
         return BadSample(f"it has more cells than the header names. Put a cell that holds {separator!r} in quotes.")
-    if [field_name(cell) for cell in cells[: len(names)]] == names:
+    if [field_name(cell) for cell in cells[: len(names)]] == list(map(field_name, names)):
         return BadSample("it is the header again.")
     row: dict[str, Any] = {name: cell for name, cell in zip(names, cells, strict=False) if name}
     if format_1:
@@ -103,9 +103,9 @@ def _row(names: list[str], cells: list[str], separator: str, format_1: bool) -> 
     row_inside = f"\n(?:[^\n]*[{separator}])?[^\n ]+(?:{_SUFFIXES})[{separator}]\\S"
     if any("\n" in cell and re.search(row_inside, cell) for cell in cells):
         return BadSample('a quoted cell runs on over the rows below it. Write a " inside a quoted cell as "".')
-    for name in row.keys() & {*USUAL["conversation"], *_MEDIA}:
-        row[name] = parse_list(row[name])
-    for name in row.keys() & {"caption"}:
-        if isinstance(captions := parse_list(row[name]), list) and all(isinstance(text, str) for text in captions):
-            row[name] = captions
+    for name, cell in row.items():
+        if field_name(name) in (*USUAL["conversation"], *_MEDIA):
+            row[name] = parse_list(cell)
+        elif field_name(name) == "caption" and isinstance(captions := parse_list(cell), list):
+            row[name] = captions if all(isinstance(text, str) for text in captions) else cell
     return row

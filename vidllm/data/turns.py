@@ -61,7 +61,11 @@ def read_tools(record: Record) -> str:
 
 
 def _which_field(record: Record, role: str) -> str:
-    return f"Its fields are {a_few(record.fields, 15)}. If one is the {role}, name it: `fields: {{{role}: NAME}}`."
+    advice = f"Its fields are {a_few(record.fields, 15)}. If one is the {role}, name it: `fields: {{{role}: NAME}}`."
+    lists = [name for name, value in record.fields.items() if _are_objects(value)]
+    if role == "answer" and lists and not record.find(USUAL["conversation"]):
+        advice += f" If each entry of a list is a sample, say so, as in `for_each: {lists[-1]}`."
+    return advice
 
 
 class _TurnReader:
@@ -222,18 +226,24 @@ class _TurnReader:
         """A medium becomes its tag, and a line break follows unless one is there, as in an export's template."""
         pieces, after_medium = [], False
         for raw in parts:
-            part = owner.inner(name, raw if isinstance(raw, dict) else {"type": "text", "text": raw})
-            kind = str(part.get("type")).lower().removesuffix("_url")
-            if kind == "text" and not isinstance(part.peek("text"), list):
-                piece = self.text(part.get("text"), "text")
-            elif kind in ("video", "image"):
-                piece = f"<{kind}>"
-                self.inline.append((kind, part.first((kind, f"{kind}_url", "path", "url")), part))
-            else:
-                raise BadSample(f"a turn has content of type {kind!r}. The types are text, video and image.")
+            kind, piece = self._part(owner.inner(name, raw)) if isinstance(raw, dict) else ("text", self._bare(raw))
             pieces.append("\n" * (after_medium and not piece.startswith("\n")) + piece)
             after_medium = kind != "text"
         return "".join(pieces)
+
+    def _part(self, part: Record) -> tuple[str, str]:
+        kind = str(part.get("type")).lower().removesuffix("_url")
+        if kind == "text":
+            return kind, self._bare(part.get("text"))
+        if kind not in ("video", "image"):
+            raise BadSample(f"a turn has content of type {kind!r}. The types are text, video and image.")
+        self.inline.append((kind, part.first((kind, f"{kind}_url", "path", "url")), part))
+        return kind, f"<{kind}>"
+
+    def _bare(self, text: Any) -> str:
+        if isinstance(text, list):
+            raise BadSample(f"a part of a turn is {text!r:.60}, not text.")
+        return self.text(text, "text")
 
 
 def _are_objects(value: Any) -> bool:

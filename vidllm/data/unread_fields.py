@@ -25,7 +25,7 @@ _MEDIA = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES, ".heic", ".heif", ".jxl", ".npy", 
 _CHOICE = re.compile(r"(?:.*<answer>)?\W*(?:([A-Za-z](?:[, ]+[A-Z])*)|(\d\d?)(?:\.0)?)\W*(?:</answer>)?", re.DOTALL)
 _LETTERED = re.compile(r"(?:^|\s)\(?A[.):]\s?\S.*?\s\(?B[.):]\s?\S", re.DOTALL)
 _SERIES = re.compile(r"(.*?[_\W]|.*\D(?=\d)|(?:option|choice|opt|ans|answer)|)([a-z]|\d)")
-_CALLED_OPTIONS = re.compile(r"option|choice|candidate|^a\d?$")
+_CALLED_OPTIONS = re.compile(r"option|choice|candidate|^a\d?$", re.IGNORECASE)
 _ASKS_FOR_NUMBER = re.compile(r"\bhow (many|much|long|old|often)|count|number|\brate\b|score|\d", re.IGNORECASE)
 _CALLED_A_WEIGHT = re.compile(r"(^|_)(weight|loss|train(ing|able)?|learn)(_|$)")
 _CALLED_A_VERDICT = re.compile(r"^(is_)?(label|kto_tag|desirable|correct|accepted|chosen|preferred|good|valid|keep)$")
@@ -43,7 +43,7 @@ def faults(unread: Sequence[tuple[str, Any]], sample: Sample) -> Iterator[str]:
             if "." in path and as_flag(value):
                 mend = "Give such turns a weight of 0 in its place. "
             yield f"have {path}: {value}, which marks an answer as not to be learnt. {mend}{_or_ignore(path)}"
-        elif sample.messages[-1].role == "user" and path in (*USUAL["answer"], "chosen"):
+        elif sample.messages[-1].role == "user" and field_name(path) in (*USUAL["answer"], "chosen"):
             lines = _lines({"fields": {"answer": path}})
             yield f"end with a question, whose answer is in {path}. Add to the source:\n{lines}{_or_ignore(path)}"
 
@@ -87,7 +87,7 @@ def suffix_fault(path: str, text: str) -> str | None:
     # A .ts in a text-only record is more likely TypeScript, and a sentence may end with a file's name.
     if not name.endswith(_MEDIA) or name.endswith((".ts", ".mts")) or name.count(" ") > 3:
         return None
-    return _media_fault(path, is_picture(name) and not re.search("frame|video", path))
+    return _media_fault(path, is_picture(name) and not re.search("frame|video", path.lower()))
 
 
 def media_faults(values: Mapping[str, Mapping[str, str]], root: str) -> Iterator[str]:
@@ -99,11 +99,15 @@ def media_faults(values: Mapping[str, Mapping[str, str]], root: str) -> Iterator
             if (found is None or "/" in found) and (number < _VALUES_TRIED or "/" in value):
                 direct = find_file(str(Path(root, value)))
                 is_folder = direct is not None and Path(direct).is_dir()
-                if direct and (re.search("video|clip|frame", name) if is_folder else direct.lower().endswith(_MEDIA)):
+                if direct and (
+                    re.search("video|clip|frame", name.lower()) if is_folder else direct.lower().endswith(_MEDIA)
+                ):
                     found = os.path.relpath(direct, root)
             found = found or files().get(f"v_{value}")  # As ActivityNet's files are called.
             before = (found or "").rpartition(value)[0]
-            if found and (not before or len(value) >= 5 or re.search("video|image|clip", name)):  # A 1.png is common.
+            if found and (
+                not before or len(value) >= 5 or re.search("video|image|clip", name.lower())
+            ):  # A 1.png is common.
                 fault = _media_fault(name, is_picture(found), before)
                 yield f"Some records (the first at {places[value]}, for {found}) {fault}"
                 break
@@ -113,7 +117,7 @@ def _media_fault(path: str, is_image: bool, before: str = "") -> str:
     kind = "image" if is_image else "video"
     if path.startswith("key."):
         return f"have no media but the member {path.upper()}, which vidllm cannot read. Convert it. {_or_ignore(path)}"
-    variable = path if re.fullmatch(r"[a-z_][\w.]*", path) else f"record[{path!r}]"
+    variable = path if re.fullmatch(r"[A-Za-z_][\w.]*", path) else f"record[{path!r}]"
     way = {"templates": {kind: f"{before}{{{{ {variable} }}}}"}} if before else {"fields": {kind: path}}
     return (
         f"have no video or image, though their {path} names a media file. Add to the source:\n{_lines(way)}"
@@ -134,7 +138,7 @@ def as_yaml(value: Any) -> str:
 
 
 def _forbids_learning(path: str, value: Any, sample: Sample) -> bool:
-    flag, name = as_flag(value), path.rpartition(".")[2]
+    flag, name = as_flag(value), field_name(path).rpartition(".")[2]
     if flag is None or path.count(".") > 1:
         return False
     if flag:
@@ -153,7 +157,7 @@ def short_texts(fields: Mapping[str, Any], within: str = "") -> Iterator[tuple[s
         value = value[0] if isinstance(value, list) and value else value
         value = value[0] if isinstance(value, list) and value else value
         if isinstance(value, dict) and within.count(".") < 3:
-            yield from short_texts({field_name(key): inner for key, inner in value.items()}, f"{within}{name}.")
+            yield from short_texts({str(key): inner for key, inner in value.items()}, f"{within}{name}.")
         elif type(value) in (str, int) and (text := str(value).strip()).isprintable() and 0 < len(text) < 250:
             yield within + name, text
 
@@ -170,11 +174,11 @@ def _lists(unread: Mapping[str, Any]) -> Iterator[tuple[list[str], list[str]]]:
                 yield [name], [str(entry) for entry in entries]
         elif isinstance(value, str) and _is_listing(name, value):
             yield [name], re.split(r"\n|\s(?=\(?[B-Z][.)])", value)
-        elif isinstance(value, str | int | float) and (found := _SERIES.fullmatch(name)):
+        elif isinstance(value, str | int | float) and (found := _SERIES.fullmatch(field_name(name))):
             series.setdefault(found[1], {})[name] = str(value)
     for members in series.values():
         names = sorted(members)
-        if len(names) > 1 and names[0][-1] in "a01" and ord(names[1][-1]) == ord(names[0][-1]) + 1:
+        if len(names) > 1 and names[0][-1] in "aA01" and ord(names[1][-1]) == ord(names[0][-1]) + 1:
             yield names, [members[name] for name in names]
 
 

@@ -11,7 +11,7 @@ from transformers import AutoProcessor, LlavaOnevisionForConditionalGeneration
 from vidllm.blueprint import Manifest
 from vidllm.data.packing import make_row
 from vidllm.data.video import Video
-from vidllm.errors import VidllmError
+from vidllm.errors import VidllmError, a_few
 from vidllm.inference import Assistant
 from vidllm.pretrained import DTYPES
 from vidllm.types import Message
@@ -41,7 +41,11 @@ def vidllm_logits(manifest: Manifest) -> torch.Tensor:
 def stock_logits(folder: Path, manifest: Manifest) -> torch.Tensor:
     gc.collect()
     processor = AutoProcessor.from_pretrained(folder)
-    model = LlavaOnevisionForConditionalGeneration.from_pretrained(folder, dtype=DTYPES[manifest.precision])
+    model, report = LlavaOnevisionForConditionalGeneration.from_pretrained(
+        folder, dtype=DTYPES[manifest.precision], output_loading_info=True
+    )
+    if lost := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+        raise VidllmError(f"transformers does not load {a_few(lost)} from the export, so it was not written.")
     turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTION}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
     # The frames are at the tower's size already.
