@@ -19,7 +19,7 @@ A config is a YAML file of up to 1 MB and 64 levels. Every command that takes `-
 type or path is reported before any model loads. Relative paths start from the working directory.
 
 A setting that takes text or a path keeps what was typed, so `output_dir=0123` and `data.train.0.path=*.json` mean what
-they say; only `null` and quotes are special. Numbers are decimal, even with a leading zero.
+they say; only `null` and quotes are special. A leading zero does not make a number octal.
 
 `base: other.yaml` starts from another config, by its path from this file's folder, up to 16 files deep. Mappings are
 merged, except `train.lr` and `model.connector`, which are replaced as lists are. `${section.key}` refers to another

@@ -39,7 +39,7 @@ def test_overrides_reach_lists_and_replace_mappings(load):
 
 
 @pytest.mark.parametrize(
-    "text", ["0123", "2026_01_02", "12:30", "run #2", "1e3", "1.10", "no", "*.json", "{a,b}.json", "[v2]a", "a: b"]
+    "text", ["0123", "2026_01_02", "12:30", "run #2", "1e3", "1.10", "*.json", "{a,b}.json", "[v2]a", "a: b"]
 )
 def test_an_override_keeps_the_text_that_was_typed(load, text):
     config = load("data: {train: [{path: a}]}", f"output_dir={text}", f"data.train.0.path={text}", f"log.wandb={text}")
@@ -115,6 +115,9 @@ def test_a_windows_editor_changes_nothing(load):
         ("extends: other.yaml", [], "The settings here are base, checkpoint,"),
         ("data: {train: [{path: *.json}]}", [], "Put a value that starts with * in quotes"),
         ("data: {train: [{path: a, templates: {video: {{ b }}}}]}", [], "Put a template in quotes"),
+        ("data:\n  train:\n  - templates:\n      video: {{ id }}.mp4", [], "Put a template in quotes"),
+        ("log: {wandb: no}", [], "or null to turn it off"),
+        ("", ["output_dir=${{ a }}"], "write \\${ for those characters"),
         ("a: &a [*a]", [], "nested over 64 levels"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30)), [], "aliases"),
         ("model: {chat_template_kwargs: {tokenize: true}}", [], "no argument that you can set"),

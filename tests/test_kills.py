@@ -56,3 +56,14 @@ def test_a_second_job_in_the_folder_is_refused(configure):
     )
     first.close()
     assert not (config.output_dir / "metrics.jsonl").exists()
+
+
+def test_a_warning_signal_to_the_launcher_and_its_ranks_leaves_a_checkpoint(config_file, tmp_path):
+    mark, settings = uuid.uuid4().hex, ("train.steps=100000", f"output_dir={tmp_path}")
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "env": os.environ | {"VIDLLM_TEST_JOB": mark}}
+    with subprocess.Popen(command("deepspeed", config_file, *settings), **options) as launcher:
+        wait_for(lambda: (file := tmp_path / "metrics.jsonl").exists() and file.stat().st_size, launcher)
+        for process in [*psutil.Process(launcher.pid).children(recursive=True)[::-1], launcher]:
+            process.send_signal(signal.SIGUSR1)
+        assert marked(mark, patience=120) == []
+    assert (tmp_path / f"checkpoint-{len(read_lines(tmp_path / 'metrics.jsonl'))}").is_dir()

@@ -50,6 +50,7 @@ def test_a_video_with_transparency_is_laid_on_white(tmp_path):
         ("big.tif", (RAMP * 257).astype(">u2")),
         ("integers.tif", (RAMP * 257).astype(np.int32)),
         ("fractions.tif", (RAMP / 255).astype(np.float32)),
+        ("thousands.tif", (RAMP * 4).astype(np.float32)),
         ("floats.tif", RAMP.astype(np.float32)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -78,6 +79,8 @@ def test_an_animation_is_a_video_unless_it_is_named_as_an_image(tmp_path, name):
         ["0.0", "0.25", "0.5", "0.75", "1", "1.25", "10.5"],
         ["clip3_t0.04s", "clip3_t0.2s", "clip3_t0.36s"],
         ["1.1", "1.2", "1.9", "1.10", "2.1"],
+        ["clip.mp4.1", "clip.mp4.2", "clip.mp4.11"],
+        ["0.25", "0.5", "1.0", "thumb"],
     ],
 )
 def test_frames_named_by_their_time_come_in_its_order(tmp_path, stems):
@@ -88,6 +91,7 @@ def test_frames_named_by_their_time_come_in_its_order(tmp_path, stems):
 
 
 def test_a_name_without_a_suffix_finds_the_video_before_its_thumbnail(data, tmp_path):
+    (tmp_path / "a.1").mkdir()
     (tmp_path / "a.1.MKV").symlink_to(data / "3s.mp4")
     (tmp_path / "a.1.png").symlink_to(data / "still.png")
     found = [read_media(Media(kind, (Blob(str(tmp_path / "a.1")),)), Sampling(), None) for kind in ("video", "image")]

@@ -70,6 +70,8 @@ def refusal(index, *arguments, **settings):
         ({"photo": "still"}, ["still"]),
         ({"frames": ["still.png", "still.png"]}, ["still.png", "still.png"]),
         ({"meta": {"Clip Name": "3s"}}, ["3s"]),
+        ({"media": [{"type": "video", "path": "3s.mp4"}]}, ["3s.mp4"]),
+        ({"where": "deep/frames"}, ["deep/frames"]),
         ({"key": 4010069381}, ["4010069381"]),
         ({"uid": "abcdef"}, ["deep/v_abcdef"]),
     ],
@@ -77,14 +79,14 @@ def refusal(index, *arguments, **settings):
 )
 @pytest.mark.parametrize("tag", ["", "<video>"])
 def test_a_field_that_names_a_media_file_is_refused_until_it_is_read(index, tmp_path, fields, expected, tag):
-    (tmp_path / "deep").mkdir()
-    for name in ("4010069381.MP4", "deep/v_abcdef.mkv"):
+    (tmp_path / "deep/frames").mkdir(parents=True)
+    for name in ("4010069381.MP4", "deep/v_abcdef.mkv", "deep/frames/1.png"):
         shutil.copy(tmp_path / "3s.mp4", tmp_path / name)
     rows = [fields | QA | {"question": f"{tag}why"}, QA]
     mend, ignore = refusal(index, rows)
     mended = index(rows, **mend)
     assert [names(sample) for sample in mended] == [[expected], []]
-    assert index(rows, **ignore).warnings == []
+    assert [names(sample) for sample in index(rows, **ignore)] == [[], []]
     assert "names a media file" in index(rows, resuming=True).warnings[0]
 
 
@@ -95,6 +97,13 @@ def test_a_field_that_names_a_media_file_is_refused_until_it_is_read(index, tmp_
         ({"alternatives": ["red", "blue"], "answer": "(B)"}, {}),
         ({"choices": {"B": "blue", "A": "red"}, "answer": "b"}, {}),
         ({"list": "A. red B. blue", "answer": "B."}, {}),
+        ({"options": "red|blue", "answer": "B"}, {}),
+        ({"meta": {"options": ["a) red", "b) blue"]}, "answer": "B"}, {}),
+        ({"choices": {"text": ["red", "blue"], "label": ["A", "B"]}, "answer": "B"}, {}),
+        ({"choices": [{"text": "blue", "label": "B"}, {"text": "red", "label": "A"}], "answer": "B"}, {}),
+        ({"choices": {"1": "blue", "0": "red"}, "answer": 1}, {"answer_is": "index_from_0"}),
+        ({"messages": turns("B", "why"), "question": None, "answer": None, "options": ["red", "blue"]}, {}),
+        ({"question": turns("B", "why")[:1], "answer": turns("B")[1:], "options": ["red", "blue"]}, {}),
         ({"A": "red", "B": "blue", "answer": "B"}, {}),
         ({"option_a": "red", "option_b": "blue", "answer": "B"}, {}),
         ({"a0": "red", "a1": "blue", "answer": 1}, {"answer_is": "index_from_0"}),
@@ -115,6 +124,8 @@ def test_a_choice_among_options_that_the_prompt_lacks_is_refused(index, fields, 
     [
         {"question": "How many balls?", "answer": "2", "tags": ["ball", "red", "indoors"]},
         {"question": "Which? A. red B. blue", "answer": "B", "options": ["red", "blue"]},
+        {"question": "(a) The red.\n(b) The blue.", "answer": "(b)", "candidates": ["the red", "the blue"]},
+        {"question": "Which floor?", "answer": "2", "tags": ["house", "indoors", "stairs"]},
         {"candidates": ["red", "blue"]},
         {"answer": "1", "span": [6, 9]},
         {"label": 0},
@@ -135,6 +146,42 @@ def test_a_field_that_may_rightly_be_left_is_named_once_until_it_is_ignored(inde
     quiet = index([GOOD | fields] * 3, ignore=unread)
     assert quiet.warnings == [] and quiet.fingerprint == found.fingerprint
     assert (found[0].media[0].start, said(found[0])) == (None, [(QA | fields)[key] for key in QA])
+
+
+@pytest.mark.parametrize(
+    ("options", "answer", "expected"),
+    [
+        ({"B": "red", "C": "blue"}, "C", ["why\nB. red\nC. blue", "C"]),
+        ("A. vitamin C. B. plan B. C. none", "none", ["why\nA. vitamin C.\nB. plan B.\nC. none", "C"]),
+        (["A. red", "B. blue", "None"], "None", ["why\nA. red\nB. blue\nC. None", "C"]),
+        (["A. Smith", "Jones"], "The answer is B.", ["why\nA. A. Smith\nB. Jones", "The answer is B."]),
+    ],
+)
+def test_options_keep_their_own_letters(index, options, answer, expected):
+    rows = [GOOD | {"options": options, "answer": answer}]
+    assert said(index(rows, fields={"options": "options"})[0]) == expected
+    if answer.startswith("The"):
+        assert refusal(index, rows)[0] == {"fields": {"options": "options"}}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [QA | {"id": "3s"}, QA | {"id": "3s.mp4"}, {"messages": [turns("a", "why")[0] | {"video": "3s"}, turns("a")[1]]}],
+)
+def test_a_video_that_only_an_id_or_a_turn_names_is_not_lost(index, row):
+    mend, ignore = refusal(index, [row])
+    assert names(index([row], **mend)[0])[0][0].startswith("3s") and index([row], **mend).warnings == []
+    assert said(index([row], **ignore)[0])[0] == "why"
+
+
+def test_a_field_that_serves_twice_keeps_its_usual_meaning(index):
+    row = GOOD | {"start": 6, "length": 2, "meta": {"items": "cups"}, "o": ["x", "y"], "tags": "['a', 'b']"}
+    prompt = "{{ video }} {{ meta.items }} {{ tags | join('+') }} {% for line in options %}<{{ line }}>{% endfor %}"
+    [sample] = index(
+        [row], fields={"id": "video", "options": "o"}, templates={"prompt": prompt, "end": "{{ start + length }}"}
+    )
+    assert (sample.id, names(sample), sample.media[0].start, sample.media[0].end) == ("9s.mp4", [["9s.mp4"]], 6, 8)
+    assert said(sample)[0] == "9s.mp4 cups a+b <A. x><B. y>"
 
 
 def test_unread_fields_inside_turns_parts_and_shards_are_named(index, tmp_path):
@@ -189,9 +236,10 @@ def test_a_list_of_captions_is_never_joined(index, tmp_path, name):
     write_shard(tmp_path / "a.tar", {"0.json": json.dumps(row).encode(), "0.mp4": b"x"})
     with pytest.raises(VidllmError, match="a list of 2") as caught:
         index(None, name)
-    each, first = (yaml.safe_load(line) for line in re.findall("`(.*?)`", str(caught.value)))
+    each, first, together = (yaml.safe_load(line) for line in re.findall("`(.*?)`", str(caught.value)))
     assert [said(sample)[1] for sample in index(None, name, **each)] == row["caption"]
     assert [said(sample) for sample in index(None, name, **first)] == [["Describe the video.", "a man cooks"]]
+    assert said(index(None, name, **together)[0])[1] == "a man cooks, a chef"
 
 
 def test_for_each_takes_lists_of_objects_and_lists_side_by_side(index):
@@ -215,6 +263,7 @@ def test_for_each_takes_lists_of_objects_and_lists_side_by_side(index):
         ({"messages": turns("red", [{"type": "video", **CLIP, "video_start": 6, "video_end": 9}, "why"])}, {}),
         ({"messages": turns("red", [{"type": "video", "start": "0:06", "end": 9}, "why"]), **CLIP}, {}),
         (QA | {"video": {"path": "9s.mp4", "start": 6, "end": 9}}, {}),
+        (QA | {"video": {"path": "9s.mp4", "start": 6}, "end": 9}, {}),
         (GOOD | {"Start (s)": 6, "End (s)": 9}, {"fields": {"start": "Start (s)", "end": "End (s)"}}),
         (
             GOOD | {"From Frame": "30", "to": "45"},
@@ -246,9 +295,14 @@ def test_templates_write_values_as_text_and_take_their_fields_out_of_the_usual_r
         ("{{ cycler.__init__.__globals__ }}", "unsafe"),
         ("{{ tags.append(1) }}", "unsafe"),
         ("{% include 'a.jsonl' %}", "no loader"),
-        ("{{ question * 10000000000 }}", "takes only numbers"),
+        ("{{ question * 10000000000 }}", "take only numbers"),
         ("{{ 9 ** 999999999 }}", "not allowed"),
         ("{{ tags }}", "is not text"),
+        ("{{ tags.append }}", "unsafe"),
+        ("{{ question | join(', ') }}", "not a list"),
+        ("{{ nothing | join(', ') }}", "undefined"),
+        ("{{ '2' + '3' }}", "take only numbers"),
+        ("{{ question | float }}", "could not convert"),
         ("{{ nothing }}", "'nothing' is undefined"),
         ("{{ question", "not a valid Jinja template"),
     ],

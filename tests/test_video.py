@@ -46,6 +46,8 @@ KINDS = {
     "no-timestamps.h264": f"{SOURCE} {H264}",
     "mpeg4.avi": f"{SOURCE} -c:v mpeg4 -q:v 3 -g 12",
     "mpeg2.mpg": f"{SOURCE} -c:v mpeg2video -q:v 3 -g 12 -bf 2",
+    "palette.avi": f"{SOURCE} -c:v rawvideo -pix_fmt pal8",
+    "unused-alpha.avi": f"{SOURCE} -vf format=rgba,colorchannelmixer=aa=0 -c:v rawvideo -pix_fmt bgra",
     "theora.ogv": f"{SOURCE} -q:v 8",
     "windows.wmv": f"{SOURCE} -q:v 3",
     "camera.m2ts": "-i plain.mp4 -c copy",

@@ -238,6 +238,8 @@ class SourceConfig(Section):
         for key in ("video", "image", "start", "end"):
             if getattr(self.fields, key) and getattr(self.templates, key):
                 raise ValueError(f"has both fields.{key} and templates.{key}. Remove one")
+        if self.fields.conversation and (self.fields.question or self.templates.prompt):
+            raise ValueError("has fields.conversation, and also a question or a prompt of its own. Remove one")
         if self.answer_is and not self.fields.options:
             raise ValueError("has answer_is, but no fields.options for the answer to choose from")
         return self
@@ -358,6 +360,12 @@ class LogConfig(Section):
     """Write TensorBoard events to `tensorboard` in `output_dir`."""
     wandb: str | None = None
     """A Weights & Biases project to log to. Needs the `wandb` extra."""
+
+    @model_validator(mode="after")
+    def _names_a_project(self) -> Self:
+        if str(self.wandb).lower() in ("true", "false", "yes", "no", "on", "off"):
+            raise ValueError(f"has wandb: {self.wandb}. Give it a project's name, or null to turn it off")
+        return self
 
 
 class Config(Section):

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from vidllm.config import Config, TrainConfig
@@ -95,7 +95,7 @@ def _read(path: Path) -> DictConfig:
     except UnicodeDecodeError:
         raise VidllmError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OmegaConfBaseException as error:
-        raise VidllmError(f"{path}: not a YAML mapping of settings. {str(error).splitlines()[0]}") from None
+        raise VidllmError(f"{path}: not a YAML mapping of settings. {_cause(error)}") from None
 
 
 def _override(tree: DictConfig, override: str) -> None:
@@ -108,7 +108,12 @@ def _override(tree: DictConfig, override: str) -> None:
     except IndexError:
         raise VidllmError(f"Cannot apply {override}: the list is shorter. Give it whole, as in key=[a, b].") from None
     except (OmegaConfBaseException, ValueError, TypeError) as error:
-        raise VidllmError(f"Cannot apply {override}: {str(error).splitlines()[0]}") from None
+        raise VidllmError(f"Cannot apply {override}: {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    hint = ". ${ begins a reference to another setting; write \\${ for those characters themselves."
+    return str(error).splitlines()[0] + hint * isinstance(error, GrammarParseError)
 
 
 def _override_value(override: str, key: Key, text: str) -> Any:

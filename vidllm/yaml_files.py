@@ -95,6 +95,7 @@ def _cause(error: yaml.MarkedYAMLError) -> str:
         return "the line has a trailing comma. Remove it"
     if "alias" in str(error):
         return f"{error.problem}. Put a value that starts with * in quotes"
-    if error.problem == "found unhashable key":
+    line = mark.buffer[: mark.pointer].rpartition("\n")[2] if mark and mark.buffer else ""
+    if error.problem == "found unhashable key" or re.search(r": \{\{", line):
         return "a value starts with {{. Put a template in quotes"
     return str(error.problem)

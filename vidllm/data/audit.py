@@ -62,6 +62,8 @@ class Audit:
             return
         for note in dict.fromkeys(record.notes):
             _count(found.notes, note, sample)
+        if not sample.media:
+            self.note_without_media(record, sample)
         fields = [(name, value) for name, value in record.unread() if field_name(name) not in self._form.consumed]
         if not fields:
             return
@@ -72,13 +74,14 @@ class Audit:
             _count(found.faults, fault, sample)
         for names in unread_fields.possible_options(unread, sample):
             _count(found.possible_options, "\n".join(names), sample)
-        if not sample.media:
-            self.note_without_media(record, sample)
 
     def note_without_media(self, record: Record, sample: Sample) -> None:
-        found = self.findings
-        for name, text in unread_fields.short_texts(dict(record.unread())):
-            if fault := unread_fields.suffix_fault(name, text):
+        found, unread = self.findings, dict(record.unread())
+        # An id may be all that names the video. A short number names a file by chance.
+        if "id" not in self._form.fields and record.find(("id",)) and not re.fullmatch(r"\d{0,4}", str(sample.id)):
+            unread["id"] = sample.id
+        for name, text in unread_fields.short_texts(unread):
+            if name != "id" and (fault := unread_fields.suffix_fault(name, text)):
                 _count(found.faults, fault, sample)
             elif name in found.possible_media or len(found.possible_media) < MAX_FIELDS:
                 values = found.possible_media.setdefault(name, {})
@@ -93,7 +96,9 @@ def refusals(findings: Findings, form: Form, media_root: str) -> list[str]:
         names = joined.split("\n")
         if unread_fields.are_options(names, finding.count, findings.unread.get(names[0], finding).count):
             found.append(_about(finding, unread_fields.options_fault(names)))
-    found += unread_fields.media_faults(findings.possible_media, media_root)
+    # Beside samples with media, a text-only one may have the id of the video that it was written about.
+    values = {name: own for name, own in findings.possible_media.items() if name != "id" or not findings.has_media}
+    found += unread_fields.media_faults(values, media_root)
     for kind in ("video", "image"):
         if kind in form.fields and form.fields[kind] not in findings.present and not findings.has_media:
             found.append(f"fields.{kind} is {form.fields[kind]}, but no record has such a field.")

@@ -23,6 +23,13 @@ USUAL = {
     "id": ("id",),
 }
 """The fields that are read where a source names none. The list is closed: any other field is reported."""
+# What a template takes over by using its field. A `start` that is written into the answer is no clip bound.
+_TAKEN_BY = {
+    "prompt": ("start", "end", "system"),
+    "answer": ("start", "end"),
+    "video": ("image", "file"),
+    "image": ("video", "file"),
+}
 
 
 class Form:
@@ -40,9 +47,10 @@ class Form:
         in_templates = set(chain.from_iterable(template.fields for template in self.templates.values()))
         self.columns = self.named | in_templates | {*self.for_each}
         """The fields by which a table's header can be told."""
-        # A `start` that a template writes into the answer is no clip bound.
-        shared = {*USUAL["id"], *USUAL["question"], *USUAL["answer"], *USUAL["caption"]}
-        self.hidden = {*map(field_name, config.ignore), *self.named, *(in_templates - shared)}
+        self.hidden = {*map(field_name, config.ignore), *(self.named - {self.fields.get("id")})}
+        """The fields that do not have their usual meaning."""
+        for role, template in self.templates.items():
+            self.hidden |= template.fields & {name for part in _TAKEN_BY.get(role, ()) for name in USUAL[part]}
         self.named |= {*self.for_each, *self._exclude}
         self.consumed = {*self.for_each, *self._exclude, *([field_name(config.join.by)] if config.join else [])}
         """The fields that have done their work before a record is read."""

@@ -2,7 +2,9 @@
 
 import os.path
 import re
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 
 from vidllm.data.storage import is_url
 from vidllm.types import Blob, Media
@@ -23,10 +25,18 @@ def is_picture(name: str) -> bool:
     return name.lower().endswith(PICTURE_SUFFIXES)
 
 
+def has_pictures(folder: str) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(is_picture(entry.name) for entry in entries)
+    return False
+
+
 def find_file(path: str, prefer_pictures: bool = False) -> str | None:
-    """Return the local path as it is if it exists, or else with the first media suffix that makes it exist."""
+    """Return a local path as it is if it names media, or else with the first media suffix that makes it exist."""
+    if os.path.isfile(path) or has_pictures(path):  # noqa: PTH113
+        return path
     known = PICTURE_SUFFIXES + VIDEO_SUFFIXES if prefer_pictures else VIDEO_SUFFIXES + PICTURE_SUFFIXES
-    candidates = (path + spelling for suffix in ("", *known) for spelling in dict.fromkeys((suffix, suffix.upper())))
+    candidates = (path + spelling for suffix in (*known, "") for spelling in dict.fromkeys((suffix, suffix.upper())))
     return next(filter(os.path.exists, candidates), None)
 
 
@@ -50,7 +60,11 @@ def in_frame_order(names: Iterable[str]) -> list[str]:
     """Sort frames by the numbers in their names. Where those are times, 0.25 comes before 0.5."""
     names = sorted(names, key=natural_order)
     parts = [found for name in names if (found := _TIME_IN_NAME.fullmatch(name))]
-    # With both 1.1 and 1.10, the numbers are no decimals.
-    if len({found[1] for found in parts}) == 1 and len({float(found[2]) for found in parts}) == len(names):
-        return [found[0] for found in sorted(parts, key=lambda found: float(found[2]))]
-    return names
+    start = max((found[1] for found in parts), key=Counter(found[1] for found in parts).__getitem__, default="")
+    times = {found[0]: float(found[2]) for found in parts if found[1] == start}
+    # With both 1.1 and 1.10, or with only clip.mp4.2 and clip.mp4.11, the numbers are no decimals.
+    seconds = {int(time) for time in times.values()}
+    if len({*times.values()}) < len(times) or (len(seconds) == 1 and 0 not in seconds):
+        return names
+    by_time = iter(sorted(times, key=times.__getitem__))
+    return [next(by_time) if name in times else name for name in names]

@@ -39,6 +39,8 @@ class Packets:
     """Whether timestamps tell frames apart. If not, `shown` means nothing and the timeline is a guess."""
     shifts: np.ndarray
     """What was added to each packet's timestamps, to close the jumps of the file's clock."""
+    seekable: bool
+    """Whether decoding can start at any key frame."""
 
 
 def open_video(file: IO[bytes]) -> tuple[InputContainer, VideoStream]:
@@ -159,8 +161,10 @@ def _tabulate(table: np.ndarray, container: InputContainer, stream: VideoStream)
     shown = np.flatnonzero(visible)
     shown = shown[np.argsort(times[shown], kind="stable")]
     timed = timed and bool((np.diff(pts[shown]) > 0).all())
+    # A palette comes with the first packet only.
+    seekable = timed and not shifts.any() and stream.codec_context.pix_fmt != "pal8"
     timeline = timeline_of(times[shown], int(length[shown[-1]]), stream)
-    return Packets(pts, dts, position, keys, shown, timeline, timed, shifts)
+    return Packets(pts, dts, position, keys, shown, timeline, timed, shifts, seekable)
 
 
 def _ends_early(container: InputContainer, stream: VideoStream, packets: Packets, reached: float) -> bool:

@@ -52,19 +52,24 @@ def to_rgb(stored: Image.Image) -> Image.Image:
     picture = ImageOps.exif_transpose(stored)
     if picture.mode.startswith(("I", "F")):  # convert() would clip these to white or black.
         values = np.nan_to_num(np.asarray(picture))
-        if picture.mode == "F" and values.max() <= 1:
+        is_16_bit = picture.mode.startswith("I;16") or (stored.format, picture.mode) == ("PPM", "I")
+        if picture.mode == "F" and values.max() < 2:
             values = np.rint(values * 255)
-        elif picture.mode.startswith("I;16") or (stored.format, picture.mode) == ("PPM", "I") or values.max() >= 256:
-            values = values // (256 if values.max() < 1 << 16 else 1 << 23)
+        elif is_16_bit or (picture.mode == "I" and 256 <= values.max() < 1 << 16):
+            values = values // 256
+        elif values.max() >= 256:  # Nothing says what white is.
+            values = np.rint(values / values.max() * 255)
         return Image.fromarray(values.clip(0, 255).astype(np.uint8)).convert("RGB")
     return on_background(picture.convert("RGBA")) if picture.has_transparency_data else picture.convert("RGB")
 
 
 def on_background(picture: Image.Image) -> Image.Image:
     """Lay an RGBA picture on white, or on black if all that it shows is white."""
+    if not picture.getchannel("A").getbbox():  # Some writers leave an unused alpha channel at zero.
+        return picture.convert("RGB")
     on_white, on_black = (Image.new("RGBA", picture.size, colour) for colour in ("white", "black"))
     shown = Image.alpha_composite(on_white, picture).convert("RGB")
-    if np.asarray(shown).min() >= _NEARLY_WHITE and picture.getchannel("A").getbbox():
+    if np.asarray(shown).min() >= _NEARLY_WHITE:
         return Image.alpha_composite(on_black, picture).convert("RGB")
     return shown
 

@@ -44,7 +44,7 @@ def read(
         timeline = packets.timeline
         chosen = sampling.choose(timeline, start, end)
         frames = _Frames(chosen, resize, aspect)
-        if packets.timed and not packets.shifts.any():
+        if packets.seekable:
             with suppress(av.FFmpegError):
                 _read_by_seeking(file, packets, frames)
         # Timestamps were absent or untrue, or a packet is damaged, so count the frames that the decoder really gives.

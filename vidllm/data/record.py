@@ -92,6 +92,11 @@ class Record:
                 value = next((inner for key, inner in value.items() if field_name(key) == step), None)
             elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
                 value = value[int(step)]
+            elif isinstance(value, list) and not step.isdecimal():  # The field of each entry that has it.
+                found = (Record(entry).fields.get(step) for entry in value if isinstance(entry, dict))
+                value = [
+                    one for own in found for one in (own if isinstance(own, list) else [own]) if not is_blank(one)
+                ] or None
             else:
                 return None
         return value
@@ -117,7 +122,7 @@ class Record:
             path = field_name(within) + field_name(key)
             if path in self._read or is_blank(value) or self._prefix + path in self._hidden:
                 continue
-            if not any(read.startswith(f"{path}.") for read in self._read):
+            if not any(name.startswith(f"{path}.") for name in (*self._read, *self._hidden)):
                 yield f"{self._prefix}{within}{str(key).strip()}", value
             elif isinstance(value, dict):
                 yield from self._unread(value, f"{within}{key}.")

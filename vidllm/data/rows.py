@@ -201,8 +201,7 @@ def _seconds(value: Any, key: str) -> float | None:
 
 
 def _clip(video: Media, start: float | None, end: float | None, duration: float | None, rate: float | None) -> Media:
-    if video.start is not None or video.end is not None:
-        start, end = video.start, video.end
+    start, end = start if video.start is None else video.start, end if video.end is None else video.end
     if end is not None and end <= (start or 0):
         raise BadSample(f"its end ({end:g} s) is not after its start ({start or 0:g} s).")
     return video._replace(start=start, end=end, duration=duration, frame_rate=rate or video.frame_rate)

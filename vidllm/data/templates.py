@@ -1,29 +1,38 @@
 """Fill a source's Jinja templates from a record, in a sandbox."""
 
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from jinja2 import TemplateSyntaxError, Undefined, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
-from vidllm.data.record import Repeated, field_name
+from vidllm.data.record import field_name, parse_list
 from vidllm.errors import BadSample, VidllmError
+
+_NUMBER = re.compile(r"-?\d+(\.\d*)?")
 
 
 class _Absent(Undefined):
     """A field that the record lacks. A template may test for it, but not write it."""
 
-    __str__ = Undefined._fail_with_undefined_error
+    __str__ = __iter__ = Undefined._fail_with_undefined_error
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops: ClassVar = frozenset(("*", "**"))  # type: ignore[misc]
+    intercepted_binops: ClassVar = frozenset(("+", "*", "**"))  # type: ignore[misc]
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        # Tables hold numbers as text, which * would repeat; and either operator can exhaust the memory.
-        if operator == "**" or not all(isinstance(value, int | float) for value in (left, right)):
-            raise SecurityError("* takes only numbers, as in `start | float * 2`, and ** is not allowed")
+        # Tables hold numbers as text, which + would join and * repeat; and * and ** can exhaust the memory.
+        if operator == "+" and not all(isinstance(value, str) and _NUMBER.fullmatch(value) for value in (left, right)):
+            return left + right
+        if operator != "*" or not all(isinstance(value, int | float) for value in (left, right)):
+            raise SecurityError("+ and * take only numbers, as in `start | float * 2`, and ** is not allowed")
         return left * right
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A field inside another comes before a dictionary's method of that name."""
+        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
 
 
 class _AnyField:
@@ -39,13 +48,26 @@ class _AnyField:
 
 
 def _as_text(value: Any) -> Any:
-    if value is None or isinstance(value, list | tuple | dict | bytes | Repeated) or value != value:
+    if not isinstance(value, str | int | float | Undefined) or value != value:
         raise TypeError(f"{value!r:.60} is not text. Write one of its entries, or use the join filter")
     return value
 
 
+def _whole_number(value: Any) -> int:
+    return int(value) if isinstance(value, str) and value.isdecimal() else int(float(value))
+
+
+def _join(entries: Any, separator: str = "") -> str:
+    """Jinja's own would take a table's cell apart into its letters."""
+    if type(entries := parse_list(entries)) is str:
+        raise TypeError(f"{entries!r:.60} is not a list to join")
+    return separator.join(str(_as_text(entry)) for entry in entries)
+
+
 _SANDBOX = _Sandbox(undefined=_Absent, finalize=_as_text)
 _SANDBOX.globals.clear()
+# Jinja's own make 0 of a text that is not a number.
+_SANDBOX.filters |= {"join": _join, "float": lambda value: float(value), "int": _whole_number}
 
 
 class Template:

@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
+from itertools import pairwise
 from typing import Any
 
 from vidllm.data.form import USUAL, Form
-from vidllm.data.options import letter_of, read_options
+from vidllm.data.options import Listing, letter_of, read_options
 from vidllm.data.record import Record, Repeated, is_blank, parse_list
 from vidllm.errors import BadSample, NoMedia, a_few
 from vidllm.types import Message, Role
@@ -42,6 +44,7 @@ def read_turns(record: Record, form: Form, caption_prompt: str | None) -> tuple[
             messages += reader.answer(answer, form.fields.get("answer", "answer"))
     else:
         messages += reader.question_and_answer(caption_prompt)
+    messages = reader.with_options(messages)
 
     answers = [turn for turn, message in enumerate(messages) if message.is_learnt]
     if not answers and any(message.role == "assistant" and message.content.strip() for message in messages):
@@ -74,6 +77,8 @@ class _TurnReader:
     def __init__(self, record: Record, form: Form) -> None:
         self._record, self._form = record, form
         self.inline: Inline = []
+        self._options = read_options(record, form.options) if form.options else []
+        self._listing = Listing("\n".join(option.line for option in self._options))
 
     def conversation(self, name: str, turns: Any) -> list[Message]:
         if not isinstance(turns, list):
@@ -89,13 +94,12 @@ class _TurnReader:
     def question_and_answer(self, caption_prompt: str | None) -> list[Message]:
         record, form = self._record, self._form
         asked, said = form.name_of(record, "question"), self._answer_field()
-        options = read_options(record, form.options) if form.options else []
-        listing = "\n".join(option.line for option in options)
+        options = self._options
 
         def value_of(name: str) -> Any:
             """In a template, these names stand for the parts of the sample, whichever fields hold them."""
             if name == "options" and form.options:
-                return listing
+                return self._listing
             if name == "letter" and options and said:
                 return letter_of(record.get(said), options, form.answer_is)
             return record.get({"question": asked, "answer": said}.get(name) or name)
@@ -103,8 +107,11 @@ class _TurnReader:
         answer = value_of("answer") if said and "answer" not in form.templates else None
         if "answer" in form.templates:
             answer = form.templates["answer"].render(value_of)
-        elif options and isinstance(answer, str | int | float) and answer != "":
-            answer = value_of("letter") or answer
+        elif "answer" not in form.fields and isinstance(answer, str) and _is_list_of_texts(parse_list(answer)):
+            record.notes.append(
+                f"have a list written as text as their answer, which is learnt as it stands. If that is right, say so: "
+                f"`fields: {{answer: {said}}}`. For a sample of each entry, add `for_each: {said}`."
+            )
         if is_blank(answer):
             return []
 
@@ -124,9 +131,22 @@ class _TurnReader:
         prompt = self._one_text(question, asked or "question", record)
         if "prompt" not in form.templates and "instruction" in record.fields and (more := record.first(("input",))):
             prompt += f"\n{self._one_text(more, 'input', record)}"  # Alpaca's.
-        if listing and ("prompt" not in form.templates or "options" not in form.templates["prompt"].fields):
-            prompt += f"\n{listing}"
         return [*history, Message("user", prompt), *self.answer(answer, said or "answer")]
+
+    def with_options(self, messages: list[Message]) -> list[Message]:
+        """Put the options after the last question, unless it has them, and make its answer a letter."""
+        form, roles = self._form, [message.role for message in messages]
+        said = max((turn for turn, role in enumerate(roles) if role == "assistant"), default=0)
+        asked = max((turn for turn in range(said) if roles[turn] == "user"), default=None)
+        if not self._options or asked is None:
+            return messages
+        question, answer = messages[asked].content, messages[said].content
+        is_written = "prompt" in form.templates and "options" in form.templates["prompt"].fields
+        if not is_written and not all(option.line in question for option in self._options):
+            messages[asked] = messages[asked]._replace(content=f"{question}\n{self._listing}")
+        if "answer" not in form.templates and answer.strip():
+            messages[said] = messages[said]._replace(content=letter_of(answer, self._options, form.answer_is) or answer)
+        return messages
 
     def text(self, content: Any, name: str, owner: Record | None = None) -> str:
         if isinstance(content, list):
@@ -144,8 +164,9 @@ class _TurnReader:
         record, form = self._record, self._form
         if "answer" in form.fields:
             return form.fields["answer"]
-        # Beside a `b`, an `a` is the first option.
-        usual = [name for name in USUAL["answer"] if name != "a" or "b" not in record.fields]
+        # Beside a `b`, an `a` is the first option, unless it answers a `q`.
+        is_option = "b" in record.fields and ("q" not in record.fields or "c" in record.fields)
+        usual = [name for name in USUAL["answer"] if name != "a" or not is_option]
         if said := record.find(usual):
             return said
         caption = record.find(USUAL["caption"])
@@ -211,16 +232,20 @@ class _TurnReader:
         return all(map(as_flag, weights.values()))
 
     def _one_text(self, content: Any, name: str, owner: Record) -> str:
-        """Several texts are alternatives, not the parts of one."""
-        if isinstance(content, list) and len(content) > 1 and not any(isinstance(part, dict) for part in content):
-            way_out = "Keep one of them."
-            if owner is self._record:
-                role = "question" if name in (*USUAL["question"], self._form.fields.get("question")) else "answer"
-                way_out = (
-                    f"For a sample of each, add `for_each: {name}`; for the first, `fields: {{{role}: {name}.0}}`."
-                )
-            raise BadSample(f"its {owner.path_of(name)} is a list of {len(content)}, where one text belongs. {way_out}")
-        return self.text(content, name, owner)
+        """Several texts are alternatives, not the parts of one, unless they are a turn's, with spaces between."""
+        if not isinstance(content, list) or len(content) < 2 or any(isinstance(part, dict) for part in content):
+            return self.text(content, name, owner)
+        problem = f"its {owner.path_of(name)} is a list of {len(content)}, where one text belongs."
+        if owner is self._record:
+            role = "question" if name in (*USUAL["question"], self._form.fields.get("question")) else "answer"
+            template = role.replace("question", "prompt") + f": \"{{{{ {name} | join(', ') }}}}\""
+            raise BadSample(
+                f"{problem} For a sample of each, add `for_each: {name}`; for the first, "
+                f"`fields: {{{role}: {name}.0}}`; or for all together, `templates: {{{template}}}`."
+            )
+        if _is_list_of_texts(content) and all(re.search(r"\s", a[-1:] + b[:1]) for a, b in pairwise(content)):
+            return self.text(content, name, owner)
+        raise BadSample(f"{problem} Keep one of them, or give them as typed parts.")
 
     def _join_parts(self, parts: list[Any], name: str, owner: Record) -> str:
         """A medium becomes its tag, and a line break follows unless one is there, as in an export's template."""
@@ -248,6 +273,10 @@ class _TurnReader:
 
 def _are_objects(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(entry, dict) for entry in value)
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(isinstance(entry, str) for entry in value)
 
 
 def _are_turns(value: Any) -> bool:

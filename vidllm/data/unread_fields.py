@@ -15,17 +15,23 @@ from typing import Any
 import yaml
 
 from vidllm.data.form import USUAL
-from vidllm.data.media_files import PICTURE_SUFFIXES, VIDEO_SUFFIXES, find_file, is_picture
+from vidllm.data.media_files import PICTURE_SUFFIXES, VIDEO_SUFFIXES, find_file, has_pictures, is_picture
+from vidllm.data.options import options_by_letter
 from vidllm.data.record import field_name, parse_list
 from vidllm.data.storage import is_url
 from vidllm.data.turns import as_flag
 from vidllm.types import Sample
 
 _MEDIA = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES, ".heic", ".heif", ".jxl", ".npy", ".npz")
-_CHOICE = re.compile(r"(?:.*<answer>)?\W*(?:([A-Za-z](?:[, ]+[A-Z])*)|(\d\d?)(?:\.0)?)\W*(?:</answer>)?", re.DOTALL)
-_LETTERED = re.compile(r"(?:^|\s)\(?A[.):]\s?\S.*?\s\(?B[.):]\s?\S", re.DOTALL)
+_CHOICE = re.compile(
+    r"(?:.*<answer>)?\W*(?i:(?:the )?(?:\w+ )?(?:answer|option|choice)\b(?: is)?\W*)?"
+    r"(?:([A-Za-z](?:[, ]+[A-Z])*)|(\d\d?)(?:\.0)?)\W*(?:</answer>)?",
+    re.DOTALL,
+)
+_LETTERED = re.compile(r"(?<!\S)\(?(?:A[.):]|a\))\s?\S.{0,1000}?\s\(?(?:B[.):]|b\))\s?\S", re.DOTALL)
 _SERIES = re.compile(r"(.*?[_\W]|.*\D(?=\d)|(?:option|choice|opt|ans|answer)|)([a-z]|\d)")
 _CALLED_OPTIONS = re.compile(r"option|choice|candidate|^a\d?$", re.IGNORECASE)
+_CALLED_TAGS = re.compile(r"tag|keyword|object|topic|categor|caption", re.IGNORECASE)
 _ASKS_FOR_NUMBER = re.compile(r"\bhow (many|much|long|old|often)|count|number|\brate\b|score|\d", re.IGNORECASE)
 _CALLED_A_WEIGHT = re.compile(r"(^|_)(weight|loss|train(ing|able)?|learn)(_|$)")
 _CALLED_A_VERDICT = re.compile(r"^(is_)?(label|kto_tag|desirable|correct|accepted|chosen|preferred|good|valid|keep)$")
@@ -40,7 +46,7 @@ def faults(unread: Sequence[tuple[str, Any]], sample: Sample) -> Iterator[str]:
         if _forbids_learning(path, value, sample):
             way = {"fields": {"turn_weight": path.partition(".")[2]}} if "." in path else {"exclude": {path: value}}
             mend = f"To honour it, add to the source:\n{_lines(way)}"
-            if "." in path and as_flag(value):
+            if path.count(".") > 1 or ("." in path and as_flag(value)):
                 mend = "Give such turns a weight of 0 in its place. "
             yield f"have {path}: {value}, which marks an answer as not to be learnt. {mend}{_or_ignore(path)}"
         elif sample.messages[-1].role == "user" and field_name(path) in (*USUAL["answer"], "chosen"):
@@ -55,7 +61,7 @@ def possible_options(unread: Mapping[str, Any], sample: Sample) -> Iterator[list
         return
     prompt = "\n".join(message.content for message in sample.messages[:last])
     for names, texts in _lists(unread):
-        shown = _LETTERED.search(prompt[-10_000:]) or all(text in prompt for text in texts)
+        shown = _LETTERED.search(prompt[-10_000:]) or all(text.casefold() in prompt.casefold() for text in texts)
         if choice[1]:
             fits = ord(choice[1][0].upper()) - ord("A") < len(texts) and (choice[1] not in texts or choice[1].isupper())
         else:
@@ -99,9 +105,7 @@ def media_faults(values: Mapping[str, Mapping[str, str]], root: str) -> Iterator
             if (found is None or "/" in found) and (number < _VALUES_TRIED or "/" in value):
                 direct = find_file(str(Path(root, value)))
                 is_folder = direct is not None and Path(direct).is_dir()
-                if direct and (
-                    re.search("video|clip|frame", name.lower()) if is_folder else direct.lower().endswith(_MEDIA)
-                ):
+                if direct and (_holds_frames(name, value, direct) if is_folder else direct.lower().endswith(_MEDIA)):
                     found = os.path.relpath(direct, root)
             found = found or files().get(f"v_{value}")  # As ActivityNet's files are called.
             before = (found or "").rpartition(value)[0]
@@ -113,6 +117,11 @@ def media_faults(values: Mapping[str, Mapping[str, str]], root: str) -> Iterator
                 break
 
 
+def _holds_frames(name: str, value: str, folder: str) -> bool:
+    """A `split` or a `source` may well be the name of a folder of pictures too."""
+    return ("/" in value or re.search("vid|clip|frame", name.lower()) is not None) and has_pictures(folder)
+
+
 def _media_fault(path: str, is_image: bool, before: str = "") -> str:
     kind = "image" if is_image else "video"
     if path.startswith("key."):
@@ -121,7 +130,7 @@ def _media_fault(path: str, is_image: bool, before: str = "") -> str:
     way = {"templates": {kind: f"{before}{{{{ {variable} }}}}"}} if before else {"fields": {kind: path}}
     return (
         f"have no video or image, though their {path} names a media file. Add to the source:\n{_lines(way)}"
-        + _or_ignore(path.partition(".")[0])
+        + _or_ignore(path)
     )
 
 
@@ -139,7 +148,7 @@ def as_yaml(value: Any) -> str:
 
 def _forbids_learning(path: str, value: Any, sample: Sample) -> bool:
     flag, name = as_flag(value), field_name(path).rpartition(".")[2]
-    if flag is None or path.count(".") > 1:
+    if flag is None:
         return False
     if flag:
         return _CALLED_A_MASK.search(name) is not None and str(value).lower() == "true"
@@ -162,28 +171,32 @@ def short_texts(fields: Mapping[str, Any], within: str = "") -> Iterator[tuple[s
             yield within + name, text
 
 
-def _lists(unread: Mapping[str, Any]) -> Iterator[tuple[list[str], list[str]]]:
+def _lists(unread: Mapping[str, Any], within: str = "") -> Iterator[tuple[list[str], list[str]]]:
     """Yield the fields and the texts of each list: in one field, or in a series such as a0, a1 or A, B."""
     series: dict[str, dict[str, str]] = {}
     for name, value in unread.items():
-        value = parse_list(value)
-        entries = list(value.values()) if isinstance(value, dict) else value
-        if isinstance(entries, list) and len(entries) > 1:
-            lettered = not isinstance(value, dict) or all(len(str(key)) == 1 for key in value)
-            if _CALLED_OPTIONS.search(name) or (lettered and all(isinstance(entry, str) for entry in entries)):
-                yield [name], [str(entry) for entry in entries]
-        elif isinstance(value, str) and _is_listing(name, value):
-            yield [name], re.split(r"\n|\s(?=\(?[B-Z][.)])", value)
+        value, path = parse_list(value), f"{within}{name}"
+        texts = list((options_by_letter(value) or {}).values()) if _may_be_options(str(name), value) else []
+        if len(texts) > 1:
+            yield [path], texts
+        elif isinstance(value, dict) and within.count(".") < 2:
+            yield from _lists(value, f"{path}.")
         elif isinstance(value, str | int | float) and (found := _SERIES.fullmatch(field_name(name))):
-            series.setdefault(found[1], {})[name] = str(value)
+            series.setdefault(found[1], {})[path] = str(value)
     for members in series.values():
         names = sorted(members)
         if len(names) > 1 and names[0][-1] in "aA01" and ord(names[1][-1]) == ord(names[0][-1]) + 1:
             yield names, [members[name] for name in names]
 
 
-def _is_listing(name: str, text: str) -> bool:
-    return bool(_LETTERED.match(text[:10_000]) or ("\n" in text and _CALLED_OPTIONS.search(name)))
+def _may_be_options(name: str, value: Any) -> bool:
+    if _CALLED_OPTIONS.search(name):
+        return True
+    if isinstance(value, str):
+        return _LETTERED.match(value[:2000]) is not None
+    if isinstance(value, dict):
+        return all(len(str(key)) == 1 for key in value)
+    return isinstance(value, list) and all(isinstance(one, str) for one in value) and not _CALLED_TAGS.search(name)
 
 
 def _files_by_stem(root: str) -> dict[str, str]:

@@ -125,6 +125,6 @@ def _own_cores() -> int:
     env, allowed = os.environ, len(os.sched_getaffinity(0))
     neighbours = int(env.get("LOCAL_SIZE") or env.get("LOCAL_WORLD_SIZE") or 1)
     with suppress(psutil.Error):
-        launcher = len(psutil.Process(os.getppid()).cpu_affinity())
+        launcher = max(len(psutil.Process(os.getppid()).cpu_affinity()), allowed)
         return max(min(allowed, min(launcher, int(env.get("SLURM_CPUS_ON_NODE") or launcher)) // neighbours), 1)
     return max(allowed // neighbours, 1)

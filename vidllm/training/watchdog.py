@@ -74,7 +74,8 @@ class Watchdog:
             faulthandler.dump_traceback_later(status.timeout, exit=True, file=self._stacks)
             if select.select([self._signals], [], [], _TICK)[0]:
                 self._on_signal(os.read(self._signals, 1)[0])
-            if not all(_alive(process) for process in self._launchers):
+            # A warning signal to all of a job's processes kills torchrun and deepspeed, but the ranks still save.
+            if not status.stop_requested and not all(_alive(process) for process in self._launchers):
                 self._end(lambda: "The launcher is gone, so the run ends. The same command continues it.")
             self._look_at_transfer()
             idle = time.monotonic() - status.moved

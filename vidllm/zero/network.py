@@ -55,8 +55,11 @@ def _is_loopback(address: str) -> bool:
 
 def _interface_towards(address: str) -> str | None:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 1))  # This only looks up the route.
-        own = probe.getsockname()[0]
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 1))  # This only looks up the route.
+            own = probe.getsockname()[0]
+    except OSError:
+        return None
     found = (name for name, links in psutil.net_if_addrs().items() if any(link.address == own for link in links))
     return next(found, None)
