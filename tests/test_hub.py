@@ -84,6 +84,19 @@ def test_only_what_is_read_is_downloaded_and_only_once(requests):
     assert present(base.files()) == small | {*SHARDS.values()}
 
 
+@pytest.mark.parametrize(
+    ("others", "weights"),
+    [([], "model.safetensors"), ([], "pytorch_model.bin"), (["open_clip_config.json"], "open_clip_model.safetensors")],
+)
+def test_weights_are_found_in_any_format_beside_an_index_that_is_out_of_date(requests, monkeypatch, others, weights):
+    for shard in SHARDS.values():
+        monkeypatch.delitem(FILES, shard)
+    for name in [*others, weights]:
+        monkeypatch.setitem(FILES, name, name.encode())
+    found = present(hub.find("org/model", "model.llm").files())
+    assert {name for name in found if name.endswith((".safetensors", ".bin"))} == {weights}
+
+
 def test_a_cached_commit_needs_no_call_of_the_hub(requests, monkeypatch):
     folder = (base := hub.find("org/model", "model.llm")).files()
     monkeypatch.setattr(huggingface_hub, "snapshot_download", None)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -124,15 +124,11 @@ def _download(name: str, revision: str | None, weights: bool, part: Collection[s
     if (folder / "vidllm.json").is_file() and not (folder / "config.json").is_file():  # A folder for each part.
         return _fetch(name, folder.name, ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"])
     uncached = None
-    for single, of_open_clip in _WEIGHTS:
-        files = _shards(folder / f"{single}.index.json", part) or [single]
-        files += [of_open_clip] * (folder / "open_clip_config.json").is_file()
+    for files in _weight_files(folder, part):
         try:
             if missing := [file for file in files if not (folder / file).is_file()]:
                 _fetch(name, folder.name, missing)
-        except _NotCached as error:  # The weights may be cached in the other format.
-            if len(files) > len(missing) and of_open_clip in files:  # Either of its two files serves.
-                return folder
+        except _NotCached as error:  # The weights may be cached in another format.
             uncached = uncached or error
         else:
             if any((folder / file).is_file() for file in files):
@@ -140,6 +136,14 @@ def _download(name: str, revision: str | None, weights: bool, part: Collection[s
     if uncached:
         raise uncached
     return folder
+
+
+def _weight_files(folder: Path, part: Collection[str]) -> Iterator[list[str]]:
+    """Yield each set of files that could hold the weights, best first. An index may outlive its shards."""
+    is_open_clip = (folder / "open_clip_config.json").is_file() and not (folder / "preprocessor_config.json").is_file()
+    for single, of_open_clip in _WEIGHTS:
+        yield from [[of_open_clip]] * is_open_clip
+        yield from filter(None, [_shards(folder / f"{single}.index.json", part), [single]])
 
 
 def _shards(index: Path, part: Collection[str]) -> list[str]:

@@ -34,7 +34,7 @@ class Index:
             for source in find_sources(config, f"{key}.{number}", format_1):
                 table, findings = open_index(source)
                 refusals = audit.refusals(findings, source.form, source.dialect(source.files[0]).media_root)
-                if refusals and not resuming:
+                if refusals and len(table) and not resuming:
                     raise VidllmError("\n".join(f"{source.key}: {refusal}" for refusal in refusals))
                 self._selections.append(_Selection(source, table, seed))
                 self.warnings += [f"{source.key}: {text}" for text in refusals + audit.warnings(findings, source.form)]

@@ -44,7 +44,7 @@ from vidllm.zero.settings import resolve, stepped_weights, swap_folder
 
 log = logging.getLogger(__name__)
 
-_SHARING_SECONDS = 70  # NFS may show a new file a minute late.
+_SHARING_SECONDS = 10  # Network file systems show a new file late.
 
 
 def main(config: Config, status: Status, watchdog: Watchdog, console: Console) -> None:

@@ -84,12 +84,8 @@ class Updater:
             doing(f"update {step}: backward, {where}", row.samples)
             self.engine.backward(loss, last=number == count)
             self.encoder.backward(features, *row.frames)
-            del (
-                features,
-                loss,
-                token_losses,
-                router_loss,
-            )  # Else they would stay through the next row's tower and the optimizer's step.
+            # Else they would stay through the next row's tower and the optimizer's step.
+            del features, loss, token_losses, router_loss
 
         doing(f"update {step}: optimizer step", batch.samples)
         with self.lookahead.encoding(self._rows_if_decoded(batch.following)):
