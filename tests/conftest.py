@@ -15,32 +15,16 @@ if not os.environ.get("VIDLLM_TEST_GPU"):
 import hypothesis
 import pytest
 import yaml
-from PIL import Image
 
-import ranks as ranks_module
-import tiny
+from support import ranks as ranks_module
+from support import tiny
+from support.data import write_data
+from support.reference import Reference
+from support.runs import RUN, read_lines
 from vidllm.config_file import load_config
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
-
-
-def llava_row(id_, medium, *texts):
-    turns = [{"from": ("human", "gpt")[number % 2], "value": text} for number, text in enumerate(texts)]
-    return {"id": id_, "conversations": turns} | ({"image" if "png" in medium else "video": medium} if medium else {})
-
-
-# Two at a time, these make updates of: long video and text; text alone; image and video; two videos.
-ROWS = [
-    llava_row("long", "9s.mp4", "<video>\nwhat is in the video?", "a red ball moves, and then a blue ball moves"),
-    llava_row("text", "", "why?", "it is"),
-    llava_row("text-turns", "", "how many?", "one", "and then?", "two green"),
-    llava_row("text-long", "", "what is a ball?", "a ball is a ball is a ball. " * 4),
-    llava_row("image", "still.png", "what is in <image> it?", "blue"),
-    llava_row("short", "1s.mp4", "<image>\nwhy?", "red"),
-    llava_row("turns", "3s.mp4", "what moves?", "a ball", "how many?", "two"),
-    llava_row("late-tag", "5s.mp4", "what is it?\n<video>", "é 猫 green"),
-]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -63,16 +47,6 @@ def model(tmp_path_factory):
     """Return the folder of a tiny model, by its name in tiny.py."""
     root = tmp_path_factory.mktemp("models")
     return functools.cache(lambda name: str(tiny.make_model(name, root / name)))
-
-
-def write_data(folder):
-    """Write the media of ROWS, and ROWS as train.json."""
-    folder.mkdir(exist_ok=True)
-    for seconds in (1, 3, 5, 9):
-        tiny.write_video(folder / f"{seconds}s.mp4", seconds, seed=seconds)
-    Image.fromarray(tiny.pictures(1, height=70, width=45)[0]).save(folder / "still.png")
-    (folder / "train.json").write_text(json.dumps(ROWS, indent=1))
-    return folder
 
 
 @pytest.fixture(scope="session")
@@ -129,24 +103,22 @@ def train(ranks):
     return run
 
 
-def source(folder, rows, media_root, split="train"):
-    """Write the rows, and return the override that makes them the only source."""
-    (folder / f"{split}.json").write_text(json.dumps(rows))
-    return f"data.{split}=[{{path: {folder / f'{split}.json'}, media_root: {media_root}}}]"
+@pytest.fixture(scope="session")
+def unbroken(train, configure):
+    """Return the metrics of RUN with some more settings, on one rank and without a stop."""
+    return functools.cache(lambda *settings: train(1, configure(*RUN, *settings)))
 
 
-def read_lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+@pytest.fixture(scope="session")
+def plain(configure):
+    """Return the losses and gradient norms that plain torch gives with some overrides."""
+    return functools.cache(lambda *overrides: Reference(configure(*overrides)).train())
 
 
-def assert_same_run(metrics, expected, tolerance=1e-3):
-    """`expected` is another run's metrics, or a list of losses and gradient norms."""
-    expected = [(row["loss"], row["grad_norm"]) if isinstance(row, dict) else row for row in expected]
-    assert [row["step"] for row in metrics] == list(range(1, len(expected) + 1))
-    assert [row["loss"] for row in metrics] == pytest.approx([loss for loss, _ in expected], rel=tolerance)
-    assert [row["grad_norm"] for row in metrics] == pytest.approx([norm for _, norm in expected], rel=tolerance)
-
-
-NVME = ("zero.offload_optimizer=nvme", "zero.offload_params=nvme")
-LORA = "model.lora={rank: 4, alpha: 8}"
-OFFLOAD = ("zero.offload_optimizer=cpu", "zero.offload_params=cpu")
+def pytest_collection_modifyitems(items):
+    """Mark each test by what it starts."""
+    for item in items:
+        if item.path.parent.name in ("e2e", "gpu", "benchmarks"):
+            item.add_marker(item.path.parent.name)
+        if "ranks" in item.fixturenames:
+            item.add_marker("distributed")

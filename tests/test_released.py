@@ -3,19 +3,18 @@
 import json
 import shutil
 from functools import partial
-from pathlib import Path
 
 import pytest
 
-import ranks as ranks_module
-from conftest import assert_same_run, read_lines
-from test_resume import stopping_after
+from support import ranks as ranks_module
+from support.faults import stopping_after
+from support.released import FOLDER, starting_from
+from support.runs import assert_same_run, read_lines
 from vidllm.blueprint import FORMAT
 from vidllm.config_file import load_config
 from vidllm.errors import VidllmError
 from vidllm.training.launch import check_paths
 
-FOLDER = Path(__file__).parent / "released"
 # The runs in format-1-misread.zip, each with what its resume must say. The release of format 1 stopped them at step 2.
 # `blind` has its videos in an unread field. `misread` adds every kind of file and record that is read differently now.
 RUNS = {"blind": "names a media file", "misread": "goes on with the samples that it began with"}
@@ -29,13 +28,6 @@ def released(request, tmp_path):
     for config in tmp_path.rglob("config.yaml"):
         config.write_text(config.read_text().replace(about["root"], str(tmp_path)))
     return about["losses"]
-
-
-def starting_from(root, export, output_dir):
-    """An adapter's export needs to be told where its bases are now."""
-    bases = f", llm: {root / 'llama'}, tower: {root / 'clip-vision'}" if export == "adapter" else ""
-    overrides = f"model={{init_from: {root / export}{bases}}}", "train.steps=1", f"output_dir={output_dir}"
-    return load_config(root / "config.yaml", overrides)
 
 
 @pytest.mark.parametrize(("run", "count"), [("full", 2), ("full", 1), ("lora", 2), ("connector", 1)])

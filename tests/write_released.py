@@ -9,12 +9,12 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import conftest
-import ranks
-import tiny
-from conftest import LORA, OFFLOAD, read_lines
-from test_released import FOLDER, starting_from
-from test_resume import stopping_after
+import conftest  # noqa: F401  It sets the environment.
+from support import ranks, tiny
+from support.data import write_data
+from support.faults import stopping_after
+from support.released import FOLDER, starting_from
+from support.runs import LORA, OFFLOAD, read_lines
 from vidllm.blueprint import FORMAT
 from vidllm.config_file import load_config, to_yaml
 from vidllm.export import export
@@ -48,7 +48,7 @@ def write(root, scratch, group):
 
     for name in ("llama", "clip-vision", "bert"):
         tiny.make_model(name, root / name)
-    conftest.write_data(root / "data")
+    write_data(root / "data")
     (scratch / "run.yaml").write_text(SETTINGS.replace("ROOT", str(root)))
     pack(configure(), root / "video-shards", frames=False, shard_size=3)
     pack(configure(), root / "frame-shards", frames=True, shard_size=3)

@@ -1,7 +1,7 @@
 """Every setting of a run. The reference page in the manual is generated from these classes."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -25,6 +25,14 @@ LocalPath = Annotated[
 FieldNames = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Offload = Literal["none", "cpu", "nvme"]
 Precision = Literal["bf16", "fp16", "fp32"]
+
+T = TypeVar("T")
+MAY_CHANGE = "may change on resume"
+MayChange = Annotated[T, MAY_CHANGE]
+"""Marks a setting that leaves the losses alone. Resuming refuses a change of any setting that has no mark."""
+COMPARED_BY_EFFECT = "compared by effect on resume"
+ByEffect = Annotated[T, COMPARED_BY_EFFECT]
+"""Marks a setting whose value may change on resume if its effect does not: the same files, or the same schedule."""
 
 
 class Section(BaseModel):
@@ -57,7 +65,7 @@ class LlamaVidConfig(Section):
     """A question-guided context token and pooled content tokens for each frame, as in LLaMA-VID."""
 
     type: Literal["llama_vid"] = "llama_vid"
-    bert: str = "google-bert/bert-base-uncased"
+    bert: ByEffect[str] = "google-bert/bert-base-uncased"
     """A BERT for the Q-Former's text layers, or an InstructBLIP model for all of it. Hub id or folder."""
     queries: Count = 32
     """Learned queries. An InstructBLIP model brings its own number."""
@@ -88,9 +96,9 @@ _OWN_TEMPLATE_ARGUMENTS = {
 
 
 class ModelConfig(Section):
-    llm: str | None = None
+    llm: ByEffect[str | None] = None
     """A causal language model with a chat template. Hub id or folder."""
-    tower: str | None = None
+    tower: ByEffect[str | None] = None
     """A CLIP, SigLIP or DINOv2 model (hub id or folder), or `open_clip:<name>`."""
     tower_layer: Annotated[int, BeforeValidator(_not_a_flag)] = -2
     """Index into the tower's hidden states. Later layers are not run."""
@@ -100,11 +108,11 @@ class ModelConfig(Section):
     """Train low-rank adapters in place of the LLM's weights, at the rate `train.lr.llm`."""
     llm_config: dict[str, Any] = {}
     """Overrides for the LLM's config, such as `rope_scaling`. Exported with the model."""
-    chat_template: LocalPath | None = None
+    chat_template: ByEffect[LocalPath | None] = None
     """A Jinja file to use in place of the LLM's own template."""
     chat_template_kwargs: dict[str, Any] = {}
     """Arguments for the chat template, such as `{enable_thinking: true}`. Exported with the model."""
-    init_from: str | None = None
+    init_from: ByEffect[str | None] = None
     """A run, checkpoint, export or LlavaOnevision model to take weights from. Makes the keys above optional."""
 
     @model_validator(mode="after")
@@ -134,13 +142,13 @@ class SamplingConfig(Section):
 
 
 class VideoConfig(SamplingConfig):
-    chunk_frames: Count = 32
+    chunk_frames: MayChange[Count] = 32
     """Frames per call of the tower."""
-    connector_frames: Count = 128
+    connector_frames: MayChange[Count] = 128
     """Frames per call of the connector. A row that needs several calls recomputes them in backward."""
-    decoder: Literal["pyav", "decord"] = "pyav"
+    decoder: MayChange[Literal["pyav", "decord"]] = "pyav"
     """`decord` gives the frames of an existing LLaVA pipeline, and refuses files that it would misread."""
-    timeout: Positive = 120
+    timeout: MayChange[Positive] = 120
     """Seconds that one video may take to decode before its sample is dropped."""
 
 
@@ -246,17 +254,17 @@ class SourceConfig(Section):
 
 
 class DataConfig(Section):
-    train: list[SourceConfig] = []
+    train: ByEffect[list[SourceConfig]] = []
     """Sources to train on."""
-    eval: list[SourceConfig] = []
+    eval: MayChange[list[SourceConfig]] = []
     """Sources to evaluate on, with the same keys."""
     shuffle: bool = True
     """Shuffle each epoch, by `seed`."""
-    workers: Whole = 4
+    workers: MayChange[Whole] = 4
     """Decoder processes per rank. With 0, one decodes on demand and nothing is read ahead."""
     max_sample_tokens: Count = 32768
     """A longer sample loses frames, evenly, and then the end of its text."""
-    max_skipped: Annotated[Amount, Field(le=1)] = 0.01
+    max_skipped: MayChange[Annotated[Amount, Field(le=1)]] = 0.01
     """Share of samples that may be dropped before the run stops."""
 
 
@@ -270,19 +278,19 @@ class RatesConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count | None = None
+    steps: ByEffect[Count | None] = None
     """Updates to make. Give this or `epochs`."""
-    epochs: Positive | None = None
+    epochs: ByEffect[Positive | None] = None
     """Passes over the data. Default: 1."""
     batch_size: Count = 128
     """Samples per update, over all ranks."""
-    max_tokens: Count | None = None
+    max_tokens: MayChange[Count | None] = None
     """Tokens per packed row; a longer sample gets its own. Default: 16384, or 32768 for an LLM up to 2048 wide."""
     lr: RatesConfig = RatesConfig(connector=1e-3, llm=1e-5)
     """Which parts train, and how fast. Default: `{connector: 1e-3, llm: 1e-5}`; giving any rate drops both."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """What the rates do after warm-up."""
-    warmup: Amount = 0.03
+    warmup: ByEffect[Amount] = 0.03
     """Warm-up from zero: a share of the run if below 1, otherwise a number of updates."""
     weight_decay: Amount = 0
     """AdamW's decay. Norms and biases never decay."""
@@ -296,21 +304,21 @@ class TrainConfig(Section):
     """Add a mixture of experts' load-balancing loss, times this coefficient. Default: it is not added."""
     precision: Precision = "bf16"
     """Type of weights and activations. The optimizer keeps fp32 copies. `fp16` needs a GPU."""
-    recompute: bool | Literal["auto"] = "auto"
+    recompute: MayChange[bool | Literal["auto"]] = "auto"
     """Recompute decoder layers in backward. `auto` does so for as many as each row needs to fit on the GPU."""
-    offload_activations: bool | Literal["auto"] = "auto"
+    offload_activations: MayChange[bool | Literal["auto"]] = "auto"
     """Keep the inputs of recomputed layers in host memory. `auto` does so for as many as each row needs."""
-    tile_tokens: Count | None = None
+    tile_tokens: MayChange[Count | None] = None
     """Run each MLP and the loss on this many tokens at a time. Default: tiles of half a GiB, where they are needed."""
-    gpu_memory: Positive | None = None
+    gpu_memory: MayChange[Positive | None] = None
     """GiB that tensors may take on each GPU. It is enforced, and the `auto` settings plan for it. Default: all."""
-    kernels: Literal["fast", "plain"] = "fast"
+    kernels: MayChange[Literal["fast", "plain"]] = "fast"
     """`plain` turns off packing, our attention, tiles, fused kernels and compilation, to check them against."""
-    timeout: Positive = 1800
+    timeout: MayChange[Positive] = 1800
     """Seconds without progress after which the run ends with a report."""
-    time_limit: Positive | None = None
+    time_limit: MayChange[Positive | None] = None
     """Seconds after its start at which a job finishes its update, saves and ends. Leave room for both."""
-    max_nonfinite: Count = 20
+    max_nonfinite: MayChange[Count] = 20
     """Updates in a row that may be skipped for non-finite gradients before the run stops."""
 
     @model_validator(mode="after")
@@ -369,7 +377,7 @@ class LogConfig(Section):
 
 
 class Config(Section):
-    output_dir: LocalPath = Field(default=Path("runs/default"), validate_default=True)
+    output_dir: MayChange[LocalPath] = Field(default=Path("runs/default"), validate_default=True)
     """The run's folder. Running again with the same one continues the run."""
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     """Decides new weights, data order and dropout."""
@@ -377,7 +385,7 @@ class Config(Section):
     video: VideoConfig = VideoConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
-    zero: ZeroConfig = ZeroConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    eval: EvalConfig = EvalConfig()
-    log: LogConfig = LogConfig()
+    zero: MayChange[ZeroConfig] = ZeroConfig()
+    checkpoint: MayChange[CheckpointConfig] = CheckpointConfig()
+    eval: MayChange[EvalConfig] = EvalConfig()
+    log: MayChange[LogConfig] = LogConfig()

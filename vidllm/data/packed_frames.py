@@ -6,8 +6,7 @@ The file is a NumPy archive. `rows` holds uint8 frames of `shape`, each row less
 import io
 import json
 import zipfile
-from dataclasses import asdict
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,6 +16,31 @@ from vidllm.types import Resize
 
 FORMAT = 1
 MAX_BYTES = 1 << 34
+
+
+def settings_to_json(sampling: Sampling, resize: Resize) -> dict[str, Any]:
+    """Return how frames were sampled and resized, under the keys of format 1, whatever the classes call them."""
+    return {
+        "sampling": {"fps": sampling.fps, "max_frames": sampling.max_frames, "clip_frames": sampling.clip_frames},
+        "resize": {
+            "height": resize.height,
+            "width": resize.width,
+            "mode": resize.mode,
+            "edge": resize.edge,
+            "resample": resize.resample,
+            "fill": resize.fill,
+            "round_crop": resize.round_crop,
+        },
+    }
+
+
+def settings_from_json(stored: dict[str, Any]) -> tuple[Sampling, Resize]:
+    """Return the settings that `settings_to_json` stored. A field that was added since then has its default."""
+    sampling, resize = stored["sampling"], stored["resize"]
+    return (
+        Sampling(sampling["fps"], sampling["max_frames"], sampling["clip_frames"]),
+        Resize(*(resize[key] for key in ("height", "width", "mode", "edge", "resample", "fill", "round_crop"))),
+    )
 
 
 def write(frames: np.ndarray, times: np.ndarray, duration: float, sampling: Sampling, resize: Resize) -> bytes:
@@ -29,8 +53,7 @@ def write(frames: np.ndarray, times: np.ndarray, duration: float, sampling: Samp
         "format": FORMAT,
         "shape": rows.shape,
         "duration": duration,
-        "sampling": asdict(sampling),
-        "resize": asdict(resize),
+        **settings_to_json(sampling, resize),
     }
     packed = np.frombuffer(pyarrow.compress(rows.reshape(-1).data, "zstd"), np.uint8)
     np.savez(archive := io.BytesIO(), about=json.dumps(about), times=times, rows=packed)
@@ -65,10 +88,10 @@ def _check(about: dict, sampling: Sampling, resize: Resize | None) -> None:
         raise VidllmError(f"These shards have frames of format {about['format']}, newer than {FORMAT}. Upgrade vidllm.")
     if np.prod(about["shape"], dtype=float) > MAX_BYTES:
         raise BadSample(f"its frames take over {MAX_BYTES >> 30} GiB.")
-    packed = Sampling(**about["sampling"])
+    packed, packed_resize = settings_from_json(about)
     enough = sampling.fps <= packed.fps and sampling.max_frames <= packed.max_frames
-    if not enough or sampling.clip_frames != packed.clip_frames or (resize and asdict(resize) != about["resize"]):
+    if not enough or sampling.clip_frames != packed.clip_frames or (resize and resize != packed_resize):
         raise VidllmError(
-            f"These shards hold frames packed for {packed} and {Resize(**about['resize'])}, "
+            f"These shards hold frames packed for {packed} and {packed_resize}, "
             f"but this run needs {sampling} and {resize}. Pack them again with this config."
         )

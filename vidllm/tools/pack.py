@@ -39,7 +39,7 @@ def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
     maker = setup.example_maker(config) if frames else None
     plan: dict[str, Any] = {"format": FORMAT, "shard_size": shard_size}
     plan |= {"data": {split: index.fingerprint for split, index in indexes.items()}}
-    plan |= {"frames": maker and {"sampling": asdict(maker.sampling), "resize": asdict(maker.resize)}}
+    plan |= {"frames": maker and packed_frames.settings_to_json(maker.sampling, maker.resize)}
     if any(part.weight != 1 for index in indexes.values() for part in index.parts):
         log.warning("Shards hold each sample once. To keep the sources' weights, pack each source on its own.")
     if not frames and any(m.start or m.end for index in indexes.values() for s in index.spread() for m in s.media):

@@ -1,26 +1,17 @@
 """Find where a job starts: anew, or from the checkpoint in its folder, if it may continue that."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vidllm.blueprint import Blueprint, Manifest
 from vidllm.config import Config
+from vidllm.config_changes import forbidden_changes, recorded_config
 from vidllm.data.index_file import INDEX_VERSION
 from vidllm.errors import VidllmError
 from vidllm.model_config import in_force, plan_model, read_template, resume_model
 from vidllm.training.checkpoint import Progress
 from vidllm.training.optim import Rates
 from vidllm.zero import lockstep
-
-# Keys that decide the losses. Paths are not among them: the data's fingerprint and the bases' digests stand for those.
-_DECISIVE = (
-    *("seed", "model.tower_layer", "model.connector", "model.lora", "model.llm_config"),
-    *("video.fps", "video.max_frames", "video.timestamps", "data.shuffle", "data.max_sample_tokens"),
-    *("train.batch_size", "train.lr", "train.schedule", "train.weight_decay", "train.betas", "train.eps"),
-    *("train.clip", "train.precision", "train.router_aux_loss", "model.chat_template_kwargs"),
-)
-_PLACES = ("model.init_from", "model.connector.bert")
 
 
 class StartingPoint(NamedTuple):
@@ -51,9 +42,8 @@ def starting_point(
 
 def _blueprint(config: Config, found: tuple[Path, Manifest, Progress] | None) -> tuple[Blueprint, list[str]]:
     """Also return what identifies the weights that the run starts from. They are looked at again only if they moved."""
-    before, after = (_settings(tree) for tree in (found[2].config if found else {}, config.model_dump(mode="json")))
     first, start = None, found[2].start if found else []
-    if not found or any(key in before and before[key] != after.get(key) for key in _PLACES):
+    if not found or _moved_sources(recorded_config(found[2].config), config):
         first = plan_model(config.model, config.train.lr.llm is not None)
         start = [base.digest or base.revision or base.name for base in first.bases()]
     blueprint = resume_model(found[1].model, config.model, first) if found else first
@@ -64,27 +54,19 @@ def _blueprint(config: Config, found: tuple[Path, Manifest, Progress] | None) ->
 
 def _check_unchanged(folder: Path, saved: Progress, now: Progress) -> None:
     """Refuse a job whose updates would not be those of the unbroken run."""
-    before, after = _settings(saved.config), _settings(now.config)
-    decisive = (*_DECISIVE, *_PLACES) if saved.start != now.start else _DECISIVE
-    changes = [
-        f"{key} was {before.get(key)} and is now {after.get(key)}"
-        for key in before | after
-        if before.get(key) != after.get(key)
-        and (key in decisive if key in _PLACES else any(f"{key}.".startswith(f"{k}.") for k in _DECISIVE))
-    ]
+    before, after = recorded_config(saved.config), recorded_config(now.config)
+    changes = forbidden_changes(before, after) + (_moved_sources(before, after) if saved.start != now.start else [])
     if saved.chat_template != now.chat_template:
         changes.append("the text of model.chat_template has changed")
     if saved.data != now.data:
         changes.append("the samples or weights of data.train have changed")
-    old, new = (Rates(Config.model_validate(job.config).train, job.steps) for job in (saved, now))
-    if not changes and (
-        old.warmup != new.warmup or (saved.steps != now.steps and after["train.schedule"] != "constant")
-    ):
+    old, new = (Rates(before.train, saved.steps), Rates(after.train, now.steps))
+    if not changes and (old.warmup != new.warmup or (saved.steps != now.steps and after.train.schedule != "constant")):
         changes.append(
             f"the schedule had train.steps {saved.steps} and train.warmup {old.warmup}, "
             f"and now has {now.steps} and {new.warmup}"
         )
-    if now.steps > saved.step and saved.guards.drawn != saved.step * before["train.batch_size"]:
+    if now.steps > saved.step and saved.guards.drawn != saved.step * before.train.batch_size:
         changes.append("its last update was a short one that ended train.epochs, so a longer run would skip samples")
     if changes:
         raise VidllmError(
@@ -95,13 +77,9 @@ def _check_unchanged(folder: Path, saved: Progress, now: Progress) -> None:
         )
 
 
-def _settings(tree: dict[str, Any]) -> dict[str, Any]:
-    return dict(_flatten(tree))
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+def _moved_sources(before: Config, after: Config) -> list[str]:
+    """Describe the changes to the settings that say where the first weights were."""
+    pairs = {"model.init_from": (before.model.init_from, after.model.init_from)}
+    if old := getattr(before.model.connector, "bert", None):
+        pairs["model.connector.bert"] = old, getattr(after.model.connector, "bert", None)
+    return [f"{key} was {old} and is now {new}" for key, (old, new) in pairs.items() if old != new]

@@ -104,7 +104,8 @@ def train(config: Config, settings: dict[str, Any], status: Status, console: Con
         tower = tower_replica(encoder, train)
         model = build_model(assembly, config, settings, device)
         groups = parameter_groups(model, train, lora=blueprint.lora is not None)
-        engine = Engine(model, model.leaves(), groups, adam_settings(train), settings, tower)
+        parts = {"connector": model.connector, "llm": model.llm}
+        engine = Engine(model, parts, model.leaves(), groups, adam_settings(train), settings, tower)
         cleanup.callback(engine.close)
         cleanup.callback(console.end_progress)
         room, stepped = room_ahead(train) * (device.type == "cuda"), stepped_weights(settings["zero_optimization"])

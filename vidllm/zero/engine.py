@@ -59,6 +59,7 @@ class Engine:
     def __init__(
         self,
         model: nn.Module,
+        parts: Mapping[str, nn.Module],
         leaves: Sequence[nn.Module],
         groups: list[dict[str, Any]],
         adam: dict[str, Any],
@@ -74,7 +75,10 @@ class Engine:
             # overflow check take in the tower, which it never sees.
             self._proxy = nn.Parameter(torch.zeros(1, dtype=next(model.parameters()).dtype, device=start.device()))
             model.tower_proxy = nn.ParameterList([self._proxy])
+            parts = {**parts, "tower": model.tower_proxy}
             groups = [*groups, {"params": [self._proxy], "part": "tower", "weight_decay": 0.0}]
+        paths = {module: path for path, module in model.named_modules()}
+        self._prefixes = {part: f"{paths[module]}." for part, module in parts.items()}
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._names = {names[parameter]: parameter for group in groups for parameter in group["params"]}
         self._parts = [group.pop("part") for group in groups]
@@ -176,7 +180,8 @@ class Engine:
         return norm
 
     def _layout(self) -> state.Layout:
-        return state.Layout.of(self._settings, steps=self._steps, loss_scale=self.loss_scale)
+        layout = state.Layout.of(self._settings, steps=self._steps, loss_scale=self.loss_scale)
+        return layout.model_copy(update={"prefixes": self._prefixes})
 
     def _unsharded_norm(self) -> float:
         """At stage 0 DeepSpeed gives no norm in fp32 and a scaled one in fp16, and lets NaN through in fp32."""

@@ -42,6 +42,8 @@ class Layout(BaseModel):
     steps: int
     """Adam's own count, which skipped updates do not advance."""
     loss_scale: float
+    prefixes: dict[str, str] = {"connector": "chunked.connector.", "llm": "llm.", "tower": "tower_proxy."}
+    """How the names of each part's parameters began when they were saved. The first release did not record it."""
 
     @classmethod
     def of(cls, settings: dict[str, Any], steps: int = 0, loss_scale: float = 1) -> "Layout":
@@ -57,6 +59,11 @@ class Layout(BaseModel):
 
     def matches(self, other: "Layout") -> bool:
         return (self.ranks, self.sharding) == (other.ranks, other.sharding)
+
+    def name_in(self, saved: "Layout", name: str) -> str:
+        """Return what another checkpoint calls this one's parameter, so that the model's attributes may be renamed."""
+        part = next(part for part, prefix in self.prefixes.items() if name.startswith(prefix))
+        return saved.prefixes[part] + name.removeprefix(self.prefixes[part])
 
     @property
     def on_nvme(self) -> bool:
@@ -101,6 +108,7 @@ def load(
     """Collective. `create_state` takes a step that changes nothing, since optimizers make their state on first use."""
     saved = Layout.read(checkpoint)
     as_it_was = saved.matches(now) and saved.sharding["stage"] > 0
+    parameters = {now.name_in(saved, name): parameter for name, parameter in parameters.items()}
     if not as_it_was or now.on_nvme:
         create_state()
     if as_it_was:

@@ -1,0 +1,70 @@
+"""Every shipped recipe runs, with tiny models and data put in by override."""
+
+import math
+
+import open_clip
+import pytest
+
+from support.launching import ROOT
+from vidllm.config_file import load_config
+from vidllm.errors import VidllmError
+from vidllm.export import export
+
+# In each chain, a recipe starts from the one before it.
+CHAINS = [
+    ["llava_stage1", "llava_stage2"],
+    ["llama_vid_stage1", "llama_vid_stage2", "llama_vid_stage3"],
+    *([name] for name in ["onevision_video", "llava_video", "apollo", "finetune_onevision", "lora_24gb", "open_clip"]),
+    ["nvme"],
+]
+
+
+@pytest.fixture(scope="module")
+def onevision(train, configure, tmp_path_factory):
+    train(1, config := configure("train.steps=1"))
+    export(config.output_dir, folder := tmp_path_factory.mktemp("onevision"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "chain", [pytest.param(c, marks=[pytest.mark.nvme] * (c == ["nvme"]), id=c[-1]) for c in CHAINS]
+)
+def test_two_updates(train, model, onevision, data, tmp_path, chain):
+    start, before = onevision, None
+    for name in chain:
+        recipe = load_config(file := ROOT / f"configs/{name}.yaml")
+        overrides = [f"output_dir={tmp_path / name}", f"data.train=[{{path: {data / 'train.json'}}}]", "data.workers=1"]
+        if recipe.model.init_from:
+            assert before is None or before.output_dir.match(recipe.model.init_from)
+            overrides.append(f"model.init_from={start}")
+        else:
+            if from_open_clip := recipe.model.tower.startswith("open_clip:"):
+                assert open_clip.is_pretrained_cfg(*recipe.model.tower.partition(":")[2].split("/"))
+            overrides += [
+                f"model.llm={model('qwen2')}",
+                f"model.tower={model('open_clip' if from_open_clip else 'clip')}",
+            ]
+            overrides += [f"model.connector.bert={model('instructblip')}"] * ("llama_vid" in name)
+        metrics = train(
+            2, load_config(file, [*overrides, "train.steps=2", "train.batch_size=4", "log.tensorboard=false"])
+        )
+        assert [(row["samples"], math.isfinite(row["loss"] + row["grad_norm"])) for row in metrics] == [(4, True)] * 2
+        assert {key[3:] for key in metrics[0] if key[:3] == "lr_"} == set(recipe.train.lr.model_dump(exclude_none=True))
+        start, before = tmp_path / name, recipe
+
+
+def test_no_recipe_is_left_out():
+    names = {file.stem for file in (ROOT / "configs").glob("*.yaml")}
+    assert names == {"base", "demo", *(name for chain in CHAINS for name in chain)}
+
+
+def test_a_config_changes_its_base(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "train: {batch_size: 3, clip: 2, lr: {connector: 1, llm: 1}}\nseed: ${train.batch_size}"
+    )
+    (tmp_path / "b.yaml").write_text("base: a.yaml\ntrain: {batch_size: 5, lr: {llm: 0.5}}")
+    config = load_config(tmp_path / "b.yaml")
+    assert (config.seed, config.train.clip, config.train.lr.connector, config.train.lr.llm) == (5, 2, None, 0.5)
+    (tmp_path / "a.yaml").write_text("base: b.yaml")
+    with pytest.raises(VidllmError, match="circle"):
+        load_config(tmp_path / "b.yaml")

@@ -1,0 +1,227 @@
+"""Training in plain torch and stock transformers: one sample at a time, one process, no packing and no chunks.
+
+It takes from vidllm only the starting weights of new modules, and the connectors that transformers has no class for.
+"""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers as tf
+from PIL import Image
+
+
+def sample_frames(path, fps, max_frames, clip=1):
+    """Decode everything, then apply the frame rule to a video of constant rate. Return pictures and times."""
+    if Path(path).suffix == ".png":
+        return [Image.open(path).convert("RGB")] * clip, None
+    with av.open(str(path)) as video:
+        rate = video.streams.video[0].average_rate
+        frames = [frame.to_image(interpolation="BICUBIC") for frame in video.decode(video=0)]
+    duration = len(frames) / rate
+    if clip == 1:
+        count = min(max(round(duration * fps), 1), max_frames)
+        moments = [duration * (2 * part + 1) / (2 * count) for part in range(count)]
+    else:
+        count = min(math.ceil(duration * fps / clip), max_frames // clip)
+        centres = [duration * (2 * part + 1) / (2 * count) for part in range(count)]
+        starts = [max(min(centre - clip / fps / 2, duration - clip / fps), 0) for centre in centres]
+        moments = [start + (index + 0.5) / fps for start in starts for index in range(clip)]
+    chosen = [min(math.floor(moment * rate + 1e-9), len(frames) - 1) for moment in moments]
+    return [frames[index] for index in chosen], [float(index / rate) for index in chosen]
+
+
+def stock_tower(name, layer):
+    """Return a model, and a function from pictures to its patch features."""
+    if name.startswith("open_clip:"):
+        import open_clip
+
+        model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{name.partition(':')[2]}")
+        blocks = (
+            model.visual.transformer.resblocks if hasattr(model.visual, "transformer") else model.visual.trunk.blocks
+        )
+        seen = []
+        blocks[layer].register_forward_hook(lambda _, __, output: seen.append(output))
+
+        def encode(pictures):
+            model.eval().encode_image(torch.stack([transform(picture) for picture in pictures]))
+            return seen.pop()[:, -25:]
+
+        return model, encode
+    model, processor = tf.AutoModel.from_pretrained(name), tf.AutoImageProcessor.from_pretrained(name, backend="pil")
+    model = getattr(model, "vision_model", model)
+
+    def encode(pictures):
+        states = model(processor(pictures, return_tensors="pt").pixel_values, output_hidden_states=True).hidden_states
+        return states[layer] if "siglip" in model.config.model_type else states[layer][:, 1:]
+
+    return model, encode
+
+
+class Reference:
+    def __init__(self, config):
+        from vidllm.assembly import Assembly
+        from vidllm.model_config import plan_model
+
+        self.config = config
+        self.tower, self.encode = stock_tower(config.model.tower, config.model.tower_layer)
+        self.tower.requires_grad_(config.train.lr.tower is not None)
+        self.tokenizer = tf.AutoTokenizer.from_pretrained(config.model.llm)
+        self.llm = tf.AutoModelForCausalLM.from_pretrained(config.model.llm, attn_implementation="eager")
+        self.llm.requires_grad_(config.train.lr.llm is not None)
+        if lora := config.model.lora:
+            import peft
+
+            torch.manual_seed(config.seed)
+            targets = lora.targets or r".*\.[a-z]+_proj"
+            peft.inject_adapter_in_model(
+                peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets), self.llm
+            )
+        assembly = Assembly(plan_model(config.model, True))
+        self.connector = assembly.new_connector()
+        self.connector.load_state_dict(assembly.connector_weights(config.seed))
+        if config.train.lr.connector is None:
+            self.connector.requires_grad_(False)
+
+    def visual(self, path, question):
+        """Return the embeddings that replace one tag."""
+        kind, video = self.config.model.connector.type, self.config.video
+        clip = self.config.model.connector.clip_frames if kind == "perceiver" else 1
+        pictures, times = sample_frames(path, video.fps, video.max_frames, clip)
+        features = self.encode(pictures)
+        if kind == "mlp":
+            own, side = self.connector, math.isqrt(features.shape[1])
+            grid = own.linear_2(F.gelu(own.linear_1(features))).mT.unflatten(2, (side, side))
+            units = F.interpolate(grid, [math.ceil(side / 2)] * 2, mode="bilinear").flatten(2).mT
+            closing = [own.newline[None]]
+        else:
+            units = torch.cat([self.connector(unit[None], [question]) for unit in features.split(clip)])
+            closing = []
+        if not (video.timestamps and times):
+            return [*units, *closing]
+        pieces = []
+        for number, unit in enumerate(units):
+            first, last = times[number * clip], times[(number + 1) * clip - 1]
+            stamp = f"{first:.1f}s:" if clip == 1 else f"{first:.1f}-{last:.1f}s:"
+            pieces += ["\n" * (number > 0) + stamp, unit, *closing]
+        return pieces
+
+    def sequence(self, row, root, prompt_only=False):
+        """Write ChatML by hand for a LLaVA row with at most one medium. Return embeddings and labels."""
+        medium = row.get("video") or row.get("image")
+        turns = row["conversations"][: -1 if prompt_only else None]
+        pieces = []
+        for number, turn in enumerate(turns):
+            text = turn["value"]
+            if turn["from"] == "gpt":
+                pieces += ["<|im_start|>assistant\n", (text + "<|im_end|>",), "\n"]
+                continue
+            again = self.config.model.connector.type == "llama_vid"
+            if medium and not re.search("<video>|<image>", text) and (number == 0 or again):
+                text = "<video>\n" + text
+            before, *after = re.split("<video>|<image>", text)
+            pieces.append("<|im_start|>user\n" + before)
+            if after:
+                pieces += [*self.visual(root / medium, (before + after[0]).strip()), after[0]]
+            pieces.append("<|im_end|>\n")
+        joined = []
+        for piece in pieces + ["<|im_start|>assistant\n"] * prompt_only:
+            if joined and isinstance(piece, str) and isinstance(joined[-1], str):
+                joined[-1] += piece
+            else:
+                joined.append(piece)
+        embeds, labels = [], []
+        for piece in joined:
+            if not torch.is_tensor(piece):
+                ids = self.tokenizer.encode("".join(piece), add_special_tokens=False)
+            embeds.append(piece if torch.is_tensor(piece) else self.llm.get_input_embeddings()(torch.tensor(ids)))
+            labels += ids if isinstance(piece, tuple) else [-100] * len(embeds[-1])
+        return torch.cat(embeds)[None], torch.tensor(labels)
+
+    def loss(self, rows, root):
+        total = count = 0
+        for row in rows:
+            embeds, labels = self.sequence(row, root)
+            total = total + F.cross_entropy(self.llm(inputs_embeds=embeds).logits[0, :-1], labels[1:], reduction="sum")
+            count += (labels != -100).sum()
+        return total / count
+
+    def router_loss(self, rows, root):
+        """The mean of the stock model's own balancing loss for each sample."""
+        outputs = [self.llm(inputs_embeds=self.sequence(row, root)[0], output_router_logits=True) for row in rows]
+        return sum(output.aux_loss for output in outputs) / len(rows)
+
+    @torch.no_grad()
+    def answer(self, row, root, limit):
+        """Greedy decoding with no cache and no batch."""
+        embeds, ids = self.sequence(row, root, prompt_only=True)[0], []
+        while len(ids) < limit:
+            token = self.llm(inputs_embeds=embeds).logits[0, -1].argmax()
+            if token == self.tokenizer.eos_token_id:
+                break
+            ids.append(int(token))
+            embeds = torch.cat([embeds, self.llm.get_input_embeddings()(token)[None, None]], dim=1)
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def train(self):
+        """Return the loss and gradient norm of each update, for unshuffled data."""
+        train, path = self.config.train, Path(self.config.data.train[0].path)
+        rows = json.loads(path.read_text())
+        groups = [
+            {"params": [p], "lr": rate, "weight_decay": train.weight_decay if p.ndim > 1 else 0}
+            for module, rate in [
+                (self.connector, train.lr.connector),
+                (self.llm, train.lr.llm),
+                (self.tower, train.lr.tower),
+            ]
+            for p in module.parameters()
+            if p.requires_grad
+        ]
+        optimizer = torch.optim.AdamW(groups, betas=train.betas, eps=train.eps)
+        name = "constant_with_warmup" if train.schedule == "constant" else train.schedule
+        scheduler = tf.get_scheduler(name, optimizer, int(train.warmup), train.steps)
+        history = []
+        for step in range(train.steps):
+            batch = [rows[(step * train.batch_size + index) % len(rows)] for index in range(train.batch_size)]
+            root = Path(self.config.data.train[0].media_root or path.parent)
+            loss = self.loss(batch, root)
+            parameters = [group["params"][0] for group in groups]
+            for parameter in parameters:  # An unused weight has a gradient of zero, so momentum still moves it.
+                parameter.grad = torch.zeros_like(parameter)
+            if loss.requires_grad:
+                (
+                    loss + (train.router_aux_loss * self.router_loss(batch, root) if train.router_aux_loss else 0)
+                ).backward()
+            history.append((loss.item(), torch.nn.utils.clip_grad_norm_(parameters, train.clip or math.inf).item()))
+            optimizer.step()
+            scheduler.step()
+        return history
+
+
+def stock_loss(folder, rows, root, vocabulary):
+    """The mean loss by stock transformers alone, from whole decoded frames, on the LLM's original vocabulary."""
+    model, processor = tf.AutoModelForImageTextToText.from_pretrained(folder), tf.AutoProcessor.from_pretrained(folder)
+    return stock_losses(model, processor, rows, root, vocabulary).mean().item()
+
+
+def stock_losses(model, processor, rows, root, vocabulary=None):
+    losses = []
+    for row in rows:
+        medium, (question, answer) = row.get("video") or row.get("image"), row["conversations"]
+        clips = [np.stack(sample_frames(root / medium, 1, 8)[0])] if medium else None
+        content = []
+        for piece in filter(None, re.split("(<video>|<image>)", question["value"])):
+            content.append(
+                {"type": "video"} if piece in ("<video>", "<image>") else {"type": "text", "text": piece.lstrip("\n")}
+            )
+        prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        inputs = processor(text=f"{prompt}{answer['value']}<|im_end|>", videos=clips, return_tensors="pt")
+        count = len(processor.tokenizer.encode(f"{answer['value']}<|im_end|>"))
+        logits = model(**inputs).logits[0, -count - 1 : -1, :vocabulary]
+        losses.append(F.cross_entropy(logits, inputs.input_ids[0, -count:], reduction="none"))
+    return torch.cat(losses)

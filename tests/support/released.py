@@ -1,0 +1,14 @@
+"""Where the archives of released formats are, and how to start from their exports."""
+
+from pathlib import Path
+
+from vidllm.config_file import load_config
+
+FOLDER = Path(__file__).parents[1] / "released"
+
+
+def starting_from(root, export, output_dir):
+    """An adapter's export needs to be told where its bases are now."""
+    bases = f", llm: {root / 'llama'}, tower: {root / 'clip-vision'}" if export == "adapter" else ""
+    overrides = f"model={{init_from: {root / export}{bases}}}", "train.steps=1", f"output_dir={output_dir}"
+    return load_config(root / "config.yaml", overrides)

@@ -1,0 +1,28 @@
+"""The manual names only what exists."""
+
+import re
+import sys
+
+import pytest
+
+from support.launching import ROOT, run
+from vidllm.config import Config
+from vidllm.config_file import _keys
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_settings_page_follows_the_schema():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert page == run([sys.executable, ROOT / "scripts/settings_page.py"]).stdout
+    names = {key.rpartition(".")[2] for key in _keys(Config)} - {"type"}
+    assert [name for name in names if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_settings_exist(page):
+    text = page.read_text()
+    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    named = re.findall(r"`((?:model|video|data|train|zero|checkpoint|eval|log)\.[a-z_.]+)[`=:]", text)
+    files = r".*\.(json|log|py|yaml|mp4)"
+    assert [key for key in named if key not in set(_keys(Config)) and not re.fullmatch(files, key)] == []

@@ -1,0 +1,110 @@
+"""`vidllm plan` says what a run needs, from configs alone."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers as tf
+from typer.testing import CliRunner
+
+from support import tiny
+from support.tiny import QWEN_7B
+from vidllm.cli import app
+from vidllm.errors import VidllmError
+
+TOWER_TRAINS = "train.lr={connector: 1e-3, llm: 1e-5, tower: 2e-6}"
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    root = tmp_path_factory.mktemp("plan")
+    for part in (QWEN_7B, tiny.tokenizer()):
+        part.save_pretrained(root / "llm")
+    for part in (tf.SiglipVisionConfig(), tf.SiglipImageProcessor()):
+        part.save_pretrained(root / "tower")
+    (root / "run.yaml").write_text(json.dumps({"model": {part: str(root / part) for part in ("llm", "tower")}}))
+
+    def run(gpus, gib, *overrides):
+        arguments = ["plan", "--config", str(root / "run.yaml"), f"--gpus={gpus}", f"--gpu-memory={gib}", *overrides]
+        done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        return done.exit_code, done.stdout
+
+    return run
+
+
+def gib(said, part):
+    """The part's figures, the GPU's before the host's."""
+    return [float(figure) for figure in re.findall(rf"{part} +([\d.]+)", said)]
+
+
+def test_the_optimizer_is_counted_from_the_shapes(plan):
+    status, said = plan(8, 80)
+    with torch.device("meta"):
+        weights = tf.Qwen2ForCausalLM(QWEN_7B).num_parameters() + (768 + 3584) * 3584
+    assert status == 0 and "It fits on 8 GPUs of 80 GiB" in said
+    assert gib(said, "optimizer") == pytest.approx([12 * weights / 8 / 2**30], abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "memory", "settings", "needed"),
+    [
+        (1, 40, [], "zero.offload_optimizer=cpu"),
+        (1, 5, ["model.lora={}", "video.max_frames=8"], "train.max_tokens="),
+        (1, 7.5, ["model.lora={}", "video.max_frames=500"], "train.tile_tokens="),
+        (8, 8.5, [TOWER_TRAINS], "zero.offload_params=cpu"),
+    ],
+)
+def test_the_advice_fits_and_none_of_it_is_spare(plan, gpus, memory, settings, needed):
+    status, said = plan(gpus, memory, *settings)
+    advice = re.search(r"with:\n  (.*)", said)[1]
+    assert status == 1 and needed in advice and plan(gpus, memory, *settings, *advice.split())[0] == 0
+    for left_out in advice.split():
+        assert plan(gpus, memory, *settings, *set(advice.split()) - {left_out})[0] == 1
+
+
+def test_when_nothing_is_enough_it_names_only_what_is_left_to_try(plan):
+    assert re.search("no setting that keeps the losses.*model.lora", plan(1, 4)[1])
+    said = plan(1, 2, "model.lora={}")[1]
+    assert "no setting that keeps the losses" in said and "model.lora" not in said
+
+
+@pytest.mark.parametrize("memory", [27, 60, 80, 100])
+def test_the_verdict_follows_from_the_figure_shown(plan, memory):
+    # One such video leaves much of a row empty, and shorter ones would fill it.
+    status, said = plan(8, memory, "train.recompute=false", "video.max_frames=160")
+    assert (status == 0) == (gib(said, "Per GPU")[0] <= 0.9 * memory)
+
+
+def test_frames_that_a_sample_has_no_room_for_are_not_counted(plan):
+    said = plan(8, 80, "video.max_frames=4096", "data.max_sample_tokens=4900")[1]
+    assert "at most 100 frames and not 4,096" in said
+    assert gib(said, "  frames") == gib(plan(8, 80, "video.max_frames=100")[1], "  frames")
+
+
+def test_it_says_what_is_frozen_and_what_idles(plan):
+    said = plan(130, 80, "train.lr.llm=2e-5")[1]
+    assert "connector frozen, llm 2e-05, tower frozen" in said and "2 of the GPUs idle" in said
+
+
+def test_sizes_in_a_deepspeed_file_count(plan, tmp_path):
+    sizes = {"reduce_bucket_size": 2**30, "stage3_max_live_parameters": 2**31, "stage3_prefetch_bucket_size": 2**29}
+    sharding = sizes | {"stage": 3, "offload_optimizer": {"device": "cpu", "ratio": 0.25}}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": sharding}))
+    said, [whole] = plan(8, 80, f"zero.config={tmp_path}/ds.json")[1], gib(plan(8, 80)[1], "optimizer")
+    assert gib(said, "ZeRO's buffers") == [2 + 4 + 1]
+    assert gib(said, "optimizer") == pytest.approx([0.75 * whole, 8 * 0.25 * whole], rel=0.01)
+
+
+def test_a_larger_sub_group_needs_its_gradients_in_fp32(plan, tmp_path):
+    peaks = []
+    for size in (2**30, 2**32):
+        (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"sub_group_size": size}}))
+        said = plan(1, 200, f"zero.config={tmp_path}/ds.json", "train.max_tokens=1", "train.recompute=true")[1]
+        peaks += gib(said, "Per GPU")
+    assert peaks[1] - peaks[0] == pytest.approx(4 * (4 - 1), abs=0.1)
+
+
+def test_a_layer_that_the_tower_lacks_is_refused(plan):
+    with pytest.raises(VidllmError, match="the tower has 12 layers"):
+        plan(8, 80, "model.tower_layer=40")
