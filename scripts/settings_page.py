@@ -1,4 +1,4 @@
-"""Print docs/settings.md, from the classes in vidllm/config.py."""
+"""Print docs/settings.md, from the classes in vidllm/config/schema.py."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from vidllm.config import Config
 HEAD = """\
 # Settings
 
-<!-- Made from vidllm/config.py by `python scripts/settings_page.py > docs/settings.md`. -->
+<!-- Made from vidllm/config/schema.py by `python scripts/settings_page.py > docs/settings.md`. -->
 
 A config is a YAML file of up to 1 MB and 64 levels. Every command that takes `--config` also takes overrides, such as
 `train.steps=100` or `data.train.0.path=a.json`; a mapping given as an override replaces the whole mapping. A wrong key,

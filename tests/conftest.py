@@ -21,7 +21,7 @@ from support import tiny
 from support.data import write_data
 from support.reference import Reference
 from support.runs import RUN, read_lines
-from vidllm.config_file import load_config
+from vidllm.config.loading import load_config
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")

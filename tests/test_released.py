@@ -10,10 +10,10 @@ from support import ranks as ranks_module
 from support.faults import stopping_after
 from support.released import FOLDER, starting_from
 from support.runs import assert_same_run, read_lines
-from vidllm.blueprint import FORMAT
-from vidllm.config_file import load_config
+from vidllm.artifacts.manifest import FORMAT
+from vidllm.config.loading import load_config
 from vidllm.errors import VidllmError
-from vidllm.training.launch import check_paths
+from vidllm.runtime.launch import check_paths
 
 # The runs in format-1-misread.zip, each with what its resume must say. The release of format 1 stopped them at step 2.
 # `blind` has its videos in an unread field. `misread` adds every kind of file and record that is read differently now.

@@ -15,10 +15,10 @@ from support.data import write_data
 from support.faults import stopping_after
 from support.released import FOLDER, starting_from
 from support.runs import LORA, OFFLOAD, read_lines
-from vidllm.blueprint import FORMAT
-from vidllm.config_file import load_config, to_yaml
+from vidllm.artifacts.manifest import FORMAT
+from vidllm.cli.pack import pack
+from vidllm.config.loading import load_config, to_yaml
 from vidllm.export import export
-from vidllm.tools.pack import pack
 
 SETTINGS = """
 model: {llm: ROOT/llama, tower: ROOT/clip-vision, tower_layer: 1}

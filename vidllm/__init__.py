@@ -9,15 +9,15 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "VidllmError": "vidllm.errors",
     "load": "vidllm.inference",
-    "read_video": "vidllm.data.video",
+    "read_video": "vidllm.data.media.read",
     "StreamingEncoder": "vidllm.vision.streaming",
-    "load_tower": "vidllm.vision.towers",
-    "load_weights": "vidllm.zero.weights",
-    "gather_weights": "vidllm.zero.weights",
-    "any_rank": "vidllm.zero.lockstep",
-    "in_step": "vidllm.zero.lockstep",
-    "largest": "vidllm.zero.lockstep",
-    "total": "vidllm.zero.lockstep",
+    "load_tower": "vidllm.vision.loading",
+    "load_weights": "vidllm.distributed.zero.weights",
+    "gather_weights": "vidllm.distributed.zero.weights",
+    "any_rank": "vidllm.distributed.collectives",
+    "in_step": "vidllm.distributed.collectives",
+    "largest": "vidllm.distributed.collectives",
+    "total": "vidllm.distributed.collectives",
 }
 __all__ = list(_PUBLIC)
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class VidllmError(Exception):
@@ -64,3 +65,10 @@ def json_cause(error: json.JSONDecodeError) -> str:
         if after.startswith(starts):
             return cause
     return error.msg.lower().removesuffix(" at").removesuffix(" starting")
+
+
+def near(path: Path) -> str:
+    """Return a sentence that suggests an existing path like this one, or nothing."""
+    if not path.parent.is_dir():
+        return ""
+    return did_you_mean(path.name, (entry.name for entry in path.parent.iterdir()))

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 from transformers import TextStreamer
 
-from vidllm.assembly import Assembly
-from vidllm.blueprint import Manifest, open_model
+from vidllm.artifacts.manifest import Manifest, open_model
+from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import VideoConfig
-from vidllm.data.chat import ChatFormat
-from vidllm.data.packing import make_row
-from vidllm.data.tags import place_media
-from vidllm.data.video import Video, read_media
+from vidllm.data.annotations.media_tags import place_media
+from vidllm.data.batching.packing import make_row
+from vidllm.data.media.read import Video, read_media
+from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import VidllmError, counted
-from vidllm.model.chunked import connector_calls
-from vidllm.pretrained import DTYPES
+from vidllm.families.composed import Assembly
+from vidllm.model.connectors.chunked import connector_calls
 from vidllm.types import Blob, Example, Media, Message, Role, Sample
 from vidllm.vision.streaming import StreamingEncoder
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import workloads
 
-from vidllm.data.dealing import deal
-from vidllm.data.packing import pack
-from vidllm.data.schedule import Part, Schedule
+from vidllm.data.batching.balancing import deal
+from vidllm.data.batching.packing import pack
+from vidllm.data.batching.sampler import Part, Schedule
 
 SAMPLES, PER_RANK, UPDATES = 200_000, 8, 30
 FLOPS = workloads.flops("1.5b")

@@ -21,11 +21,11 @@ from PIL import Image
 
 import vidllm
 from vidllm.config import SourceConfig
-from vidllm.data import packed_frames
-from vidllm.data.decoder import Decoder
-from vidllm.data.index import Index
-from vidllm.data.sampling import Sampling
-from vidllm.data.schedule import Schedule
+from vidllm.data.batching.sampler import Schedule
+from vidllm.data.dataset import Index
+from vidllm.data.media import frame_archive
+from vidllm.data.media.decoder_process import Decoder
+from vidllm.data.media.frame_sampling import Sampling
 from vidllm.types import Blob, Media, Resize
 
 SIZE, SAMPLES = (384, 384), 2_000_000
@@ -57,7 +57,7 @@ def with_decord(path: Path, frames: int) -> None:
 
 
 def with_packed(content: bytes) -> None:
-    packed_frames.read(io.BytesIO(content), Sampling(), None, None, Resize(*SIZE))
+    frame_archive.read(io.BytesIO(content), Sampling(), None, None, Resize(*SIZE))
 
 
 def first_update(path: Path) -> None:
@@ -89,7 +89,7 @@ def main(work: Path) -> None:
     report("32 frames of a minute of 720p", with_vidllm, minute, 32)
     report("  by decord", with_decord, minute, 32)
     video = vidllm.read_video(minute, size=SIZE)
-    content = packed_frames.write(video.frames, video.times, video.duration, Sampling(), Resize(*SIZE))
+    content = frame_archive.write(video.frames, video.times, video.duration, Sampling(), Resize(*SIZE))
     report(f"  packed, {len(content) / 2**20:.1f} MiB for {minute.stat().st_size / 2**20:.1f}", with_packed, content)
 
     short = make_video(work / "short.mp4", "1920x1080", 30, noise=0)

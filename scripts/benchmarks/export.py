@@ -9,12 +9,12 @@ from pathlib import Path
 import psutil
 import workloads
 
-from vidllm.assembly import Assembly
-from vidllm.blueprint import Manifest
+from vidllm.artifacts.hub import Base
+from vidllm.artifacts.manifest import Manifest
+from vidllm.artifacts.tensors import write_tensors
 from vidllm.config import ModelConfig, SamplingConfig
-from vidllm.hub import Base
-from vidllm.model_config import plan_model
-from vidllm.pretrained import write_tensors
+from vidllm.families.composed import Assembly
+from vidllm.families.resolve import plan_model
 
 
 def make_checkpoint(work: Path) -> Path:

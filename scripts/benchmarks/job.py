@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vidllm.training.launchers import prepare_environment
+from vidllm.distributed.launchers import prepare_environment
 
 prepare_environment()
 
@@ -14,12 +14,12 @@ import torch
 import workloads
 
 from vidllm import cli
-from vidllm.assembly import Assembly
-from vidllm.config_file import load_config
-from vidllm.model_config import plan_model
-from vidllm.training import run  # noqa: F401
-from vidllm.training.plan import Planner
-from vidllm.training.update import Updater
+from vidllm.config.loading import load_config
+from vidllm.families.composed import Assembly
+from vidllm.families.resolve import plan_model
+from vidllm.training import trainer  # noqa: F401
+from vidllm.training.memory_plan import Planner
+from vidllm.training.step import Updater
 
 
 def write_plan(folder: Path, overrides: list[str], updates: list[list[int]]) -> None:

@@ -14,7 +14,7 @@ import torch
 import transformers as tf
 from tokenizers.pre_tokenizers import ByteLevel
 
-from vidllm.training.flops import Flops
+from vidllm.training.metrics.flops import Flops
 
 # hidden, intermediate, layers, heads, key-value heads, tied embeddings: Qwen2.5's, and a toy to try the scripts on.
 LLMS = {

@@ -15,9 +15,9 @@ from support import ranks as ranks_module
 from support.data import ROWS, llava_row, source
 from support.runs import OFFLOAD, assert_same_run, read_lines
 from vidllm.cli import app
-from vidllm.data.decoder import Decoder
-from vidllm.data.loader import Dropped
-from vidllm.data.sampling import Sampling
+from vidllm.data.batching.workers import Dropped
+from vidllm.data.media.decoder_process import Decoder
+from vidllm.data.media.frame_sampling import Sampling
 from vidllm.errors import BadSample, VidllmError
 from vidllm.training.guards import Guards, too_many
 from vidllm.types import Blob, Media

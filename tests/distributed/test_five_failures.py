@@ -67,11 +67,11 @@ def test_f4_llama_vid_with_video_on_one_rank_only(train, configure, model, data,
 def rank_one_ends_at_once():
     from unittest import mock
 
-    from vidllm.assembly import Assembly
-    from vidllm.zero import lockstep
+    from vidllm.distributed import collectives
+    from vidllm.families.composed import Assembly
 
     every_token = mock.patch.object(Assembly, "stop_ids", list(range(len(tiny.tokenizer()))))
-    with every_token if lockstep.rank() == 1 else contextlib.nullcontext():
+    with every_token if collectives.rank() == 1 else contextlib.nullcontext():
         yield
 
 
@@ -85,9 +85,9 @@ def test_f5_one_rank_ends_first_then_all_save(train, configure, data, tmp_path):
 
 
 def run_the_manual(names, videos):
-    from vidllm.zero import lockstep
+    from vidllm.distributed import collectives
 
-    names["videos"] = videos[lockstep.rank()]
+    names["videos"] = videos[collectives.rank()]
     page = (ROOT / "docs/zero3.md").read_text()
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(block, names)

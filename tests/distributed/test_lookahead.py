@@ -14,7 +14,7 @@ from support.reference import Reference
 from support.runs import assert_same_run
 from vidllm import StreamingEncoder, load_tower
 from vidllm.config import TrainConfig
-from vidllm.data.loader import Batch
+from vidllm.data.batching.workers import Batch
 from vidllm.training.lookahead import Lookahead, room_ahead
 
 

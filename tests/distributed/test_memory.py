@@ -17,7 +17,7 @@ from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run
 from support.tiny import QWEN_7B
 from vidllm.errors import VidllmError
-from vidllm.model.footprint import Footprint, Thrift
+from vidllm.model.activations.policy import Footprint, Thrift
 
 
 @pytest.mark.parametrize(
@@ -63,11 +63,11 @@ def test_the_footprint_is_a_little_over_what_was_measured(tokens, labelled, thri
 
 @contextlib.contextmanager
 def recording_reserves(file):
-    from vidllm.training import build, run
+    from vidllm.training import build, trainer
 
     with (
         mock.patch.object(build, "VideoLLM", wraps=build.VideoLLM) as model,
-        mock.patch.object(run, "Lookahead", wraps=run.Lookahead) as lookahead,
+        mock.patch.object(trainer, "Lookahead", wraps=trainer.Lookahead) as lookahead,
     ):
         yield
     file.write_text(json.dumps([model.call_args.args[-1], lookahead.call_args.args[-1]]))
@@ -97,13 +97,13 @@ def test_running_out_of_memory_names_the_sample_and_the_settings(train, configur
 @contextlib.contextmanager
 def memory_that_differs(log):
     """Each rank has room for another number of layers' activations, and for another in each micro-batch."""
-    from vidllm.zero import lockstep
+    from vidllm.distributed import collectives
 
-    real, counts = Footprint.choose, itertools.count(lockstep.rank())
+    real, counts = Footprint.choose, itertools.count(collectives.rank())
 
     def choose(self, tokens, labelled, room, *settings):
         chosen = real(self, tokens, labelled, self.peak(tokens, labelled, Thrift(next(counts) % 4)), *settings)
-        with log.with_suffix(f".{lockstep.rank()}").open("a") as stream:
+        with log.with_suffix(f".{collectives.rank()}").open("a") as stream:
             print(chosen.recomputed, file=stream)
         return chosen
 

@@ -16,9 +16,9 @@ import vidllm
 from support.data import ROWS, source
 from support.faults import stopping_after
 from support.runs import LORA, NVME, OFFLOAD, RUN, assert_same_run, in_three_jobs, read_lines
+from vidllm.cli.pack import pack
 from vidllm.errors import VidllmError
 from vidllm.export import export
-from vidllm.tools.pack import pack
 
 STAGE = {number: (f"zero.stage={number}",) for number in range(4)}
 
@@ -66,9 +66,9 @@ def test_nvme_continues_the_run(train, configure, unbroken, model, tmp_path, set
 @contextlib.contextmanager
 def killed_in_the_second_save():
     """By then the optimizer has moved on from the first checkpoint, in its swap files too."""
-    from vidllm.zero import state
+    from vidllm.distributed.zero import optimizer_state
 
-    real, saves = state.save, []
+    real, saves = optimizer_state.save, []
 
     def save(*arguments):
         real(*arguments)
@@ -76,7 +76,7 @@ def killed_in_the_second_save():
         if len(saves) == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with mock.patch.object(state, "save", save):
+    with mock.patch.object(optimizer_state, "save", save):
         yield
 
 
@@ -95,7 +95,7 @@ def test_nvme_continues_after_a_kill(train, configure, unbroken, model, tmp_path
 
 @contextlib.contextmanager
 def recording_reads(file):
-    from vidllm.data.examples import ExampleMaker
+    from vidllm.data.processing.processor import ExampleMaker
 
     real = ExampleMaker.make
 

@@ -15,13 +15,13 @@ from support import tiny
 from support.data import ROWS, Trap, read, source
 from support.runs import OFFLOAD, assert_same_run, read_lines
 from support.shards import serving, write_shard
+from vidllm.cli import inputs
+from vidllm.cli import pack as pack_module
+from vidllm.cli.pack import pack
 from vidllm.data import storage
-from vidllm.data.schedule import SHARDS_AT_ONCE, Part, Schedule
-from vidllm.data.video import read_media
+from vidllm.data.batching.sampler import SHARDS_AT_ONCE, Part, Schedule
+from vidllm.data.media.read import read_media
 from vidllm.errors import VidllmError
-from vidllm.tools import pack as pack_module
-from vidllm.tools import setup
-from vidllm.tools.pack import pack
 
 TIMES = "video.timestamps=true"
 
@@ -120,7 +120,7 @@ def test_packing_keeps_every_part_of_a_sample_and_the_frames_of_one_that_loses_s
     rows += [{kind: str(tmp_path / "a.webp"), "caption": "red"} for kind in ("image", "video")]
     config = configure(source(tmp_path, rows, data), "data.max_sample_tokens=90")
     pack(config, tmp_path / "out", frames, shard_size=3)
-    maker, loose = setup.example_maker(config), read(tmp_path / "train.json", media_root=str(data))
+    maker, loose = inputs.example_maker(config), read(tmp_path / "train.json", media_root=str(data))
     for sample, packed in zip(loose, read(tmp_path / "out"), strict=True):
         assert (packed.messages, packed.tools) == (sample.messages, sample.tools)
         expected, found = maker.make(sample, read_media), maker.make(packed, read_media)

@@ -65,8 +65,8 @@ def test_any_tower_and_stage(train, configure, model, tower, more):
 
 @contextlib.contextmanager
 def comparing_replicas():
-    from vidllm.training.update import Updater
-    from vidllm.zero import lockstep
+    from vidllm.distributed import collectives
+    from vidllm.training.step import Updater
 
     real = Updater.__call__
 
@@ -74,7 +74,8 @@ def comparing_replicas():
         outcome = real(self, *arguments)
         weights = torch.nn.utils.parameters_to_vector(self.encoder.tower.parameters()).detach().float()
         assert (
-            weights.isfinite().all() and len(set(lockstep.exchange(weights.cpu().numpy().tobytes(), "replicas"))) == 1
+            weights.isfinite().all()
+            and len(set(collectives.exchange(weights.cpu().numpy().tobytes(), "replicas"))) == 1
         )
         return outcome
 

@@ -13,9 +13,9 @@ from support.faults import poisoned
 from support.reference import Reference
 from support.runs import NVME, OFFLOAD, assert_same_run, read_lines
 from vidllm.config import ZeroConfig
+from vidllm.distributed.zero.config import resolve
+from vidllm.distributed.zero.setup import check_tools
 from vidllm.errors import VidllmError
-from vidllm.zero.settings import resolve
-from vidllm.zero.start import check_tools
 
 
 @pytest.mark.parametrize("zero", [OFFLOAD, ["zero.stage=2"]])
@@ -104,7 +104,7 @@ def test_a_users_deepspeed_file(train, configure, tmp_path, caplog):
 @contextlib.contextmanager
 def forbidding_large_copies(whole):
     """After each step a large weight is its own shard if `whole`, and else empty."""
-    from vidllm.zero.engine import Engine
+    from vidllm.distributed.zero.engine import Engine
 
     real = Engine.step
 

@@ -17,8 +17,8 @@ import pytest
 from support.faults import before_each_update, in_update_four
 from support.ranks import Job
 from support.runs import OFFLOAD, assert_same_run, read_lines
+from vidllm.distributed.zero import build_lock
 from vidllm.errors import VidllmError
-from vidllm.zero import build_lock
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def locked_files_cannot_be_read():
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return real(path, *arguments, **options)
 
-    with mock.patch.object(Path, "read_text", read_text), mock.patch("vidllm.training.run._SHARING_SECONDS", 1):
+    with mock.patch.object(Path, "read_text", read_text), mock.patch("vidllm.training.trainer._SHARING_SECONDS", 1):
         yield
 
 
@@ -69,9 +69,9 @@ def flaky_file_system(trouble=None):
 @contextlib.contextmanager
 def slow_save(growing=True):
     """Rank 0 takes longer than train.timeout over a file, while rank 1 waits."""
-    from vidllm.zero import state
+    from vidllm.distributed.zero import optimizer_state
 
-    real = state.save
+    real = optimizer_state.save
 
     def save(engine, parameters, layout, checkpoint):
         for _ in range(24 if os.environ["RANK"] == "0" else 0):
@@ -80,7 +80,7 @@ def slow_save(growing=True):
             time.sleep(0.5)
         real(engine, parameters, layout, checkpoint)
 
-    with mock.patch.object(state, "save", save):
+    with mock.patch.object(optimizer_state, "save", save):
         yield
 
 
@@ -185,7 +185,7 @@ def no_wandb_key():
     import wandb
 
     refusal = mock.patch("wandb.init", side_effect=wandb.errors.UsageError("No API key configured"))
-    with refusal, mock.patch("vidllm.training.run.build_encoder", side_effect=AssertionError):
+    with refusal, mock.patch("vidllm.training.trainer.build_encoder", side_effect=AssertionError):
         yield
 
 
@@ -209,7 +209,7 @@ def reflows_cores(config):
     """Ask DeepSpeed's planner, with vidllm's settings, on a machine of 16 cores that has no numactl."""
     from deepspeed.runtime.reflow import reflow_utils
 
-    from vidllm.zero import settings
+    from vidllm.distributed.zero import config as settings
 
     with mock.patch.object(settings, "_can_overlap", return_value=True):
         pin = settings.resolve(config)[1]["zero_optimization"]["reflow"]["pin_main_thread"]
@@ -244,16 +244,16 @@ def test_the_lock_of_another_machines_build_is_waited_for(tmp_path):
 
 def test_two_containers_with_one_process_id_build_the_same_index(data, tmp_path, monkeypatch):
     from support.data import read
-    from vidllm.data import index_file
+    from vidllm.data import index_cache
 
     monkeypatch.setenv("VIDLLM_CACHE", str(tmp_path))
     monkeypatch.setattr("fcntl.flock", lambda *_: None)
-    real, others = index_file._batches, []
+    real, others = index_cache._batches, []
 
     def batches(source):
-        monkeypatch.setattr(index_file, "_batches", real)
+        monkeypatch.setattr(index_cache, "_batches", real)
         others.append(read(data / "train.json"))
         yield from real(source)
 
-    monkeypatch.setattr(index_file, "_batches", batches)
+    monkeypatch.setattr(index_cache, "_batches", batches)
     assert [read(data / "train.json")] == others

@@ -46,7 +46,7 @@ def test_kills_at_random_moments_on_changing_ranks(train, configure, config_file
 
 
 def test_a_second_job_in_the_folder_is_refused(configure):
-    from vidllm.training.status import Status
+    from vidllm.distributed.heartbeat import Status
 
     config = configure()
     first = Status(config.output_dir / "ranks", 0)

@@ -14,8 +14,8 @@ import pytest
 from support.launching import ROOT, run
 from support.ranks import TIMEOUT, free_port
 from support.runs import assert_same_run, read_lines
+from vidllm.distributed import launchers
 from vidllm.errors import VidllmError
-from vidllm.training import launchers
 
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 SLURM = """
@@ -146,7 +146,7 @@ def test_two_hosts_whose_names_mean_loopback_to_themselves(two_hosts, config_fil
 def test_torchrun_ranks_get_their_share_of_threads_unless_the_user_chose(own, threads):
     code = (
         "import os, psutil; os.sched_getaffinity = psutil.Process.cpu_affinity = lambda _: range(16)\n"
-        "from vidllm.training.launchers import prepare_environment\n"
+        "from vidllm.distributed.launchers import prepare_environment\n"
         "prepare_environment(); os.write(1, os.environ['OMP_NUM_THREADS'].encode())"
     )
     torchrun = [

@@ -6,7 +6,7 @@ import open_clip
 import pytest
 
 from support.launching import ROOT
-from vidllm.config_file import load_config
+from vidllm.config.loading import load_config
 from vidllm.errors import VidllmError
 from vidllm.export import export
 

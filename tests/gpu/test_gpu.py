@@ -112,7 +112,7 @@ def test_a_trained_tower_follows_fp16s_loss_scale(train, configure, plain):
 @contextlib.contextmanager
 def lagging(log):
     """Hold up every layer and every chunk of the tower, so that a stream that fails to wait reads stale memory."""
-    from vidllm.model.layers import Layers
+    from vidllm.model.activations.checkpointing import Layers
 
     def slowed(real):
         return lambda *arguments, **keywords: (torch.cuda._sleep(20_000_000), real(*arguments, **keywords))[1]
@@ -134,7 +134,7 @@ def test_streams_wait_for_each_other(train, configure, plain, tmp_path, zero):
 @contextlib.contextmanager
 def forbidding_waits():
     """Make it an error to wait for the GPU before the optimizer's step, once DeepSpeed has recorded its calls."""
-    from vidllm.zero.engine import Engine
+    from vidllm.distributed.zero.engine import Engine
 
     begin, step = Engine.begin, Engine.step
 
@@ -220,7 +220,7 @@ def test_the_balancing_loss(train, configure, plain, model, precision):
 
 def train_and_tell_cores(config):
     """Return the cores of Reflow's workers, and those that the main thread has before and during the run."""
-    from vidllm.zero.engine import Engine
+    from vidllm.distributed.zero.engine import Engine
 
     real, seen, before = Engine.step, [], os.sched_getaffinity(0)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vidllm.model.attention import Segments, packed_attention
+from vidllm.model.ops.attention import Segments, packed_attention
 
 
 def check_attention(lengths, window, device="cpu", dtype=torch.float32, tolerance=1e-5):

@@ -7,7 +7,7 @@ from PIL import Image
 
 from support import tiny
 from vidllm.config import SourceConfig
-from vidllm.data.index import Index
+from vidllm.data.dataset import Index
 
 
 def llava_row(id_, medium, *texts):

@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 
 from support import tiny
-from vidllm.data.loader import Batch
+from vidllm.data.batching.workers import Batch
 from vidllm.training.lookahead import Lookahead
 
 
 @contextlib.contextmanager
 def stopping_after(step):
     """Put the stop file there as that update begins."""
-    from vidllm.training.update import Updater
+    from vidllm.training.step import Updater
 
     real = Updater.__call__
 
@@ -36,14 +36,14 @@ def stopping_after(step):
 @contextlib.contextmanager
 def poisoned(calls):
     """On rank 1 alone, these backward passes get a NaN."""
-    from vidllm.zero import lockstep
-    from vidllm.zero.engine import Engine
+    from vidllm.distributed import collectives
+    from vidllm.distributed.zero.engine import Engine
 
     real, made = Engine.backward, []
 
     def backward(self, loss, last):
         made.append(None)
-        real(self, loss * math.nan if lockstep.rank() == 1 and len(made) in calls else loss, last)
+        real(self, loss * math.nan if collectives.rank() == 1 and len(made) in calls else loss, last)
 
     with mock.patch.object(Engine, "backward", backward):
         yield
@@ -77,7 +77,7 @@ def in_update_four(trouble):
 
 @contextlib.contextmanager
 def before_each_update(action):
-    from vidllm.training.update import Updater
+    from vidllm.training.step import Updater
 
     real = Updater.__call__
     with mock.patch.object(Updater, "__call__", lambda self, step, *rest: action(step) or real(self, step, *rest)):
@@ -98,7 +98,9 @@ def looking_ahead(frames, log):
         return real(self, rows)
 
     with (
-        mock.patch("vidllm.training.run.Lookahead", lambda encoder, *_: Lookahead(encoder, frames * FRAME_BYTES, 0)),
+        mock.patch(
+            "vidllm.training.trainer.Lookahead", lambda encoder, *_: Lookahead(encoder, frames * FRAME_BYTES, 0)
+        ),
         mock.patch.object(Batch, "is_ready", lambda self: bool(concurrent.futures.wait(self.futures))),
         mock.patch.object(Lookahead, "_encode", encode),
     ):

@@ -23,7 +23,13 @@ from vidllm.errors import VidllmError
 
 TIMEOUT = 700  # The first scenario with offload compiles DeepSpeed's extensions.
 # Imported once, before the ranks fork. The first engine imports Muon, and with it seconds of torch's compiler.
-PRELOADED = ["pytest", "hypothesis", "vidllm.training.run", "open_clip", "deepspeed.runtime.zero.muon.muon_optimizer"]
+PRELOADED = [
+    "pytest",
+    "hypothesis",
+    "vidllm.training.trainer",
+    "open_clip",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+]
 # A port is bound seconds after it is chosen, so each pytest worker has its own, below those that the system hands out.
 PORTS = itertools.count(20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")))
 
@@ -122,7 +128,7 @@ def _context():
 
 
 def _launch(rank, config, count, port, patch, mark, said):
-    from vidllm.training.launch import launch
+    from vidllm.runtime.launch import launch
 
     _become(rank, count, port)
     os.environ["VIDLLM_TEST_JOB"] = mark
@@ -148,10 +154,10 @@ def _become(rank, count, port):
 
 
 def _serve(pipe, rank, count, port):
-    from vidllm.zero import start
+    from vidllm.distributed.zero import setup
 
     _become(rank, count, port)
-    start.join()
+    setup.join()
     while True:
         function, args, kwargs = pipe.recv()
         gc.freeze()  # Each new engine makes a full collection, which would walk all that the libraries imported.
@@ -165,21 +171,21 @@ def _serve(pipe, rank, count, port):
 
 def train(config, patch=None):
     """Run the real trainer on this rank, and return what it said. `patch` is a context manager's factory."""
-    from vidllm.training import run
-    from vidllm.training.console import Console
-    from vidllm.training.status import Status
-    from vidllm.zero import lockstep
-    from vidllm.zero.settings import resolve
+    from vidllm.distributed import collectives
+    from vidllm.distributed.heartbeat import Status
+    from vidllm.distributed.zero.config import resolve
+    from vidllm.runtime.console import Console
+    from vidllm.training import trainer
 
     said = io.StringIO()
     console, logger = Console(said, said, speaks=True), logging.getLogger("vidllm")
     logger.handlers = [console]
     logger.setLevel(logging.INFO)
-    status = Status(config.output_dir / "ranks", lockstep.rank())
+    status = Status(config.output_dir / "ranks", collectives.rank())
     try:
         zero, settings = resolve(config)
         with (patch or nullcontext)():
-            run.train(config.model_copy(update={"zero": zero}), settings, status, console)
+            trainer.train(config.model_copy(update={"zero": zero}), settings, status, console)
     finally:
         status.close()
     return said.getvalue()

@@ -65,8 +65,8 @@ def stock_tower(name, layer):
 
 class Reference:
     def __init__(self, config):
-        from vidllm.assembly import Assembly
-        from vidllm.model_config import plan_model
+        from vidllm.families.composed import Assembly
+        from vidllm.families.resolve import plan_model
 
         self.config = config
         self.tower, self.encode = stock_tower(config.model.tower, config.model.tower_layer)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vidllm.config_file import load_config
+from vidllm.config.loading import load_config
 
 FOLDER = Path(__file__).parents[1] / "released"
 

@@ -43,13 +43,13 @@ def in_three_jobs(train, configure, folder, settings, jobs):
 
 def built_weights(config):
     """Build as the trainer does, and return the gathered weights and how many parameters are partitioned."""
-    from vidllm.assembly import Assembly
-    from vidllm.model_config import plan_model
+    from vidllm.distributed.zero import setup, weights
+    from vidllm.distributed.zero.config import resolve
+    from vidllm.families.composed import Assembly
+    from vidllm.families.resolve import plan_model
     from vidllm.training.build import build_model
-    from vidllm.zero import start, weights
-    from vidllm.zero.settings import resolve
 
-    model = build_model(Assembly(plan_model(config.model, True)), config, resolve(config)[1], start.device())
+    model = build_model(Assembly(plan_model(config.model, True)), config, resolve(config)[1], setup.device())
     empty = sum(parameter.numel() == 0 for parameter in model.parameters())
     parts = {"llm": weights.gather_weights(model.llm), "connector": weights.gather_weights(model.connector)}
     parts["buffers"] = dict(model.llm.named_buffers())

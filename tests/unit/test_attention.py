@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.attention import check_attention
-from vidllm.model.attention import padded_length
+from vidllm.model.ops.attention import padded_length
 
 
 @pytest.mark.parametrize("window", [None, 5])

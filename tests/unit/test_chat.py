@@ -5,8 +5,8 @@ import pytest
 
 from support import tiny
 from support.templates import BRACKETS, HEADERS, PARTS, THINKING, labelled_texts
-from vidllm.data.chat import ChatFormat
-from vidllm.data.chat_template import SPAN
+from vidllm.data.processing.chat_template import SPAN
+from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Message
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from vidllm.config_file import load_config, to_yaml
+from vidllm.config.loading import load_config, to_yaml
 from vidllm.errors import VidllmError
-from vidllm.training.launch import check_paths
+from vidllm.runtime.launch import check_paths
 
 
 @pytest.fixture

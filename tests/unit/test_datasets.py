@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from support.launching import ROOT
-from vidllm.config_file import load_config
-from vidllm.data.index import Index
-from vidllm.data.sampling import Sampling
-from vidllm.data.video import read_media
+from vidllm.config.loading import load_config
+from vidllm.data.dataset import Index
+from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.media.read import read_media
 
 BLOCKS = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/datasets.md").read_text(), re.DOTALL)
 LETTER = "\nAnswer with the option's letter."

@@ -7,7 +7,7 @@ import pytest
 
 from support.launching import ROOT, run
 from vidllm.config import Config
-from vidllm.config_file import _keys
+from vidllm.config.loading import _keys
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

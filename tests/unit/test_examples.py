@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from support import tiny
 from support.launching import ROOT
 from vidllm.config import SamplingConfig, SourceConfig
-from vidllm.data.chat import ChatFormat
-from vidllm.data.dealing import deal
-from vidllm.data.examples import ExampleMaker
-from vidllm.data.index import Index
-from vidllm.data.packing import make_row, pack
-from vidllm.data.schedule import Part, Schedule
-from vidllm.data.video import read_duration, read_media
+from vidllm.data.batching.balancing import deal
+from vidllm.data.batching.packing import make_row, pack
+from vidllm.data.batching.sampler import Part, Schedule
+from vidllm.data.dataset import Index
+from vidllm.data.media.read import read_duration, read_media
+from vidllm.data.processing.processor import ExampleMaker
+from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample
 from vidllm.types import IGNORED, Blob, Example, Layout, Media, Message, Resize, Sample
 

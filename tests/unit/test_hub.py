@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import huggingface_hub
 import pytest
 
-from vidllm import hub
+from vidllm.artifacts import hub
 from vidllm.errors import VidllmError
 
 COMMIT = "a" * 40

@@ -6,8 +6,8 @@ from PIL import Image
 
 import vidllm
 from support import ffmpeg, tiny
-from vidllm.data.sampling import Sampling
-from vidllm.data.video import read_media
+from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.media.read import read_media
 from vidllm.errors import BadSample
 from vidllm.types import Blob, Media
 

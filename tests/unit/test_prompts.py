@@ -17,12 +17,12 @@ from support.runs import read_lines
 from support.templates import BRACKETS, HEADERS, PARTS, THINKING, labelled_texts
 from vidllm.cli import app
 from vidllm.config import SamplingConfig
-from vidllm.data import answers
-from vidllm.data.chat import ChatFormat
-from vidllm.data.chat_template import SPAN
-from vidllm.data.examples import ExampleMaker
-from vidllm.data.prompt_check import prompt_warnings
-from vidllm.data.video import read_media
+from vidllm.data.media.read import read_media
+from vidllm.data.processing import answers
+from vidllm.data.processing.chat_template import SPAN
+from vidllm.data.processing.processor import ExampleMaker
+from vidllm.data.processing.prompt_check import prompt_warnings
+from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError
 from vidllm.export import export
 from vidllm.types import Blob, Layout, Media, Message, Resize, Sample

@@ -17,9 +17,9 @@ from support.data import as_lines, source, turns
 from support.shards import write_shard
 from vidllm.cli import app
 from vidllm.config import SourceConfig
-from vidllm.data import format_1, json_files
-from vidllm.data.index import Index
-from vidllm.data.rows import Dialect, to_sample
+from vidllm.data.annotations import format_1, json_reader
+from vidllm.data.annotations.samples import Dialect, to_sample
+from vidllm.data.dataset import Index
 from vidllm.errors import VidllmError
 from vidllm.types import Message
 
@@ -391,7 +391,7 @@ def test_quotation_marks_in_tables(index):
         ("a.jsonl", '{"question": "q", "answer": "a", "answer": "b"}', "the key answer twice"),
         ("a.yaml", "datasets:\n- json_path: a.json\n  json_path: b.json", r"a\.yaml:3: .*duplicate key json_path"),
         ("a.yaml", "datasets:\n\t- json_path: a.json", "has a tab"),
-        ("a.jsonl", json.dumps(GOOD | {"answer": "a" * json_files.MAX_ROW_CHARACTERS}), "over 8,388,608 characters"),
+        ("a.jsonl", json.dumps(GOOD | {"answer": "a" * json_reader.MAX_ROW_CHARACTERS}), "over 8,388,608 characters"),
     ],
     ids=lambda value: value[:30],
 )

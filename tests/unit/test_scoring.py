@@ -2,7 +2,7 @@
 
 import pytest
 
-from vidllm.training.scoring import is_correct
+from vidllm.evaluation.scoring import is_correct
 
 CHOICES = "Which?\nA. a cat\nB. a dog\n(C) a bird\nD) 3 fish\nAnswer with the letter."
 ORDER = "Put them in order: (A) sit (B) stand (C) walk"

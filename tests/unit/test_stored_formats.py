@@ -8,30 +8,29 @@ import numpy as np
 import pytest
 from pydantic import create_model
 
-from vidllm import config_changes
-from vidllm.config import Config, LoraConfig, ModelConfig, TrainConfig
-from vidllm.config_changes import forbidden_changes, recorded_config
-from vidllm.data import packed_frames
-from vidllm.data.sampling import Sampling
+from vidllm.config import Config, LoraConfig, ModelConfig, TrainConfig, changes
+from vidllm.config.changes import forbidden_changes, recorded_config
+from vidllm.data.media import frame_archive
+from vidllm.data.media.frame_sampling import Sampling
 from vidllm.errors import VidllmError
 from vidllm.types import Resize
 
 
 def test_frame_archives_outlive_a_new_field_of_resize(monkeypatch):
     frames = np.random.default_rng(0).integers(0, 256, (1, 4, 4, 3), np.uint8)
-    archive = packed_frames.write(frames, np.zeros(1), 0, Sampling(), Resize(4, 4))
+    archive = frame_archive.write(frames, np.zeros(1), 0, Sampling(), Resize(4, 4))
     later = dataclasses.make_dataclass("Resize", [("max_pixels", int, 0)], bases=(Resize,), frozen=True)
-    monkeypatch.setattr(packed_frames, "Resize", later)
-    assert np.array_equal(packed_frames.read(io.BytesIO(archive), Sampling(), None, None, later(4, 4))[0], frames)
+    monkeypatch.setattr(frame_archive, "Resize", later)
+    assert np.array_equal(frame_archive.read(io.BytesIO(archive), Sampling(), None, None, later(4, 4))[0], frames)
     with pytest.raises(VidllmError, match="Pack them again"):
-        packed_frames.read(io.BytesIO(archive), Sampling(), None, None, later(4, 4, max_pixels=9))
+        frame_archive.read(io.BytesIO(archive), Sampling(), None, None, later(4, 4, max_pixels=9))
 
 
 def test_frame_archives_record_every_setting():
     settings = Sampling(2, 3, 4), Resize(1, 2, "longest", 3, 4, 5, True)
     assert all(getattr(own, field.name) != field.default for own in settings for field in dataclasses.fields(own))
     assert (
-        packed_frames.settings_from_json(json.loads(json.dumps(packed_frames.settings_to_json(*settings)))) == settings
+        frame_archive.settings_from_json(json.loads(json.dumps(frame_archive.settings_to_json(*settings)))) == settings
     )
 
 
@@ -41,7 +40,7 @@ def test_a_new_setting_has_its_default_in_an_old_run_and_is_fixed(monkeypatch):
     model = create_model("Model", __base__=ModelConfig, lora=(lora | None, None))
     train = create_model("Train", __base__=TrainConfig, noise=(float, 0.5))
     later = create_model("Config", __base__=Config, model=(model, model()), train=(train, train()))
-    monkeypatch.setattr(config_changes, "Config", later)
+    monkeypatch.setattr(changes, "Config", later)
     assert forbidden_changes(recorded_config(saved), later(model={"lora": {}})) == []
     assert forbidden_changes(recorded_config(saved), later(model={"lora": {}}, train={"noise": 1, "timeout": 5})) == [
         "train.noise was 0.5 and is now 1.0"

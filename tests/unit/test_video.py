@@ -14,9 +14,9 @@ from PIL import Image
 
 import vidllm
 from support import ffmpeg, tiny
-from vidllm.data.decoder import Decoder
-from vidllm.data.sampling import Sampling, Timeline
-from vidllm.data.video import read_media
+from vidllm.data.media.decoder_process import Decoder
+from vidllm.data.media.frame_sampling import Sampling, Timeline
+from vidllm.data.media.read import read_media
 from vidllm.errors import BadSample
 from vidllm.types import Blob, Media, Resize
 
@@ -191,7 +191,7 @@ def test_a_clip_has_the_whole_videos_duration(tmp_path):
 
 
 def test_only_what_the_wanted_frames_need_is_decoded(tmp_path, monkeypatch):
-    from vidllm.data import pyav_reader
+    from vidllm.data.media import pyav_reader
 
     offered, real = [], pyav_reader._Frames.offer
     monkeypatch.setattr(pyav_reader._Frames, "offer", lambda *args: offered.append(real(*args)))

@@ -1,1 +1,1 @@
-"""From annotation files to packed rows. CPU only; knows no model."""
+"""From annotation files to packed micro-batches. Nothing here imports torch."""

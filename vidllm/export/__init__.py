@@ -6,12 +6,12 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from vidllm.assembly import Assembly
-from vidllm.blueprint import Manifest, open_model
+from vidllm.artifacts.manifest import Manifest, open_model
+from vidllm.artifacts.tensors import set_ordinary_permissions
 from vidllm.errors import VidllmError
 from vidllm.export import bundle, onevision, verify
-from vidllm.export.card import write_card
-from vidllm.pretrained import set_ordinary_permissions
+from vidllm.export.model_card import write_card
+from vidllm.families.composed import Assembly
 
 log = logging.getLogger(__name__)
 

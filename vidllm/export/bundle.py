@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from vidllm.assembly import Assembly
-from vidllm.blueprint import Manifest
-from vidllm.hub import Base
+from vidllm.artifacts.hub import Base
+from vidllm.artifacts.manifest import Manifest
+from vidllm.artifacts.tensors import DTYPES, write_tensors
+from vidllm.families.composed import Assembly
 from vidllm.model.lora import merge_adapters
-from vidllm.pretrained import DTYPES, write_tensors
 
 
 def write(assembly: Assembly, manifest: Manifest, folder: Path, adapter: bool) -> Manifest:

@@ -15,14 +15,14 @@ from transformers import (
     LlavaOnevisionVideoProcessor,
 )
 
-from vidllm.assembly import Assembly
-from vidllm.blueprint import Blueprint, Manifest
+from vidllm.artifacts.hub import Base
+from vidllm.artifacts.manifest import Blueprint, Manifest
+from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import MlpConfig
-from vidllm.data.chat_template import DEFAULT_ARGUMENTS, ChatTemplate
+from vidllm.data.processing.chat_template import DEFAULT_ARGUMENTS, ChatTemplate
 from vidllm.errors import a_few
 from vidllm.export.bundle import merged_llm
-from vidllm.hub import Base
-from vidllm.pretrained import DTYPES
+from vidllm.families.composed import Assembly
 from vidllm.vision.transformers_tower import processor_settings
 
 # Put before the LLM's template, which knows only strings: it writes typed content as training's prompts have it.

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from transformers import AutoProcessor, LlavaOnevisionForConditionalGeneration
 
-from vidllm.blueprint import Manifest
-from vidllm.data.packing import make_row
-from vidllm.data.video import Video
+from vidllm.artifacts.manifest import Manifest
+from vidllm.artifacts.tensors import DTYPES
+from vidllm.data.batching.packing import make_row
+from vidllm.data.media.read import Video
 from vidllm.errors import VidllmError, a_few
 from vidllm.inference import Assistant
-from vidllm.pretrained import DTYPES
 from vidllm.types import Message
-from vidllm.vision.towers import describe_tower
+from vidllm.vision.loading import describe_tower
 
 QUESTION = "What happens in this video?"
 # Relative to the spread of the logits. Merging adapters and the order of pooling both round in the model's type.

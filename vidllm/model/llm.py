@@ -11,8 +11,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Auto
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from vidllm.artifacts.tensors import ONEVISION, load_model, read_config
 from vidllm.errors import VidllmError, did_you_mean
-from vidllm.pretrained import ONEVISION, load_model, read_config
 
 _INSIDE_ONEVISION = {
     r"(language_model\.)?lm_head\.": "lm_head.",

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from vidllm.artifacts.tensors import read_tensors
 from vidllm.config import LoraConfig
 from vidllm.errors import VidllmError, did_you_mean
 from vidllm.model.llm import decoder_layers
-from vidllm.pretrained import read_tensors
 
 _PREFIX = "base_model.model."
 

@@ -12,16 +12,16 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from vidllm.config import TrainConfig
-from vidllm.model import kernels
-from vidllm.model.attention import PACKED, Segments, can_pack
-from vidllm.model.chunked import Chunked
-from vidllm.model.footprint import Footprint, Thrift, row_tokens
-from vidllm.model.free_memory import free_memory
-from vidllm.model.layers import Layers
+from vidllm.model.activations.checkpointing import Layers
+from vidllm.model.activations.free_memory import free_memory
+from vidllm.model.activations.policy import Footprint, Thrift, row_tokens
+from vidllm.model.connectors.chunked import Chunked
 from vidllm.model.llm import decoder_layers
-from vidllm.model.loss import TiledHead, token_losses
-from vidllm.model.router_loss import RouterLoss
-from vidllm.model.transfer import put
+from vidllm.model.ops import kernels
+from vidllm.model.ops.attention import PACKED, Segments, can_pack
+from vidllm.model.ops.log_probs import TiledHead, token_losses
+from vidllm.model.ops.router_loss import RouterLoss
+from vidllm.model.ops.transfer import put
 from vidllm.types import Layout, Row
 
 

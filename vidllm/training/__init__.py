@@ -1,1 +1,1 @@
-"""The training run, from the launcher down to one update."""
+"""The trainer. Start with trainer.py, then step.py."""

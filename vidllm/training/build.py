@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from transformers.initialization import no_init_weights
 
-from vidllm.assembly import Assembly, seeded
+from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import Config
-from vidllm.model import kernels, lora
+from vidllm.distributed import collectives
+from vidllm.distributed.zero.config import gathered_weights
+from vidllm.distributed.zero.engine import partitioning, size_swap_buffers
+from vidllm.distributed.zero.weights import load_weights
+from vidllm.families.composed import Assembly, seeded
+from vidllm.model import lora
 from vidllm.model.llm import decoder_layers, empty_llm
-from vidllm.model.router_loss import RouterLoss
+from vidllm.model.ops import kernels
+from vidllm.model.ops.router_loss import RouterLoss
 from vidllm.model.video_llm import VideoLLM
-from vidllm.pretrained import DTYPES
 from vidllm.vision.streaming import StreamingEncoder
-from vidllm.zero import lockstep
-from vidllm.zero.engine import partitioning, size_swap_buffers
-from vidllm.zero.settings import gathered_weights
-from vidllm.zero.weights import load_weights
 
 
 def build_encoder(assembly: Assembly, config: Config, device: torch.device) -> StreamingEncoder:
@@ -57,5 +58,5 @@ def build_model(assembly: Assembly, config: Config, settings: dict[str, Any], de
             load_weights(llm, lambda: lora.read_adapters(adapter.files()), adapter.name, only=lora.adapter_names(llm))
     fused = device.type == "cuda" and config.train.kernels == "fast" and kernels.can_fuse(llm.config)
     weights = sum(weight.numel() for weight in sketch.parameters())
-    gathered = gathered_weights(config.zero, lockstep.ranks(), weights, settings["zero_optimization"])
+    gathered = gathered_weights(config.zero, collectives.ranks(), weights, settings["zero_optimization"])
     return VideoLLM(connector, llm, config.train, fused, gathered)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from vidllm.data.loader import Dropped
+from vidllm.data.batching.workers import Dropped
 from vidllm.errors import counted
 
 log = logging.getLogger(__name__)

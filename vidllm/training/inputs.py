@@ -3,13 +3,13 @@
 import logging
 from contextlib import suppress
 
-from vidllm.assembly import Assembly
 from vidllm.config import Config, SourceConfig
-from vidllm.data.index import Index
-from vidllm.data.prompt_check import prompt_warnings
+from vidllm.data.dataset import Index
+from vidllm.data.processing.prompt_check import prompt_warnings
+from vidllm.distributed import collectives
 from vidllm.errors import VidllmError
-from vidllm.training.checkpoint import Progress
-from vidllm.zero import lockstep
+from vidllm.families.composed import Assembly
+from vidllm.training.checkpoint.save import Progress
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def index_data(config: Config, saved: Progress | None) -> tuple[Index, Index | N
     """Collective. Return the training and the evaluation data. `saved` is from the checkpoint to resume, if any."""
     index = _index(config.data.train, config.seed, "data.train", saved, saved.data if saved else None)
     eval_index = _index(config.data.eval, config.seed, "data.eval", saved, None) if config.data.eval else None
-    if len(set(lockstep.exchange((index.fingerprint, eval_index and eval_index.fingerprint), "the data"))) > 1:
+    if len(set(collectives.exchange((index.fingerprint, eval_index and eval_index.fingerprint), "the data"))) > 1:
         raise VidllmError("The ranks read different samples from the same paths. Give every machine the same files.")
     for warning in index.warnings + (eval_index.warnings if eval_index else []):
         log.warning(warning)
@@ -34,7 +34,7 @@ def check_prompts(assembly: Assembly, index: Index, resuming: bool) -> None:
         if not resuming:
             raise
         log.warning(f"{error} This run goes on, and drops the samples that have such a token.")
-    for warning in prompt_warnings(assembly.chat, index.spread()) if lockstep.rank() == 0 else ():
+    for warning in prompt_warnings(assembly.chat, index.spread()) if collectives.rank() == 0 else ():
         log.warning(warning)
 
 

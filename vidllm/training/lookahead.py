@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from vidllm.config import TrainConfig
-from vidllm.model.free_memory import free_memory
+from vidllm.model.activations.free_memory import free_memory
 from vidllm.types import Row
 from vidllm.vision.streaming import LAYER_WORK, StreamingEncoder
 

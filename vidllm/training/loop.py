@@ -8,17 +8,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from vidllm.config import Config
+from vidllm.distributed import collectives
+from vidllm.distributed.heartbeat import Status
 from vidllm.errors import VidllmError
-from vidllm.training.checkpoint import Progress
-from vidllm.training.console import Console
-from vidllm.training.evaluate import Evaluator
-from vidllm.training.feed import Feed
-from vidllm.training.metrics import Meter
+from vidllm.evaluation.evaluator import Evaluator
+from vidllm.runtime.console import Console
+from vidllm.training.checkpoint.save import Progress
+from vidllm.training.loader import Feed
+from vidllm.training.metrics.logger import Records, was_evaluated
+from vidllm.training.metrics.step_metrics import Meter
 from vidllm.training.optim import Rates
-from vidllm.training.records import Records, was_evaluated
-from vidllm.training.status import Status
-from vidllm.training.update import Outcome, Updater
-from vidllm.zero import lockstep
+from vidllm.training.step import Outcome, Updater
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def evaluation_owed(config: Config, progress: Progress) -> bool:
     """Collective. It may be left from a job that ended between a checkpoint and its evaluation."""
     step = progress.step
     due = bool(config.data.eval) and step > 0 and (step % config.eval.every == 0 or step == progress.steps)
-    return due and not lockstep.on_first(lambda: was_evaluated(config.output_dir, step), "whether to evaluate")
+    return due and not collectives.on_first(lambda: was_evaluated(config.output_dir, step), "whether to evaluate")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Loop:
             bad_data, bad_gradients = self._judge(step, outcome)
             if self.records:
                 self.records.metrics(values | {"nonfinite_updates": self.progress.guards.nonfinite})
-            pause = next(filter(None, lockstep.exchange(self._reason_to_pause(), "whether to go on")), None)
+            pause = next(filter(None, collectives.exchange(self._reason_to_pause(), "whether to go on")), None)
             if bad_gradients:
                 raise VidllmError(bad_gradients)
             if step % config.checkpoint.every == 0 or step == steps or pause or bad_data:
@@ -82,7 +82,7 @@ class Loop:
         stop_file, limit = self.config.output_dir / STOP_FILE, self.config.train.time_limit
         if self.status.stop_requested:  # A scheduler may signal only some of the ranks.
             return "as SIGUSR1 asked"
-        if lockstep.rank() > 0:
+        if collectives.rank() > 0:
             return None
         with suppress(OSError):
             stop_file.unlink()

@@ -7,10 +7,10 @@ import torch
 from transformers import get_scheduler
 
 from vidllm.config import TrainConfig
+from vidllm.distributed.replicated_optimizer import Replica
+from vidllm.distributed.zero.weights import full_shape
 from vidllm.model.video_llm import VideoLLM
 from vidllm.vision.streaming import StreamingEncoder
-from vidllm.zero.replica import Replica
-from vidllm.zero.weights import full_shape
 
 
 def parameter_groups(model: VideoLLM, train: TrainConfig, lora: bool) -> list[dict[str, Any]]:

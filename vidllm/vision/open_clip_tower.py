@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from vidllm.artifacts.hub import OPEN_CLIP
 from vidllm.errors import VidllmError, a_few, did_you_mean
-from vidllm.hub import OPEN_CLIP
 from vidllm.types import Resize
-from vidllm.vision.open_clip_stock import rewrite
+from vidllm.vision.open_clip_convert import rewrite
 from vidllm.vision.tower import Preprocessing, Tower, layers_to_run
 
 CONFIG = "open_clip_config.json"

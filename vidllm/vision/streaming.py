@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vidllm.errors import VidllmError
 from vidllm.vision.fused_siglip import can_fuse, fused_forward
+from vidllm.vision.loading import require_whole
 from vidllm.vision.tower import Tower
-from vidllm.vision.towers import require_whole
 
 LAYER_WORK = 18
 """The memory that a tower's layer works in, as a multiple of its chunk's features."""

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import MODEL_MAPPING, AutoImageProcessor, AutoVideoProcessor, CLIPImageProcessor
 
+from vidllm.artifacts.tensors import ONEVISION, load_model, read_config
 from vidllm.errors import VidllmError
-from vidllm.pretrained import ONEVISION, load_model, read_config
 from vidllm.types import Resize
 from vidllm.vision.tower import Preprocessing, Tower, layers_to_run
 

@@ -8,10 +8,10 @@ parameter, whatever the data: under ZeRO, ranks that differ in that hang or mix 
 from torch import nn
 
 from vidllm.config import ConnectorConfig
+from vidllm.model.connectors.base import Shape
 from vidllm.model.connectors.llama_vid import LlamaVid
 from vidllm.model.connectors.mlp import Mlp
 from vidllm.model.connectors.perceiver import Perceiver
-from vidllm.model.connectors.shape import Shape
 
 CONNECTORS: dict[str, type[nn.Module]] = {"mlp": Mlp, "perceiver": Perceiver, "llama_vid": LlamaVid}
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import AutoTokenizer, InstructBlipQFormerConfig, InstructBlipQFormerModel
 
+from vidllm.artifacts.tensors import read_config, read_tensors
 from vidllm.config import LlamaVidConfig
 from vidllm.errors import VidllmError, a_few
-from vidllm.model.connectors.shape import Shape, from_grid
-from vidllm.pretrained import read_config, read_tensors
+from vidllm.model.connectors.base import Shape, from_grid
 from vidllm.types import Layout
 
 MAX_QUESTION_TOKENS = 256

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from vidllm.config import MlpConfig
-from vidllm.model.connectors.shape import Shape, from_grid
+from vidllm.model.connectors.base import Shape, from_grid
 from vidllm.types import Layout
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from vidllm.config import PerceiverConfig
-from vidllm.model.connectors.shape import Shape
+from vidllm.model.connectors.base import Shape
 from vidllm.types import Layout
 
 HEAD_WIDTH = 64

@@ -1,0 +1,1 @@
+"""Files on disk and on the Hub: pretrained weights, manifests and checkpoints."""

@@ -1,0 +1,178 @@
+"""The `vidllm` command. Each command imports what it needs, so that help and config errors are instant."""
+
+import json
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vidllm.config.loading import load_config
+from vidllm.distributed.launchers import adopt_ranks
+from vidllm.errors import VidllmError, printable_lines
+from vidllm.runtime.console import Console
+
+app = typer.Typer(
+    help="Train LLaVA-style video language models with DeepSpeed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[Path, typer.Option("--config", help="The run's YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Settings to override.")]
+LocalRank = Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)]  # Launchers add it.
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None, local_rank: LocalRank = 0) -> None:
+    """Train, or continue the run in output_dir. For several ranks, use deepspeed, torchrun, srun or mpirun."""
+    from vidllm.runtime.launch import launch
+
+    launch(load_config(config, overrides or []))
+
+
+@app.command()
+def export(
+    source: Annotated[str, typer.Argument(metavar="RUN_OR_CHECKPOINT")],
+    out: Annotated[Path, typer.Argument(metavar="OUT")],
+    adapter: Annotated[bool, typer.Option("--adapter", help="Keep LoRA as a peft adapter; do not merge it.")] = False,
+) -> None:
+    """Write a stock LlavaOnevision folder where that class fits, and otherwise a vidllm bundle."""
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Saving makes transformers import DeepSpeed, which would warn.
+    from vidllm.export import export
+
+    kind = export(source, out, adapter)
+    print(f"Wrote {out}, a {'stock LlavaOnevision model' if kind == 'onevision' else 'vidllm bundle'}.")
+
+
+@app.command()
+def chat(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An export, checkpoint or run.")],
+    video: Annotated[Path | None, typer.Option(help="A video, an image or a folder of frames.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="The question. Without it, hold a conversation.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+) -> None:
+    """Ask a model about a video."""
+    if video and not video.exists():
+        raise VidllmError(f"--video: {video} does not exist.")
+    from vidllm.inference import load
+
+    conversation = load(model).conversation(video, system)
+    if prompt is not None:
+        print(conversation.ask(prompt, max_new_tokens))
+        return
+    print("Ask about the video. Ctrl-D ends.", file=sys.stderr)
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            break
+        if line.strip():
+            conversation.ask(line.strip(), max_new_tokens, on_text=lambda text: print(text, end="", flush=True))
+            print(flush=True)
+
+
+@app.command(name="eval")
+def evaluate(
+    config: ConfigFile,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[MODEL] [KEY.PATH=VALUE]...")] = None,
+    predictions: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Default: eval/predictions.jsonl in output_dir.")
+    ] = None,
+    local_rank: LocalRank = 0,
+) -> None:
+    """Score MODEL, or the run's newest checkpoint, on data.eval. Prints the figures as JSON."""
+    overrides = list(arguments or [])
+    model = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).exists()) else None
+    settings = load_config(config, overrides)
+    from vidllm.evaluation.offline import evaluate_model
+    from vidllm.training.metrics.logger import write_lines
+
+    evaluation = evaluate_model(settings, model or settings.output_dir)
+    if os.environ.get("RANK", "0") == "0":
+        predictions = predictions or settings.output_dir / "eval" / "predictions.jsonl"
+        print(json.dumps(evaluation.metrics(), indent=2, ensure_ascii=False))
+        write_lines(predictions, evaluation.predictions, "w")
+        print(f"The answers are in {predictions}.", file=sys.stderr)
+
+
+@app.command(name="check")
+def check_command(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Read every sample as training would. Lists the bad ones, and exits with 1 if there are any."""
+    settings = load_config(config, overrides or [])
+    from vidllm.cli.check import check
+
+    raise typer.Exit(1 if check(settings) else 0)
+
+
+@app.command(name="plan")
+def plan_command(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpus: Annotated[int, typer.Option(min=1, help="GPUs in all.")] = 1,
+    gpu_memory: Annotated[float, typer.Option(min=0.001, help="GiB of each.")] = 80,
+    gpus_per_host: Annotated[int, typer.Option(min=1, help="GPUs in one machine.")] = 8,
+) -> None:
+    """Estimate the run's memory, with no GPU and no weights. Exits with 1 if it does not fit as it is."""
+    settings = load_config(config, overrides or [])
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    from vidllm.cli.plan import report
+
+    raise typer.Exit(0 if report(settings, gpus, gpus_per_host, gpu_memory) else 1)
+
+
+@app.command(name="preview")
+def preview_command(
+    config: ConfigFile,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The HTML file to write.")],
+    overrides: Overrides = None,
+    samples: Annotated[int, typer.Option(min=1, max=1000, help="How many to show.")] = 20,
+) -> None:
+    """Write a page of samples as the model will see them."""
+    settings = load_config(config, overrides or [])
+    from vidllm.cli.preview import preview
+
+    print(f"Wrote {preview(settings, out, samples)}.")
+
+
+@app.command(name="pack")
+def pack_command(
+    config: ConfigFile,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder for the shards.")],
+    overrides: Overrides = None,
+    frames: Annotated[bool, typer.Option("--frames", help="Store sampled, resized frames in place of videos.")] = False,
+    shard_size: Annotated[int, typer.Option(min=1, help="Samples per shard.")] = 256,
+) -> None:
+    """Write the data as WebDataset shards. If it is interrupted, the same command continues."""
+    settings = load_config(config, overrides or [])
+    from vidllm.cli.pack import pack
+
+    print(pack(settings, out, frames, shard_size))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    adopt_ranks()
+    speaks, logger = os.environ.get("LOCAL_RANK", "0") == "0", logging.getLogger("vidllm")
+    logger.handlers, logger.propagate = [Console(sys.stderr, sys.stderr, speaks)], False
+    logger.setLevel(logging.INFO)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0].startswith("--local_rank="):  # `deepspeed --module vidllm` puts it first.
+        arguments = arguments[1:]
+    try:
+        app(arguments, prog_name="vidllm")
+    except VidllmError as error:
+        # Every rank has the same complaint. One makes it; the rest wait, lest the launcher kill that one first.
+        if speaks:
+            print(printable_lines(str(error)), file=sys.stderr)
+        else:
+            time.sleep(3)
+        sys.exit(1)

@@ -1,0 +1,176 @@
+"""`vidllm pack`: any source to WebDataset shards."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vidllm.cli import inputs
+from vidllm.config import Config
+from vidllm.data.annotations.media_tags import TAG
+from vidllm.data.batching.workers import Dropped, Workers
+from vidllm.data.dataset import Index
+from vidllm.data.media import frame_archive
+from vidllm.data.media.file_names import PACKED_SUFFIX, PICTURE_SUFFIXES, VIDEO_SUFFIXES, with_suffixes
+from vidllm.data.media.read import Video, list_frames
+from vidllm.data.processing.processor import ExampleMaker, Reader
+from vidllm.data.storage import is_url, open_blob
+from vidllm.errors import BadSample, VidllmError, counted
+from vidllm.types import Blob, Media, Message, Sample
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+Members = dict[str, bytes]
+
+
+def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
+    """Write data.train to `out` and data.eval to `out/eval`, skipping shards that are there. Return a summary."""
+    indexes = inputs.splits(config)
+    maker = inputs.example_maker(config) if frames else None
+    plan: dict[str, Any] = {"format": FORMAT, "shard_size": shard_size}
+    plan |= {"data": {split: index.fingerprint for split, index in indexes.items()}}
+    plan |= {"frames": maker and frame_archive.settings_to_json(maker.sampling, maker.resize)}
+    if any(part.weight != 1 for index in indexes.values() for part in index.parts):
+        log.warning("Shards hold each sample once. To keep the sources' weights, pack each source on its own.")
+    if not frames and any(m.start or m.end for index in indexes.values() for s in index.spread() for m in s.media):
+        log.warning("Each clip's sample gets a copy of its whole video. For clips of long videos, --frames is smaller.")
+    try:
+        _claim(out, plan)
+        with inputs.workers(config) as workers:
+            for split, index in indexes.items():
+                folder = out if split == "train" else out / split
+                _pack_split(index, folder, shard_size, workers, partial(_members, maker))
+    except OSError as error:
+        raise VidllmError(f"Cannot write to {out}: {error.strerror}. The same command continues.") from None
+    dropped = sum(len(file.read_bytes().splitlines()) for file in out.rglob("*.skipped.jsonl"))
+    summary = f"Packed {counted(sum(map(len, indexes.values())) - dropped, 'sample')} into {out}."
+    return summary + (f" Left out {dropped:,}, listed in the .skipped.jsonl files there." if dropped else "")
+
+
+def _claim(out: Path, plan: dict[str, Any]) -> None:
+    record = out / "pack.json"
+    if record.exists() and record.stat().st_size:
+        if json.loads(record.read_bytes()) != plan:
+            raise VidllmError(f"{out} holds shards of other data or settings. Remove it, or name another folder.")
+    elif out.is_dir() and any(out.rglob("*.tar")):
+        raise VidllmError(f"{out} holds shards already. Name another folder.")
+    else:
+        out.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(plan, indent=2))
+
+
+def _pack_split(
+    index: Index, folder: Path, size: int, workers: Workers, prepare: Callable[[Sample, Reader], Members]
+) -> None:
+    folder.mkdir(exist_ok=True)
+    shards = {
+        folder / f"{start // size:06}.tar": range(start, min(start + size, len(index)))
+        for start in range(0, len(index), size)
+    }
+    unwritten = {path: numbers for path, numbers in shards.items() if not path.exists()}
+    samples = (index[number] for numbers in unwritten.values() for number in numbers)
+    results = iter(inputs.with_progress(workers.map(prepare, samples), sum(map(len, unwritten.values())), "pack"))
+    for path, numbers in unwritten.items():
+        _write_shard(path, zip(numbers, islice(results, len(numbers)), strict=True))
+
+
+def _write_shard(path: Path, results: Iterable[tuple[int, Members | Dropped]]) -> None:
+    from webdataset import TarWriter  # Imports torch.
+
+    partial_path, skipped = path.with_suffix(".partial"), path.with_suffix(".skipped.jsonl")
+    skipped.unlink(missing_ok=True)
+    with partial_path.open("wb") as file:
+        with TarWriter(file, encoder=False, mtime=0) as shard:
+            for number, result in results:
+                if isinstance(result, Dropped):
+                    with skipped.open("a") as listing:
+                        print(json.dumps(asdict(result)), file=listing)
+                else:  # The key is a number, since an id may have dots or repeat.
+                    shard.write({"__key__": f"{number:09}", **result})
+        file.flush()
+        os.fsync(file.fileno())
+    partial_path.replace(path)
+
+
+def _members(maker: ExampleMaker | None, sample: Sample, read: Reader) -> Members:
+    if sample.problem:
+        raise BadSample(sample.problem)
+    members: Members = {}
+    row: dict[str, Any] = {"id": sample.id, "vidllm_source": sample.source}
+    # An animated picture is a video or an image by the field that names it.
+    kinds = ["image" if media.kind == "image" and not maker else "video" for media in sample.media]
+    tags = (f"<{kind}>" for kind in kinds)
+    row |= {"messages": [_turn(message, lambda _: next(tags)) for message in sample.messages]}
+    row |= {"tools": json.loads(sample.tools)} if sample.tools else {}
+    videos = _read_as_training_does(maker, sample, read) if maker else {}
+    for number, (media, kind) in enumerate(zip(sample.media, kinds, strict=True)):
+        prefix, duration = f"{number}." if len(sample.media) > 1 else "", media.duration
+        if maker:
+            name: Any = prefix + PACKED_SUFFIX[1:]
+            frames, times = (np.concatenate([getattr(v, key) for v in videos[media]]) for key in ("frames", "times"))
+            duration = videos[media][0].duration
+            members[name] = frame_archive.write(frames, times, duration, maker.sampling, maker.resize)
+            duration = duration or 1 / maker.sampling.fps
+        else:
+            copies = _copy(media := with_suffixes(media), prefix)
+            members |= copies
+            name = list(copies) if _frame_blobs(media) else next(iter(copies))
+        times_given = {"start": media.start, "end": media.end, "duration": duration, "frame_rate": media.frame_rate}
+        for key, value in ({"images": name} if kind == "image" else {"videos": name} | times_given).items():
+            row.setdefault(key, []).append(value)
+    return members | {"json": json.dumps(row).encode()}
+
+
+def _turn(message: Message, next_tag: Callable[[object], str]) -> dict[str, Any]:
+    content = message.content if message.role == "assistant" else re.sub(TAG, next_tag, message.content)
+    turn: dict[str, Any] = {"role": message.role, "content": content} | json.loads(message.tool_use or "{}")
+    turn |= {"reasoning_content": message.reasoning_content} if message.reasoning_content else {}
+    return turn if message.learn else turn | {"weight": 0}
+
+
+def _read_as_training_does(maker: ExampleMaker, sample: Sample, read: Reader) -> dict[Media, list[Video]]:
+    """Return each medium at the full sampling, and at any lower one that training takes to make the sample fit."""
+    videos = {(media, maker.sampling): read(media, maker.sampling, maker.resize) for media in sample.media}
+
+    def remembering(media: Media, sampling: Any, resize: Any) -> Video:
+        if (media, sampling) not in videos:
+            videos[media, sampling] = read(media, sampling, resize)
+        return videos[media, sampling]
+
+    with suppress(BadSample):  # It may still suit a run with another model or a higher limit.
+        maker.make(sample, remembering)
+    return {media: [video for (own, _), video in videos.items() if own == media] for media in sample.media}
+
+
+def _frame_blobs(media: Media) -> tuple[Blob, ...]:
+    path = media.blobs[0].path
+    if media.kind == "frames":
+        return media.blobs
+    return list_frames(Path(path)) if not is_url(path) and Path(path).is_dir() else ()
+
+
+def _copy(media: Media, prefix: str) -> Members:
+    def named(blob: Blob, is_picture: bool) -> str:
+        known = PICTURE_SUFFIXES if is_picture else VIDEO_SUFFIXES + PICTURE_SUFFIXES
+        return next((end for end in known if str(blob).lower().endswith(end)), ".png" if is_picture else ".video")[1:]
+
+    def contents(blob: Blob) -> bytes:
+        try:
+            with open_blob(blob) as file:
+                return file.read()
+        except BadSample as error:
+            raise BadSample(f"{blob}: {error}") from None
+
+    if frames := _frame_blobs(media):
+        return {f"{prefix}{number:06}.{named(blob, True)}": contents(blob) for number, blob in enumerate(frames)}
+    return {prefix + named(media.blobs[0], media.kind == "image"): contents(media.blobs[0])}

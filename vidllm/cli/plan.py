@@ -1,0 +1,64 @@
+"""`vidllm plan`: print a run's memory, and what to change if it does not fit."""
+
+from vidllm.config import Config
+from vidllm.distributed.zero.config import zero_in_force
+from vidllm.errors import counted
+from vidllm.families.composed import Assembly
+from vidllm.families.resolve import plan_model
+from vidllm.model.activations.policy import USABLE
+from vidllm.training.memory_plan import GIB, Estimate, Planner
+
+
+def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
+    """Return whether the config fits as it is."""
+    zero, sharding = zero_in_force(config)
+    config = config.model_copy(update={"zero": zero})
+    if config.train.gpu_memory and config.train.gpu_memory < gib:
+        gib = config.train.gpu_memory
+        print(f"train.gpu_memory limits each GPU to {gib:g} GiB.")
+    planner = Planner(Assembly(plan_model(config.model, config.train.lr.llm is not None)), sharding)
+    _print_run(config, planner.frames(config), gpus)
+    too_big = f"\nIt does not fit in {gib:g} GiB, of which {1 - USABLE:.0%} is kept free"
+    estimate = planner.estimate(config, gpus, gib * GIB)
+    _print(estimate, min(gpus, gpus_per_host))
+    if estimate.fits:
+        print(f"\nIt fits on {counted(gpus, 'GPU')} of {gib:g} GiB.")
+    elif found := planner.cheapest(config, gpus, gib * GIB):
+        overrides = " ".join(f"{key}={value}" for key, value in found[0].items())
+        print(f"{too_big}. It does, with the same losses, with:\n  {overrides}\n")
+        _print(found[1], min(gpus, gpus_per_host))
+    else:
+        lora = "model.lora or " if config.train.lr.llm is not None and not config.model.lora else ""
+        print(
+            f"{too_big}, and no setting that keeps the losses is enough. "
+            f"Lower video.max_frames or data.max_sample_tokens, or use {lora}a smaller model."
+        )
+    return estimate.fits
+
+
+def _print_run(config: Config, frames: int, gpus: int) -> None:
+    """Say what the figures rest on, where a config may not show it."""
+    rates = [f"{part} {'frozen' if rate is None else rate}" for part, rate in config.train.lr]
+    print(f"train.lr: {', '.join(rates)}.")
+    if frames < config.video.max_frames:
+        print(
+            f"data.max_sample_tokens is {config.data.max_sample_tokens:,}, so a video gets at most "
+            f"{counted(frames, 'frame')} and not {config.video.max_frames:,}."
+        )
+    if gpus > config.train.batch_size:
+        print(f"train.batch_size is {config.train.batch_size}, so {gpus - config.train.batch_size} of the GPUs idle.")
+
+
+def _print(estimate: Estimate, ranks: int) -> None:
+    thrift = estimate.thrift
+    print(
+        f"A row has {estimate.tokens:,} tokens: "
+        f"{counted(thrift.recomputed, 'layer')} recomputed, {thrift.offloaded} offloaded"
+        + (f", MLP in tiles of {thrift.mlp_tile:,}." if 0 < (thrift.mlp_tile or 0) < estimate.tokens else ".")
+    )
+    host = {part: size * (1 if "rank 0" in part else ranks) for part, size in estimate.host.items()}
+    for title, parts in {"Per GPU": estimate.gpu, f"Per host of {counted(ranks, 'GPU')}": host}.items():
+        print(f"\n{title:28}{sum(parts.values()) / GIB:8.1f} GiB")
+        for part, size in parts.items():
+            if size:
+                print(f"  {part:26}{size / GIB:8.1f}")

@@ -1,0 +1,92 @@
+"""`vidllm preview`: one page of samples as the model will see them."""
+
+import base64
+import io
+from html import escape
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vidllm.cli import inputs
+from vidllm.config import Config
+from vidllm.data.batching.workers import Dropped
+from vidllm.errors import VidllmError, counted
+from vidllm.types import IGNORED, Example
+
+_HEAD = """<!doctype html>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width">
+<title>vidllm preview</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem; color: #1c2024 }
+section { border-top: 1px solid #ccd; padding: .8rem 0; overflow-wrap: anywhere }
+h2 { font-size: 1.1rem; margin: 0 }
+small, figcaption { color: #566; font-size: .85rem }
+.frames { display: flex; flex-wrap: wrap; gap: .4rem; margin: .6rem 0 }
+figure { margin: 0; text-align: center }
+img { display: block; width: 8.5rem }
+pre { white-space: pre-wrap; background: #f5f6f8; padding: .7rem; margin: .5rem 0 }
+mark { background: #b6f0c0 }
+.visual { background: #d8e4ff; border-radius: .3rem; padding: 0 .3rem }
+.bad { color: #b00020 }
+</style>
+<h1>Samples as the model sees them</h1>
+<p>Frames are at the tower's size and crop. The model learns only the <mark>marked</mark> tokens.</p>
+"""
+
+
+def preview(config: Config, out: Path, count: int) -> Path:
+    """Show `count` samples, spread evenly over the data. Return the page's path."""
+    index = next(iter(inputs.splits(config).values()))
+    maker = inputs.example_maker(config)
+    numbers = np.unique(np.linspace(0, len(index) - 1, count).round().astype(int)).tolist()
+    with inputs.workers(config) as workers:
+        results = inputs.with_progress(workers.map(maker.make, (index[n] for n in numbers)), len(numbers), "preview")
+        sections = [_section(result, maker.chat.tokenizer) for result in results]
+    page = out / "preview.html" if out.is_dir() else out
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(_HEAD + "\n".join(sections), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise VidllmError(f"Cannot write {page}: {error.strerror}.") from None
+    return page
+
+
+def _section(result: Example | Dropped, tokenizer: Any) -> str:
+    if isinstance(result, Dropped):
+        title, about, body = result.id, result.place, f"<p class=bad>Dropped: {escape(result.reason)}</p>"
+    else:
+        title = result.sample.id
+        about = f"{result.sample.place} · {counted(len(result.ids), 'token')}, {result.labelled:,} labelled"
+        videos = zip(result.frames, result.times, result.durations, strict=True)
+        body = "".join(_frames(*video) for video in videos) + f"<pre>{_prompt(result, tokenizer)}</pre>"
+    return f"<section><h2>{escape(str(title))}</h2><small>{escape(about)}</small>{body}</section>"
+
+
+def _frames(frames: np.ndarray, times: np.ndarray, duration: float) -> str:
+    figures = []
+    for frame, time in zip(frames, times, strict=True):
+        Image.fromarray(frame).save(jpeg := io.BytesIO(), "JPEG", quality=85)
+        source, caption = base64.b64encode(jpeg.getvalue()).decode(), f"{time:.2f} s" if duration else "image"
+        figures.append(
+            f'<figure><img alt="" src="data:image/jpeg;base64,{source}"><figcaption>{caption}</figcaption></figure>'
+        )
+    return f"<div class=frames>{''.join(figures)}</div>"
+
+
+def _prompt(example: Example, tokenizer: Any) -> str:
+    kinds = np.where(example.labels == IGNORED, "read", "learnt").astype(object)
+    kinds[example.slots[example.slots >= 0]] = "visual"
+    pieces = []
+    for kind, run in groupby(zip(kinds, example.ids.tolist(), strict=True), key=lambda pair: pair[0]):
+        ids = [id_ for _, id_ in run]
+        if kind == "visual":
+            pieces.append(f"<span class=visual>{counted(len(ids), 'visual token')}</span>")
+        else:
+            text = escape(tokenizer.decode(ids))
+            pieces.append(f"<mark>{text}</mark>" if kind == "learnt" else text)
+    return "".join(pieces)

@@ -1,0 +1,195 @@
+"""Read a YAML config with `key.path=value` overrides, and explain what is wrong with it."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+
+from vidllm.config.schema import Config, TrainConfig
+from vidllm.config.yaml_files import Key, parse_yaml
+from vidllm.errors import VidllmError, closest
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 1_000_000
+MAX_BASES = 16
+# Merging these would train a part, or keep a connector's setting, that the file does not name.
+_REPLACED = ("train.lr", "model.connector")
+CONNECTOR = ("model", "connector")
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    tree = _with_bases(Path(path), MAX_BASES)
+    had_rates = OmegaConf.select(tree, "train.lr", throw_on_resolution_failure=False) is not None
+    for override in overrides:
+        _override(tree, override)
+    try:
+        config = Config.model_validate(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        raise VidllmError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from None
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key = _key(problem["loc"])
+            problems.setdefault(key, f"{path}: {key} {_explain(key, problem)}")
+        raise VidllmError("\n".join(problems.values())) from None
+    if not had_rates:
+        _warn_of_dropped_rates(config.train)
+    return config
+
+
+def is_text_setting(key: Key) -> bool:
+    """Say whether the setting takes text or a path, so that YAML must not make a number or a flag of its value."""
+    return ".".join(key) in _text_settings() or key == ("base",) or key[2:3] == ("exclude",)
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _warn_of_dropped_rates(train: TrainConfig) -> None:
+    for part, rate in TrainConfig().lr.model_dump(exclude_none=True).items():
+        if part not in train.lr.model_fields_set:
+            log.warning(
+                f"The override of train.lr drops the default train.lr.{part} of {rate:g}, so the {part} is frozen. "
+                f"Add train.lr.{part}={rate:g} to train it, or train.lr.{part}=null to freeze it without this warning."
+            )
+
+
+def _with_bases(path: Path, allowed: int) -> DictConfig:
+    """A file's `base` is another config, by its path from this one's folder, whose settings it changes."""
+    tree = _read(path)
+    if "base" not in tree:
+        return tree
+    if not allowed:
+        raise VidllmError(f"{path}: the `base` keys go round in a circle, or over {MAX_BASES} files deep.")
+    try:
+        base = _with_bases(path.parent / Path(str(tree.pop("base"))).expanduser(), allowed - 1)
+        for key in _REPLACED:
+            if OmegaConf.select(tree, key, throw_on_resolution_failure=False) is not None:
+                OmegaConf.update(base, key, {}, merge=False)
+        base.merge_with(tree)
+    except (OmegaConfBaseException, TypeError) as error:
+        raise VidllmError(f"{path} does not go with its base: {str(error).splitlines()[0]}") from None
+    return base
+
+
+def _read(path: Path) -> DictConfig:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise VidllmError(f"{path} is over {MAX_BYTES:,} bytes, so it is no config. Name the run's YAML file.")
+        settings = parse_yaml(path.read_text(encoding="utf-8-sig"), str(path), is_text_setting) or {}
+        if not isinstance(settings, dict):
+            kind = "a list" if isinstance(settings, list) else "a single value"
+            raise VidllmError(f"{path} holds {kind}. A config is a mapping with keys such as model, data and train.")
+        return OmegaConf.create(settings)
+    except OSError as error:
+        raise VidllmError(f"{path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise VidllmError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OmegaConfBaseException as error:
+        raise VidllmError(f"{path}: not a YAML mapping of settings. {_cause(error)}") from None
+
+
+def _override(tree: DictConfig, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key or key.startswith("-"):
+        raise VidllmError(f"{override} is not an override. Write key.path=value, such as train.steps=100.")
+    names = tuple(name for name in re.split(r"[.\[\]]", key) if name and not name.lstrip("-").isdigit())
+    try:
+        OmegaConf.update(tree, key, _override_value(override, names, text), merge=False)
+    except IndexError:
+        raise VidllmError(f"Cannot apply {override}: the list is shorter. Give it whole, as in key=[a, b].") from None
+    except (OmegaConfBaseException, ValueError, TypeError) as error:
+        raise VidllmError(f"Cannot apply {override}: {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    hint = ". ${ begins a reference to another setting; write \\${ for those characters themselves."
+    return str(error).splitlines()[0] + hint * isinstance(error, GrammarParseError)
+
+
+def _override_value(override: str, key: Key, text: str) -> Any:
+    """A setting that takes one text gets it as it was typed, unless it is null or in quotes. The rest is YAML."""
+    is_yaml = re.fullmatch(r"""\s*(|~|null|Null|NULL|'.*'|".*")\s*""", text, re.DOTALL)
+    if _text_settings().get(".".join(key)) == "one" and not is_yaml:
+        return text.strip()
+    return parse_yaml(text, f"The override {override}", lambda inner: is_text_setting(key + inner))
+
+
+@cache
+def _text_settings() -> dict[str, str]:
+    """Map each setting that takes text to whether it takes "one" or a "list"."""
+
+    def members(annotation: Any) -> list[Any]:
+        origin = get_origin(annotation)
+        inner = () if origin is dict else get_args(annotation)
+        return [origin or annotation, *(member for argument in inner for member in members(argument))]
+
+    found = {key: members(annotation) for key, annotation in _settings(Config)}
+    return {key: "list" if list in kinds else "one" for key, kinds in found.items() if str in kinds or Path in kinds}
+
+
+def _key(location: tuple[str | int, ...]) -> str:
+    """Turn pydantic's location, which also names the member of a union, into the key that the user wrote."""
+    if location[:2] == CONNECTOR:
+        location = CONNECTOR + location[3:]
+    if location[:2] in (("train", "recompute"), ("train", "offload_activations")):
+        location = location[:2]
+    return ".".join(map(str, location))
+
+
+def _explain(key: str, problem: Any) -> str:
+    match problem["type"]:
+        case "extra_forbidden" if "." in str(problem["loc"][-1]):
+            *sections, name = str(problem["loc"][-1]).split(".")
+            nested = "".join(f"{section}: {{" for section in sections) + f"{name}: ..." + "}" * len(sections)
+            return f"has a dotted key, which only an override may have. In a file, nest it: {nested}"
+        case "extra_forbidden" | "invalid_key":
+            return "is not a setting." + _suggestion(key)
+        case "missing":
+            return "is required."
+        case "model_type" | "model_attributes_type":
+            return f"should be a mapping of settings, not {problem['input']!r}."
+        case "union_tag_invalid":
+            return f"has the type {problem['ctx']['tag']!r}. The types are {problem['ctx']['expected_tags']}."
+        case "value_error" if isinstance(problem["input"], dict):
+            return f"{problem['ctx']['error']}."
+    demand = problem["msg"].removeprefix("Input ").removeprefix("Value error, ").split(", unable")[0]
+    comma = " Remove the trailing comma." if isinstance(problem["input"], str) and problem["input"][-1:] == "," else ""
+    return f"{demand[0].lower()}{demand[1:]}, not {problem['input']!r}.{comma}"
+
+
+def _suggestion(key: str) -> str:
+    known = {*_keys(Config), "base"}
+    section, _, name = key.rpartition(".")
+    general = ".".join(part for part in section.split(".") if not part.isdigit())
+    siblings = sorted(k.rpartition(".")[2] for k in known if k.rpartition(".")[0] == general)
+    if name in siblings:
+        return " It belongs to another connector type."
+    if guess := closest(name, siblings):
+        return f" Did you mean {section}{'.' if section else ''}{guess}?"
+    if elsewhere := sorted(k for k in known if k.rpartition(".")[2] == name):
+        return f" Did you mean {' or '.join(elsewhere)}?"
+    return f" The settings here are {', '.join(siblings)}."
+
+
+def _keys(section: type[BaseModel]) -> Iterator[str]:
+    return (key for key, _ in _settings(section))
+
+
+def _settings(annotation: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the key and the type of every setting and section."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name, field.annotation
+            yield from _settings(field.annotation, f"{prefix}{name}.")
+    for member in get_args(annotation):
+        yield from _settings(member, prefix)

@@ -1,0 +1,1 @@
+"""Read annotation files and shards, and turn their records into samples."""

@@ -1,0 +1,31 @@
+"""Read the records of an annotation file, by the reader that its suffix calls for."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from vidllm.data.annotations.json_reader import read_json
+from vidllm.data.annotations.table_reader import read_csv, read_parquet
+from vidllm.errors import VidllmError
+
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+
+
+def read_rows(
+    path: Path, within: str | None = None, columns: Collection[str] = (), format_1: bool = False
+) -> Iterator[tuple[int, Any]]:
+    """Yield each record with its line. `within` is for a JSON object, and `columns` help to find a table's header."""
+    try:
+        match path.suffix.lower():
+            case ".csv" | ".tsv":
+                yield from read_csv(path, columns, format_1)
+            case ".parquet":
+                yield from read_parquet(path)
+            case _:
+                yield from read_json(path, within, format_1)
+    except UnicodeDecodeError:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            line = next(number for number, text in enumerate(file, 1) if "\ufffd" in text)
+        raise VidllmError(f"{path}:{line}: the text is not UTF-8. Save the file as UTF-8.") from None
+    except OSError as error:
+        raise VidllmError(f"Cannot read {path}: {error}.") from None

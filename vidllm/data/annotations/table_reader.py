@@ -1,0 +1,111 @@
+"""Read the rows of a CSV or Parquet table, each with its line or row number."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from vidllm.data.annotations.field_mapping import USUAL
+from vidllm.data.annotations.json_reader import MAX_ROW_CHARACTERS
+from vidllm.data.annotations.record import field_name, parse_list
+from vidllm.data.media.file_names import PICTURE_SUFFIXES, VIDEO_SUFFIXES
+from vidllm.errors import BadSample, VidllmError
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 20
+_MEDIA = (*USUAL["video"], *USUAL["file"], *USUAL["image"])
+_SUFFIXES = "|".join(map(re.escape, VIDEO_SUFFIXES + PICTURE_SUFFIXES))
+
+
+def read_csv(path: Path, columns: Collection[str] = (), format_1: bool = False) -> Iterator[tuple[int, Any]]:
+    """The header is the first line with the usual columns or any of `columns`. The separator is what shows them."""
+    csv.field_size_limit(1 << 26 if format_1 else MAX_ROW_CHARACTERS)
+    with path.open(encoding="utf-8-sig") as file:
+        skipped, separator, names = _find_header(path, list(islice(file, _HEADER_WITHIN)), columns)
+        file.seek(0)
+        plain = separator == "\t" and not format_1 and _quotes_are_text(islice(file, skipped, None), len(names))
+        file.seek(0)
+        quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
+        lines = islice(file, skipped, None)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting)
+        line = skipped + 1
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    yield line, _row(names, [cell.strip() for cell in cells], separator, format_1)
+                line = skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise VidllmError(
+                f'{path}:{line}: {error}. Close each quoted cell, and write a " inside one as "".'
+            ) from None
+
+
+def read_parquet(path: Path) -> Iterator[tuple[int, Any]]:
+    import pyarrow.parquet  # Slow to import, and a config error should be instant.
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except pyarrow.ArrowException as error:
+        raise VidllmError(f"{path} is no Parquet file, or is cut off: {error}") from None
+
+
+def _quotes_are_text(lines: Iterable[str], columns: int) -> bool:
+    """Plain TSV has no quoting. It shows in that every line is a whole row, and some are not validly quoted."""
+    invalid = False
+    for line in lines:
+        if line.strip() and line.count("\t") != columns - 1:
+            return False
+        if '"' in line and not invalid:
+            try:
+                next(csv.reader([line], delimiter="\t", skipinitialspace=True, strict=True))
+            except csv.Error:
+                invalid = True
+    return invalid
+
+
+def _find_header(path: Path, lines: list[str], columns: Collection[str]) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(lines, 1):
+        for separator in _SEPARATORS:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                names = [field_name(cell) for cell in cells]
+                if _is_header(set(names)) or (len(names) > 1 and not set(names).isdisjoint(columns)):
+                    if twice := [name for name in names if name and names.count(name) > 1]:
+                        raise VidllmError(f"{path}:{number}: two columns are called {twice[0]}. Rename one.")
+                    return number, separator, [cell.strip() for cell in cells]
+    raise VidllmError(
+        f"{path}:1: no header names the columns video and caption, or video, question and answer. "
+        f"The first line is {''.join(lines[:1]).strip()[:200]!r}. If the columns have other names, give them: "
+        "`fields: {video: NAME, question: NAME, answer: NAME}`."
+    )
+
+
+def _is_header(names: set[str]) -> bool:
+    def has(*kinds: tuple[str, ...]) -> bool:
+        return all(names & set(kind) for kind in kinds)
+
+    return has(USUAL["conversation"]) or has(USUAL["question"], USUAL["answer"]) or has(_MEDIA, USUAL["caption"])
+
+
+def _row(names: list[str], cells: list[str], separator: str, format_1: bool) -> dict[str, Any] | BadSample:
+    if any(cells[len(names) :]) or any(cell for name, cell in zip(names, cells, strict=False) if not name and names[0]):
+        return BadSample(f"it has more cells than the header names. Put a cell that holds {separator!r} in quotes.")
+    if [field_name(cell) for cell in cells[: len(names)]] == list(map(field_name, names)):
+        return BadSample("it is the header again.")
+    row: dict[str, Any] = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    if format_1:
+        return row
+    # Two stray quotation marks make one valid cell of all the rows between them.
+    row_inside = f"\n(?:[^\n]*[{separator}])?[^\n ]+(?:{_SUFFIXES})[{separator}]\\S"
+    if any("\n" in cell and re.search(row_inside, cell) for cell in cells):
+        return BadSample('a quoted cell runs on over the rows below it. Write a " inside a quoted cell as "".')
+    for name, cell in row.items():
+        if field_name(name) in (*USUAL["conversation"], *_MEDIA):
+            row[name] = parse_list(cell)
+        elif field_name(name) == "caption" and isinstance(captions := parse_list(cell), list):
+            row[name] = captions if all(isinstance(text, str) for text in captions) else cell
+    return row

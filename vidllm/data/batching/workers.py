@@ -1,0 +1,109 @@
+"""Make examples in workers, ahead of the step that needs them."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from vidllm.data.media.decoder_process import Decoder
+from vidllm.data.processing.processor import ExampleMaker, Reader, Size
+from vidllm.errors import BadSample
+from vidllm.types import Example, Sample
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Dropped:
+    id: str | int
+    place: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's share of an update."""
+
+    samples: Sequence[Sample]
+    futures: Sequence[Future[Example | Dropped]]
+    rows: Sequence[int]
+    """The row that each sample was dealt to."""
+    waited: float = 0
+    """Seconds that the trainer has spent on getting it."""
+    following: "Batch | None" = None
+    """The next update's, if it has been dealt."""
+
+    def is_ready(self) -> bool:
+        """An error is not raised here: it belongs to the batch's own update."""
+        return all(future.done() and not future.exception() for future in self.futures)
+
+    def wait(
+        self, on_wait: Callable[[Sample], None] = lambda _: None
+    ) -> tuple[list[Example], list[int], list[Dropped]]:
+        """Return the usable examples, their rows, and the rest."""
+        examples, rows, dropped = [], [], []
+        for sample, future, row in zip(self.samples, self.futures, self.rows, strict=True):
+            if not future.done():
+                on_wait(sample)
+            if isinstance(result := future.result(), Dropped):
+                dropped.append(result)
+            else:
+                examples.append(result)
+                rows.append(row)
+        return examples, rows, dropped
+
+
+class Workers:
+    """Threads that each drive one decoder process. They do the light work, such as tokenising, themselves."""
+
+    def __init__(self, count: int, backend: str, timeout: float) -> None:
+        self.count = count
+        self._own = threading.local()
+        self._decoders: list[Decoder] = []
+        self._closed = False
+
+        def start() -> None:
+            self._own.decoder = Decoder(backend, timeout)
+            self._decoders.append(self._own.decoder)
+
+        self._threads = ThreadPoolExecutor(max(count, 1), "vidllm-worker", start)
+
+    def submit(self, work: Callable[[Sample, Reader], T], sample: Sample) -> Future[T | Dropped]:
+        return self._threads.submit(_or_dropped, work, sample, lambda *request: self._decoder().read(*request))
+
+    def measure(self, maker: ExampleMaker, sample: Sample) -> Future[Size | Dropped]:
+        return self._threads.submit(_or_dropped, maker.measure, sample, lambda *ask: self._decoder().duration(*ask))
+
+    def map(self, work: Callable[[Sample, Reader], T], samples: Iterable[Sample]) -> Iterator[T | Dropped]:
+        """Yield results in order, holding only a few at a time."""
+        queue: deque[Future[T | Dropped]] = deque()
+        for sample in samples:
+            queue.append(self.submit(work, sample))
+            if len(queue) > 4 * self.count:
+                yield queue.popleft().result()
+        while queue:
+            yield queue.popleft().result()
+
+    def _decoder(self) -> Decoder:
+        if self._closed:
+            raise BadSample("the workers were closed.")
+        return self._own.decoder
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for decoder in self._decoders:
+            decoder.close()
+        self._threads.shutdown()
+
+
+def _or_dropped(work: Callable[[Sample, Any], T], sample: Sample, reader: Any) -> T | Dropped:
+    try:
+        return work(sample, reader)
+    except BadSample as error:
+        return Dropped(sample.id, sample.place, str(error))

@@ -1,0 +1,106 @@
+"""All samples of a run, by number."""
+
+import bisect
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+
+from vidllm.config import SourceConfig
+from vidllm.data.annotations import audit
+from vidllm.data.annotations.sources import Source, find_sources
+from vidllm.data.batching.sampler import Part
+from vidllm.data.index_cache import decode, open_index
+from vidllm.data.media.file_names import find_file
+from vidllm.data.storage import is_url
+from vidllm.errors import VidllmError
+from vidllm.types import Sample
+
+_PROBES = 50
+
+
+class Index:
+    def __init__(
+        self, configs: Sequence[SourceConfig], seed: int, key: str, resuming: bool = False, format_1: bool = False
+    ) -> None:
+        """With `resuming`, unread fields that would refuse a source only give warnings."""
+        self._selections: list[_Selection] = []
+        self.warnings: list[str] = []
+        for number, config in enumerate(configs):
+            unread: dict[str, object] = {}
+            for source in find_sources(config, f"{key}.{number}", format_1):
+                table, findings = open_index(source)
+                refusals = audit.refusals(findings, source.form, source.dialect(source.files[0]).media_root)
+                if refusals and len(table) and not resuming:
+                    raise VidllmError("\n".join(f"{source.key}: {refusal}" for refusal in refusals))
+                self._selections.append(_Selection(source, table, seed))
+                self.warnings += [f"{source.key}: {text}" for text in refusals + audit.warnings(findings, source.form)]
+                unread |= findings.unread
+            if unread:
+                self.warnings.append(audit.unread_warning(f"{key}.{number}", list(unread)))
+        self.parts = [selection.part for selection in self._selections]
+        self._firsts = list(accumulate((part.size for part in self.parts), initial=0))
+        self.fingerprint = hashlib.sha256(b"".join(selection.digest for selection in self._selections)).hexdigest()
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, number: int) -> Sample:
+        part = bisect.bisect_right(self._firsts, number) - 1
+        return self._selections[part][number - self._firsts[part]]
+
+    def spread(self) -> Iterator[Sample]:
+        """Yield a few samples of each source, spread evenly over it."""
+        count = max(min(_PROBES, 10 * _PROBES // len(self._selections)), 2)
+        return (sample for selection in self._selections for sample in selection.spread(count))
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[number] for number in range(len(self)))
+
+
+class _Selection:
+    """The rows of one source that its sampling strategy keeps."""
+
+    def __init__(self, source: Source, table: pa.Table, seed: int) -> None:
+        self._texts = table["sample"]
+        self._rows = select(len(table), source.config.sampling_strategy, seed)
+        if not len(self._rows):
+            raise VidllmError(f"{source.key}: {source.config.path} gives no samples.")
+        shards = table["file"].to_numpy()[self._rows] if source.is_sharded else None
+        self.part = Part(len(self._rows), source.config.weight, shards)
+        self.digest = hashlib.sha256(
+            table["digest"].to_numpy()[self._rows].tobytes() + repr(source.config.weight * 1.0).encode()
+        ).digest()
+        self._check(source)
+
+    def __getitem__(self, number: int) -> Sample:
+        return decode(self._texts[int(self._rows[number])].as_py())
+
+    def spread(self, count: int) -> list[Sample]:
+        return [self[int(number)] for number in np.unique(np.linspace(0, self.part.size - 1, count).astype(int))]
+
+    def _check(self, source: Source) -> None:
+        """Look at a few samples for what is wrong with all: the form of the rows, or the media root."""
+        probes = self.spread(_PROBES)
+        if all(sample.problem for sample in probes):
+            raise VidllmError(
+                f"{probes[0].place}: {probes[0].problem} None of {len(probes)} samples tried there can be used."
+            )
+        paths = [m.blobs[0].path for sample in probes for m in sample.media if not is_url(m.blobs[0].path)]
+        if paths and not any(map(find_file, paths)):
+            raise VidllmError(
+                f"{source.key}: none of {len(set(paths))} media files tried exists, such as {paths[0]}. "
+                "Set media_root to the folder that the annotation's paths start from. If the files' names have more "
+                "than the records give, write them with `templates: {video: 'v_{{ NAME }}'}`."
+            )
+
+
+def select(size: int, strategy: str, seed: int) -> np.ndarray:
+    kind, _, amount = strategy.partition(":")
+    count = min(math.ceil(size * int(amount[:-1]) / 100) if amount.endswith("%") else int(amount or size), size)
+    if kind == "random":
+        return np.sort(np.random.RandomState(seed).permutation(size)[:count]).astype(np.int32)
+    return np.arange(size - count, size, dtype=np.int32) if kind == "end" else np.arange(count, dtype=np.int32)

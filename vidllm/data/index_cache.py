@@ -1,0 +1,112 @@
+"""A source's samples in one Arrow file. It is built once, then mapped into memory and shared by all ranks."""
+
+import fcntl
+import hashlib
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from vidllm.data.annotations.audit import Audit, Findings
+from vidllm.data.annotations.sources import Source
+from vidllm.data.storage import cache_folder, is_url, size_of
+from vidllm.errors import VidllmError
+from vidllm.types import Blob, Media, Message, Sample
+
+INDEX_VERSION = 2
+"""Raise this whenever a record would be read or stored differently, so that cached indexes are built anew."""
+_SCHEMA = pa.schema([("sample", pa.large_string()), ("file", pa.int32()), ("digest", pa.int64())])
+_BATCH_ROWS, _BATCH_CHARACTERS = 16384, 1 << 25
+
+
+def open_index(source: Source) -> tuple[pa.Table, Findings]:
+    """Return the source's samples, and what reading them showed."""
+    path = cache_folder() / "index" / f"{_identity(source)}.arrow"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("w") as lock:
+            with suppress(OSError):  # With no locks, each rank builds the same file.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            with suppress(OSError, pa.ArrowInvalid):
+                return _map(path)
+            return _build(source, path)
+    except OSError as error:
+        raise VidllmError(f"Cannot write the data's index to {path.parent}: {error}. Set VIDLLM_CACHE.") from None
+
+
+def decode(text: str) -> Sample:
+    id_, place, source, messages, media, *rest = json.loads(text)
+    media = tuple(Media(kind, tuple(Blob(*blob) for blob in blobs), *times) for kind, blobs, *times in media)
+    return Sample(id_, place, source, tuple(Message(*message) for message in messages), media, *rest)
+
+
+def _encode(sample: Sample) -> str:
+    return json.dumps(list((vars(sample) | {"messages": _stored(sample.messages)}).values()))
+
+
+def _stored(messages: tuple[Message, ...]) -> list[tuple[Any, ...]]:
+    """A message with only a role and content stays a pair, as in the fingerprints of format 1."""
+    return [message[:2] if message == Message(*message[:2]) else message for message in messages]
+
+
+def _map(path: Path) -> tuple[pa.Table, Findings]:
+    """The findings are the last row, so that they and the samples are replaced in one step."""
+    table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    return table.slice(0, len(table) - 1), Findings.model_validate(json.loads(table["sample"][-1].as_py()))
+
+
+def _build(source: Source, path: Path) -> tuple[pa.Table, Findings]:
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # Two containers may have the same process id.
+    try:
+        with pa.ipc.new_file(str(partial), _SCHEMA) as writer:
+            for batch in _batches(source):
+                writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=_SCHEMA))
+        mapped = _map(partial)
+        partial.replace(path)
+        return mapped
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _batches(source: Source) -> Iterator[list[tuple[str, int, int]]]:
+    audit, batch, characters = Audit(source.form), [], 0
+    for file, sample in tqdm(
+        source.read(audit), f"Indexing {source.config.path}", unit=" samples", delay=2, disable=None
+    ):
+        batch.append((_encode(sample), file, _digest(sample)))
+        characters += len(batch[-1][0])
+        if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    yield [*batch, (json.dumps(audit.findings.model_dump(), default=sorted), 0, 0)]
+
+
+def _digest(sample: Sample) -> int:
+    """What a sample says, wherever its files are kept. Checkpoints record this, so it must never change."""
+    media = [(m.kind, [(blob.name, blob.size) for blob in m.blobs], m.start, m.end, m.frame_rate) for m in sample.media]
+    text = json.dumps([_stored(sample.messages), media, *([sample.tools] if sample.tools else [])])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+def _identity(source: Source) -> str:
+    stamps: list[object] = []
+    joined = [str(Path(source.config.join.path).expanduser())] if source.config.join else []
+    for number, file in enumerate(source.files + joined):
+        if not is_url(file):
+            stat = Path(file).stat()
+            stamps.append((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        elif number in (0, len(source.files) - 1):  # Every rank asks, so asking for all would flood the server.
+            try:
+                stamps.append((file, size_of(file)))
+            except OSError as error:
+                raise VidllmError(f"{source.key}.path: cannot read {file}: {error}.") from None
+        else:
+            stamps.append(file)
+    reading = 1 if source.format_1 else INDEX_VERSION
+    settings = source.config.model_dump(exclude={"weight", "sampling_strategy"})
+    return hashlib.sha256(json.dumps([reading, str(Path.cwd()), settings, stamps]).encode()).hexdigest()[:32]

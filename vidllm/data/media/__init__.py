@@ -1,0 +1,1 @@
+"""Decode videos and images, and choose and resize their frames."""

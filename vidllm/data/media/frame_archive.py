@@ -1,0 +1,97 @@
+"""Frames that `vidllm pack` has sampled and resized already: lossless, and cheap to read.
+
+The file is a NumPy archive. `rows` holds uint8 frames of `shape`, each row less the one above it, in Zstandard.
+"""
+
+import io
+import json
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+
+from vidllm.data.media.frame_sampling import Sampling, Timeline
+from vidllm.errors import BadSample, VidllmError
+from vidllm.types import Resize
+
+FORMAT = 1
+MAX_BYTES = 1 << 34
+
+
+def settings_to_json(sampling: Sampling, resize: Resize) -> dict[str, Any]:
+    """Return how frames were sampled and resized, under the keys of format 1, whatever the classes call them."""
+    return {
+        "sampling": {"fps": sampling.fps, "max_frames": sampling.max_frames, "clip_frames": sampling.clip_frames},
+        "resize": {
+            "height": resize.height,
+            "width": resize.width,
+            "mode": resize.mode,
+            "edge": resize.edge,
+            "resample": resize.resample,
+            "fill": resize.fill,
+            "round_crop": resize.round_crop,
+        },
+    }
+
+
+def settings_from_json(stored: dict[str, Any]) -> tuple[Sampling, Resize]:
+    """Return the settings that `settings_to_json` stored. A field that was added since then has its default."""
+    sampling, resize = stored["sampling"], stored["resize"]
+    return (
+        Sampling(sampling["fps"], sampling["max_frames"], sampling["clip_frames"]),
+        Resize(*(resize[key] for key in ("height", "width", "mode", "edge", "resample", "fill", "round_crop"))),
+    )
+
+
+def write(frames: np.ndarray, times: np.ndarray, duration: float, sampling: Sampling, resize: Resize) -> bytes:
+    import pyarrow  # Slow to import, and most decoder processes never need it.
+
+    times, first = np.unique(times, return_index=True)
+    rows = frames[first]
+    rows[:, 1:] -= rows[:, :-1].copy()
+    about = {
+        "format": FORMAT,
+        "shape": rows.shape,
+        "duration": duration,
+        **settings_to_json(sampling, resize),
+    }
+    packed = np.frombuffer(pyarrow.compress(rows.reshape(-1).data, "zstd"), np.uint8)
+    np.savez(archive := io.BytesIO(), about=json.dumps(about), times=times, rows=packed)
+    return archive.getvalue()
+
+
+def read(
+    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """With the sampling that packed them, these are the video's own frames. With fewer, the nearest before each."""
+    import pyarrow
+
+    try:
+        with np.load(file, allow_pickle=False) as archive:
+            about, times = json.loads(archive["about"].item()), archive["times"]
+            _check(about, sampling, resize)
+            unpacked = pyarrow.decompress(archive["rows"], int(np.prod(about["shape"])), "zstd")
+        frames = np.frombuffer(unpacked, np.uint8).reshape(about["shape"]).copy()
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise BadSample(f"the packed frames are damaged ({error}).") from None
+    for row in range(1, frames.shape[1]):  # Ten times as fast as cumsum, which does not use vector instructions.
+        frames[:, row] += frames[:, row - 1]
+    if not about["duration"]:
+        return frames, times, 0.0
+    chosen = np.maximum(sampling.choose(Timeline(times, about["duration"]), start, end), 0)
+    return frames if np.array_equal(chosen, np.arange(len(times))) else frames[chosen], times[chosen], about["duration"]
+
+
+def _check(about: dict, sampling: Sampling, resize: Resize | None) -> None:
+    """These are faults of the config, not of one sample."""
+    if about["format"] > FORMAT:
+        raise VidllmError(f"These shards have frames of format {about['format']}, newer than {FORMAT}. Upgrade vidllm.")
+    if np.prod(about["shape"], dtype=float) > MAX_BYTES:
+        raise BadSample(f"its frames take over {MAX_BYTES >> 30} GiB.")
+    packed, packed_resize = settings_from_json(about)
+    enough = sampling.fps <= packed.fps and sampling.max_frames <= packed.max_frames
+    if not enough or sampling.clip_frames != packed.clip_frames or (resize and resize != packed_resize):
+        raise VidllmError(
+            f"These shards hold frames packed for {packed} and {packed_resize}, "
+            f"but this run needs {sampling} and {resize}. Pack them again with this config."
+        )

@@ -1,0 +1,181 @@
+"""Learn when each frame of a video is shown, and what it takes to decode it, without decoding anything."""
+
+from array import array
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from vidllm.data.media.frame_sampling import Timeline
+from vidllm.data.media.images import MAX_PIXELS, check_size
+from vidllm.data.media.truncation import is_cut_off, lacks_index
+from vidllm.errors import BadSample
+
+# Before version 19, PyAV refuses a file whose title or other tags are not UTF-8, unless it is told otherwise.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+NO_TIME = -(2**63)
+# Packets come in decoding order, which is never this many seconds from the order of showing.
+_REORDER_SECONDS = 30
+# Where a container's clock may jump, ffmpeg takes these steps back and ahead for jumps, in seconds.
+_JUMP_BACK, _JUMP_AHEAD = 0.1, 10
+
+
+@dataclass(frozen=True)
+class Packets:
+    """A video stream's packets, in decoding order."""
+
+    pts: np.ndarray
+    dts: np.ndarray
+    position: np.ndarray
+    keys: np.ndarray
+    """Which packets are key frames."""
+    shown: np.ndarray
+    """Which packet holds each frame of the timeline."""
+    timeline: Timeline
+    timed: bool
+    """Whether timestamps tell frames apart. If not, `shown` means nothing and the timeline is a guess."""
+    shifts: np.ndarray
+    """What was added to each packet's timestamps, to close the jumps of the file's clock."""
+    seekable: bool
+    """Whether decoding can start at any key frame."""
+
+
+def open_video(file: IO[bytes]) -> tuple[InputContainer, VideoStream]:
+    file.seek(0)
+    try:
+        # An empty whitelist keeps a playlist that poses as a video from opening other files or the network.
+        options = {"protocol_whitelist": "none"}
+        container = av.open(file, "r", container_options=options, buffer_size=1 << 17, **_ANY_TAGS)
+    except (av.FFmpegError, OSError) as error:
+        if lacks_index(file):
+            raise BadSample("the file is cut off: its index (the moov atom) is missing.") from None
+        raise BadSample(f"it is not a video, or its header is damaged ({error.strerror}).") from None
+    stream = container.streams.best("video")
+    if container.format.name == "tty":  # FFmpeg will render a text file.
+        raise BadSample("it is not a video, but text.")
+    if not isinstance(stream, VideoStream) or stream.disposition & stream.disposition.attached_pic:
+        raise BadSample("it has no video stream" + (", only audio." if container.streams.audio else "."))
+    if stream.codec_context is None:
+        raise BadSample("FFmpeg has no decoder for its video codec. Convert it to H.264.")
+    check_size(stream.codec_context.width, stream.codec_context.height)
+    stream.codec_context.thread_count = 1  # The parallelism is in the workers.
+    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+    return container, stream
+
+
+def stated_duration(container: InputContainer, stream: VideoStream) -> float | None:
+    """Return what the header says, in seconds."""
+    if stream.duration and stream.time_base:
+        return float(stream.duration * stream.time_base)
+    return container.duration / av.time_base if container.duration else None
+
+
+def pixel_aspect(stream: VideoStream) -> float:
+    """Return a stored pixel's width over its height, as players show it."""
+    return float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
+
+
+def scan(file: IO[bytes], container: InputContainer, stream: VideoStream, until: float | None = None) -> Packets:
+    """Read the packets' headers, up to a little past `until` seconds."""
+    assert stream.time_base is not None
+    tick, rows, reached, whole = float(stream.time_base), array("q"), 0.0, True
+    clock = _Clock(tick, may_jump=av.format.Flags.ts_discont in av.format.Flags(container.format.flags))
+    for packet in container.demux():
+        if packet.pts is not None and packet.time_base:
+            base = packet.time_base
+            reached = max(reached, (packet.pts + (packet.duration or 0)) * base.numerator / base.denominator)
+        if packet.stream_index != stream.index or not packet.size:
+            continue
+        shift = clock.shift(packet)
+        pts, dts = (NO_TIME if time is None else time + shift for time in (packet.pts, packet.dts))
+        rows.extend((pts, dts, packet.pos or 0, packet.duration or 0, packet.is_keyframe, packet.is_discard, shift))
+        damaged = packet.is_corrupt
+        if until is not None and NO_TIME not in (pts, rows[0]) and (pts - rows[0]) * tick > until + _REORDER_SECONDS:
+            whole = False
+            break
+    if not rows:
+        raise BadSample("the file is cut off: its video stream has no frames.")
+    packets = _tabulate(np.frombuffer(rows, np.int64).reshape(-1, 7), container, stream)
+    if not whole:
+        duration = max(packets.timeline.duration, stated_duration(container, stream) or 0)
+        return replace(packets, timeline=packets.timeline._replace(duration=duration))
+    at = file.tell()
+    cut_off = damaged or _ends_early(container, stream, packets, reached) or is_cut_off(file, container.format.name)
+    file.seek(at)
+    if cut_off:
+        raise BadSample(f"the file is cut off after {packets.timeline.duration:.1f} s. Get a whole copy.")
+    return packets
+
+
+def timeline_of(times: np.ndarray, last_length: int, stream: VideoStream) -> Timeline:
+    """Make a timeline from ascending timestamps in the stream's ticks, or from the frame rate if some are absent."""
+    assert stream.time_base is not None
+    interval = 1 / float(stream.guessed_rate or stream.average_rate or 25)
+    if (times == NO_TIME).any():
+        return Timeline(np.arange(len(times)) * interval, len(times) * interval)
+    starts = (times - times[0]) * stream.time_base.numerator / stream.time_base.denominator
+    if last_length > 1:
+        interval = float(last_length * stream.time_base)
+    elif len(starts) > 1:  # Some containers store no length, which FFmpeg reports as 0 or 1 tick.
+        interval = float(np.median(np.diff(starts))) or interval
+    return Timeline(starts, float(starts[-1]) + interval)
+
+
+class _Clock:
+    """Follows the clock of a broadcast or of joined files, which may jump ahead or start again."""
+
+    def __init__(self, tick: float, may_jump: bool) -> None:
+        self._tick, self._may_jump, self._shift = tick, may_jump, 0
+        self._last: int | None = None
+        self._step = 0
+
+    def shift(self, packet: av.Packet) -> int:
+        """Return what to add to this packet's timestamps, so that it follows the one before."""
+        if not self._may_jump or packet.dts is None:
+            return self._shift
+        step = 0 if self._last is None else packet.dts - self._last
+        # A slide show's long steps are no jumps.
+        if step * self._tick < -_JUMP_BACK or (step - self._step) * self._tick > _JUMP_AHEAD:
+            self._shift += self._step - step
+        else:
+            self._step = packet.duration or step
+        self._last = packet.dts
+        return self._shift
+
+
+def _tabulate(table: np.ndarray, container: InputContainer, stream: VideoStream) -> Packets:
+    pts, dts, position, length, key, discard, shifts = table.T
+    keys = np.flatnonzero(key)
+    # AVI stores only the decoding order, so with reordered frames FFmpeg's timestamps are guesses.
+    guessed = container.format.name == "avi" and stream.codec_context.has_b_frames
+    timed = len(keys) > 0 and not guessed and not (pts == NO_TIME).any()
+    visible = discard == 0
+    if timed:  # What precedes the first key frame cannot be decoded, so no player shows it.
+        visible &= (np.arange(len(pts)) >= keys[0]) & (pts >= pts[keys[0]])
+    if not visible.any():
+        raise BadSample("it shows no frame.")
+    times = pts if timed else dts
+    shown = np.flatnonzero(visible)
+    shown = shown[np.argsort(times[shown], kind="stable")]
+    timed = timed and bool((np.diff(pts[shown]) > 0).all())
+    # A palette comes with the first packet only.
+    seekable = timed and not shifts.any() and stream.codec_context.pix_fmt != "pal8"
+    timeline = timeline_of(times[shown], int(length[shown[-1]]), stream)
+    return Packets(pts, dts, position, keys, shown, timeline, timed, shifts, seekable)
+
+
+def _ends_early(container: InputContainer, stream: VideoStream, packets: Packets, reached: float) -> bool:
+    """Say whether the header promises more than the file holds."""
+    assert stream.time_base is not None
+    slack = 0.01 * packets.timeline.duration + 3 * packets.timeline.duration / len(packets.shown)
+    match container.format.name.split(",")[0]:
+        case "mov":
+            return len(packets.pts) < sum(entry.size > 0 for entry in stream.index_entries)
+        case "avi":
+            return packets.timeline.duration + slack < stream.frames * stream.time_base
+        case "matroska" | "flv":
+            return reached + slack < (container.duration or 0) / av.time_base
+    return False

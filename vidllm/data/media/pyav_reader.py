@@ -1,0 +1,195 @@
+"""Decode the wanted frames of a video with PyAV, and as few others as its codec allows."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from av.video.stream import VideoStream
+from PIL import Image
+
+from vidllm.data.media.frame_sampling import Sampling, Timeline
+from vidllm.data.media.images import fit, on_background
+from vidllm.data.media.packet_index import NO_TIME, Packets, open_video, pixel_aspect, scan, timeline_of
+from vidllm.errors import BadSample
+from vidllm.types import Resize
+
+# In these codecs a frame marked as no reference really is none. In HEVC a higher temporal layer may still use it.
+_SKIPPABLE = {"h264", "mpeg2video"}
+# FFmpeg's scaler refuses these matrices now. The ffmpeg command has long shown them as BT.601, or as BT.2020.
+_STAND_IN_MATRIX = {8: 6, 10: 9, 11: 6, 12: 6, 13: 6, 14: 6}
+_MOST_DAMAGE = 0.1
+# Keyed by the signs of the display matrix's a, b, c and d.
+_UPRIGHT = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+def read(
+    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return the frames, their times and the video's duration."""
+    container, stream = open_video(file)
+    try:
+        with container:
+            packets, aspect = scan(file, container, stream, until=end), pixel_aspect(stream)
+        timeline = packets.timeline
+        chosen = sampling.choose(timeline, start, end)
+        frames = _Frames(chosen, resize, aspect)
+        if packets.seekable:
+            with suppress(av.FFmpegError):
+                _read_by_seeking(file, packets, frames)
+        # Timestamps were absent or untrue, or a packet is damaged, so count the frames that the decoder really gives.
+        if not frames.complete:
+            decoded = _read_in_order(file, packets, frames := _Frames(chosen, resize, aspect))
+            if len(decoded.starts) != len(timeline.starts):
+                timeline, chosen = decoded, sampling.choose(decoded, start, end)
+                _read_in_order(file, packets, frames := _Frames(chosen, resize, aspect))
+    except av.FFmpegError as error:
+        raise BadSample(f"the video is damaged ({error.strerror}).") from None
+    return frames.array, timeline.starts[chosen], timeline.duration
+
+
+def _turned_aspect(aspect: float, turn: Image.Transpose | None) -> float:
+    """Return the pixels' aspect ratio once the frame is upright."""
+    sideways = ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")
+    return 1 / aspect if turn is not None and turn.name in sideways else aspect
+
+
+def orientation(frame: av.VideoFrame) -> Image.Transpose | None:
+    """Return what turns the frame upright."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return None
+    corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
+    a, b, c, d = np.rint(corner / max(np.abs(corner).max(), 1)).astype(int).tolist()
+    return _UPRIGHT.get((a, b, c, d))
+
+
+class _Frames:
+    """Collects the chosen frames, resizing each as it comes, so that memory follows the result."""
+
+    def __init__(self, chosen: np.ndarray, resize: Resize | None, aspect: float) -> None:
+        self.chosen, self.resize, self._aspect = chosen, resize, aspect
+        self.missing = set(chosen.tolist())
+        self.array = np.empty(0, np.uint8)
+        self._reformatter = VideoReformatter()
+
+    @property
+    def complete(self) -> bool:
+        return not self.missing
+
+    def offer(self, index: int | None, frame: av.VideoFrame) -> None:
+        if index not in self.missing:
+            return
+        self.missing.remove(index)
+        if not self.array.size:  # A stream that changes size is scaled to its first, as ffmpeg does.
+            self._size, self._turn = (frame.width, frame.height), orientation(frame)
+        picture = self._picture(frame)
+        upright = picture if self._turn is None else picture.transpose(self._turn)
+        pixels = fit(upright, self.resize, _turned_aspect(self._aspect, self._turn))
+        if not self.array.size:
+            self.array = np.empty((len(self.chosen), *pixels.shape), np.uint8)
+        self.array[self.chosen == index] = pixels
+
+    def _picture(self, frame: av.VideoFrame) -> Image.Image:
+        frame.colorspace = _STAND_IN_MATRIX.get(frame.colorspace, frame.colorspace)
+        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        layout, mode = ("rgba", "RGBA") if has_alpha else ("rgb24", "RGB")
+        try:
+            plane = self._reformatter.reformat(frame, *self._size, layout, interpolation="BICUBIC", threads=1).planes[0]
+        except av.FFmpegError as error:
+            raise BadSample(f"FFmpeg cannot convert its colours to RGB ({error.strerror}).") from None
+        picture = Image.frombuffer(mode, self._size, plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
+        return on_background(picture) if has_alpha else picture
+
+
+def _read_by_seeking(file: IO[bytes], packets: Packets, frames: _Frames) -> None:
+    wanted = {int(packets.shown[index]): index for index in frames.missing}
+    by_time = {int(packets.pts[packet]): index for packet, index in wanted.items()}
+    container, stream = open_video(file)
+    with container:
+        codec = stream.codec_context
+        for first, last in _runs(packets, sorted(wanted)):
+            for number, packet in zip(range(first, last + 1), _packets_from(stream, packets, first), strict=False):
+                if codec.name in _SKIPPABLE:
+                    codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
+                for frame in codec.decode(packet):
+                    frames.offer(by_time.get(frame.pts or 0), frame)
+            for frame in codec.decode(None):
+                frames.offer(by_time.get(frame.pts or 0), frame)
+            codec.flush_buffers()
+
+
+def _runs(packets: Packets, wanted: list[int]) -> list[list[int]]:
+    """Return the spans of packets to decode: each from a key frame to the last wanted packet that needs it."""
+    runs: list[list[int]] = []
+    for packet in wanted:
+        key = int(np.searchsorted(packets.keys, packet, side="right")) - 1
+        # In an open group of pictures, a frame shown before its key frame also refers to the group before.
+        while key > 0 and packets.pts[packets.keys[key]] > packets.pts[packet]:
+            key -= 1
+        first = int(packets.keys[key])
+        while runs and first <= runs[-1][1]:
+            first = min(first, runs.pop()[0])
+        runs.append([first, packet])
+    return runs
+
+
+def _packets_from(stream: VideoStream, packets: Packets, first: int) -> Iterator[av.Packet]:
+    """Yield packets from number `first` on, or none if no seek reaches it.
+
+    Containers seek by different clocks and some overshoot, so the packet is recognised by its place in the file.
+    """
+    container = stream.container
+    assert isinstance(container, av.container.InputContainer)
+    earlier = int(packets.keys[max(int(np.searchsorted(packets.keys, first)) - 1, 0)])
+    for target in (packets.pts[first], packets.dts[first], packets.dts[earlier], packets.pts.min()):
+        if target == NO_TIME:
+            continue
+        try:
+            container.seek(int(target), stream=stream)
+        except av.FFmpegError:
+            continue
+        following = (packet for packet in container.demux(stream) if packet.size)
+        for packet in following:
+            if (packet.pos or 0) > packets.position[first]:
+                break
+            if (packet.pos or 0, packet.pts) == (packets.position[first], packets.pts[first]):
+                yield packet
+                yield from following
+                return
+
+
+def _read_in_order(file: IO[bytes], packets: Packets, frames: _Frames) -> Timeline:
+    """Decode every frame, and return the timeline of what came out. Damaged packets are passed over, as players do."""
+    container, stream = open_video(file)
+    times: list[int] = []
+    length = damaged = number = 0
+    with container:
+        for packet in container.demux(stream):
+            if packet.size:
+                shift, number = int(packets.shifts[min(number, len(packets.shifts) - 1)]), number + 1
+                packet.pts, packet.dts = (None if time is None else time + shift for time in (packet.pts, packet.dts))
+            try:
+                decoded = stream.decode(packet)
+            except av.FFmpegError as error:
+                damaged, cause = damaged + 1, error.strerror
+                continue
+            for frame in decoded:
+                frames.offer(len(times), frame)
+                times.append(NO_TIME if frame.pts is None else frame.pts)
+                length = frame.duration
+        if damaged > max(_MOST_DAMAGE * number, 1):
+            raise BadSample(f"the video is damaged: {damaged:,} of its {number:,} frames cannot be decoded ({cause}).")
+        if not times:
+            raise BadSample("none of its frames can be decoded.")
+        return timeline_of(np.sort(times), length, stream)

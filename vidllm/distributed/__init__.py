@@ -1,0 +1,1 @@
+"""Everything that involves other ranks: process groups, collectives, heartbeats and DeepSpeed."""

@@ -1,0 +1,137 @@
+"""Each rank's note of what it is doing, in a file that outlives it."""
+
+import fcntl
+import json
+import os
+import socket
+import time
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from vidllm.distributed.storage_progress import StorageProgress
+from vidllm.errors import VidllmError, a_few
+from vidllm.types import Sample
+
+START_TIMEOUT = 1800
+"""Downloading, compiling and loading get at least this long, however short `train.timeout` is."""
+# Notes are padded to one size, so that a single write replaces one.
+_NOTE_BYTES = 4096
+_LOCK_SECONDS = 5
+
+
+@dataclass
+class Note:
+    rank: int
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    activity: str = "starting"
+    samples: str = ""
+    turn: int = 0
+    """How many activities it has begun that all ranks share."""
+    calls: int | None = None
+    """How many collectives it had begun when the run failed. None if it could not say."""
+    finished: bool = False
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} ({self.host}, pid {self.pid}): {self.activity}" + (
+            self.samples and f"; {self.samples}"
+        )
+
+
+class Status:
+    """A rank holds a lock while it lives. That keeps a second job out, and shows when a rank has died."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.folder, self.note, self.moved = folder, Note(rank), time.monotonic()
+        self.started = self.moved
+        self.timeout: float = START_TIMEOUT
+        """How long the current activity may take."""
+        self.transfer: StorageProgress | None = None
+        """Set while the activity is one in which moving bytes count as progress."""
+        self.stop_requested = False
+        self.lock_shows_life: Container[int] = ()
+        """The ranks whose locks can be seen from here. Some file systems keep locks within a machine."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.descriptor = os.open(self.path(rank), os.O_RDWR | os.O_CREAT, 0o644)
+        # The lock has a file of its own, since on SMB a locked file cannot be read.
+        self._lock = os.open(self.path(rank).with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o644)
+        # The ranks of a job that was just killed need a moment to go.
+        while not _try_lock(self._lock, fcntl.LOCK_EX):
+            if time.monotonic() - self.moved > _LOCK_SECONDS:
+                other = self.read(rank)
+                raise VidllmError(
+                    f"Another job is running in {folder.parent} (pid {other.pid} on {other.host}). "
+                    "Stop it, or choose another output_dir."
+                )
+            time.sleep(0.1)
+        self.publish()
+
+    def doing(self, activity: str, samples: Sequence[Sample] = (), shared: bool = True) -> None:
+        """Record progress. `shared` is false for an activity that other ranks need not have."""
+        named = a_few((f"{sample.id} ({sample.place})"[:120] for sample in samples), most=12)
+        self.note.activity, self.note.samples = activity, named and f"samples {named}"
+        self.note.turn += shared
+        self.moved, self.transfer = time.monotonic(), None
+        self.publish()
+
+    def transferring(self, activity: str, *folders: Path) -> None:
+        """Begin an activity that may last as long as this rank reads or writes, or as these folders change."""
+        self.doing(activity)
+        self.transfer = StorageProgress(folders)
+
+    def publish(self, flush: bool = False) -> None:
+        text = json.dumps(asdict(self.note), ensure_ascii=False).encode(errors="replace")
+        with suppress(OSError):  # On a full disk the error that matters is the checkpoint's.
+            os.pwrite(self.descriptor, text.ljust(_NOTE_BYTES), 0)
+            if flush:
+                os.fsync(self.descriptor)
+
+    def path(self, rank: int) -> Path:
+        return self.folder / f"{rank}.json"
+
+    def read(self, rank: int) -> Note:
+        try:
+            return Note(**json.JSONDecoder().raw_decode(self.path(rank).read_text(encoding="utf-8"))[0])
+        except (OSError, ValueError, TypeError):
+            return Note(rank, "unknown host", 0, "unknown activity")
+
+    def is_unlocked(self, rank: int) -> bool:
+        """Say whether that rank's lock can be taken. An error says nothing about it."""
+        try:
+            with self.path(rank).with_suffix(".lock").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            return False
+        return True
+
+    def is_locked(self, rank: int) -> bool:
+        """Say whether that rank's lock is seen to be held."""
+        try:
+            with self.path(rank).with_suffix(".lock").open("rb") as file:
+                return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+        except OSError:
+            return False
+
+    def has_died(self, rank: int) -> bool:
+        if rank not in self.lock_shows_life or not self.is_unlocked(rank):
+            return False
+        note = self.read(rank)
+        return bool(note.pid) and not note.finished
+
+    def close(self) -> None:
+        self.note.finished, self.note.activity, self.note.samples = True, "finished", ""
+        self.publish(flush=True)
+        os.close(self.descriptor)
+        os.close(self._lock)
+
+
+def _try_lock(file: int, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # Some cluster file systems have no locks.
+        pass
+    return True

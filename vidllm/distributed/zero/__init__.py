@@ -1,0 +1,1 @@
+"""ZeRO sharding and offload. This is the only package that imports DeepSpeed."""

@@ -1,0 +1,1 @@
+"""Compute the loss on held-out samples, generate answers and score them."""

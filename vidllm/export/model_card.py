@@ -1,0 +1,77 @@
+"""The README.md of an export."""
+
+import html
+import json
+import re
+from pathlib import Path
+
+from vidllm.artifacts.manifest import Manifest
+
+_WITH_VIDLLM = """\
+```python
+import vidllm
+
+print(vidllm.load("path/to/model").chat("video.mp4", "What happens in this video?"))
+```
+"""
+_WITH_TRANSFORMERS = """\
+It is a stock `LlavaOnevision` model, so transformers and PyAV are enough:
+
+```python
+import av
+import numpy as np
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+model = AutoModelForImageTextToText.from_pretrained("path/to/model")
+processor = AutoProcessor.from_pretrained("path/to/model")
+
+# As in training: the middle frame of each of a few equal parts. This short form suits short, upright videos.
+with av.open("video.mp4") as video:
+    frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
+    seconds = len(frames) / video.streams.video[0].average_rate
+count = min(max(round(seconds * {fps:g}), 1), {max_frames})
+clip = np.stack([frames[int((part + 0.5) * len(frames) / count)] for part in range(count)])
+
+content = [{{"type": "video"}}, {{"type": "text", "text": "What happens in this video?"}}]
+text = processor.apply_chat_template([{{"role": "user", "content": content}}], add_generation_prompt=True)
+inputs = processor(text=text, videos=[clip], add_special_tokens=False, return_tensors="pt").to(model.dtype)
+answer = model.generate(**inputs, max_new_tokens=256)[0, inputs["input_ids"].shape[1] :]
+print(processor.decode(answer, skip_special_tokens=True).strip())
+```
+
+## Where stock inference differs
+
+- **Still images** were trained as one-frame videos. Pass an image as a video of one frame; transformers' image path \
+cuts it into tiles, which this model has not seen.
+- **Frames** are not sampled by the processor. Sample them as above, or with `vidllm.read_video`.
+- **A line break** follows `{{"type": "video"}}`. If the training data had none after its tag, give the content \
+as a string: `"<video>What happens?"`.
+"""
+_TIMESTAMPS = """\
+- **Timestamps** were in the training prompts, and the chat template does not write them. Pass each frame as a video \
+of its own, on a line of its own after its time, all in one part:
+  `{"type": "text", "text": "0.5s:<video>\\n1.5s:<video>\\nWhat happens?"}`.
+"""
+
+
+def write_card(manifest: Manifest, folder: Path) -> None:
+    model, video = manifest.model, manifest.video
+    hub_ids = sorted({base.name for base in model.origins.values() if base.revision})
+    # A card is published, and a local path is nobody else's business.
+    names = {
+        part: base.name if base.revision else re.sub("(^|:)/.*/", r"\1", base.name)
+        for part, base in model.origins.items()
+    }
+    bases = "".join(f"- {part}: <code>{html.escape(name)}</code>\n" for part, name in names.items())
+    text = (
+        f"---\npipeline_tag: video-text-to-text\nbase_model: {json.dumps(hub_ids)}\n---\n\n"
+        f"# A video language model\n\nTrained with vidllm, with the `{model.connector.type}` connector, on "
+        f"{video.fps:g} frames a second and at most {video.max_frames} a video. "
+        f"Its base models, whose licences apply:\n\n{bases}\n## Use\n\n{_WITH_VIDLLM}\n"
+    )
+    if manifest.kind == "onevision":
+        text += _WITH_TRANSFORMERS.format(fps=video.fps, max_frames=video.max_frames)
+        text += _TIMESTAMPS if video.timestamps else ""
+    elif model.adapter:
+        text += "`adapter` is a peft adapter. Its frozen bases are not here: `vidllm.json` says where they are.\n"
+    (folder / "README.md").write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Attention, log-probabilities and fused kernels for packed sequences."""

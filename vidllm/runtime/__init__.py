@@ -1,0 +1,1 @@
+"""What takes over the process: output capture, signals and the watchdog. Only the command line uses it."""

@@ -1,0 +1,218 @@
+"""End the whole run, with one report, when a rank stalls, dies or fails."""
+
+import faulthandler
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from vidllm.distributed.heartbeat import Note, Status
+from vidllm.errors import a_few, printable_lines
+from vidllm.runtime.console import Console
+
+STOP_SIGNAL = signal.SIGUSR1
+"""A scheduler's warning: finish the update, save a checkpoint and stop."""
+_TICK = 0.25
+_REPORT_SECONDS = 2.0
+
+
+class Watchdog:
+    """A thread on each rank. Ranks talk through files in the run's folder, since their collectives may be stuck."""
+
+    def __init__(self, status: Status, ranks: int, console: Console) -> None:
+        self._status, self._ranks, self._console = status, ranks, console
+        self._failure = status.folder / "failure.txt"
+        self._alarm = self._failure
+        """Its presence ends every rank. NFS remembers names, so once the ranks have met it is named for the job."""
+        self._stacks = (status.folder / f"{status.note.rank}.stacks").open("w")
+        self._count_calls: Callable[[], int] | None = None
+        self._ending, self._stopped = threading.Lock(), threading.Event()
+        self._launchers = _launchers()
+        if status.note.rank == 0:
+            for earlier in status.folder.glob("failure*"):
+                earlier.unlink(missing_ok=True)
+        faulthandler.enable(self._stacks)
+        faulthandler.register(signal.SIGUSR2, self._stacks)  # Works even on a rank that holds the GIL.
+        # Python runs handlers in the main thread, which may be stuck in native code; this pipe hears at once.
+        self._signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer)
+        for number in (signal.SIGTERM, signal.SIGINT, STOP_SIGNAL):
+            signal.signal(number, lambda *_: None)
+        threading.Thread(target=self._watch, name="vidllm-watchdog", daemon=True).start()
+
+    def joined(self, job: str, count_calls: Callable[[], int]) -> None:
+        """Every rank has its own file now, so what the folder says is about this job. `job` is unique to it."""
+        self._alarm = self._failure.with_name(f"failure-{job}")
+        self._count_calls = count_calls
+
+    def stop(self) -> None:
+        self._stopped.set()
+        faulthandler.cancel_dump_traceback_later()
+
+    def fail(self, message: str, maybe_a_symptom: bool = False) -> NoReturn:
+        """End the run. With `maybe_a_symptom`, a dead rank is the better explanation, if there is one."""
+        if maybe_a_symptom and self._count_calls:
+            time.sleep(_TICK)  # A dying rank's sockets can close before its lock is free.
+            self._check_deaths(range(self._ranks))
+        self._end(lambda: message)
+
+    def _watch(self) -> None:
+        """An error of the file system costs one look, never this thread."""
+        status, flushed = self._status, 0.0
+        # In every other thread it stays blocked, so that it interrupts none of their system calls.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_SIGNAL])
+        while not self._stopped.is_set():
+            # The last resort, for native code that keeps the GIL and so stops this thread too.
+            faulthandler.dump_traceback_later(status.timeout, exit=True, file=self._stacks)
+            if select.select([self._signals], [], [], _TICK)[0]:
+                self._on_signal(os.read(self._signals, 1)[0])
+            # A warning signal to all of a job's processes kills torchrun and deepspeed, but the ranks still save.
+            if not status.stop_requested and not all(_alive(process) for process in self._launchers):
+                self._end(lambda: "The launcher is gone, so the run ends. The same command continues it.")
+            self._look_at_transfer()
+            idle = time.monotonic() - status.moved
+            if idle > 1 and flushed != status.moved:  # Other machines see a note only once it is flushed.
+                flushed = status.moved
+                with suppress(OSError):
+                    os.fsync(status.descriptor)
+            if self._count_calls and not self._stopped.is_set():
+                if _stat(self._alarm):
+                    self._end(lambda: "")
+                self._check_deaths(range(status.note.rank + 1, status.note.rank + 2))
+            # The report takes a moment, and the run must be over by the timeout.
+            limit = status.timeout - min(2 * _REPORT_SECONDS, status.timeout / 4)
+            if idle > limit and idle - self._lead_of_others() > limit:
+                time.sleep(min(_TICK, status.timeout / 40))  # One failed look at the others' files proves nothing.
+                if time.monotonic() - status.moved - self._lead_of_others() > limit:
+                    self._end(self._describe_stall)
+
+    def _look_at_transfer(self) -> None:
+        status, transfer = self._status, self._status.transfer
+        if transfer and time.monotonic() - transfer.looked > status.timeout / 8 and transfer.has_moved():
+            status.moved = time.monotonic()
+            status.publish(flush=True)
+
+    def _on_signal(self, number: int) -> None:
+        if number == STOP_SIGNAL:
+            self._status.stop_requested = True
+        if number in (signal.SIGTERM, signal.SIGINT):
+            if self._count_calls:  # Launchers send SIGTERM when a rank has died.
+                self._check_deaths(range(self._ranks))
+            text = (
+                f"Stopped by {signal.Signals(number).name} on {self._status.note}.\nThe same command continues the run."
+            )
+            self._end(lambda: text, code=128 + number)
+
+    def _check_deaths(self, ranks: range) -> None:
+        others = {rank % self._ranks for rank in ranks} - {self._status.note.rank}
+        if dead := [rank for rank in sorted(others) if self._status.has_died(rank)]:
+            self._end(
+                lambda: (
+                    f"Rank {a_few(dead)} died without a word, as when it is killed for lack of memory or crashes.\n"
+                    + self._details([self._status.read(rank) for rank in dead])
+                )
+            )
+
+    def _lead_of_others(self) -> float:
+        """Return how much later than this rank any rank last moved, by the file system's clock."""
+        if not self._count_calls:
+            return 0
+        stats = [_stat(self._status.path(rank)) for rank in range(self._ranks)]
+        own = stats[self._status.note.rank]
+        return max(stat.st_mtime for stat in stats if stat) - own.st_mtime if own else 0
+
+    def _describe_stall(self) -> str:
+        notes, deadline = [self._status.note], time.monotonic() + _REPORT_SECONDS
+        while self._count_calls and time.monotonic() < deadline:
+            notes = [self._status.read(rank) for rank in range(self._ranks)]
+            if all(note.calls is not None for note in notes):
+                break
+            time.sleep(0.1)
+        places = [(-1 if note.calls is None else note.calls, note.turn) for note in notes]
+        behind = [note for note, place in zip(notes, places, strict=True) if place == min(places)]
+        for note in notes:
+            if note.calls is None and note.host == socket.gethostname():
+                _dump_and_kill(note.pid)
+        if len(behind) < len(notes):
+            late = a_few(note.rank for note in behind)
+            cause = f"Rank {late} has stalled, or makes other collective calls than the rest."
+        else:
+            cause = "Every rank stands at the same point."
+        waiting = [note for note in notes if note not in behind]
+        return f"No progress within train.timeout ({self._status.timeout:g} s). {cause}\n" + self._details(
+            behind + waiting
+        )
+
+    def _details(self, notes: list[Note]) -> str:
+        return "".join(f"  {note}\n" for note in notes[:8]) + f"Stacks and logs are in {self._status.folder}."
+
+    def _end(self, report: Callable[[], str], code: int = 1) -> NoReturn:
+        """The first rank to get here reports. The rest wait for it, lest the launcher kill it first."""
+        self._ending.acquire()
+        try:
+            self._console.end_progress()
+            self._status.note.calls = self._count_calls() if self._count_calls else 0
+            self._status.publish(flush=True)
+            faulthandler.dump_traceback(self._stacks)
+            if self._claim():
+                message = printable_lines(report())
+                print(message, file=self._console.err)
+                print(message, flush=True)
+                for file in (self._failure, self._alarm):
+                    file.write_text(message + "\n", encoding="utf-8")
+            deadline = time.monotonic() + 2 * _REPORT_SECONDS
+            while time.monotonic() < deadline and not ((stat := _stat(self._alarm)) and stat.st_size):
+                time.sleep(0.1)
+        finally:
+            with suppress(psutil.Error):
+                for child in psutil.Process().children(recursive=True):
+                    with suppress(psutil.Error):
+                        child.kill()
+            os._exit(code)
+
+    def _claim(self) -> bool:
+        if not self._count_calls:  # Before the ranks have met, the file may be an earlier job's.
+            return os.environ["LOCAL_RANK"] == "0"
+        try:
+            self._alarm.touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+
+def _stat(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except OSError:
+        return None
+
+
+def _launchers() -> list[psutil.Process]:
+    """Find the launcher's processes. Killing the `deepspeed` command alone would leave its ranks running."""
+    parents = psutil.Process().parents()
+    if parents and "deepspeed.launcher.launch" in parents[0].cmdline():
+        return parents[:2]
+    return parents[:1] if "TORCHELASTIC_RUN_ID" in os.environ else []
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _dump_and_kill(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGUSR2)
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(_TICK)
+        os.kill(pid, signal.SIGKILL)

@@ -1,1 +1,0 @@
-"""Commands that work on the data, and load no weights."""

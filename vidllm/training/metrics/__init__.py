@@ -1,0 +1,1 @@
+"""Measure each step, and write the figures down."""

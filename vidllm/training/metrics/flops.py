@@ -1,0 +1,64 @@
+"""Useful floating-point work: what the maths needs, without recomputation, padding or filler."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from vidllm.distributed.zero.weights import full_shape
+from vidllm.model.llm import decoder_layers
+from vidllm.model.video_llm import VideoLLM
+from vidllm.vision.tower import Tower
+
+# The makers' dense 16-bit rates, in TFLOP/s. The first name that matches counts.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+}
+
+
+@dataclass(frozen=True)
+class Flops:
+    per_frame: float
+    per_token: float
+    per_labelled: float
+    per_squared_length: float
+
+    @classmethod
+    def of(cls, tower: Tower, model: VideoLLM, whole_llm_trains: bool, tower_trains: bool) -> "Flops":
+        config = model.llm.config.get_text_config()
+        layers = decoder_layers(model.llm)
+        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
+        used = getattr(config, "num_experts_per_tok", experts) / experts
+        weights = sum(
+            math.prod(full_shape(parameter)) * (used if "experts." in name else 1)
+            for layer in layers
+            for name, parameter in layer.named_parameters()
+            if ".lora_" not in name
+        )
+        tower_weights = sum(parameter.numel() for block in tower.blocks for parameter in block.parameters())
+        frame = 2 * tower.patches * tower_weights + 4 * len(tower.blocks) * tower.patches**2 * tower.width
+        per_weight = 6 if whole_llm_trains else 4
+        return cls(
+            per_frame=frame * (3 if tower_trains else 1),
+            per_token=per_weight * weights,
+            per_labelled=per_weight * config.hidden_size * config.vocab_size,
+            per_squared_length=6 * len(layers) * config.hidden_size,
+        )
+
+    def count(self, frames: int, lengths: Sequence[int], labelled: int) -> float:
+        llm = sum(self.per_token * length + self.per_squared_length * length**2 for length in lengths)
+        return self.per_frame * frames + llm + self.per_labelled * labelled
+
+
+def peak_rate(device: torch.device) -> float | None:
+    """Return the device's FLOP/s on paper, if known."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak * 1e12 for card, peak in _PEAKS.items() if card in name), None)

@@ -1,1 +1,0 @@
-"""Everything that touches DeepSpeed, and the collectives that keep ranks in step."""
