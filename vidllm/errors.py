@@ -29,14 +29,14 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {guess}?" if guess else ""
 
 
-def a_few(names: Iterable[object], most: int = 5) -> str:
+def format_list(names: Iterable[object], most: int = 5) -> str:
     """List the first few names and count the rest."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
@@ -67,7 +67,7 @@ def json_cause(error: json.JSONDecodeError) -> str:
     return error.msg.lower().removesuffix(" at").removesuffix(" starting")
 
 
-def near(path: Path) -> str:
+def suggest_path(path: Path) -> str:
     """Return a sentence that suggests an existing path like this one, or nothing."""
     if not path.parent.is_dir():
         return ""

@@ -11,13 +11,13 @@ from vidllm.artifacts.manifest import Manifest, open_model
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import VideoConfig
 from vidllm.data.annotations.media_tags import place_media
-from vidllm.data.batching.packing import make_row
+from vidllm.data.batching.packing import collate
 from vidllm.data.media.read import Video, read_media
 from vidllm.data.processing.tokenization import ChatFormat
-from vidllm.errors import VidllmError, counted
+from vidllm.errors import VidllmError, pluralize
 from vidllm.families.composed import Assembly
 from vidllm.model.connectors.chunked import connector_calls
-from vidllm.types import Blob, Example, Media, Message, Role, Sample
+from vidllm.types import Example, FileRef, Media, Message, Role, Sample
 from vidllm.vision.streaming import StreamingEncoder
 
 MAX_NEW_TOKENS = 256
@@ -41,7 +41,7 @@ class Assistant:
     def __init__(self, manifest: Manifest, device: torch.device, dtype: torch.dtype) -> None:
         manifest.model.check()
         self.assembly = Assembly(manifest.model)
-        self.maker = self.assembly.example_maker(manifest.video, max_tokens=0)
+        self.processor = self.assembly.processor(manifest.video, max_tokens=0)
         self.encoder = StreamingEncoder(self.assembly.tower(dtype).to(device))
         self.model = self.assembly.model(dtype).to(device)
 
@@ -60,7 +60,7 @@ class Assistant:
     ) -> list[str]:
         """Answer each prompt about the video beside it, `batch_size` at a time."""
         if len(videos) != len(prompts):
-            raise VidllmError(f"Got {counted(len(videos), 'video')} but {counted(len(prompts), 'prompt')}.")
+            raise VidllmError(f"Got {pluralize(len(videos), 'video')} but {pluralize(len(prompts), 'prompt')}.")
         answers = []
         for start in range(0, len(prompts), batch_size):
             pairs = zip(videos[start : start + batch_size], prompts[start : start + batch_size], strict=True)
@@ -75,20 +75,20 @@ class Assistant:
     def read(self, video: VideoPath) -> list[Video]:
         if video is None:
             return []
-        return [read_media(Media("video", (Blob(str(video)),)), self.maker.sampling, self.maker.resize)]
+        return [read_media(Media("video", (FileRef(str(video)),)), self.processor.sampling, self.processor.resize)]
 
     def prompt(self, messages: Sequence[Message], videos: Sequence[Video]) -> Example:
         placed, media = place_media(messages, [Media("video", ())] * len(videos), [])
-        return self.maker.compose(Sample(0, "the prompt", "", placed, media), videos, prompt=True)
+        return self.processor.encode(Sample(0, "the prompt", "", placed, media), videos, prompt=True)
 
     @torch.no_grad()
     def answer(
         self, examples: Sequence[Example], features: torch.Tensor, max_new_tokens: int, streamer: object = None
     ) -> list[str]:
-        row = make_row(examples)
+        row = collate(examples)
         generation = {"stop_ids": self.assembly.stop_ids, "max_new_tokens": max_new_tokens, "streamer": streamer}
         answers = self.model(row, features, connector_calls(row, VideoConfig().connector_frames), generation)
-        return [self.maker.chat.decode(ids) for ids in answers]
+        return [self.processor.chat.decode(ids) for ids in answers]
 
 
 class Turn(NamedTuple):
@@ -110,7 +110,7 @@ class Conversation:
     ) -> str:
         """Return the answer. `on_text` gets it piece by piece as it is generated."""
         messages = [*self.messages, Turn("user", prompt)]
-        streamer = _Streamer(self._assistant.maker.chat, on_text) if on_text else None
+        streamer = _Streamer(self._assistant.processor.chat, on_text) if on_text else None
         example = self._assistant.prompt([Message(*turn) for turn in messages], self._videos)
         [answer] = self._assistant.answer([example], self._features, max_new_tokens, streamer)
         self.messages = [*messages, Turn("assistant", answer)]

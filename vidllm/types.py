@@ -5,11 +5,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-IGNORED = -100
+IGNORE_INDEX = -100
 """The label of a token that is not trained on."""
 
 
-class Blob(NamedTuple):
+class FileRef(NamedTuple):
     """Some bytes: a whole file, or a span of a tar shard."""
 
     path: str
@@ -28,7 +28,7 @@ class Media(NamedTuple):
     """One video or image of a sample."""
 
     kind: Literal["video", "image", "frames"]
-    blobs: tuple[Blob, ...]
+    files: tuple[FileRef, ...]
     """One file or folder, or for `frames` one picture each."""
     start: float | None = None
     end: float | None = None
@@ -53,7 +53,7 @@ class Message(NamedTuple):
     """A JSON object with an answer's `tool_calls`, or with the `tool_call_id` and `name` of a tool's turn."""
 
     @property
-    def is_learnt(self) -> bool:
+    def is_trained_on(self) -> bool:
         return self.role == "assistant" and self.learn and bool(self.content.strip() or self.tool_use)
 
 
@@ -62,12 +62,12 @@ class Sample:
     """A conversation, whatever file it came from. Its prompts hold one `<video>` tag for each of `media`."""
 
     id: str | int
-    place: str
+    location: str
     """Where a user finds it, such as `train.jsonl:812`."""
     source: str
     messages: tuple[Message, ...] = ()
     media: tuple[Media, ...] = ()
-    problem: str | None = None
+    error: str | None = None
     """Why its annotation cannot be used. Such a sample keeps its turn in the schedule and is dropped there."""
     tools: str = ""
     """A JSON list of the tools that the model may call."""
@@ -91,19 +91,19 @@ class Resize:
 
 
 @dataclass(frozen=True)
-class Layout:
+class VisualTokenLayout:
     """How a connector turns frames into tokens. Its unit of work is one frame, or one clip of a few."""
 
-    tokens_per_unit: int
-    frames_per_unit: int = 1
-    closing_tokens: int = 0
+    tokens_per_group: int
+    frames_per_group: int = 1
+    num_separator_tokens: int = 0
     """Tokens that follow the last unit of a video."""
     per_question: bool = False
     """Whether tokens depend on the question, so that each user turn needs its own."""
 
     def frames_within(self, tokens: int) -> int:
         """Return the most frames that so many tokens can hold, but at least one unit's."""
-        return max(tokens // self.tokens_per_unit, 1) * self.frames_per_unit
+        return max(tokens // self.tokens_per_group, 1) * self.frames_per_group
 
 
 @dataclass(frozen=True)
@@ -112,28 +112,28 @@ class Example:
 
     sample: Sample
     ids: np.ndarray  # [tokens]; 0 where a visual token goes
-    labels: np.ndarray  # [tokens]; the token itself, or IGNORED
+    labels: np.ndarray  # [tokens]; the token itself, or IGNORE_INDEX
     frames: tuple[np.ndarray, ...]  # for each video, uint8 [frames, height, width, 3]
     times: tuple[np.ndarray, ...]  # for each video, [frames] in seconds
     durations: tuple[float, ...]  # for each video; 0 for a still image
-    units: np.ndarray  # [units, frames_per_unit]; indices into all of the sample's frames
-    slots: np.ndarray  # [units, tokens_per_unit + closing_tokens]; the position of each token, or -1 if unused
+    units: np.ndarray  # [units, frames_per_group]; indices into all of the sample's frames
+    slots: np.ndarray  # [units, tokens_per_group + num_separator_tokens]; the position of each token, or -1 if unused
     questions: tuple[str, ...]  # for each unit
     removed: str = ""  # some of the sample's text that the chat template leaves out
 
     @property
     def labelled(self) -> int:
-        return int((self.labels[1:] != IGNORED).sum())
+        return int((self.labels[1:] != IGNORE_INDEX).sum())
 
 
 @dataclass(frozen=True)
-class Row:
+class MicroBatch:
     """Examples laid end to end. The fields mean what they do in Example, counted through the whole row."""
 
     samples: tuple[Sample, ...]
     lengths: tuple[int, ...]
     ids: np.ndarray
-    predictors: np.ndarray  # [labelled]; positions whose next token is trained on
+    logit_positions: np.ndarray  # [labelled]; positions whose next token is trained on
     targets: np.ndarray  # [labelled]
     frames: tuple[np.ndarray, ...]
     units: np.ndarray

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import workloads
 
-from vidllm.data.batching.balancing import deal
+from vidllm.data.batching.balancing import balance_across_ranks
 from vidllm.data.batching.packing import pack
-from vidllm.data.batching.sampler import Part, Schedule
+from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
 
 SAMPLES, PER_RANK, UPDATES = 200_000, 8, 30
 FLOPS = workloads.flops("1.5b")
@@ -26,13 +26,17 @@ def lost(ranks: int, max_frames: int, max_tokens: int, dealt: bool) -> float:
     guesses = lengths + workloads.TOKENS_PER_FRAME * random.choice([-1, 0, 1], SAMPLES, p=[0.05, 0.9, 0.05]) * (
         frames > 1
     )
-    schedule, useful, spent = Schedule([Part(SAMPLES)], PER_RANK * ranks, 0, True, UPDATES, None), 0.0, 0.0
+    schedule, useful, spent = (
+        GlobalBatchSampler([SourceInfo(SAMPLES)], PER_RANK * ranks, 0, True, UPDATES, None),
+        0.0,
+        0.0,
+    )
     for step in range(1, UPDATES + 1):
-        numbers = np.array(schedule.update(step))
+        numbers = np.array(schedule.indices(step))
         shares = [dict.fromkeys(numbers[rank::ranks], 0) for rank in range(ranks)]
         if dealt:
             costs = [FLOPS.count(frames[n], [guesses[n]], 0) for n in numbers]
-            plan = deal(costs, guesses[numbers].tolist(), ranks, max_tokens)
+            plan = balance_across_ranks(costs, guesses[numbers].tolist(), ranks, max_tokens)
             shares = [{numbers[i]: row for row, rows in enumerate(plan) for i in rows[rank]} for rank in range(ranks)]
         work = np.zeros((ranks, 64, 2))  # The tower's and the LLM's, in each row of each rank.
         for rank, share in enumerate(shares):

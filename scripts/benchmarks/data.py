@@ -21,12 +21,12 @@ from PIL import Image
 
 import vidllm
 from vidllm.config import SourceConfig
-from vidllm.data.batching.sampler import Schedule
-from vidllm.data.dataset import Index
+from vidllm.data.batching.sampler import GlobalBatchSampler
+from vidllm.data.dataset import Dataset
 from vidllm.data.media import frame_archive
-from vidllm.data.media.decoder_process import Decoder
+from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.media.frame_sampling import Sampling
-from vidllm.types import Blob, Media, Resize
+from vidllm.types import FileRef, Media, Resize
 
 SIZE, SAMPLES = (384, 384), 2_000_000
 
@@ -61,8 +61,8 @@ def with_packed(content: bytes) -> None:
 
 
 def first_update(path: Path) -> None:
-    index = Index([SourceConfig(path=str(path))], 0, "data.train")
-    assert [index[number] for number in Schedule(index.parts, 128, 0, True, None, 1).update(1)]
+    index = Dataset([SourceConfig(path=str(path))], 0, "data.train")
+    assert [index[number] for number in GlobalBatchSampler(index.parts, 128, 0, True, None, 1).indices(1)]
 
 
 def memory(pid: int | str, kind: str = "VmHWM") -> float:
@@ -96,8 +96,8 @@ def main(work: Path) -> None:
     hour = ffmpeg(f"-stream_loop 119 -i {short} -c copy", work / "hour.mp4")
     report("30 frames of 30 s of 1080p", with_vidllm, short, 30, repeats=1)
     report("30 frames of an hour of 1080p", with_vidllm, hour, 30, repeats=1)
-    decoder = Decoder("decord", timeout=600)
-    decoder.read(Media("video", (Blob(str(hour)),)), Sampling(1, 30), Resize(*SIZE))
+    decoder = DecoderProcess("decord", timeout=600)
+    decoder.read(Media("video", (FileRef(str(hour)),)), Sampling(1, 30), Resize(*SIZE))
     time.sleep(5)
     print(f"{'  by video.decoder=decord, and 5 s idle':62}{memory(decoder._process.pid):7.0f} MiB at peak", flush=True)
     decoder.close()

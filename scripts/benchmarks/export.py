@@ -9,21 +9,21 @@ from pathlib import Path
 import psutil
 import workloads
 
-from vidllm.artifacts.hub import Base
+from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import write_tensors
 from vidllm.config import ModelConfig, SamplingConfig
 from vidllm.families.composed import Assembly
-from vidllm.families.resolve import plan_model
+from vidllm.families.resolve import resolve_model_spec
 
 
 def make_checkpoint(work: Path) -> Path:
     """Write what export reads of a checkpoint: all but the optimizer."""
     parts = ModelConfig(llm=str(workloads.make_llm(work, "1.5b")), tower=str(workloads.make_tower(work, toy=False)))
-    blueprint, folder = plan_model(parts, train_llm=True), work / "checkpoint-1"
-    write_tensors(folder / "connector", Assembly(blueprint).connector_weights(seed=0).items())
-    blueprint.connector_weights = Base(name=str(folder / "connector"))
-    Manifest(kind="checkpoint", model=blueprint, video=SamplingConfig(), precision="bf16").write(folder)
+    spec, folder = resolve_model_spec(parts, train_llm=True), work / "checkpoint-1"
+    write_tensors(folder / "connector", Assembly(spec).connector_weights(seed=0).items())
+    spec.connector_weights = WeightsRef(name=str(folder / "connector"))
+    Manifest(kind="checkpoint", model=spec, video=SamplingConfig(), precision="bf16").write(folder)
     return folder
 
 

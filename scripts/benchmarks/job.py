@@ -16,9 +16,9 @@ import workloads
 from vidllm import cli
 from vidllm.config.loading import load_config
 from vidllm.families.composed import Assembly
-from vidllm.families.resolve import plan_model
+from vidllm.families.resolve import resolve_model_spec
 from vidllm.training import trainer  # noqa: F401
-from vidllm.training.memory_plan import Planner
+from vidllm.training.memory_plan import MemoryPlanner
 from vidllm.training.step import Updater
 
 
@@ -27,7 +27,7 @@ def write_plan(folder: Path, overrides: list[str], updates: list[list[int]]) -> 
     memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else 80 * 2**30
     limits = [update[0] if len(update) == 1 else workloads.MOST_FRAMES for update in updates]
     configs = [load_config(folder / "run.yaml", [*overrides, f"video.max_frames={limit}"]) for limit in limits]
-    planner = Planner(Assembly(plan_model(configs[0].model, train_llm=True)))
+    planner = MemoryPlanner(Assembly(resolve_model_spec(configs[0].model, train_llm=True)))
     planned = [sum(planner.estimate(config, 1, memory).gpu.values()) / 2**30 for config in configs]
     (folder / "planned.json").write_text(json.dumps(planned))
 

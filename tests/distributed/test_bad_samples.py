@@ -16,11 +16,11 @@ from support.data import ROWS, llava_row, source
 from support.runs import OFFLOAD, assert_same_run, read_lines
 from vidllm.cli import app
 from vidllm.data.batching.workers import Dropped
-from vidllm.data.media.decoder_process import Decoder
+from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.media.frame_sampling import Sampling
 from vidllm.errors import BadSample, VidllmError
-from vidllm.training.guards import Guards, too_many
-from vidllm.types import Blob, Media
+from vidllm.training.guards import FailureCounters, too_many
+from vidllm.types import FileRef, Media
 
 REASONS = {
     "gone.mp4": "is missing",
@@ -107,11 +107,11 @@ def test_a_restart_on_unmended_data_is_judged_as_a_new_run_is(size, bad_in_100):
                 return update, reason
         return None
 
-    guards = Guards()
+    guards = FailureCounters()
     assert run(guards, 0) is None
     assert run(guards, 100)
-    restarted = Guards.model_validate_json(guards.model_dump_json())
-    expected = run(Guards(), bad_in_100)
+    restarted = FailureCounters.model_validate_json(guards.model_dump_json())
+    expected = run(FailureCounters(), bad_in_100)
     assert expected and run(restarted, bad_in_100) == expected
 
 
@@ -119,7 +119,7 @@ def test_a_restart_on_unmended_data_is_judged_as_a_new_run_is(size, bad_in_100):
     ("fate", "reason"), [(signal.SIGSTOP, r"over 5 s \(video.timeout\)"), (signal.SIGSEGV, "SIGSEGV")]
 )
 def test_a_decoder_that_never_returns_or_crashes_is_replaced(data, fate, reason):
-    decoder, request = Decoder("pyav", 5), (Media("video", (Blob(str(data / "3s.mp4")),)), Sampling(), None)
+    decoder, request = DecoderProcess("pyav", 5), (Media("video", (FileRef(str(data / "3s.mp4")),)), Sampling(), None)
     decoder.read(*request)
     pid = decoder._process.pid
     os.kill(pid, signal.SIGSTOP)
@@ -131,9 +131,9 @@ def test_a_decoder_that_never_returns_or_crashes_is_replaced(data, fate, reason)
 
 
 def test_a_fault_in_the_decoder_is_named_and_no_crash(data):
-    decoder = Decoder("pyav", 60)
+    decoder = DecoderProcess("pyav", 60)
     with pytest.raises(BadSample, match=r"3s\.mp4: decoding it fails with TypeError"):
-        decoder.read(Media("video", (Blob(str(data / "3s.mp4")),)), Sampling(fps=None), None)
+        decoder.read(Media("video", (FileRef(str(data / "3s.mp4")),)), Sampling(fps=None), None)
     decoder.close()
 
 

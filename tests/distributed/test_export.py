@@ -59,15 +59,15 @@ def test_stock_transformers_gives_the_trainers_loss(train, configure, model, dat
     ],
 )
 def test_an_export_stands_alone_and_continues_the_training(train, configure, model, data, tmp_path, tower, more, kind):
-    bases = tmp_path / "bases"
+    weight_refs = tmp_path / "bases"
     for name in ("llama", tower, "bert", "instructblip"):
-        shutil.copytree(model(name), bases / name)
-    more = [override.replace("BASES", str(bases)) for override in more]
+        shutil.copytree(model(name), weight_refs / name)
+    more = [override.replace("BASES", str(weight_refs)) for override in more]
     video = [override for override in more if override.startswith("video.")]
     same_rows = ["train.batch_size=8", *OFFLOAD]
     config = configure(
-        f"model.llm={bases / 'llama'}",
-        f"model.tower={bases / tower}",
+        f"model.llm={weight_refs / 'llama'}",
+        f"model.tower={weight_refs / tower}",
         *more,
         *same_rows,
         "train.steps=2",
@@ -77,7 +77,7 @@ def test_an_export_stands_alone_and_continues_the_training(train, configure, mod
     answer = vidllm.load(config.output_dir / "checkpoint-1").chat(data / "5s.mp4", "what is it?", 8)
     assert export(config.output_dir / "checkpoint-1", tmp_path / "first") == kind
     moved = (tmp_path / "first").rename(tmp_path / "llava-qwen-lora")
-    shutil.rmtree(bases)
+    shutil.rmtree(weight_refs)
     shutil.rmtree(config.output_dir)
 
     assert vidllm.load(moved).chat(data / "5s.mp4", "what is it?", 8) == answer

@@ -14,7 +14,7 @@ from support.reference import Reference
 from support.runs import assert_same_run
 from vidllm import StreamingEncoder, load_tower
 from vidllm.config import TrainConfig
-from vidllm.data.batching.workers import Batch
+from vidllm.data.batching.workers import PendingBatch
 from vidllm.training.lookahead import Lookahead, room_ahead
 
 
@@ -85,7 +85,7 @@ def test_a_trained_tower_waits_for_its_step():
 
 def test_a_workers_error_waits_for_its_own_update():
     future = concurrent.futures.Future()
-    batch = Batch([None], [future], [0])
+    batch = PendingBatch([None], [future], [0])
     assert not batch.is_ready()
     future.set_exception(OSError())
     assert not batch.is_ready()

@@ -17,7 +17,7 @@ from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run
 from support.tiny import QWEN_7B
 from vidllm.errors import VidllmError
-from vidllm.model.activations.policy import Footprint, Thrift
+from vidllm.model.activations.policy import ActivationMemoryEstimator, ActivationPolicy
 
 
 @pytest.mark.parametrize(
@@ -31,34 +31,34 @@ def test_tiles_whose_number_differs_between_ranks(train, configure, model, llm, 
 
 @given(st.integers(2, 10**6), st.floats(0, 200))
 def test_a_row_gives_up_no_more_than_it_must(tokens, gib):
-    footprint, room = Footprint.of(QWEN_7B, 2, fused=True, tileable=True), gib * 2**30
-    thrift = footprint.choose(tokens, 100, room)
-    assert footprint.peak(tokens, 100, thrift) <= room or thrift[:2] == (28, 28)
-    if thrift.offloaded:
-        assert footprint.peak(tokens, 100, thrift._replace(offloaded=thrift.offloaded - 1)) > room
-    elif thrift.recomputed:
-        assert footprint.peak(tokens, 100, Thrift(thrift.recomputed - 1)) > room
-    assert footprint.choose(tokens, 100, room, recompute=False) == Thrift()
-    assert footprint.choose(tokens, 100, room, offload=True)[:2] == (28, 28)
+    estimator, room = ActivationMemoryEstimator.of(QWEN_7B, 2, fused=True, tileable=True), gib * 2**30
+    policy = estimator.choose(tokens, 100, room)
+    assert estimator.peak(tokens, 100, policy) <= room or policy[:2] == (28, 28)
+    if policy.offloaded_layers:
+        assert estimator.peak(tokens, 100, policy._replace(offloaded_layers=policy.offloaded_layers - 1)) > room
+    elif policy.checkpointed_layers:
+        assert estimator.peak(tokens, 100, ActivationPolicy(policy.checkpointed_layers - 1)) > room
+    assert estimator.choose(tokens, 100, room, recompute=False) == ActivationPolicy()
+    assert estimator.choose(tokens, 100, room, offload=True)[:2] == (28, 28)
 
 
 # Four layers of the 7B model with LoRA, in bf16 and with fused kernels: the GB that an H200 allocated for a row.
 @pytest.mark.parametrize(
-    ("tokens", "labelled", "thrift", "measured"),
+    ("tokens", "labelled", "policy", "measured"),
     [
-        (25_000, 100, Thrift(0), 14.21),
-        (25_000, 6000, Thrift(0), 15.11),
-        (25_000, 100, Thrift(2), 6.56),
-        (25_000, 100, Thrift(3), 6.46),
-        (25_000, 1700, Thrift(4), 6.46),
-        (25_000, 100, Thrift(4, 4, 14169), 4.30),
-        (100_000, 100, Thrift(4, 0, 14169), 10.56),
-        (100_000, 100, Thrift(4, 4, 14169), 9.33),
+        (25_000, 100, ActivationPolicy(0), 14.21),
+        (25_000, 6000, ActivationPolicy(0), 15.11),
+        (25_000, 100, ActivationPolicy(2), 6.56),
+        (25_000, 100, ActivationPolicy(3), 6.46),
+        (25_000, 1700, ActivationPolicy(4), 6.46),
+        (25_000, 100, ActivationPolicy(4, 4, 14169), 4.30),
+        (100_000, 100, ActivationPolicy(4, 0, 14169), 10.56),
+        (100_000, 100, ActivationPolicy(4, 4, 14169), 9.33),
     ],
 )
-def test_the_footprint_is_a_little_over_what_was_measured(tokens, labelled, thrift, measured):
-    footprint = replace(Footprint.of(QWEN_7B, 2, fused=True, tileable=True, head_trains=False), depth=4)
-    assert measured <= footprint.peak(tokens, labelled, thrift) / 1e9 <= 1.06 * measured
+def test_the_footprint_is_a_little_over_what_was_measured(tokens, labelled, policy, measured):
+    estimator = replace(ActivationMemoryEstimator.of(QWEN_7B, 2, fused=True, tileable=True, head_trains=False), depth=4)
+    assert measured <= estimator.peak(tokens, labelled, policy) / 1e9 <= 1.06 * measured
 
 
 @contextlib.contextmanager
@@ -99,15 +99,17 @@ def memory_that_differs(log):
     """Each rank has room for another number of layers' activations, and for another in each micro-batch."""
     from vidllm.distributed import collectives
 
-    real, counts = Footprint.choose, itertools.count(collectives.rank())
+    real, counts = ActivationMemoryEstimator.choose, itertools.count(collectives.rank())
 
     def choose(self, tokens, labelled, room, *settings):
-        chosen = real(self, tokens, labelled, self.peak(tokens, labelled, Thrift(next(counts) % 4)), *settings)
+        chosen = real(
+            self, tokens, labelled, self.peak(tokens, labelled, ActivationPolicy(next(counts) % 4)), *settings
+        )
         with log.with_suffix(f".{collectives.rank()}").open("a") as stream:
-            print(chosen.recomputed, file=stream)
+            print(chosen.checkpointed_layers, file=stream)
         return chosen
 
-    with mock.patch.object(Footprint, "choose", choose):
+    with mock.patch.object(ActivationMemoryEstimator, "choose", choose):
         yield
 
 

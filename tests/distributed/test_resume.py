@@ -95,16 +95,16 @@ def test_nvme_continues_after_a_kill(train, configure, unbroken, model, tmp_path
 
 @contextlib.contextmanager
 def recording_reads(file):
-    from vidllm.data.processing.processor import ExampleMaker
+    from vidllm.data.processing.processor import Processor
 
-    real = ExampleMaker.make
+    real = Processor.__call__
 
     def make(self, sample, read):
         with file.open("a") as stream:
             print(sample.id, file=stream)
         return real(self, sample, read)
 
-    with mock.patch.object(ExampleMaker, "make", make):
+    with mock.patch.object(Processor, "__call__", make):
         yield
 
 

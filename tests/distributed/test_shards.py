@@ -19,7 +19,7 @@ from vidllm.cli import inputs
 from vidllm.cli import pack as pack_module
 from vidllm.cli.pack import pack
 from vidllm.data import storage
-from vidllm.data.batching.sampler import SHARDS_AT_ONCE, Part, Schedule
+from vidllm.data.batching.sampler import SHARDS_AT_ONCE, GlobalBatchSampler, SourceInfo
 from vidllm.data.media.read import read_media
 from vidllm.errors import VidllmError
 
@@ -73,7 +73,7 @@ def test_indexing_a_remote_shard_skips_its_videos(tmp_path):
 
 def test_a_shuffle_stays_within_a_few_shards():
     shards = np.repeat(np.arange(200), 50)
-    order = Schedule([Part(len(shards), shards=shards)], len(shards), 0, True, 1, None).update(1)
+    order = GlobalBatchSampler([SourceInfo(len(shards), shards=shards)], len(shards), 0, True, 1, None).indices(1)
     assert sorted(order) == list(range(len(shards)))
     spreads = [len(set(shards[order[start : start + 400]])) for start in range(0, 9600, 400)]
     assert set(spreads) == {SHARDS_AT_ONCE}
@@ -87,7 +87,7 @@ def test_nothing_in_or_about_a_shard_is_run(tmp_path):
         "b.pth": pickle.dumps(Trap(trap)),
     }
     first, second, dotted = read(write_shard(tmp_path / "a.tar", good | {"clip.v1.mp4": b"x", "clip.v1.txt": b"x"}))
-    assert not first.problem and "no b.json" in second.problem and "first dot" in dotted.problem
+    assert not first.error and "no b.json" in second.error and "first dot" in dotted.error
     with pytest.raises(VidllmError, match="runs no pipe: command"):
         read(f"pipe:mkdir {trap} # .tar")
     assert not os.path.lexists(trap)
@@ -120,10 +120,10 @@ def test_packing_keeps_every_part_of_a_sample_and_the_frames_of_one_that_loses_s
     rows += [{kind: str(tmp_path / "a.webp"), "caption": "red"} for kind in ("image", "video")]
     config = configure(source(tmp_path, rows, data), "data.max_sample_tokens=90")
     pack(config, tmp_path / "out", frames, shard_size=3)
-    maker, loose = inputs.example_maker(config), read(tmp_path / "train.json", media_root=str(data))
+    processor, loose = inputs.processor(config), read(tmp_path / "train.json", media_root=str(data))
     for sample, packed in zip(loose, read(tmp_path / "out"), strict=True):
         assert (packed.messages, packed.tools) == (sample.messages, sample.tools)
-        expected, found = maker.make(sample, read_media), maker.make(packed, read_media)
+        expected, found = processor(sample, read_media), processor(packed, read_media)
         assert np.array_equal(found.frames[0], expected.frames[0]) and np.array_equal(found.times, expected.times)
         assert len(found.frames[0]) < 8
 

@@ -75,7 +75,7 @@ def comparing_replicas():
         weights = torch.nn.utils.parameters_to_vector(self.encoder.tower.parameters()).detach().float()
         assert (
             weights.isfinite().all()
-            and len(set(collectives.exchange(weights.cpu().numpy().tobytes(), "replicas"))) == 1
+            and len(set(collectives.all_gather_object(weights.cpu().numpy().tobytes(), "replicas"))) == 1
         )
         return outcome
 

@@ -46,10 +46,10 @@ def test_kills_at_random_moments_on_changing_ranks(train, configure, config_file
 
 
 def test_a_second_job_in_the_folder_is_refused(configure):
-    from vidllm.distributed.heartbeat import Status
+    from vidllm.distributed.heartbeat import Heartbeat
 
     config = configure()
-    first = Status(config.output_dir / "ranks", 0)
+    first = Heartbeat(config.output_dir / "ranks", 0)
     second = Job(1, config)
     assert (
         second.wait() == [1] and f"Another job is running in {config.output_dir} (pid {os.getpid()}" in second.errors()

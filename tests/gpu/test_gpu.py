@@ -89,8 +89,8 @@ def test_the_overlapped_optimizer_with_rows_rates_and_evaluation_that_vary(train
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_offloaded_activations_and_tiles(train, configure, plain, precision):
-    thrift = "train.offload_activations=true", "train.tile_tokens=16", f"train.precision={precision}"
-    assert_same_run(train(1, configure(*ROWS_VARY, *thrift)), plain(*ROWS_VARY), ROUNDING[precision])
+    policy = "train.offload_activations=true", "train.tile_tokens=16", f"train.precision={precision}"
+    assert_same_run(train(1, configure(*ROWS_VARY, *policy)), plain(*ROWS_VARY), ROUNDING[precision])
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

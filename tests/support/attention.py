@@ -2,7 +2,7 @@
 
 import torch
 
-from vidllm.model.ops.attention import Segments, packed_attention
+from vidllm.model.ops.attention import AttentionLayout, packed_attention
 
 
 def check_attention(lengths, window, device="cpu", dtype=torch.float32, tolerance=1e-5):
@@ -24,7 +24,9 @@ def check_attention(lengths, window, device="cpu", dtype=torch.float32, toleranc
         return (scores.softmax(-1) @ value.repeat_interleave(2, 1)).transpose(1, 2)
 
     def packed(*tensors):
-        return packed_attention(None, *tensors, None, segments=Segments(lengths), scaling=0.2, sliding_window=window)[0]
+        return packed_attention(
+            None, *tensors, None, segments=AttentionLayout(lengths), scaling=0.2, sliding_window=window
+        )[0]
 
     for found, expected in zip(with_gradients(packed, dtype), with_gradients(dense, torch.float64), strict=True):
         assert (found - expected).norm() <= tolerance * expected.norm()

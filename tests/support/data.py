@@ -7,7 +7,7 @@ from PIL import Image
 
 from support import tiny
 from vidllm.config import SourceConfig
-from vidllm.data.dataset import Index
+from vidllm.data.dataset import Dataset
 
 
 def llava_row(id_, medium, *texts):
@@ -56,7 +56,7 @@ def as_lines(items):
 
 
 def read(path, **settings):
-    return list(Index([SourceConfig(path=str(path), **settings)], 0, "data.train"))
+    return list(Dataset([SourceConfig(path=str(path), **settings)], 0, "data.train"))
 
 
 class Trap:

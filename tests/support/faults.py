@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from support import tiny
-from vidllm.data.batching.workers import Batch
+from vidllm.data.batching.workers import PendingBatch
 from vidllm.training.lookahead import Lookahead
 
 
@@ -101,7 +101,7 @@ def looking_ahead(frames, log):
         mock.patch(
             "vidllm.training.trainer.Lookahead", lambda encoder, *_: Lookahead(encoder, frames * FRAME_BYTES, 0)
         ),
-        mock.patch.object(Batch, "is_ready", lambda self: bool(concurrent.futures.wait(self.futures))),
+        mock.patch.object(PendingBatch, "is_ready", lambda self: bool(concurrent.futures.wait(self.futures))),
         mock.patch.object(Lookahead, "_encode", encode),
     ):
         yield

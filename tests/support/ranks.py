@@ -172,7 +172,7 @@ def _serve(pipe, rank, count, port):
 def train(config, patch=None):
     """Run the real trainer on this rank, and return what it said. `patch` is a context manager's factory."""
     from vidllm.distributed import collectives
-    from vidllm.distributed.heartbeat import Status
+    from vidllm.distributed.heartbeat import Heartbeat
     from vidllm.distributed.zero.config import resolve
     from vidllm.runtime.console import Console
     from vidllm.training import trainer
@@ -181,7 +181,7 @@ def train(config, patch=None):
     console, logger = Console(said, said, speaks=True), logging.getLogger("vidllm")
     logger.handlers = [console]
     logger.setLevel(logging.INFO)
-    status = Status(config.output_dir / "ranks", collectives.rank())
+    status = Heartbeat(config.output_dir / "ranks", collectives.rank())
     try:
         zero, settings = resolve(config)
         with (patch or nullcontext)():

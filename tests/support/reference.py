@@ -66,7 +66,7 @@ def stock_tower(name, layer):
 class Reference:
     def __init__(self, config):
         from vidllm.families.composed import Assembly
-        from vidllm.families.resolve import plan_model
+        from vidllm.families.resolve import resolve_model_spec
 
         self.config = config
         self.tower, self.encode = stock_tower(config.model.tower, config.model.tower_layer)
@@ -82,7 +82,7 @@ class Reference:
             peft.inject_adapter_in_model(
                 peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets), self.llm
             )
-        assembly = Assembly(plan_model(config.model, True))
+        assembly = Assembly(resolve_model_spec(config.model, True))
         self.connector = assembly.new_connector()
         self.connector.load_state_dict(assembly.connector_weights(config.seed))
         if config.train.lr.connector is None:

@@ -46,10 +46,10 @@ def built_weights(config):
     from vidllm.distributed.zero import setup, weights
     from vidllm.distributed.zero.config import resolve
     from vidllm.families.composed import Assembly
-    from vidllm.families.resolve import plan_model
+    from vidllm.families.resolve import resolve_model_spec
     from vidllm.training.build import build_model
 
-    model = build_model(Assembly(plan_model(config.model, True)), config, resolve(config)[1], setup.device())
+    model = build_model(Assembly(resolve_model_spec(config.model, True)), config, resolve(config)[1], setup.device())
     empty = sum(parameter.numel() == 0 for parameter in model.parameters())
     parts = {"llm": weights.gather_weights(model.llm), "connector": weights.gather_weights(model.connector)}
     parts["buffers"] = dict(model.llm.named_buffers())

@@ -11,7 +11,7 @@ import yaml
 
 from support.launching import ROOT
 from vidllm.config.loading import load_config
-from vidllm.data.dataset import Index
+from vidllm.data.dataset import Dataset
 from vidllm.data.media.frame_sampling import Sampling
 from vidllm.data.media.read import read_media
 
@@ -149,8 +149,8 @@ def test_the_manuals_source_reads_the_published_form(block, published, data, tmp
         else:
             path.write_text(files[name] if name.endswith(".csv") else json.dumps(files[name]))
     (tmp_path / "run.yaml").write_text(yaml.safe_dump({"data": {"train": [yaml.safe_load(block)]}}))
-    index = Index(load_config("run.yaml").data.train, 0, "data.train")
-    assert index.warnings == [] and [sample.problem for sample in index] == [None] * len(expected)
+    index = Dataset(load_config("run.yaml").data.train, 0, "data.train")
+    assert index.warnings == [] and [sample.error for sample in index] == [None] * len(expected)
     found = [
         (*(message.content for message in sample.messages), read_media(*sample.media, Sampling(), None).times.tolist())
         for sample in index

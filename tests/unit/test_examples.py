@@ -10,26 +10,30 @@ from hypothesis import strategies as st
 from support import tiny
 from support.launching import ROOT
 from vidllm.config import SamplingConfig, SourceConfig
-from vidllm.data.batching.balancing import deal
-from vidllm.data.batching.packing import make_row, pack
-from vidllm.data.batching.sampler import Part, Schedule
-from vidllm.data.dataset import Index
+from vidllm.data.batching.balancing import balance_across_ranks
+from vidllm.data.batching.packing import collate, pack
+from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
+from vidllm.data.dataset import Dataset
 from vidllm.data.media.read import read_duration, read_media
-from vidllm.data.processing.processor import ExampleMaker
+from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample
-from vidllm.types import IGNORED, Blob, Example, Layout, Media, Message, Resize, Sample
+from vidllm.types import IGNORE_INDEX, Example, FileRef, Media, Message, Resize, Sample, VisualTokenLayout
 
 CHAT = ChatFormat(tiny.tokenizer())
 
 
 def make(data, limit, answer="red", max_frames=8, videos=("9s.mp4",), **sampling):
-    maker = ExampleMaker(
-        CHAT, Layout(16, closing_tokens=1), Resize(8, 8), SamplingConfig(max_frames=max_frames, **sampling), limit
+    processor = Processor(
+        CHAT,
+        VisualTokenLayout(16, num_separator_tokens=1),
+        Resize(8, 8),
+        SamplingConfig(max_frames=max_frames, **sampling),
+        limit,
     )
     messages = Message("user", "<video>" * len(videos) + "why"), Message("assistant", answer)
-    return maker.make(
-        Sample(0, "", "", messages, tuple(Media("video", (Blob(str(data / v)),)) for v in videos)), read_media
+    return processor(
+        Sample(0, "", "", messages, tuple(Media("video", (FileRef(str(data / v)),)) for v in videos)), read_media
     )
 
 
@@ -57,7 +61,7 @@ def test_text_is_cut_last_and_never_all_of_the_answer(data):
 
 def numbered(number, length):
     ids = np.full(length, number)
-    labels = np.where(np.arange(length) % 3 == 0, number, IGNORED)
+    labels = np.where(np.arange(length) % 3 == 0, number, IGNORE_INDEX)
     frames = (np.full((length % 3, 1, 1, 3), number),)
     units = np.arange(length % 3)[:, None]
     return Example(None, ids, labels, frames, (), (), units, np.hstack([units, units * 0 - 1]), ("",) * len(units))
@@ -69,10 +73,10 @@ def test_packing_keeps_every_sample_whole_and_apart(lengths, limit):
     groups = pack(examples, limit)
     assert sorted(example.ids[0] for group in groups for example in group) == list(range(len(lengths)))
     for group in groups:
-        row = make_row(group)
+        row = collate(group)
         assert len(row.ids) <= limit or len(group) == 1
         assert len(row.targets) == sum(example.labelled for example in group)
-        assert np.array_equal(row.ids[row.predictors], row.targets)
+        assert np.array_equal(row.ids[row.logit_positions], row.targets)
         assert np.array_equal(np.concatenate(row.frames)[row.units[:, 0], 0, 0, 0], row.ids[row.slots[:, 0]])
         assert (row.slots[:, 1] == -1).all()
     assert sum(sum(len(example.ids) for example in group) <= limit / 2 for group in groups) <= 1
@@ -80,23 +84,30 @@ def test_packing_keeps_every_sample_whole_and_apart(lengths, limit):
 
 @given(st.integers(1, 40), st.integers(1, 50), st.integers(1, 4), st.integers(0, 9), st.booleans())
 def test_each_epoch_has_each_sample_once(size, batch, epochs, seed, shuffle):
-    schedule = Schedule([Part(size)], batch, seed, shuffle, steps=None, epochs=epochs)
-    updates = [schedule.update(step) for step in range(1, schedule.steps + 1)]
+    schedule = GlobalBatchSampler([SourceInfo(size)], batch, seed, shuffle, steps=None, epochs=epochs)
+    updates = [schedule.indices(step) for step in range(1, schedule.steps + 1)]
     drawn = [number for update in updates for number in update]
     assert all(len(update) == batch for update in updates[:-1])
     assert [sorted(drawn[start : start + size]) for start in range(0, len(drawn), size)] == [list(range(size))] * epochs
     # Any update can be had alone, with no history.
-    assert Schedule([Part(size)], batch, seed, shuffle, steps=None, epochs=epochs).update(schedule.steps) == updates[-1]
+    assert (
+        GlobalBatchSampler([SourceInfo(size)], batch, seed, shuffle, steps=None, epochs=epochs).indices(schedule.steps)
+        == updates[-1]
+    )
 
 
 def test_the_order_follows_the_seed_and_the_epoch():
-    orders = [tuple(Schedule([Part(30)], 30, seed, True, 2, None).update(step)) for seed in (0, 1) for step in (1, 2)]
+    orders = [
+        tuple(GlobalBatchSampler([SourceInfo(30)], 30, seed, True, 2, None).indices(step))
+        for seed in (0, 1)
+        for step in (1, 2)
+    ]
     assert len(set(orders)) == 4
 
 
 @given(st.lists(st.integers(0, 300), max_size=40), st.integers(1, 9), st.integers(1, 400))
 def test_dealing_gives_each_sample_one_place_within_the_limit(lengths, ranks, limit):
-    plan = deal([length + length**2 / 500 for length in lengths], lengths, ranks, limit)
+    plan = balance_across_ranks([length + length**2 / 500 for length in lengths], lengths, ranks, limit)
     rows = [row for side_by_side in plan for row in side_by_side]
     assert Counter(index for row in rows for index in row) == Counter(range(len(lengths)))
     assert all(len(row) == 1 or sum(lengths[index] for index in row) <= limit for row in rows)
@@ -112,7 +123,9 @@ def test_ranks_lose_little_time_to_a_long_tail(monkeypatch):
 
 @pytest.mark.parametrize("timestamps", [False, True])
 def test_headers_alone_give_each_samples_size(data, timestamps):
-    maker = ExampleMaker(CHAT, Layout(9, closing_tokens=1), Resize(8, 8), SamplingConfig(timestamps=timestamps), 9999)
-    for sample in Index([SourceConfig(path=str(data / "train.json"))], 0, "data"):
-        example, size = maker.make(sample, read_media), maker.measure(sample, read_duration)
+    processor = Processor(
+        CHAT, VisualTokenLayout(9, num_separator_tokens=1), Resize(8, 8), SamplingConfig(timestamps=timestamps), 9999
+    )
+    for sample in Dataset([SourceConfig(path=str(data / "train.json"))], 0, "data"):
+        example, size = processor(sample, read_media), processor.estimate_size(sample, read_duration)
         assert size == (sum(map(len, example.frames)), len(example.ids), True)

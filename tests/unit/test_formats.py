@@ -18,8 +18,8 @@ from support.data import QUESTION, as_lines, llava_row, read, turns
 from support.shards import write_shard
 from vidllm.config import SourceConfig
 from vidllm.data.annotations import json_reader, sources
-from vidllm.data.batching.sampler import Schedule
-from vidllm.data.dataset import Index
+from vidllm.data.batching.sampler import GlobalBatchSampler
+from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError
 from vidllm.types import Message
 
@@ -105,7 +105,7 @@ SAVED = {
 def test_files_as_people_save_them(name, data, tmp_path):
     (tmp_path / name).write_bytes(SAVED[name].encode())
     found = [
-        (s.messages, s.media[0].blobs[0].path.replace("/./", "/")) for s in read(tmp_path / name, media_root=str(data))
+        (s.messages, s.media[0].files[0].path.replace("/./", "/")) for s in read(tmp_path / name, media_root=str(data))
     ]
     asked = Message("user", f"<video>\n{QUESTION}")
     assert found == [((asked, Message("assistant", answer)), str(data / video)) for video, answer in PAIRS]
@@ -151,13 +151,13 @@ def test_a_bad_file_gets_its_cause_and_line(name, content, message, tmp_path):
 def test_a_bad_row_costs_one_sample(row, problem, data, tmp_path):
     (tmp_path / "a.jsonl").write_text(as_lines([*rows("llava"), row]))
     *good, bad = read(tmp_path / "a.jsonl", media_root=str(data))
-    assert [sample.problem for sample in good] == [None, None]
-    assert problem in bad.problem and bad.place.endswith("a.jsonl:3") and bad.id == 2
+    assert [sample.error for sample in good] == [None, None]
+    assert problem in bad.error and bad.location.endswith("a.jsonl:3") and bad.id == 2
 
 
 def test_rows_on_one_line_have_places_of_their_own(data, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(rows("llava")))
-    places = [sample.place for sample in read(tmp_path / "a.json", media_root=str(data))]
+    places = [sample.location for sample in read(tmp_path / "a.json", media_root=str(data))]
     assert places == [f"{tmp_path}/a.json:1", f"{tmp_path}/a.json:1 (row 2)"]
 
 
@@ -168,7 +168,7 @@ def test_several_media_a_system_prompt_and_a_clip(data, tmp_path):
     [sample] = read(tmp_path / "a.json", media_root=str(data))
     assert [message.role for message in sample.messages] == ["system", "user", "assistant"]
     expected = [("9s.mp4", 2, 4.5), ("still.png", None, None), ("5s.mp4", None, None)]
-    assert [(media.blobs[0].name, media.start, media.end) for media in sample.media] == expected
+    assert [(media.files[0].name, media.start, media.end) for media in sample.media] == expected
 
 
 def test_strategies_and_weights(tmp_path):
@@ -177,9 +177,9 @@ def test_strategies_and_weights(tmp_path):
     chosen = [sample.id for sample in read(tmp_path / "a.jsonl", sampling_strategy="random:25%")]
     assert len(set(chosen)) == 3 and chosen != ["a0", "a1", "a2"]
     weights = {"a": 2, "b": 0.5}
-    index = Index([SourceConfig(path=str(tmp_path / f"{n}.jsonl"), weight=w) for n, w in weights.items()], 0, "")
-    schedule = Schedule(index.parts, 25, 0, True, None, 2)
-    epochs = [sorted(index[number].id for number in schedule.update(step)) for step in (1, 2)]
+    index = Dataset([SourceConfig(path=str(tmp_path / f"{n}.jsonl"), weight=w) for n, w in weights.items()], 0, "")
+    schedule = GlobalBatchSampler(index.parts, 25, 0, True, None, 2)
+    epochs = [sorted(index[number].id for number in schedule.indices(step)) for step in (1, 2)]
     assert all(ids[:20] == sorted([f"a{n}" for n in range(10)] * 2) and len(set(ids[20:])) == 5 for ids in epochs)
     assert epochs[0] != epochs[1] and schedule.steps == 2
 

@@ -20,12 +20,12 @@ from vidllm.config import SamplingConfig
 from vidllm.data.media.read import read_media
 from vidllm.data.processing import answers
 from vidllm.data.processing.chat_template import SPAN
-from vidllm.data.processing.processor import ExampleMaker
+from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.prompt_check import prompt_warnings
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError
 from vidllm.export import export
-from vidllm.types import Blob, Layout, Media, Message, Resize, Sample
+from vidllm.types import FileRef, Media, Message, Resize, Sample, VisualTokenLayout
 
 OPEN = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 # Like Qwen3's: only the last answer keeps its reasoning, and a switch closes the thought before the model can write.
@@ -80,9 +80,9 @@ def test_media_and_timestamps_stay_where_their_tags_stand(template, text):
 
 def test_each_frame_follows_its_time_under_a_template_that_writes_videos_first(data):
     chat = chat_format(PARTS)
-    maker = ExampleMaker(chat, Layout(2), Resize(8, 8), SamplingConfig(timestamps=True), 999)
-    messages, media = (Message("user", "<video>\nwhy"), RED), (Media("video", (Blob(str(data / "3s.mp4")),)),)
-    example = maker.make(Sample(0, "", "", messages, media), read_media)
+    processor = Processor(chat, VisualTokenLayout(2), Resize(8, 8), SamplingConfig(timestamps=True), 999)
+    messages, media = (Message("user", "<video>\nwhy"), RED), (Media("video", (FileRef(str(data / "3s.mp4")),)),)
+    example = processor(Sample(0, "", "", messages, media), read_media)
     before = [chat.tokenizer.decode(example.ids[:first]) for first in example.slots[:, 0]]
     assert [text[-5:] for text in before] == ["0.4s:", "1.4s:", "2.4s:"]
 

@@ -18,8 +18,8 @@ from support.shards import write_shard
 from vidllm.cli import app
 from vidllm.config import SourceConfig
 from vidllm.data.annotations import format_1, json_reader
-from vidllm.data.annotations.samples import Dialect, to_sample
-from vidllm.data.dataset import Index
+from vidllm.data.annotations.samples import SourceOptions, to_sample
+from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError
 from vidllm.types import Message
 
@@ -36,18 +36,18 @@ def index(data, tmp_path):
     def run(content, name="a.jsonl", resuming=False, **settings):
         if content is not None:
             (tmp_path / name).write_text(content if isinstance(content, str) else as_lines(content))
-        return Index([SourceConfig(path=str(tmp_path / name), **settings)], 0, "data.train", resuming)
+        return Dataset([SourceConfig(path=str(tmp_path / name), **settings)], 0, "data.train", resuming)
 
     return run
 
 
 def said(sample):
-    assert not sample.problem, sample.problem
+    assert not sample.error, sample.error
     return [message.content.replace("<video>\n", "") for message in sample.messages]
 
 
 def names(sample):
-    return [[blob.name for blob in media.blobs] for media in sample.media]
+    return [[ref.name for ref in media.files] for media in sample.media]
 
 
 def refusal(index, *arguments, **settings):
@@ -216,7 +216,7 @@ def test_a_turns_weight_of_zero_is_honoured(index, mark):
     first, second = turns("WRONG", "why"), turns("red", "again")
     rows = [{"messages": [first[0] | mark, first[1] | mark, *second]}]
     settings = refusal(index, rows)[0] if "loss_mask" in mark else {}
-    assert [message.is_learnt for message in index(rows, **settings)[0].messages] == [False, False, False, True]
+    assert [message.is_trained_on for message in index(rows, **settings)[0].messages] == [False, False, False, True]
 
 
 def test_a_chosen_answer_ends_its_conversation(index):
@@ -253,7 +253,7 @@ def test_for_each_takes_lists_of_objects_and_lists_side_by_side(index):
         [row], for_each=["spans", "sentences"], fields={"start": "spans.0", "end": "spans.1", "answer": "sentences"}
     )
     assert [(s.media[0].start, s.media[0].end, said(s)[1]) for s in found] == [(0, 2, "a"), (6, 9, "b")]
-    assert len({sample.place for sample in found}) == 2 and found.warnings == []
+    assert len({sample.location for sample in found}) == 2 and found.warnings == []
 
 
 @pytest.mark.parametrize(
@@ -330,7 +330,7 @@ def test_templates_are_sandboxed(index, template, message):
     ],
 )
 def test_a_record_that_cannot_be_read_rightly_says_why(index, row, settings, problem):
-    assert problem in index([GOOD, row], **settings)[1].problem
+    assert problem in index([GOOD, row], **settings)[1].error
 
 
 def test_blanks_and_spare_names(index, tmp_path):
@@ -338,9 +338,12 @@ def test_blanks_and_spare_names(index, tmp_path):
     assert "a.csv:3) have a blank video" in blank.warnings[0]
     assert "description is learnt as the answer" in index([CLIP | {"question": "q", "description": "d"}]).warnings[0]
     empty = index([{"messages": [*turns("", "q"), *turns("a", "q")]}])
-    assert [m.is_learnt for m in empty[0].messages] == [False, False, False, True] and "empty answer" in empty.warnings[
-        0
-    ]
+    assert [m.is_trained_on for m in empty[0].messages] == [
+        False,
+        False,
+        False,
+        True,
+    ] and "empty answer" in empty.warnings[0]
     for row in ({"image": "still.png", "file_name": "still.png"}, {"file_name": "still.png"}):
         [sample] = index([row | {"caption": "red"}])
         assert (names(sample), said(sample)) == ([["still.png"]], ["Describe the image.", "red"])
@@ -363,7 +366,7 @@ def test_reasoning_tools_and_a_pairs_system_prompt_are_kept(index):
     )
     _, answer, result = found[0].messages
     assert json.loads(answer.tool_use)["tool_calls"][0]["function"] == {"name": "zoom", "arguments": {"t": 2}}
-    assert (answer.reasoning_content, answer.is_learnt, json.loads(found[0].tools)) == ("hm", True, tools)
+    assert (answer.reasoning_content, answer.is_trained_on, json.loads(found[0].tools)) == ("hm", True, tools)
     assert result == Message("tool", "red", tool_use='{"tool_call_id": "c1"}')
     assert said(found[1]) == ["S", "q", "a"] and found.warnings == []
 
@@ -375,7 +378,7 @@ def test_quotation_marks_in_tables(index):
         assert [said(sample)[1] for sample in found] == some
     assert said(index('video\tcaption\n9s.mp4\t"a ""red"" ball"\n', "a.tsv")[0])[1] == 'a "red" ball'
     swallowed = index('video,caption\n9s.mp4,ok\n9s.mp4,"Hello\n1s.mp4,a man\n9s.mp4,55"\n', "a.csv")
-    assert "runs on over the rows below it" in swallowed[1].problem
+    assert "runs on over the rows below it" in swallowed[1].error
     assert said(index("Clip;Label\n9s.mp4;cat\n", "a.csv", fields={"video": "Clip", "answer": "Label"})[0])[1] == "cat"
 
 
@@ -391,7 +394,11 @@ def test_quotation_marks_in_tables(index):
         ("a.jsonl", '{"question": "q", "answer": "a", "answer": "b"}', "the key answer twice"),
         ("a.yaml", "datasets:\n- json_path: a.json\n  json_path: b.json", r"a\.yaml:3: .*duplicate key json_path"),
         ("a.yaml", "datasets:\n\t- json_path: a.json", "has a tab"),
-        ("a.jsonl", json.dumps(GOOD | {"answer": "a" * json_reader.MAX_ROW_CHARACTERS}), "over 8,388,608 characters"),
+        (
+            "a.jsonl",
+            json.dumps(GOOD | {"answer": "a" * json_reader.MAX_RECORD_CHARACTERS}),
+            "over 8,388,608 characters",
+        ),
     ],
     ids=lambda value: value[:30],
 )
@@ -412,7 +419,7 @@ def test_joined_files_stars_in_folders_and_hard_links(index, tmp_path):
             (tmp_path / f"{key}.mp4").hardlink_to(tmp_path / "9s.mp4")
             shard.add(tmp_path / f"{key}.mp4", f"{key}.mp4")
             shard.add(tmp_path / "0.txt", f"{key}.txt")
-    first, second = (sample.media[0].blobs[0] for sample in index(None, "a.tar"))
+    first, second = (sample.media[0].files[0] for sample in index(None, "a.tar"))
     assert (first.offset, first.size) == (second.offset, second.size)
 
 
@@ -441,5 +448,5 @@ usual_records = st.builds(
 
 @given(usual_records)
 def test_a_record_that_format_1_read_rightly_gives_the_same_sample(row):
-    before, now = (read(row, 0, "", Dialect("", "root")) for read in (format_1.to_sample, to_sample))
-    assert before.problem or now == before
+    before, now = (read(row, 0, "", SourceOptions("", "root")) for read in (format_1.to_sample, to_sample))
+    assert before.error or now == before

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import vidllm
 from support import tiny
 from support.reference import stock_tower
-from vidllm.data.media.images import fit
+from vidllm.data.media.images import resize_image
 
 TOWERS = [
     "siglip",
@@ -30,7 +30,9 @@ def named(model, name):
 
 
 def encode(tower, pictures, chunk=2):
-    return vidllm.StreamingEncoder(tower, chunk)(np.stack([fit(p, tower.preprocessing.resize) for p in pictures]))
+    return vidllm.StreamingEncoder(tower, chunk)(
+        np.stack([resize_image(p, tower.preprocessing.resize) for p in pictures])
+    )
 
 
 @pytest.fixture(scope="module")

@@ -14,11 +14,11 @@ from PIL import Image
 
 import vidllm
 from support import ffmpeg, tiny
-from vidllm.data.media.decoder_process import Decoder
+from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.media.frame_sampling import Sampling, Timeline
 from vidllm.data.media.read import read_media
 from vidllm.errors import BadSample
-from vidllm.types import Blob, Media, Resize
+from vidllm.types import FileRef, Media, Resize
 
 SOURCE = "-f lavfi -i testsrc2=size=96x64:rate=10:duration=4"
 H264 = "-c:v libx264 -pix_fmt yuv420p -g 12 -bf 3"
@@ -107,11 +107,11 @@ def test_frames_are_those_that_ffmpeg_shows(video, name):
 @ffmpeg.needed
 @pytest.mark.skipif(not find_spec("decord"), reason="decord has no wheel for this machine")
 def test_decord_gives_the_same_frames_or_names_the_other_decoder(video):
-    decoder, read = Decoder("decord", 60), []
+    decoder, read = DecoderProcess("decord", 60), []
     for name in [*KINDS, *TURNS]:
         path, frames, times = video(name)
         try:
-            found = decoder.read(Media("video", (Blob(str(path)),)), Sampling(3, 32), None)
+            found = decoder.read(Media("video", (FileRef(str(path)),)), Sampling(3, 32), None)
         except BadSample as error:
             assert "Set video.decoder=pyav" in str(error)
         else:
@@ -181,7 +181,7 @@ def test_pixels_that_are_not_square_are_resized_as_they_are_shown(tmp_path, mode
     )
     ffmpeg.run("-i a.mp4 -vf scale=80:80,setsar=2 b.mp4", tmp_path)
     path = turned_copy(tmp_path / "b.mp4", tmp_path / "c.mp4", turn, False)
-    box = read_media(Media("video", (Blob(str(path)),)), Sampling(), Resize(40, 40, mode)).frames[0, ..., 0] > 128
+    box = read_media(Media("video", (FileRef(str(path)),)), Sampling(), Resize(40, 40, mode)).frames[0, ..., 0] > 128
     assert box.any(0).sum() == box.any(1).sum() == {"shortest": 20, "longest": 10}[mode]
     assert vidllm.read_video(path).frames.shape == (1, 80, 80, 3)
 

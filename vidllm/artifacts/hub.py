@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from vidllm.errors import VidllmError, a_few, near
+from vidllm.errors import VidllmError, format_list, suggest_path
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _FETCHED = ".vidllm-configs-1"
 _BLOCK, _BLOCKS = 1 << 16, 256
 
 
-class Base(BaseModel, frozen=True):
+class WeightsRef(BaseModel, frozen=True):
     """A pretrained part: a hub id at one commit, or a folder or file with a digest of its weights."""
 
     name: str
@@ -66,19 +66,19 @@ class Base(BaseModel, frozen=True):
             )
 
 
-def find(name: str, key: str) -> Base:
+def find(name: str, key: str) -> WeightsRef:
     """Pin the hub id or path that the setting `key` names."""
     check_name(name, key)
     path = Path(name).expanduser()
     if path.exists():
-        return Base(name=str(path.absolute()), digest=digest(path))
+        return WeightsRef(name=str(path.absolute()), digest=digest(path))
     try:
-        return Base(name=name, revision=_download(name, None, weights=False).name)
+        return WeightsRef(name=name, revision=_download(name, None, weights=False).name)
     except VidllmError as error:
         raise VidllmError(f"{key}: {error}") from None
 
 
-def find_tower(name: str) -> Base:
+def find_tower(name: str) -> WeightsRef:
     """Pin a tower. Of open_clip's, only those named by architecture and tag stay in its hands."""
     if not name.startswith(OPEN_CLIP):
         return find(name, "model.tower")
@@ -86,14 +86,14 @@ def find_tower(name: str) -> Base:
     place = rest.removeprefix("local-dir:").removeprefix("hf-hub:")
     if place != rest or Path(place).expanduser().is_dir():
         return find(place, "model.tower")
-    return Base(name=name)
+    return WeightsRef(name=name)
 
 
 def check_name(name: str, key: str) -> None:
     """Without the network, refuse a name that is neither on disk nor likely to be a hub id."""
     path = Path(name).expanduser()
     if not path.exists() and not _HUB_ID.fullmatch(name):
-        raise VidllmError(f"{key}: {name} does not exist.{near(path)}")
+        raise VidllmError(f"{key}: {name} does not exist.{suggest_path(path)}")
 
 
 def digest(path: Path) -> str:
@@ -188,9 +188,9 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
     except errors.LocalEntryNotFoundError as error:
         reach = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the Hugging Face Hub cannot be reached"
         why = "" if constants.HF_HUB_OFFLINE else f" The error was: {_one_line(error.__cause__ or error)}"
-        lacking = "its config" if patterns is _SMALL_FILES else a_few(patterns)
+        lacking = "its config" if patterns is _SMALL_FILES else format_list(patterns)
         raise _NotCached(
-            f"{name} is no folder here, {reach}, and the cache lacks {lacking}.{near(Path(name))}{why}"
+            f"{name} is no folder here, {reach}, and the cache lacks {lacking}.{suggest_path(Path(name))}{why}"
         ) from None
     except Exception as error:  # Those of its HTTP library are no OSError.
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
@@ -198,7 +198,9 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
                 f"Cannot download {name} to {constants.HF_HUB_CACHE}: {_one_line(error)} Make room, or set HF_HOME."
             ) from None
         cause = f"{type(error).__name__}: {_one_line(error)} The same command tries again"
-    raise VidllmError(f"{name} is no folder here, and the Hugging Face Hub did not give it: {cause}.{near(Path(name))}")
+    raise VidllmError(
+        f"{name} is no folder here, and the Hugging Face Hub did not give it: {cause}.{suggest_path(Path(name))}"
+    )
 
 
 def _one_line(error: BaseException) -> str:

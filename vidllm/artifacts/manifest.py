@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from vidllm.artifacts import hub
 from vidllm.artifacts.checksums import damaged
-from vidllm.artifacts.hub import Base
+from vidllm.artifacts.hub import WeightsRef
 from vidllm.config import ConnectorConfig, LoraConfig, MlpConfig, Precision, SamplingConfig
-from vidllm.errors import VidllmError, a_few
+from vidllm.errors import VidllmError, format_list
 
 log = logging.getLogger(__name__)
 
@@ -26,42 +26,42 @@ class DamagedManifest(VidllmError):
     pass
 
 
-class Blueprint(BaseModel):
-    llm: Base
-    tower: Base
+class ModelSpec(BaseModel):
+    llm: WeightsRef
+    tower: WeightsRef
     tower_layer: int
     connector: ConnectorConfig
-    connector_weights: Base | None = None
+    connector_weights: WeightsRef | None = None
     """None for a new connector."""
-    bert: Base | None = None
+    bert: WeightsRef | None = None
     """Where a Q-Former's config and tokenizer are, and for a new connector its weights."""
-    merged: list[Base] = []
+    merged: list[WeightsRef] = []
     """Adapters of earlier stages, folded into the LLM as it loads."""
     lora: LoraConfig | None = None
-    adapter: Base | None = None
+    adapter: WeightsRef | None = None
     """None for new adapters."""
     llm_config: dict[str, Any] = {}
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    origins: dict[str, Base] = {}
+    origins: dict[str, WeightsRef] = {}
     """The pretrained models that the first stage started from. They are named, and never needed again."""
 
-    def map_bases(self, change: Callable[[Base], Base]) -> "Blueprint":
-        changed: dict[str, Any] = {name: change(value) for name, value in self if isinstance(value, Base)}
-        return self.model_copy(update=changed | {"merged": [change(base) for base in self.merged]})
+    def map_weights(self, change: Callable[[WeightsRef], WeightsRef]) -> "ModelSpec":
+        changed: dict[str, Any] = {name: change(value) for name, value in self if isinstance(value, WeightsRef)}
+        return self.model_copy(update=changed | {"merged": [change(ref) for ref in self.merged]})
 
-    def bases(self) -> list[Base]:
-        return [*(value for _, value in self if isinstance(value, Base)), *self.merged]
+    def weight_refs(self) -> list[WeightsRef]:
+        return [*(value for _, value in self if isinstance(value, WeightsRef)), *self.merged]
 
     def check(self) -> None:
-        for base in self.bases():
-            base.check()
+        for ref in self.weight_refs():
+            ref.check()
 
 
 class Manifest(BaseModel):
     format: int = FORMAT
     kind: Literal["checkpoint", "bundle", "onevision"]
-    model: Blueprint
+    model: ModelSpec
     video: SamplingConfig
     precision: Precision
     checksums: dict[str, str] = {}
@@ -70,17 +70,17 @@ class Manifest(BaseModel):
     def write(self, folder: Path) -> None:
         """Parts inside `folder` are recorded by relative path, so that it can be moved."""
 
-        def relative(base: Base) -> Base:
-            inside = Path(base.name).is_relative_to(folder.absolute())
-            return Base(name=f"./{Path(base.name).relative_to(folder.absolute())}") if inside else base
+        def relative(ref: WeightsRef) -> WeightsRef:
+            inside = Path(ref.name).is_relative_to(folder.absolute())
+            return WeightsRef(name=f"./{Path(ref.name).relative_to(folder.absolute())}") if inside else ref
 
-        movable = self.model_copy(update={"model": self.model.map_bases(relative)})
+        movable = self.model_copy(update={"model": self.model.map_weights(relative)})
         (folder / MANIFEST).write_text(movable.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        def absolute(base: Base) -> Base:
-            return Base(name=str(folder.absolute() / base.name)) if base.name.startswith("./") else base
+        def absolute(ref: WeightsRef) -> WeightsRef:
+            return WeightsRef(name=str(folder.absolute() / ref.name)) if ref.name.startswith("./") else ref
 
         try:
             stored = json.loads((folder / MANIFEST).read_bytes())
@@ -89,7 +89,7 @@ class Manifest(BaseModel):
             manifest = cls.model_validate(stored)
         except (OSError, ValueError, ValidationError, KeyError, TypeError) as error:
             raise DamagedManifest(f"{folder / MANIFEST} cannot be read ({str(error).splitlines()[0]})") from None
-        return manifest.model_copy(update={"model": manifest.model.map_bases(absolute)})
+        return manifest.model_copy(update={"model": manifest.model.map_weights(absolute)})
 
 
 def checkpoints(run: Path) -> list[Path]:
@@ -100,10 +100,10 @@ def checkpoints(run: Path) -> list[Path]:
 
 def open_model(name: str | Path, key: str = "MODEL") -> Manifest:
     """Describe a run (by its newest checkpoint), a checkpoint, an export or a stock LlavaOnevision model."""
-    base = hub.find(str(name), key)
-    folder = base.files(weights=False)
+    ref = hub.find(str(name), key)
+    folder = ref.files(weights=False)
     if (folder / MANIFEST).is_file():
-        return _read_intact(base.files())
+        return _read_intact(ref.files())
     for checkpoint in checkpoints(folder):
         try:
             return _read_intact(checkpoint)
@@ -121,9 +121,9 @@ def open_model(name: str | Path, key: str = "MODEL") -> Manifest:
     layer = config.get("vision_feature_layer", -1)
     if not isinstance(layer, int) or config.get("projector_hidden_act", "gelu") != "gelu":
         raise VidllmError(f"{key}: {name} has a projector with several input layers or no GELU; vidllm has none such.")
-    origins = {"llm": base, "tower": base}
-    model = Blueprint(
-        llm=base, tower=base, tower_layer=layer, connector=MlpConfig(), connector_weights=base, origins=origins
+    origins = {"llm": ref, "tower": ref}
+    model = ModelSpec(
+        llm=ref, tower=ref, tower_layer=layer, connector=MlpConfig(), connector_weights=ref, origins=origins
     )
     precision = _PRECISIONS.get(config.get("dtype") or config.get("torch_dtype", ""), "fp32")
     return Manifest(kind="onevision", model=model, video=SamplingConfig(), precision=precision)
@@ -134,5 +134,5 @@ def _read_intact(folder: Path) -> Manifest:
     # Only resuming needs the optimizer's state, so it may be deleted to save room.
     weights = (name for name in manifest.checksums if not name.startswith("engine/"))
     if problems := damaged(folder, manifest.checksums, weights):
-        raise VidllmError(f"{folder} is damaged: {a_few(problems)}.")
+        raise VidllmError(f"{folder} is damaged: {format_list(problems)}.")
     return manifest

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from vidllm.errors import VidllmError, a_few
+from vidllm.errors import VidllmError, format_list
 
 ONEVISION = "llava_onevision"
 SHARD_BYTES = 4 << 30
@@ -98,10 +98,10 @@ def load_model(
             output_loading_info=True,
         )
     if report["missing_keys"]:
-        raise VidllmError(f"{folder} lacks weights: {a_few(sorted(report['missing_keys']))}. Get a whole copy.")
+        raise VidllmError(f"{folder} lacks weights: {format_list(sorted(report['missing_keys']))}. Get a whole copy.")
     if report["mismatched_keys"]:
         wrong = (f"{name} is {list(has)}, not {list(wants)}" for name, has, wants in sorted(report["mismatched_keys"]))
-        raise VidllmError(f"{folder} has weights of other shapes than its config says: {a_few(wrong)}.")
+        raise VidllmError(f"{folder} has weights of other shapes than its config says: {format_list(wrong)}.")
     return model
 
 

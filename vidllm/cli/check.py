@@ -11,9 +11,9 @@ from tqdm import tqdm
 from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.batching.workers import Dropped
-from vidllm.data.processing.processor import ExampleMaker, Reader
+from vidllm.data.processing.processor import MediaReader, Processor
 from vidllm.data.processing.prompt_check import prompt_warnings, removal_warning
-from vidllm.errors import counted, printable
+from vidllm.errors import pluralize, printable
 from vidllm.types import Sample
 
 log = logging.getLogger(__name__)
@@ -30,34 +30,34 @@ class Sizes(NamedTuple):
 
 def check(config: Config) -> int:
     """Print each bad sample and the spread of the rest. Return how many are bad."""
-    indexes, maker, all_bad = inputs.splits(config), inputs.example_maker(config), 0
-    for warning in prompt_warnings(maker.chat, next(iter(indexes.values())).spread()):
+    datasets, processor, all_bad = inputs.splits(config), inputs.processor(config), 0
+    for warning in prompt_warnings(processor.chat, next(iter(datasets.values())).spread()):
         log.warning(warning)
     with inputs.workers(config) as workers:
-        for split, index in indexes.items():
+        for split, dataset in datasets.items():
             sizes, bad, shortened, removal = array("d"), 0, 0, ""
-            for result in inputs.with_progress(workers.map(partial(_measure, maker), index), len(index), split):
+            for result in inputs.with_progress(workers.map(partial(_measure, processor), dataset), len(dataset), split):
                 if isinstance(result, Dropped):
-                    tqdm.write(printable(f"{result.place}: id {result.id}: {result.reason}"))
+                    tqdm.write(printable(f"{result.location}: id {result.id}: {result.reason}"))
                     bad += 1
                 else:
                     sizes.extend(result[0])
                     shortened, removal = shortened + bool(result[1]), removal or result[1]
             if shortened:
-                log.warning(f"{removal} It removes text from {counted(shortened, 'sample')} of data.{split}.")
-            print(f"\ndata.{split}: {counted(len(index), 'sample')}, {bad:,} bad ({bad / len(index):.1%})")
+                log.warning(f"{removal} It removes text from {pluralize(shortened, 'sample')} of data.{split}.")
+            print(f"\ndata.{split}: {pluralize(len(dataset), 'sample')}, {bad:,} bad ({bad / len(dataset):.1%})")
             _print_spread(np.array(sizes).reshape(-1, len(Sizes._fields)))
             all_bad += bad
     return all_bad
 
 
-def _measure(maker: ExampleMaker, sample: Sample, read: Reader) -> tuple[Sizes, str]:
+def _measure(processor: Processor, sample: Sample, read: MediaReader) -> tuple[Sizes, str]:
     """Return the sample's sizes, and a warning if the chat template removes some of its text."""
-    example = maker.make(sample, read)
+    example = processor(sample, read)
     spans = zip(sample.media, example.durations, strict=True)
     seconds = sum(min(media.end or whole, whole) - (media.start or 0) for media, whole in spans if whole)
     sizes = Sizes(seconds, sum(map(len, example.frames)), len(example.ids), example.labelled)
-    return sizes, example.removed and removal_warning(sample.place, example.removed)
+    return sizes, example.removed and removal_warning(sample.location, example.removed)
 
 
 def _print_spread(sizes: np.ndarray) -> None:

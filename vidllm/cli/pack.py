@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,15 +16,15 @@ import numpy as np
 from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.annotations.media_tags import TAG
-from vidllm.data.batching.workers import Dropped, Workers
-from vidllm.data.dataset import Index
+from vidllm.data.batching.workers import Dropped, WorkerPool
+from vidllm.data.dataset import Dataset
 from vidllm.data.media import frame_archive
-from vidllm.data.media.file_names import PACKED_SUFFIX, PICTURE_SUFFIXES, VIDEO_SUFFIXES, with_suffixes
+from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX, IMAGE_SUFFIXES, VIDEO_SUFFIXES, with_suffixes
 from vidllm.data.media.read import Video, list_frames
-from vidllm.data.processing.processor import ExampleMaker, Reader
-from vidllm.data.storage import is_url, open_blob
-from vidllm.errors import BadSample, VidllmError, counted
-from vidllm.types import Blob, Media, Message, Sample
+from vidllm.data.processing.processor import MediaReader, Processor
+from vidllm.data.storage import is_url, open_file
+from vidllm.errors import BadSample, VidllmError, pluralize
+from vidllm.types import FileRef, Media, Message, Sample
 
 log = logging.getLogger(__name__)
 
@@ -35,25 +34,25 @@ Members = dict[str, bytes]
 
 def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
     """Write data.train to `out` and data.eval to `out/eval`, skipping shards that are there. Return a summary."""
-    indexes = inputs.splits(config)
-    maker = inputs.example_maker(config) if frames else None
+    datasets = inputs.splits(config)
+    processor = inputs.processor(config) if frames else None
     plan: dict[str, Any] = {"format": FORMAT, "shard_size": shard_size}
-    plan |= {"data": {split: index.fingerprint for split, index in indexes.items()}}
-    plan |= {"frames": maker and frame_archive.settings_to_json(maker.sampling, maker.resize)}
-    if any(part.weight != 1 for index in indexes.values() for part in index.parts):
+    plan |= {"data": {split: dataset.fingerprint for split, dataset in datasets.items()}}
+    plan |= {"frames": processor and frame_archive.settings_to_json(processor.sampling, processor.resize)}
+    if any(part.weight != 1 for dataset in datasets.values() for part in dataset.parts):
         log.warning("Shards hold each sample once. To keep the sources' weights, pack each source on its own.")
-    if not frames and any(m.start or m.end for index in indexes.values() for s in index.spread() for m in s.media):
+    if not frames and any(m.start or m.end for dataset in datasets.values() for s in dataset.spread() for m in s.media):
         log.warning("Each clip's sample gets a copy of its whole video. For clips of long videos, --frames is smaller.")
     try:
         _claim(out, plan)
         with inputs.workers(config) as workers:
-            for split, index in indexes.items():
+            for split, dataset in datasets.items():
                 folder = out if split == "train" else out / split
-                _pack_split(index, folder, shard_size, workers, partial(_members, maker))
+                _pack_split(dataset, folder, shard_size, workers, partial(_members, processor))
     except OSError as error:
         raise VidllmError(f"Cannot write to {out}: {error.strerror}. The same command continues.") from None
     dropped = sum(len(file.read_bytes().splitlines()) for file in out.rglob("*.skipped.jsonl"))
-    summary = f"Packed {counted(sum(map(len, indexes.values())) - dropped, 'sample')} into {out}."
+    summary = f"Packed {pluralize(sum(map(len, datasets.values())) - dropped, 'sample')} into {out}."
     return summary + (f" Left out {dropped:,}, listed in the .skipped.jsonl files there." if dropped else "")
 
 
@@ -70,15 +69,15 @@ def _claim(out: Path, plan: dict[str, Any]) -> None:
 
 
 def _pack_split(
-    index: Index, folder: Path, size: int, workers: Workers, prepare: Callable[[Sample, Reader], Members]
+    dataset: Dataset, folder: Path, size: int, workers: WorkerPool, prepare: Callable[[Sample, MediaReader], Members]
 ) -> None:
     folder.mkdir(exist_ok=True)
     shards = {
-        folder / f"{start // size:06}.tar": range(start, min(start + size, len(index)))
-        for start in range(0, len(index), size)
+        folder / f"{start // size:06}.tar": range(start, min(start + size, len(dataset)))
+        for start in range(0, len(dataset), size)
     }
     unwritten = {path: numbers for path, numbers in shards.items() if not path.exists()}
-    samples = (index[number] for numbers in unwritten.values() for number in numbers)
+    samples = (dataset[number] for numbers in unwritten.values() for number in numbers)
     results = iter(inputs.with_progress(workers.map(prepare, samples), sum(map(len, unwritten.values())), "pack"))
     for path, numbers in unwritten.items():
         _write_shard(path, zip(numbers, islice(results, len(numbers)), strict=True))
@@ -94,7 +93,7 @@ def _write_shard(path: Path, results: Iterable[tuple[int, Members | Dropped]]) -
             for number, result in results:
                 if isinstance(result, Dropped):
                     with skipped.open("a") as listing:
-                        print(json.dumps(asdict(result)), file=listing)
+                        print(json.dumps(result.to_json()), file=listing)
                 else:  # The key is a number, since an id may have dots or repeat.
                     shard.write({"__key__": f"{number:09}", **result})
         file.flush()
@@ -102,29 +101,29 @@ def _write_shard(path: Path, results: Iterable[tuple[int, Members | Dropped]]) -
     partial_path.replace(path)
 
 
-def _members(maker: ExampleMaker | None, sample: Sample, read: Reader) -> Members:
-    if sample.problem:
-        raise BadSample(sample.problem)
+def _members(processor: Processor | None, sample: Sample, read: MediaReader) -> Members:
+    if sample.error:
+        raise BadSample(sample.error)
     members: Members = {}
     row: dict[str, Any] = {"id": sample.id, "vidllm_source": sample.source}
     # An animated picture is a video or an image by the field that names it.
-    kinds = ["image" if media.kind == "image" and not maker else "video" for media in sample.media]
+    kinds = ["image" if media.kind == "image" and not processor else "video" for media in sample.media]
     tags = (f"<{kind}>" for kind in kinds)
     row |= {"messages": [_turn(message, lambda _: next(tags)) for message in sample.messages]}
     row |= {"tools": json.loads(sample.tools)} if sample.tools else {}
-    videos = _read_as_training_does(maker, sample, read) if maker else {}
+    videos = _read_as_training_does(processor, sample, read) if processor else {}
     for number, (media, kind) in enumerate(zip(sample.media, kinds, strict=True)):
         prefix, duration = f"{number}." if len(sample.media) > 1 else "", media.duration
-        if maker:
-            name: Any = prefix + PACKED_SUFFIX[1:]
+        if processor:
+            name: Any = prefix + FRAME_ARCHIVE_SUFFIX[1:]
             frames, times = (np.concatenate([getattr(v, key) for v in videos[media]]) for key in ("frames", "times"))
             duration = videos[media][0].duration
-            members[name] = frame_archive.write(frames, times, duration, maker.sampling, maker.resize)
-            duration = duration or 1 / maker.sampling.fps
+            members[name] = frame_archive.write(frames, times, duration, processor.sampling, processor.resize)
+            duration = duration or 1 / processor.sampling.fps
         else:
             copies = _copy(media := with_suffixes(media), prefix)
             members |= copies
-            name = list(copies) if _frame_blobs(media) else next(iter(copies))
+            name = list(copies) if _frame_files(media) else next(iter(copies))
         times_given = {"start": media.start, "end": media.end, "duration": duration, "frame_rate": media.frame_rate}
         for key, value in ({"images": name} if kind == "image" else {"videos": name} | times_given).items():
             row.setdefault(key, []).append(value)
@@ -138,9 +137,9 @@ def _turn(message: Message, next_tag: Callable[[object], str]) -> dict[str, Any]
     return turn if message.learn else turn | {"weight": 0}
 
 
-def _read_as_training_does(maker: ExampleMaker, sample: Sample, read: Reader) -> dict[Media, list[Video]]:
+def _read_as_training_does(processor: Processor, sample: Sample, read: MediaReader) -> dict[Media, list[Video]]:
     """Return each medium at the full sampling, and at any lower one that training takes to make the sample fit."""
-    videos = {(media, maker.sampling): read(media, maker.sampling, maker.resize) for media in sample.media}
+    videos = {(media, processor.sampling): read(media, processor.sampling, processor.resize) for media in sample.media}
 
     def remembering(media: Media, sampling: Any, resize: Any) -> Video:
         if (media, sampling) not in videos:
@@ -148,29 +147,29 @@ def _read_as_training_does(maker: ExampleMaker, sample: Sample, read: Reader) ->
         return videos[media, sampling]
 
     with suppress(BadSample):  # It may still suit a run with another model or a higher limit.
-        maker.make(sample, remembering)
+        processor(sample, remembering)
     return {media: [video for (own, _), video in videos.items() if own == media] for media in sample.media}
 
 
-def _frame_blobs(media: Media) -> tuple[Blob, ...]:
-    path = media.blobs[0].path
+def _frame_files(media: Media) -> tuple[FileRef, ...]:
+    path = media.files[0].path
     if media.kind == "frames":
-        return media.blobs
+        return media.files
     return list_frames(Path(path)) if not is_url(path) and Path(path).is_dir() else ()
 
 
 def _copy(media: Media, prefix: str) -> Members:
-    def named(blob: Blob, is_picture: bool) -> str:
-        known = PICTURE_SUFFIXES if is_picture else VIDEO_SUFFIXES + PICTURE_SUFFIXES
-        return next((end for end in known if str(blob).lower().endswith(end)), ".png" if is_picture else ".video")[1:]
+    def named(ref: FileRef, is_image: bool) -> str:
+        known = IMAGE_SUFFIXES if is_image else VIDEO_SUFFIXES + IMAGE_SUFFIXES
+        return next((end for end in known if str(ref).lower().endswith(end)), ".png" if is_image else ".video")[1:]
 
-    def contents(blob: Blob) -> bytes:
+    def contents(ref: FileRef) -> bytes:
         try:
-            with open_blob(blob) as file:
+            with open_file(ref) as file:
                 return file.read()
         except BadSample as error:
-            raise BadSample(f"{blob}: {error}") from None
+            raise BadSample(f"{ref}: {error}") from None
 
-    if frames := _frame_blobs(media):
-        return {f"{prefix}{number:06}.{named(blob, True)}": contents(blob) for number, blob in enumerate(frames)}
-    return {prefix + named(media.blobs[0], media.kind == "image"): contents(media.blobs[0])}
+    if frames := _frame_files(media):
+        return {f"{prefix}{number:06}.{named(ref, True)}": contents(ref) for number, ref in enumerate(frames)}
+    return {prefix + named(media.files[0], media.kind == "image"): contents(media.files[0])}

@@ -2,11 +2,11 @@
 
 from vidllm.config import Config
 from vidllm.distributed.zero.config import zero_in_force
-from vidllm.errors import counted
+from vidllm.errors import pluralize
 from vidllm.families.composed import Assembly
-from vidllm.families.resolve import plan_model
-from vidllm.model.activations.policy import USABLE
-from vidllm.training.memory_plan import GIB, Estimate, Planner
+from vidllm.families.resolve import resolve_model_spec
+from vidllm.model.activations.policy import MEMORY_FRACTION
+from vidllm.training.memory_plan import GIB, Estimate, MemoryPlanner
 
 
 def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
@@ -16,13 +16,13 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     if config.train.gpu_memory and config.train.gpu_memory < gib:
         gib = config.train.gpu_memory
         print(f"train.gpu_memory limits each GPU to {gib:g} GiB.")
-    planner = Planner(Assembly(plan_model(config.model, config.train.lr.llm is not None)), sharding)
+    planner = MemoryPlanner(Assembly(resolve_model_spec(config.model, config.train.lr.llm is not None)), sharding)
     _print_run(config, planner.frames(config), gpus)
-    too_big = f"\nIt does not fit in {gib:g} GiB, of which {1 - USABLE:.0%} is kept free"
+    too_big = f"\nIt does not fit in {gib:g} GiB, of which {1 - MEMORY_FRACTION:.0%} is kept free"
     estimate = planner.estimate(config, gpus, gib * GIB)
     _print(estimate, min(gpus, gpus_per_host))
     if estimate.fits:
-        print(f"\nIt fits on {counted(gpus, 'GPU')} of {gib:g} GiB.")
+        print(f"\nIt fits on {pluralize(gpus, 'GPU')} of {gib:g} GiB.")
     elif found := planner.cheapest(config, gpus, gib * GIB):
         overrides = " ".join(f"{key}={value}" for key, value in found[0].items())
         print(f"{too_big}. It does, with the same losses, with:\n  {overrides}\n")
@@ -43,21 +43,21 @@ def _print_run(config: Config, frames: int, gpus: int) -> None:
     if frames < config.video.max_frames:
         print(
             f"data.max_sample_tokens is {config.data.max_sample_tokens:,}, so a video gets at most "
-            f"{counted(frames, 'frame')} and not {config.video.max_frames:,}."
+            f"{pluralize(frames, 'frame')} and not {config.video.max_frames:,}."
         )
     if gpus > config.train.batch_size:
         print(f"train.batch_size is {config.train.batch_size}, so {gpus - config.train.batch_size} of the GPUs idle.")
 
 
 def _print(estimate: Estimate, ranks: int) -> None:
-    thrift = estimate.thrift
+    policy = estimate.policy
     print(
         f"A row has {estimate.tokens:,} tokens: "
-        f"{counted(thrift.recomputed, 'layer')} recomputed, {thrift.offloaded} offloaded"
-        + (f", MLP in tiles of {thrift.mlp_tile:,}." if 0 < (thrift.mlp_tile or 0) < estimate.tokens else ".")
+        f"{pluralize(policy.checkpointed_layers, 'layer')} recomputed, {policy.offloaded_layers} offloaded"
+        + (f", MLP in tiles of {policy.mlp_tile:,}." if 0 < (policy.mlp_tile or 0) < estimate.tokens else ".")
     )
     host = {part: size * (1 if "rank 0" in part else ranks) for part, size in estimate.host.items()}
-    for title, parts in {"Per GPU": estimate.gpu, f"Per host of {counted(ranks, 'GPU')}": host}.items():
+    for title, parts in {"Per GPU": estimate.gpu, f"Per host of {pluralize(ranks, 'GPU')}": host}.items():
         print(f"\n{title:28}{sum(parts.values()) / GIB:8.1f} GiB")
         for part, size in parts.items():
             if size:

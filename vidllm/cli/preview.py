@@ -13,8 +13,8 @@ from PIL import Image
 from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.batching.workers import Dropped
-from vidllm.errors import VidllmError, counted
-from vidllm.types import IGNORED, Example
+from vidllm.errors import VidllmError, pluralize
+from vidllm.types import IGNORE_INDEX, Example
 
 _HEAD = """<!doctype html>
 <meta charset="utf-8">
@@ -41,12 +41,12 @@ mark { background: #b6f0c0 }
 
 def preview(config: Config, out: Path, count: int) -> Path:
     """Show `count` samples, spread evenly over the data. Return the page's path."""
-    index = next(iter(inputs.splits(config).values()))
-    maker = inputs.example_maker(config)
-    numbers = np.unique(np.linspace(0, len(index) - 1, count).round().astype(int)).tolist()
+    dataset = next(iter(inputs.splits(config).values()))
+    processor = inputs.processor(config)
+    numbers = np.unique(np.linspace(0, len(dataset) - 1, count).round().astype(int)).tolist()
     with inputs.workers(config) as workers:
-        results = inputs.with_progress(workers.map(maker.make, (index[n] for n in numbers)), len(numbers), "preview")
-        sections = [_section(result, maker.chat.tokenizer) for result in results]
+        results = inputs.with_progress(workers.map(processor, (dataset[n] for n in numbers)), len(numbers), "preview")
+        sections = [_section(result, processor.chat.tokenizer) for result in results]
     page = out / "preview.html" if out.is_dir() else out
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
@@ -58,10 +58,10 @@ def preview(config: Config, out: Path, count: int) -> Path:
 
 def _section(result: Example | Dropped, tokenizer: Any) -> str:
     if isinstance(result, Dropped):
-        title, about, body = result.id, result.place, f"<p class=bad>Dropped: {escape(result.reason)}</p>"
+        title, about, body = result.id, result.location, f"<p class=bad>Dropped: {escape(result.reason)}</p>"
     else:
         title = result.sample.id
-        about = f"{result.sample.place} · {counted(len(result.ids), 'token')}, {result.labelled:,} labelled"
+        about = f"{result.sample.location} · {pluralize(len(result.ids), 'token')}, {result.labelled:,} labelled"
         videos = zip(result.frames, result.times, result.durations, strict=True)
         body = "".join(_frames(*video) for video in videos) + f"<pre>{_prompt(result, tokenizer)}</pre>"
     return f"<section><h2>{escape(str(title))}</h2><small>{escape(about)}</small>{body}</section>"
@@ -79,13 +79,13 @@ def _frames(frames: np.ndarray, times: np.ndarray, duration: float) -> str:
 
 
 def _prompt(example: Example, tokenizer: Any) -> str:
-    kinds = np.where(example.labels == IGNORED, "read", "learnt").astype(object)
+    kinds = np.where(example.labels == IGNORE_INDEX, "read", "learnt").astype(object)
     kinds[example.slots[example.slots >= 0]] = "visual"
     pieces = []
     for kind, run in groupby(zip(kinds, example.ids.tolist(), strict=True), key=lambda pair: pair[0]):
         ids = [id_ for _, id_ in run]
         if kind == "visual":
-            pieces.append(f"<span class=visual>{counted(len(ids), 'visual token')}</span>")
+            pieces.append(f"<span class=visual>{pluralize(len(ids), 'visual token')}</span>")
         else:
             text = escape(tokenizer.decode(ids))
             pieces.append(f"<mark>{text}</mark>" if kind == "learnt" else text)

@@ -12,11 +12,11 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
-Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
-Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_nan=False)]
-BelowOne = Annotated[Amount, Field(lt=1)]
+NonNegativeInt = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+PositiveInt = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
+NonNegativeFloat = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
+PositiveFloat = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_nan=False)]
+BelowOne = Annotated[NonNegativeFloat, Field(lt=1)]
 LocalPath = Annotated[
     Path,
     BeforeValidator(lambda value: str(value) if type(value) is int else value),  # A folder may be named by a date.
@@ -43,7 +43,7 @@ class MlpConfig(Section):
     """Two linear layers over pooled patches, as in LLaVA-OneVision."""
 
     type: Literal["mlp"] = "mlp"
-    stride: Count = 2
+    stride: PositiveInt = 2
     """Each side of the patch grid shrinks by this factor. Only 2 exports to stock LlavaOnevision."""
 
 
@@ -51,13 +51,13 @@ class PerceiverConfig(Section):
     """A fixed number of tokens for each clip of a few frames, as in Apollo."""
 
     type: Literal["perceiver"] = "perceiver"
-    tokens: Count = 32
+    tokens: PositiveInt = 32
     """Tokens per clip."""
-    clip_frames: Count = 4
+    clip_frames: PositiveInt = 4
     """Frames per clip, taken at `video.fps`."""
-    layers: Count = 2
+    layers: PositiveInt = 2
     """Cross-attention blocks."""
-    heads: Count = 8
+    heads: PositiveInt = 8
     """Attention heads, each 64 wide."""
 
 
@@ -67,9 +67,9 @@ class LlamaVidConfig(Section):
     type: Literal["llama_vid"] = "llama_vid"
     bert: ByEffect[str] = "google-bert/bert-base-uncased"
     """A BERT for the Q-Former's text layers, or an InstructBLIP model for all of it. Hub id or folder."""
-    queries: Count = 32
+    queries: PositiveInt = 32
     """Learned queries. An InstructBLIP model brings its own number."""
-    grid: Count = 1
+    grid: PositiveInt = 1
     """Content tokens are a `grid` x `grid` average of the patches."""
     freeze_qformer: bool = False
     """Train only the projections around the Q-Former."""
@@ -79,9 +79,9 @@ ConnectorConfig = Annotated[MlpConfig | PerceiverConfig | LlamaVidConfig, Field(
 
 
 class LoraConfig(Section):
-    rank: Count = 16
+    rank: PositiveInt = 16
     """Rank of each adapter."""
-    alpha: Positive = 32
+    alpha: PositiveFloat = 32
     """Adapters are scaled by `alpha / rank`."""
     dropout: BelowOne = 0
     """Dropout on the adapters' input."""
@@ -133,22 +133,22 @@ class ModelConfig(Section):
 class SamplingConfig(Section):
     """The video settings that a trained model keeps for inference."""
 
-    fps: Positive = 1
+    fps: PositiveFloat = 1
     """Frames taken per second of video."""
-    max_frames: Count = 32
+    max_frames: PositiveInt = 32
     """Most frames taken from one video."""
     timestamps: bool = False
     """Write each frame's or clip's time into the prompt."""
 
 
 class VideoConfig(SamplingConfig):
-    chunk_frames: MayChange[Count] = 32
+    chunk_frames: MayChange[PositiveInt] = 32
     """Frames per call of the tower."""
-    connector_frames: MayChange[Count] = 128
+    connector_frames: MayChange[PositiveInt] = 128
     """Frames per call of the connector. A row that needs several calls recomputes them in backward."""
     decoder: MayChange[Literal["pyav", "decord"]] = "pyav"
     """`decord` gives the frames of an existing LLaVA pipeline, and refuses files that it would misread."""
-    timeout: MayChange[Positive] = 120
+    timeout: MayChange[PositiveFloat] = 120
     """Seconds that one video may take to decode before its sample is dropped."""
 
 
@@ -216,13 +216,13 @@ class SourceConfig(Section):
     """The folder that media paths start from. Default: the annotation file's folder."""
     name: str | None = None
     """What evaluation results call this source. Default: the file's name."""
-    weight: Positive = 1
+    weight: PositiveFloat = 1
     """How often each of its samples comes in an epoch. A fraction is drawn anew in each."""
     sampling_strategy: Annotated[str, Field(pattern=r"^(all|(first|end|random):\d+%?)$")] = "all"
     """Use part of it: `first:N`, `end:N` or `random:N`, where N is a count or a percentage."""
     caption_prompt: str | None = None
     """The question for rows that have only a caption. Default: "Describe the video." or "Describe the image."."""
-    frame_rate: Positive | None = None
+    frame_rate: PositiveFloat | None = None
     """Frames per second of its folders and lists of frames. Default: `video.fps`, so that each frame is taken."""
     fields: FieldsConfig = FieldsConfig()
     """Which field holds what, where the names are not the usual ones."""
@@ -260,47 +260,47 @@ class DataConfig(Section):
     """Sources to evaluate on, with the same keys."""
     shuffle: bool = True
     """Shuffle each epoch, by `seed`."""
-    workers: MayChange[Whole] = 4
+    workers: MayChange[NonNegativeInt] = 4
     """Decoder processes per rank. With 0, one decodes on demand and nothing is read ahead."""
-    max_sample_tokens: Count = 32768
+    max_sample_tokens: PositiveInt = 32768
     """A longer sample loses frames, evenly, and then the end of its text."""
-    max_skipped: MayChange[Annotated[Amount, Field(le=1)]] = 0.01
+    max_skipped: MayChange[Annotated[NonNegativeFloat, Field(le=1)]] = 0.01
     """Share of samples that may be dropped before the run stops."""
 
 
 class RatesConfig(Section):
-    connector: Amount | None = None
+    connector: NonNegativeFloat | None = None
     """Peak learning rate of the connector. A part with no rate is frozen."""
-    llm: Amount | None = None
+    llm: NonNegativeFloat | None = None
     """Peak learning rate of the LLM, or of its adapters."""
-    tower: Amount | None = None
+    tower: NonNegativeFloat | None = None
     """Peak learning rate of the tower. It stays whole on every rank, with its optimizer state on the GPU."""
 
 
 class TrainConfig(Section):
-    steps: ByEffect[Count | None] = None
+    steps: ByEffect[PositiveInt | None] = None
     """Updates to make. Give this or `epochs`."""
-    epochs: ByEffect[Positive | None] = None
+    epochs: ByEffect[PositiveFloat | None] = None
     """Passes over the data. Default: 1."""
-    batch_size: Count = 128
+    batch_size: PositiveInt = 128
     """Samples per update, over all ranks."""
-    max_tokens: MayChange[Count | None] = None
+    max_tokens: MayChange[PositiveInt | None] = None
     """Tokens per packed row; a longer sample gets its own. Default: 16384, or 32768 for an LLM up to 2048 wide."""
     lr: RatesConfig = RatesConfig(connector=1e-3, llm=1e-5)
     """Which parts train, and how fast. Default: `{connector: 1e-3, llm: 1e-5}`; giving any rate drops both."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """What the rates do after warm-up."""
-    warmup: ByEffect[Amount] = 0.03
+    warmup: ByEffect[NonNegativeFloat] = 0.03
     """Warm-up from zero: a share of the run if below 1, otherwise a number of updates."""
-    weight_decay: Amount = 0
+    weight_decay: NonNegativeFloat = 0
     """AdamW's decay. Norms and biases never decay."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     """AdamW's betas."""
-    eps: Positive = 1e-8
+    eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
-    clip: Amount = 1.0
+    clip: NonNegativeFloat = 1.0
     """Largest gradient norm; 0 turns clipping off."""
-    router_aux_loss: Positive | None = None
+    router_aux_loss: PositiveFloat | None = None
     """Add a mixture of experts' load-balancing loss, times this coefficient. Default: it is not added."""
     precision: Precision = "bf16"
     """Type of weights and activations. The optimizer keeps fp32 copies. `fp16` needs a GPU."""
@@ -308,17 +308,17 @@ class TrainConfig(Section):
     """Recompute decoder layers in backward. `auto` does so for as many as each row needs to fit on the GPU."""
     offload_activations: MayChange[bool | Literal["auto"]] = "auto"
     """Keep the inputs of recomputed layers in host memory. `auto` does so for as many as each row needs."""
-    tile_tokens: MayChange[Count | None] = None
+    tile_tokens: MayChange[PositiveInt | None] = None
     """Run each MLP and the loss on this many tokens at a time. Default: tiles of half a GiB, where they are needed."""
-    gpu_memory: MayChange[Positive | None] = None
+    gpu_memory: MayChange[PositiveFloat | None] = None
     """GiB that tensors may take on each GPU. It is enforced, and the `auto` settings plan for it. Default: all."""
     kernels: MayChange[Literal["fast", "plain"]] = "fast"
     """`plain` turns off packing, our attention, tiles, fused kernels and compilation, to check them against."""
-    timeout: MayChange[Positive] = 1800
+    timeout: MayChange[PositiveFloat] = 1800
     """Seconds without progress after which the run ends with a report."""
-    time_limit: MayChange[Positive | None] = None
+    time_limit: MayChange[PositiveFloat | None] = None
     """Seconds after its start at which a job finishes its update, saves and ends. Leave room for both."""
-    max_nonfinite: MayChange[Count] = 20
+    max_nonfinite: MayChange[PositiveInt] = 20
     """Updates in a row that may be skipped for non-finite gradients before the run stops."""
 
     @model_validator(mode="after")
@@ -333,7 +333,7 @@ class TrainConfig(Section):
 
 
 class ZeroConfig(Section):
-    stage: Annotated[Whole, Field(le=3)] = 3
+    stage: Annotated[NonNegativeInt, Field(le=3)] = 3
     """ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also parameters."""
     offload_optimizer: Offload = "none"
     """Where optimizer state lives. `cpu` needs stage 1 or more, `nvme` stage 3."""
@@ -348,18 +348,18 @@ class ZeroConfig(Section):
 
 
 class CheckpointConfig(Section):
-    every: Count = 500
+    every: PositiveInt = 500
     """Updates between checkpoints. The last update always gets one."""
-    keep: Count = 2
+    keep: PositiveInt = 2
     """How many of the newest checkpoints stay."""
 
 
 class EvalConfig(Section):
-    every: Count = 500
+    every: PositiveInt = 500
     """Updates between evaluations. The last update always gets one."""
-    max_new_tokens: Whole = 64
+    max_new_tokens: NonNegativeInt = 64
     """Longest generated answer; 0 computes the loss alone."""
-    batch_size: Count = 8
+    batch_size: PositiveInt = 8
     """Most samples that a rank generates for at once."""
 
 
@@ -379,7 +379,7 @@ class LogConfig(Section):
 class Config(Section):
     output_dir: MayChange[LocalPath] = Field(default=Path("runs/default"), validate_default=True)
     """The run's folder. Running again with the same one continues the run."""
-    seed: Annotated[Whole, Field(lt=2**32)] = 0
+    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
     """Decides new weights, data order and dropout."""
     model: ModelConfig = ModelConfig()
     video: VideoConfig = VideoConfig()

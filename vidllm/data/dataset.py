@@ -12,7 +12,7 @@ import pyarrow as pa
 from vidllm.config import SourceConfig
 from vidllm.data.annotations import audit
 from vidllm.data.annotations.sources import Source, find_sources
-from vidllm.data.batching.sampler import Part
+from vidllm.data.batching.sampler import SourceInfo
 from vidllm.data.index_cache import decode, open_index
 from vidllm.data.media.file_names import find_file
 from vidllm.data.storage import is_url
@@ -22,7 +22,7 @@ from vidllm.types import Sample
 _PROBES = 50
 
 
-class Index:
+class Dataset:
     def __init__(
         self, configs: Sequence[SourceConfig], seed: int, key: str, resuming: bool = False, format_1: bool = False
     ) -> None:
@@ -33,11 +33,13 @@ class Index:
             unread: dict[str, object] = {}
             for source in find_sources(config, f"{key}.{number}", format_1):
                 table, findings = open_index(source)
-                refusals = audit.refusals(findings, source.form, source.dialect(source.files[0]).media_root)
+                refusals = audit.refusals(findings, source.mapping, source.source_options(source.files[0]).media_root)
                 if refusals and len(table) and not resuming:
                     raise VidllmError("\n".join(f"{source.key}: {refusal}" for refusal in refusals))
                 self._selections.append(_Selection(source, table, seed))
-                self.warnings += [f"{source.key}: {text}" for text in refusals + audit.warnings(findings, source.form)]
+                self.warnings += [
+                    f"{source.key}: {text}" for text in refusals + audit.warnings(findings, source.mapping)
+                ]
                 unread |= findings.unread
             if unread:
                 self.warnings.append(audit.unread_warning(f"{key}.{number}", list(unread)))
@@ -66,18 +68,18 @@ class _Selection:
 
     def __init__(self, source: Source, table: pa.Table, seed: int) -> None:
         self._texts = table["sample"]
-        self._rows = select(len(table), source.config.sampling_strategy, seed)
-        if not len(self._rows):
+        self._numbers = select(len(table), source.config.sampling_strategy, seed)
+        if not len(self._numbers):
             raise VidllmError(f"{source.key}: {source.config.path} gives no samples.")
-        shards = table["file"].to_numpy()[self._rows] if source.is_sharded else None
-        self.part = Part(len(self._rows), source.config.weight, shards)
+        shards = table["file"].to_numpy()[self._numbers] if source.is_sharded else None
+        self.part = SourceInfo(len(self._numbers), source.config.weight, shards)
         self.digest = hashlib.sha256(
-            table["digest"].to_numpy()[self._rows].tobytes() + repr(source.config.weight * 1.0).encode()
+            table["digest"].to_numpy()[self._numbers].tobytes() + repr(source.config.weight * 1.0).encode()
         ).digest()
         self._check(source)
 
     def __getitem__(self, number: int) -> Sample:
-        return decode(self._texts[int(self._rows[number])].as_py())
+        return decode(self._texts[int(self._numbers[number])].as_py())
 
     def spread(self, count: int) -> list[Sample]:
         return [self[int(number)] for number in np.unique(np.linspace(0, self.part.size - 1, count).astype(int))]
@@ -85,11 +87,11 @@ class _Selection:
     def _check(self, source: Source) -> None:
         """Look at a few samples for what is wrong with all: the form of the rows, or the media root."""
         probes = self.spread(_PROBES)
-        if all(sample.problem for sample in probes):
+        if all(sample.error for sample in probes):
             raise VidllmError(
-                f"{probes[0].place}: {probes[0].problem} None of {len(probes)} samples tried there can be used."
+                f"{probes[0].location}: {probes[0].error} None of {len(probes)} samples tried there can be used."
             )
-        paths = [m.blobs[0].path for sample in probes for m in sample.media if not is_url(m.blobs[0].path)]
+        paths = [m.files[0].path for sample in probes for m in sample.media if not is_url(m.files[0].path)]
         if paths and not any(map(find_file, paths)):
             raise VidllmError(
                 f"{source.key}: none of {len(set(paths))} media files tried exists, such as {paths[0]}. "

@@ -16,12 +16,12 @@ from vidllm.data.annotations.audit import Audit, Findings
 from vidllm.data.annotations.sources import Source
 from vidllm.data.storage import cache_folder, is_url, size_of
 from vidllm.errors import VidllmError
-from vidllm.types import Blob, Media, Message, Sample
+from vidllm.types import FileRef, Media, Message, Sample
 
 INDEX_VERSION = 2
 """Raise this whenever a record would be read or stored differently, so that cached indexes are built anew."""
 _SCHEMA = pa.schema([("sample", pa.large_string()), ("file", pa.int32()), ("digest", pa.int64())])
-_BATCH_ROWS, _BATCH_CHARACTERS = 16384, 1 << 25
+_BATCH_SAMPLES, _BATCH_CHARACTERS = 16384, 1 << 25
 
 
 def open_index(source: Source) -> tuple[pa.Table, Findings]:
@@ -40,9 +40,9 @@ def open_index(source: Source) -> tuple[pa.Table, Findings]:
 
 
 def decode(text: str) -> Sample:
-    id_, place, source, messages, media, *rest = json.loads(text)
-    media = tuple(Media(kind, tuple(Blob(*blob) for blob in blobs), *times) for kind, blobs, *times in media)
-    return Sample(id_, place, source, tuple(Message(*message) for message in messages), media, *rest)
+    id_, location, source, messages, media, *rest = json.loads(text)
+    media = tuple(Media(kind, tuple(FileRef(*ref) for ref in files), *times) for kind, files, *times in media)
+    return Sample(id_, location, source, tuple(Message(*message) for message in messages), media, *rest)
 
 
 def _encode(sample: Sample) -> str:
@@ -74,13 +74,13 @@ def _build(source: Source, path: Path) -> tuple[pa.Table, Findings]:
 
 
 def _batches(source: Source) -> Iterator[list[tuple[str, int, int]]]:
-    audit, batch, characters = Audit(source.form), [], 0
+    audit, batch, characters = Audit(source.mapping), [], 0
     for file, sample in tqdm(
         source.read(audit), f"Indexing {source.config.path}", unit=" samples", delay=2, disable=None
     ):
         batch.append((_encode(sample), file, _digest(sample)))
         characters += len(batch[-1][0])
-        if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+        if len(batch) == _BATCH_SAMPLES or characters > _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
     yield [*batch, (json.dumps(audit.findings.model_dump(), default=sorted), 0, 0)]
@@ -88,7 +88,7 @@ def _batches(source: Source) -> Iterator[list[tuple[str, int, int]]]:
 
 def _digest(sample: Sample) -> int:
     """What a sample says, wherever its files are kept. Checkpoints record this, so it must never change."""
-    media = [(m.kind, [(blob.name, blob.size) for blob in m.blobs], m.start, m.end, m.frame_rate) for m in sample.media]
+    media = [(m.kind, [(ref.name, ref.size) for ref in m.files], m.start, m.end, m.frame_rate) for m in sample.media]
     text = json.dumps([_stored(sample.messages), media, *([sample.tools] if sample.tools else [])])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 

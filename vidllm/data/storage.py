@@ -1,4 +1,4 @@
-"""Open the bytes that a Blob names: a file or a member of a shard, local or remote."""
+"""Open the bytes that a FileRef names: a file or a member of a shard, local or remote."""
 
 import hashlib
 import io
@@ -14,8 +14,8 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from vidllm.errors import BadSample, counted
-from vidllm.types import Blob
+from vidllm.errors import BadSample, pluralize
+from vidllm.types import FileRef
 
 T = TypeVar("T")
 
@@ -36,24 +36,24 @@ def is_url(path: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://|pipe:|data:", path) is not None
 
 
-def open_blob(blob: Blob) -> IO[bytes]:
+def open_file(ref: FileRef) -> IO[bytes]:
     """A remote blob is fetched whole, in as few requests as memory allows, since a decoder seeks all over it."""
     try:
-        size = blob.size if blob.offset else size_of(blob.path)
+        size = ref.size if ref.offset else size_of(ref.path)
         if size == 0:
             raise BadSample("the file is empty.")
-        if not is_url(blob.path) and not blob.offset:
-            return Path(blob.path).open("rb")
-        if not is_url(blob.path):
-            return open_span(blob.path, blob.offset, size)
+        if not is_url(ref.path) and not ref.offset:
+            return Path(ref.path).open("rb")
+        if not is_url(ref.path):
+            return open_span(ref.path, ref.offset, size)
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         # The member's header comes along, to show that the shard is still the one that was indexed.
-        lead = _HEADER if blob.offset else 0
-        for start in range(blob.offset - lead, blob.offset + size, _BLOCK):
-            block = fetch(blob.path, start, min(start + _BLOCK, blob.offset + size))
-            if start < blob.offset and block[257:262] != b"ustar":
+        lead = _HEADER if ref.offset else 0
+        for start in range(ref.offset - lead, ref.offset + size, _BLOCK):
+            block = fetch(ref.path, start, min(start + _BLOCK, ref.offset + size))
+            if start < ref.offset and block[257:262] != b"ustar":
                 raise BadSample(f"the shard has changed since it was indexed. Delete {cache_folder()}.")
-            copy.write(block[lead:] if start < blob.offset else block)
+            copy.write(block[lead:] if start < ref.offset else block)
         copy.seek(0)
         return copy
     except FileNotFoundError:
@@ -130,7 +130,7 @@ def _with_retries(url: str, request: Callable[[Any, str], T]) -> T:
         if time.monotonic() + pause > began + allowed:
             break
         time.sleep(pause)
-    raise OSError(f"{counted(attempt, 'attempt')} failed, the last with {type(cause).__name__}: {cause}")
+    raise OSError(f"{pluralize(attempt, 'attempt')} failed, the last with {type(cause).__name__}: {cause}")
 
 
 def _retry_after(answer: Any) -> float:

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from vidllm.errors import VidllmError, a_few
+from vidllm.errors import VidllmError, format_list
 
 T = TypeVar("T")
 
 # Ending a stalled run is the watchdog's job, which can say why.
-PATIENCE = timedelta(days=7)
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 _control_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -23,22 +23,22 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def ranks() -> int:
+def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def exchange(value: T, about: str) -> list[T]:
+def all_gather_object(value: T, about: str) -> list[T]:
     """Collective. Return every rank's value. Ranks that are here `about` different things all get an error."""
-    if ranks() == 1:
+    if world_size() == 1:
         return [value]
     if dist.group.WORLD not in _control_groups:
-        _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=PATIENCE)
-    gathered: list[Any] = [None] * ranks()
+        _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+    gathered: list[Any] = [None] * world_size()
     dist.all_gather_object(gathered, (about, value), group=_control_groups[dist.group.WORLD])
     topics = [topic for topic, _ in gathered]
     if len(set(topics)) > 1:
         where = (
-            f"rank {a_few(r for r, t in enumerate(topics) if t == topic)} at '{topic}'"
+            f"rank {format_list(r for r, t in enumerate(topics) if t == topic)} at '{topic}'"
             for topic in dict.fromkeys(topics)
         )
         raise VidllmError(f"The ranks are out of step: {'; '.join(where)}. Every rank must make the same calls.")
@@ -47,17 +47,17 @@ def exchange(value: T, about: str) -> list[T]:
 
 def largest(count: int) -> int:
     """Collective. Return the largest count of any rank."""
-    return max(exchange(count, "largest"))
+    return max(all_gather_object(count, "largest"))
 
 
 def total(amount: float) -> float:
     """Collective. Return the sum over ranks."""
-    return sum(exchange(amount, "total"))
+    return sum(all_gather_object(amount, "total"))
 
 
 def any_rank(flag: bool) -> bool:
     """Collective. Say whether the flag is set on some rank, such as a wish to save or stop."""
-    return any(exchange(flag, "any_rank"))
+    return any(all_gather_object(flag, "any_rank"))
 
 
 def in_step(items: Sequence[T], filler: T) -> Iterator[T]:
@@ -65,14 +65,14 @@ def in_step(items: Sequence[T], filler: T) -> Iterator[T]:
     return iter([*items, *[filler] * (largest(len(items)) - len(items))])
 
 
-def on_first(work: Callable[[], T], about: str) -> T:
+def run_on_rank0(work: Callable[[], T], about: str) -> T:
     """Collective. Do the work on rank 0 alone; every rank gets its result, or its error."""
     result: Any = None
     try:
         result = work() if rank() == 0 else None
     except VidllmError as error:
         result = error
-    result = exchange(result, about)[0]
+    result = all_gather_object(result, about)[0]
     if isinstance(result, VidllmError):
         raise result
     return result

@@ -11,18 +11,18 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from vidllm.distributed.storage_progress import StorageProgress
-from vidllm.errors import VidllmError, a_few
+from vidllm.errors import VidllmError, format_list
 from vidllm.types import Sample
 
 START_TIMEOUT = 1800
 """Downloading, compiling and loading get at least this long, however short `train.timeout` is."""
 # Notes are padded to one size, so that a single write replaces one.
-_NOTE_BYTES = 4096
+_STATUS_BYTES = 4096
 _LOCK_SECONDS = 5
 
 
 @dataclass
-class Note:
+class RankStatus:
     rank: int
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
@@ -40,11 +40,11 @@ class Note:
         )
 
 
-class Status:
+class Heartbeat:
     """A rank holds a lock while it lives. That keeps a second job out, and shows when a rank has died."""
 
     def __init__(self, folder: Path, rank: int) -> None:
-        self.folder, self.note, self.moved = folder, Note(rank), time.monotonic()
+        self.folder, self.status, self.moved = folder, RankStatus(rank), time.monotonic()
         self.started = self.moved
         self.timeout: float = START_TIMEOUT
         """How long the current activity may take."""
@@ -68,34 +68,34 @@ class Status:
             time.sleep(0.1)
         self.publish()
 
-    def doing(self, activity: str, samples: Sequence[Sample] = (), shared: bool = True) -> None:
+    def set_activity(self, activity: str, samples: Sequence[Sample] = (), shared: bool = True) -> None:
         """Record progress. `shared` is false for an activity that other ranks need not have."""
-        named = a_few((f"{sample.id} ({sample.place})"[:120] for sample in samples), most=12)
-        self.note.activity, self.note.samples = activity, named and f"samples {named}"
-        self.note.turn += shared
+        named = format_list((f"{sample.id} ({sample.location})"[:120] for sample in samples), most=12)
+        self.status.activity, self.status.samples = activity, named and f"samples {named}"
+        self.status.turn += shared
         self.moved, self.transfer = time.monotonic(), None
         self.publish()
 
     def transferring(self, activity: str, *folders: Path) -> None:
         """Begin an activity that may last as long as this rank reads or writes, or as these folders change."""
-        self.doing(activity)
+        self.set_activity(activity)
         self.transfer = StorageProgress(folders)
 
     def publish(self, flush: bool = False) -> None:
-        text = json.dumps(asdict(self.note), ensure_ascii=False).encode(errors="replace")
+        text = json.dumps(asdict(self.status), ensure_ascii=False).encode(errors="replace")
         with suppress(OSError):  # On a full disk the error that matters is the checkpoint's.
-            os.pwrite(self.descriptor, text.ljust(_NOTE_BYTES), 0)
+            os.pwrite(self.descriptor, text.ljust(_STATUS_BYTES), 0)
             if flush:
                 os.fsync(self.descriptor)
 
     def path(self, rank: int) -> Path:
         return self.folder / f"{rank}.json"
 
-    def read(self, rank: int) -> Note:
+    def read(self, rank: int) -> RankStatus:
         try:
-            return Note(**json.JSONDecoder().raw_decode(self.path(rank).read_text(encoding="utf-8"))[0])
+            return RankStatus(**json.JSONDecoder().raw_decode(self.path(rank).read_text(encoding="utf-8"))[0])
         except (OSError, ValueError, TypeError):
-            return Note(rank, "unknown host", 0, "unknown activity")
+            return RankStatus(rank, "unknown host", 0, "unknown activity")
 
     def is_unlocked(self, rank: int) -> bool:
         """Say whether that rank's lock can be taken. An error says nothing about it."""
@@ -117,11 +117,11 @@ class Status:
     def has_died(self, rank: int) -> bool:
         if rank not in self.lock_shows_life or not self.is_unlocked(rank):
             return False
-        note = self.read(rank)
-        return bool(note.pid) and not note.finished
+        status = self.read(rank)
+        return bool(status.pid) and not status.finished
 
     def close(self) -> None:
-        self.note.finished, self.note.activity, self.note.samples = True, "finished", ""
+        self.status.finished, self.status.activity, self.status.samples = True, "finished", ""
         self.publish(flush=True)
         os.close(self.descriptor)
         os.close(self._lock)

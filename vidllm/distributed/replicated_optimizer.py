@@ -14,7 +14,7 @@ from vidllm.distributed import collectives
 from vidllm.distributed.zero.optimizer_state import MOMENTS
 
 
-class Replica:
+class ReplicatedOptimizer:
     """Every rank applies the same summed gradient to the same fp32 masters, so the copies stay identical."""
 
     def __init__(

@@ -39,9 +39,9 @@ def _write_checked(manifest: Manifest, folder: Path, adapter: bool) -> Manifest:
     assembly, expected = Assembly(manifest.model), verify.vidllm_logits(manifest)
     try:
         if adapter:
-            raise onevision.DoesNotFit("the adapter is kept apart")
+            raise onevision.UnsupportedModel("the adapter is kept apart")
         written = onevision.write(assembly, manifest, folder)
-    except onevision.DoesNotFit as obstacle:
+    except onevision.UnsupportedModel as obstacle:
         log.info(f"Writing a vidllm bundle, since no stock transformers class fits: {obstacle}.")
         written = None
     if written:

@@ -56,18 +56,17 @@ of its own, on a line of its own after its time, all in one part:
 
 def write_card(manifest: Manifest, folder: Path) -> None:
     model, video = manifest.model, manifest.video
-    hub_ids = sorted({base.name for base in model.origins.values() if base.revision})
+    hub_ids = sorted({ref.name for ref in model.origins.values() if ref.revision})
     # A card is published, and a local path is nobody else's business.
     names = {
-        part: base.name if base.revision else re.sub("(^|:)/.*/", r"\1", base.name)
-        for part, base in model.origins.items()
+        part: ref.name if ref.revision else re.sub("(^|:)/.*/", r"\1", ref.name) for part, ref in model.origins.items()
     }
-    bases = "".join(f"- {part}: <code>{html.escape(name)}</code>\n" for part, name in names.items())
+    weight_refs = "".join(f"- {part}: <code>{html.escape(name)}</code>\n" for part, name in names.items())
     text = (
         f"---\npipeline_tag: video-text-to-text\nbase_model: {json.dumps(hub_ids)}\n---\n\n"
         f"# A video language model\n\nTrained with vidllm, with the `{model.connector.type}` connector, on "
         f"{video.fps:g} frames a second and at most {video.max_frames} a video. "
-        f"Its base models, whose licences apply:\n\n{bases}\n## Use\n\n{_WITH_VIDLLM}\n"
+        f"Its base models, whose licences apply:\n\n{weight_refs}\n## Use\n\n{_WITH_VIDLLM}\n"
     )
     if manifest.kind == "onevision":
         text += _WITH_TRANSFORMERS.format(fps=video.fps, max_frames=video.max_frames)

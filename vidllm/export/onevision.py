@@ -15,12 +15,12 @@ from transformers import (
     LlavaOnevisionVideoProcessor,
 )
 
-from vidllm.artifacts.hub import Base
-from vidllm.artifacts.manifest import Blueprint, Manifest
+from vidllm.artifacts.hub import WeightsRef
+from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import MlpConfig
 from vidllm.data.processing.chat_template import DEFAULT_ARGUMENTS, ChatTemplate
-from vidllm.errors import a_few
+from vidllm.errors import format_list
 from vidllm.export.bundle import merged_llm
 from vidllm.families.composed import Assembly
 from vidllm.vision.transformers_tower import processor_settings
@@ -52,13 +52,13 @@ _FLATTEN = """\
 _CHANGES_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling", "lm_head_multiplier")
 
 
-class DoesNotFit(Exception):
+class UnsupportedModel(Exception):
     """The stock class cannot express the model. Nothing has been written."""
 
 
-def _obstacle(assembly: Assembly) -> str | None:
+def _unsupported_reason(assembly: Assembly) -> str | None:
     """Say why the stock class cannot express this model, if it cannot."""
-    connector, config = assembly.blueprint.connector, assembly.llm_config
+    connector, config = assembly.spec.connector, assembly.llm_config
     if not isinstance(connector, MlpConfig):
         return f"the connector is {connector.type}"
     if connector.stride != 2:
@@ -69,18 +69,18 @@ def _obstacle(assembly: Assembly) -> str | None:
         return f"LlavaOnevision cannot hold a {config.model_type} model"
     if assembly.preprocessing.resize.mode == "longest":
         return "the tower pads its pictures, which LlavaOnevision's processor cannot do"
-    if assembly.tower(torch.float32).as_stock() is None:
+    if assembly.tower(torch.float32).to_transformers() is None:
         return "transformers' CLIP and SigLIP cannot express the tower"
     return None
 
 
 def write(assembly: Assembly, manifest: Manifest, folder: Path) -> Manifest:
-    """Write the model, or raise DoesNotFit."""
-    if obstacle := _obstacle(assembly):
-        raise DoesNotFit(obstacle)
+    """Write the model, or raise UnsupportedModel."""
+    if obstacle := _unsupported_reason(assembly):
+        raise UnsupportedModel(obstacle)
     dtype = DTYPES[manifest.precision]
     tower = assembly.tower(dtype)
-    vision, llm = tower.as_stock(), merged_llm(assembly, manifest)
+    vision, llm = tower.to_transformers(), merged_llm(assembly, manifest)
     assert vision is not None
     _require_whole_llm(llm)
     tokenizer = copy.deepcopy(assembly.chat.tokenizer)
@@ -119,8 +119,8 @@ def write(assembly: Assembly, manifest: Manifest, folder: Path) -> Manifest:
         chat_template=tokenizer.chat_template,
     ).save_pretrained(folder)
 
-    here = Base(name=str(folder))
-    blueprint = Blueprint(
+    here = WeightsRef(name=str(folder))
+    spec = ModelSpec(
         llm=here,
         tower=here,
         tower_layer=manifest.model.tower_layer,
@@ -129,7 +129,7 @@ def write(assembly: Assembly, manifest: Manifest, folder: Path) -> Manifest:
         chat_template_kwargs=manifest.model.chat_template_kwargs,
         origins=manifest.model.origins,
     )
-    written = Manifest(kind="onevision", model=blueprint, video=manifest.video, precision=manifest.precision)
+    written = Manifest(kind="onevision", model=spec, video=manifest.video, precision=manifest.precision)
     written.write(folder)
     return written
 
@@ -139,17 +139,17 @@ def _require_whole_llm(llm: Any) -> None:
     """The stock class has a bare decoder and a head with no bias. Rounding would hide a loss from the logits' check."""
     kind, decoder, head = llm.config.model_type, llm.base_model, llm.get_output_embeddings()
     if type(llm.config) not in MODEL_MAPPING or type(decoder) is not MODEL_MAPPING[type(llm.config)]:
-        raise DoesNotFit(f"LlavaOnevision cannot hold a {kind} model")
+        raise UnsupportedModel(f"LlavaOnevision cannot hold a {kind} model")
     held = {*decoder.parameters(), head.weight}
     if lost := [name for name, parameter in llm.named_parameters() if parameter not in held]:
-        raise DoesNotFit(f"LlavaOnevision has no place for {a_few(lost)} of the {kind} model")
+        raise UnsupportedModel(f"LlavaOnevision has no place for {format_list(lost)} of the {kind} model")
     if llm.config.tie_word_embeddings and not hasattr(decoder, "embed_tokens"):
-        raise DoesNotFit(f"LlavaOnevision cannot tie its head to the embedding of a {kind} model")
+        raise UnsupportedModel(f"LlavaOnevision cannot tie its head to the embedding of a {kind} model")
     ids, seen = torch.arange(4)[None], []
     with decoder.register_forward_hook(lambda _, __, outputs: seen.append(outputs[0])):
         logits = llm.eval()(ids, use_cache=False).logits
     if seen and not torch.equal(logits.float(), head(seen[0]).float()):
-        raise DoesNotFit(f"a {kind} model scales or caps its logits, which LlavaOnevision does not")
+        raise UnsupportedModel(f"a {kind} model scales or caps its logits, which LlavaOnevision does not")
 
 
 def _stock_template(template: ChatTemplate) -> str:

@@ -10,9 +10,9 @@ from transformers import AutoProcessor, LlavaOnevisionForConditionalGeneration
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
-from vidllm.data.batching.packing import make_row
+from vidllm.data.batching.packing import collate
 from vidllm.data.media.read import Video
-from vidllm.errors import VidllmError, a_few
+from vidllm.errors import VidllmError, format_list
 from vidllm.inference import Assistant
 from vidllm.types import Message
 from vidllm.vision.loading import describe_tower
@@ -29,9 +29,9 @@ def vidllm_logits(manifest: Manifest) -> torch.Tensor:
     gc.collect()  # Models hold cycles, and two of them may not fit.
     assistant = Assistant(manifest, torch.device("cpu"), DTYPES[manifest.precision])
     video = Video(_frames(manifest), np.zeros(2), duration=0)  # With no duration it gets no timestamps.
-    row = make_row([assistant.prompt([Message("user", QUESTION)], [video])])
+    row = collate([assistant.prompt([Message("user", QUESTION)], [video])])
     last = np.arange(len(row.ids))[-_POSITIONS:]
-    logits = assistant.model.logits(replace(row, predictors=last), assistant.encoder(*row.frames))
+    logits = assistant.model.logits(replace(row, logit_positions=last), assistant.encoder(*row.frames))
     del assistant
     gc.collect()
     return logits.float()
@@ -45,7 +45,7 @@ def stock_logits(folder: Path, manifest: Manifest) -> torch.Tensor:
         folder, dtype=DTYPES[manifest.precision], output_loading_info=True
     )
     if lost := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise VidllmError(f"transformers does not load {a_few(lost)} from the export, so it was not written.")
+        raise VidllmError(f"transformers does not load {format_list(lost)} from the export, so it was not written.")
     turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTION}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
     # The frames are at the tower's size already.

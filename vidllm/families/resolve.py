@@ -1,23 +1,23 @@
-"""Turn a config's `model` section into a blueprint, for a new run or a resumed one."""
+"""Turn a config's `model` section into a spec, for a new run or a resumed one."""
 
 from pathlib import Path
 
 from vidllm.artifacts import hub
-from vidllm.artifacts.hub import Base, find_tower
-from vidllm.artifacts.manifest import Blueprint, open_model
+from vidllm.artifacts.hub import WeightsRef, find_tower
+from vidllm.artifacts.manifest import ModelSpec, open_model
 from vidllm.config import ConnectorConfig, LlamaVidConfig, LoraConfig, ModelConfig
 from vidllm.errors import VidllmError
 
 
-def plan_model(config: ModelConfig, train_llm: bool) -> Blueprint:
-    """Turn the `model` section into a blueprint for the start of a run."""
+def resolve_model_spec(config: ModelConfig, train_llm: bool) -> ModelSpec:
+    """Turn the `model` section into a spec for the start of a run."""
     require_parts(config)
-    if config.init_from and _starts_whole(config):
-        blueprint = _inherit(open_model(config.init_from, "model.init_from").model, config, train_llm)
+    if config.init_from and _inherits_model(config):
+        spec = _inherit(open_model(config.init_from, "model.init_from").model, config, train_llm)
     else:
         assert config.llm and config.tower
         bert = config.connector.bert if isinstance(config.connector, LlamaVidConfig) else None
-        blueprint = Blueprint(
+        spec = ModelSpec(
             llm=hub.find(config.llm, "model.llm"),
             tower=find_tower(config.tower),
             tower_layer=config.tower_layer,
@@ -26,11 +26,11 @@ def plan_model(config: ModelConfig, train_llm: bool) -> Blueprint:
             bert=hub.find(bert, "model.connector.bert") if bert else None,
             lora=config.lora,
         )
-        blueprint.origins = {part: base for part in ("llm", "tower", "bert") if (base := getattr(blueprint, part))}
-    blueprint.llm_config = blueprint.llm_config | config.llm_config
-    blueprint.chat_template_kwargs = blueprint.chat_template_kwargs | config.chat_template_kwargs
-    blueprint.chat_template = read_template(config) or blueprint.chat_template
-    return blueprint
+        spec.origins = {part: ref for part in ("llm", "tower", "bert") if (ref := getattr(spec, part))}
+    spec.llm_config = spec.llm_config | config.llm_config
+    spec.chat_template_kwargs = spec.chat_template_kwargs | config.chat_template_kwargs
+    spec.chat_template = read_template(config) or spec.chat_template
+    return spec
 
 
 def read_template(config: ModelConfig) -> str | None:
@@ -41,14 +41,14 @@ def read_template(config: ModelConfig) -> str | None:
 
 
 def require_parts(config: ModelConfig) -> None:
-    if not _starts_whole(config) and not (config.llm and config.tower):
+    if not _inherits_model(config) and not (config.llm and config.tower):
         raise VidllmError("The config needs model.llm and model.tower, or a whole model in model.init_from.")
 
 
-def resume_model(saved: Blueprint, config: ModelConfig, moved: Blueprint | None) -> Blueprint:
-    """Return a checkpoint's blueprint, with its frozen bases where the config, or a `moved` start, has them now."""
-    places = {base.digest: base for base in moved.bases() if base.digest} if moved else {}
-    saved = saved.map_bases(lambda base: places.get(base.digest or "", base))
+def resume_model(saved: ModelSpec, config: ModelConfig, moved: ModelSpec | None) -> ModelSpec:
+    """Return a checkpoint's spec, with its frozen bases where the config, or a `moved` start, has them now."""
+    places = {ref.digest: ref for ref in moved.weight_refs() if ref.digest} if moved else {}
+    saved = saved.map_weights(lambda ref: places.get(ref.digest or "", ref))
     named = {
         part: _relocate(getattr(saved, part), name, part, saved.origins.get(part), "the checkpoint")
         for part in ("llm", "tower")
@@ -57,20 +57,20 @@ def resume_model(saved: Blueprint, config: ModelConfig, moved: Blueprint | None)
     return saved.model_copy(update=named)
 
 
-def in_force(config: ModelConfig, blueprint: Blueprint) -> ModelConfig:
+def resolved_config(config: ModelConfig, spec: ModelSpec) -> ModelConfig:
     """Fill in what `model.init_from` decided, where the config leaves it unsaid."""
-    if not _starts_whole(config):
+    if not _inherits_model(config):
         return config
-    unsaid = {key: getattr(blueprint, key) for key in ("tower_layer", "lora") if key not in config.model_fields_set}
-    return config.model_copy(update=unsaid | {"connector": _connector(blueprint, config)})
+    unsaid = {key: getattr(spec, key) for key in ("tower_layer", "lora") if key not in config.model_fields_set}
+    return config.model_copy(update=unsaid | {"connector": _connector(spec, config)})
 
 
-def _starts_whole(config: ModelConfig) -> bool:
+def _inherits_model(config: ModelConfig) -> bool:
     """A file in `init_from` is only a projector."""
     return config.init_from is not None and not Path(config.init_from).expanduser().is_file()
 
 
-def _connector(parent: Blueprint, config: ModelConfig) -> ConnectorConfig:
+def _connector(parent: ModelSpec, config: ModelConfig) -> ConnectorConfig:
     if "connector" not in config.model_fields_set:
         return parent.connector
     if config.connector.type != parent.connector.type:
@@ -81,7 +81,7 @@ def _connector(parent: Blueprint, config: ModelConfig) -> ConnectorConfig:
     return parent.connector.model_copy(update=config.connector.model_dump(exclude_unset=True))
 
 
-def _inherit(parent: Blueprint, config: ModelConfig, train_llm: bool) -> Blueprint:
+def _inherit(parent: ModelSpec, config: ModelConfig, train_llm: bool) -> ModelSpec:
     """Take what the config leaves unsaid from the model in `init_from`, and refuse what contradicts it."""
     child = parent.model_copy()
     given = config.model_fields_set
@@ -97,31 +97,31 @@ def _inherit(parent: Blueprint, config: ModelConfig, train_llm: bool) -> Bluepri
     if parent.adapter and not _same_adapters(child.lora, parent.lora):
         child.merged, child.adapter = [*parent.merged, parent.adapter], None
     # What stays frozen is recorded by reference, so it needs a digest.
-    return child.map_bases(_pinned)
+    return child.map_weights(_pinned)
 
 
-def _relocate(held: Base, name: str, part: str, origin: Base | None, owner: str) -> Base:
+def _relocate(held: WeightsRef, name: str, part: str, origin: WeightsRef | None, owner: str) -> WeightsRef:
     """A config may name a base again: by its first name, or to say where it is now. Other weights are refused."""
-    names = {base.name for base in (held, origin) if base}
+    names = {ref.name for ref in (held, origin) if ref}
     if names & {name, str(Path(name).expanduser().absolute())} and (not held.digest or Path(held.name).exists()):
         return held
     named = find_tower(name) if part == "tower" else hub.find(name, "model.llm")
-    for base in (held, origin):
-        if base and (base.digest or base.revision) and _digest(base) == _digest(named):
-            return named if base is held else held
+    for ref in (held, origin):
+        if ref and (ref.digest or ref.revision) and _digest(ref) == _digest(named):
+            return named if ref is held else held
     raise VidllmError(
         f"model.{part} is {name}, but {owner} is built on other weights, those of {(origin or held).name}. Name those."
     )
 
 
-def _digest(base: Base) -> str:
-    return base.name if base.name.startswith(hub.OPEN_CLIP) else base.digest or hub.digest(base.files())
+def _digest(ref: WeightsRef) -> str:
+    return ref.name if ref.name.startswith(hub.OPEN_CLIP) else ref.digest or hub.digest(ref.files())
 
 
-def _pinned(base: Base) -> Base:
-    if base.is_pinned:
-        return base
-    return Base(name=base.name, digest=_digest(base))
+def _pinned(ref: WeightsRef) -> WeightsRef:
+    if ref.is_pinned:
+        return ref
+    return WeightsRef(name=ref.name, digest=_digest(ref))
 
 
 def _same_adapters(new: LoraConfig | None, old: LoraConfig | None) -> bool:

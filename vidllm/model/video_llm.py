@@ -14,15 +14,15 @@ from transformers import GenerationConfig
 from vidllm.config import TrainConfig
 from vidllm.model.activations.checkpointing import Layers
 from vidllm.model.activations.free_memory import free_memory
-from vidllm.model.activations.policy import Footprint, Thrift, row_tokens
-from vidllm.model.connectors.chunked import Chunked
+from vidllm.model.activations.policy import ActivationMemoryEstimator, ActivationPolicy, row_tokens
+from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.llm import decoder_layers
 from vidllm.model.ops import kernels
-from vidllm.model.ops.attention import PACKED, Segments, can_pack
+from vidllm.model.ops.attention import PACKED, AttentionLayout, can_pack
 from vidllm.model.ops.log_probs import TiledHead, token_losses
 from vidllm.model.ops.router_loss import RouterLoss
-from vidllm.model.ops.transfer import put
-from vidllm.types import Layout, Row
+from vidllm.model.ops.transfer import to_device
+from vidllm.types import MicroBatch, VisualTokenLayout
 
 
 class VideoLLM(nn.Module):
@@ -36,8 +36,8 @@ class VideoLLM(nn.Module):
         `gathered` is the most weights that ZeRO-3 holds whole at a time, which activations must leave room for.
         """
         super().__init__()
-        self.chunked, self.llm, self._train = Chunked(connector), llm, train or TrainConfig()
-        self.layout: Layout = connector.layout
+        self.chunked, self.llm, self._train = ChunkedConnector(connector), llm, train or TrainConfig()
+        self.layout: VisualTokenLayout = connector.layout
         fast, text = self._train.kernels == "fast", llm.config.get_text_config()
         self.packed = fast and can_pack(llm.config, type(llm))
         self.max_tokens = row_tokens(self._train, text.hidden_size) if self.packed else 1
@@ -53,10 +53,10 @@ class VideoLLM(nn.Module):
         # The routers' loss needs each router to see the whole row in one call.
         tileable = fast and kernels.can_tile(llm.config) and not self._router_loss
         head_trains = self._train.lr.llm is not None and not hasattr(llm, "peft_config")
-        self._footprint = Footprint.of(llm.config, llm.dtype.itemsize, fused, tileable, head_trains)
+        self._estimator = ActivationMemoryEstimator.of(llm.config, llm.dtype.itemsize, fused, tileable, head_trains)
         self._gathered, self._weights = gathered, list(self.parameters()) if gathered else []
         self._layers = Layers(decoder_layers(llm), tileable)
-        tile = min(self._train.tile_tokens or sys.maxsize, self._footprint.loss_tile)
+        tile = min(self._train.tile_tokens or sys.maxsize, self._estimator.loss_tile)
         self._head = TiledHead(llm.get_output_embeddings(), tile, fused) if tileable else None
 
     @property
@@ -69,7 +69,7 @@ class VideoLLM(nn.Module):
 
     def forward(
         self,
-        row: Row,
+        row: MicroBatch,
         features: torch.Tensor,
         chunks: int,
         generation: dict[str, Any] | None = None,
@@ -82,7 +82,7 @@ class VideoLLM(nn.Module):
         """
         if generation is not None:
             return self._generate(row, features, chunks, **generation)
-        targets = put(row.targets, features)
+        targets = to_device(row.targets, features)
         if with_router_loss and self._router_loss:
             logits, outputs = self._decode(row, features, chunks, output_router_logits=True)
             return token_losses(logits, targets), self._router_loss(outputs.router_logits, row.lengths) * bool(
@@ -93,43 +93,49 @@ class VideoLLM(nn.Module):
         with self._head.against(targets):
             return self.logits(row, features, chunks)
 
-    def logits(self, row: Row, features: torch.Tensor, chunks: int = 1) -> torch.Tensor:
+    def logits(self, row: MicroBatch, features: torch.Tensor, chunks: int = 1) -> torch.Tensor:
         """Return [labelled, vocabulary]: the head runs on no other position."""
         return self._decode(row, features, chunks)[0]
 
-    def _decode(self, row: Row, features: torch.Tensor, chunks: int, **options: Any) -> tuple[torch.Tensor, Any]:
+    def _decode(self, row: MicroBatch, features: torch.Tensor, chunks: int, **options: Any) -> tuple[torch.Tensor, Any]:
         """Return the logits of the labelled positions, and all of the LLM's outputs."""
         positions = np.concatenate([np.arange(length) for length in row.lengths])
-        predictors = put(row.predictors, features)
+        logit_positions = to_device(row.logit_positions, features)
         inputs: dict[str, Any] = {"inputs_embeds": self._embed(row, features, chunks)[None], "use_cache": False}
-        thrift = self._thrift(row, features, inputs["inputs_embeds"])
+        policy = self._policy(row, features, inputs["inputs_embeds"])
         if self.packed:
-            inputs |= {"position_ids": put(positions, features)[None], "segments": Segments(row.lengths)}
-        with self._layers.row(thrift, predictors):
+            inputs |= {"position_ids": to_device(positions, features)[None], "segments": AttentionLayout(row.lengths)}
+        with self._layers.row(policy, logit_positions):
             if not self.llm._supports_logits_to_keep():
                 outputs = self.llm(**inputs, **options)
-                return outputs.logits[0, predictors], outputs
-            outputs = self.llm(**inputs, **options, logits_to_keep=predictors)
+                return outputs.logits[0, logit_positions], outputs
+            outputs = self.llm(**inputs, **options, logits_to_keep=logit_positions)
             return outputs.logits[0], outputs
 
-    def _thrift(self, row: Row, features: torch.Tensor, embeds: torch.Tensor) -> Thrift:
+    def _policy(self, row: MicroBatch, features: torch.Tensor, embeds: torch.Tensor) -> ActivationPolicy:
         # A partitioned weight is empty. The footprint counts the embeddings, as the first layer's input.
         to_gather = max(self._gathered - sum(weight.numel() for weight in self._weights), 0)
         to_come = to_gather * embeds.itemsize + 2 * features.nbytes * features.requires_grad
         train, room = self._train, free_memory(features.device) + embeds.nbytes - to_come
         settings = train.recompute, train.offload_activations, train.tile_tokens
-        return self._footprint.choose(len(row.ids), len(row.targets), room, *settings)
+        return self._estimator.choose(len(row.ids), len(row.targets), room, *settings)
 
-    def _embed(self, row: Row, features: torch.Tensor, chunks: int) -> torch.Tensor:
+    def _embed(self, row: MicroBatch, features: torch.Tensor, chunks: int) -> torch.Tensor:
         """Return [tokens, hidden], with the connector's tokens in their slots."""
         anchor = features.new_zeros((), requires_grad=torch.is_grad_enabled())
         tokens = self.chunked(anchor, features, row, chunks).flatten(0, 1)
         # Unused tokens, such as the newline after any frame but the last, go to a spare position past the end.
-        embeds = self.llm.get_input_embeddings()(put(np.append(row.ids, 0), features))
-        return embeds.index_copy(0, put(row.slots.ravel() % len(embeds), features), tokens)[:-1]
+        embeds = self.llm.get_input_embeddings()(to_device(np.append(row.ids, 0), features))
+        return embeds.index_copy(0, to_device(row.slots.ravel() % len(embeds), features), tokens)[:-1]
 
     def _generate(
-        self, row: Row, features: torch.Tensor, chunks: int, stop_ids: list[int], max_new_tokens: int, **options: Any
+        self,
+        row: MicroBatch,
+        features: torch.Tensor,
+        chunks: int,
+        stop_ids: list[int],
+        max_new_tokens: int,
+        **options: Any,
     ) -> list[list[int]]:
         """Answer each sample of the row greedily, in one batch with a key-value cache."""
         prompts = list(self._embed(row, features, chunks).split(row.lengths))
@@ -138,7 +144,7 @@ class VideoLLM(nn.Module):
         self.llm.generation_config = GenerationConfig(
             do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=stop_ids[0]
         )
-        with self._unpacked(), self._layers.row(Thrift(), predictors=None):
+        with self._unpacked(), self._layers.row(ActivationPolicy(), logit_positions=None):
             embeds = pad_sequence(prompts, batch_first=True, padding_side="left")
             answers = self.llm.generate(inputs_embeds=embeds, attention_mask=mask, use_cache=True, **options).tolist()
         return [ids[: next((i for i, id_ in enumerate(ids) if id_ in stop_ids), len(ids))] for ids in answers]

@@ -8,9 +8,9 @@ from vidllm.artifacts import hub
 from vidllm.artifacts.manifest import checkpoints
 from vidllm.config import Config
 from vidllm.data.annotations.sources import find_sources
-from vidllm.distributed.heartbeat import START_TIMEOUT, Status
+from vidllm.distributed.heartbeat import START_TIMEOUT, Heartbeat
 from vidllm.distributed.launchers import prepare_environment
-from vidllm.errors import VidllmError, near
+from vidllm.errors import VidllmError, suggest_path
 from vidllm.families.resolve import require_parts
 from vidllm.runtime.console import Console
 from vidllm.runtime.watchdog import STOP_SIGNAL, Watchdog
@@ -27,7 +27,7 @@ def check_paths(config: Config) -> None:
             hub.check_name(name, f"model.{key}")
     for key, file in {"model.chat_template": model.chat_template, "zero.config": config.zero.config}.items():
         if file and not file.is_file():
-            raise VidllmError(f"{key}: {file} is no file.{near(file)}")
+            raise VidllmError(f"{key}: {file} is no file.{suggest_path(file)}")
     for split in ("train", "eval"):
         for number, source in enumerate(getattr(config.data, split)):
             # What only today's reading refuses is left for later, lest it stop the resume of an earlier release's run.
@@ -45,20 +45,20 @@ def launch(config: Config) -> None:
         raise VidllmError("log.wandb needs the wandb package. Run `pip install wandb`.")
     rank, ranks = prepare_environment(config.output_dir / "ranks")
     try:
-        status = Status(config.output_dir / "ranks", rank)
+        heartbeat = Heartbeat(config.output_dir / "ranks", rank)
     except OSError as error:
         raise VidllmError(f"output_dir: cannot write to {config.output_dir}: {error.strerror}.") from None
-    status.timeout = max(config.train.timeout, START_TIMEOUT)
-    log_file = config.output_dir / "train.log" if rank == 0 else status.folder / f"{rank}.log"
+    heartbeat.timeout = max(config.train.timeout, START_TIMEOUT)
+    log_file = config.output_dir / "train.log" if rank == 0 else heartbeat.folder / f"{rank}.log"
     console = Console.capture(log_file, speaks=rank == 0)
-    watchdog = Watchdog(status, ranks, console)
+    watchdog = Watchdog(heartbeat, ranks, console)
     try:
         from vidllm.training import trainer  # Imported only now, so that the libraries' greetings go to the log.
 
-        trainer.main(config, status, watchdog, console)
+        trainer.main(config, heartbeat, watchdog, console)
     except VidllmError as error:
         watchdog.fail(str(error))
     except Exception:
-        watchdog.fail(f"{traceback.format_exc()}This happened on {status.note}.", maybe_a_symptom=True)
+        watchdog.fail(f"{traceback.format_exc()}This happened on {heartbeat.status}.", maybe_a_symptom=True)
     watchdog.stop()
-    status.close()
+    heartbeat.close()

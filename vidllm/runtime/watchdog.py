@@ -14,8 +14,8 @@ from typing import NoReturn
 
 import psutil
 
-from vidllm.distributed.heartbeat import Note, Status
-from vidllm.errors import a_few, printable_lines
+from vidllm.distributed.heartbeat import Heartbeat, RankStatus
+from vidllm.errors import format_list, printable_lines
 from vidllm.runtime.console import Console
 
 STOP_SIGNAL = signal.SIGUSR1
@@ -27,17 +27,17 @@ _REPORT_SECONDS = 2.0
 class Watchdog:
     """A thread on each rank. Ranks talk through files in the run's folder, since their collectives may be stuck."""
 
-    def __init__(self, status: Status, ranks: int, console: Console) -> None:
-        self._status, self._ranks, self._console = status, ranks, console
-        self._failure = status.folder / "failure.txt"
+    def __init__(self, heartbeat: Heartbeat, ranks: int, console: Console) -> None:
+        self._heartbeat, self._ranks, self._console = heartbeat, ranks, console
+        self._failure = heartbeat.folder / "failure.txt"
         self._alarm = self._failure
         """Its presence ends every rank. NFS remembers names, so once the ranks have met it is named for the job."""
-        self._stacks = (status.folder / f"{status.note.rank}.stacks").open("w")
+        self._stacks = (heartbeat.folder / f"{heartbeat.status.rank}.stacks").open("w")
         self._count_calls: Callable[[], int] | None = None
         self._ending, self._stopped = threading.Lock(), threading.Event()
         self._launchers = _launchers()
-        if status.note.rank == 0:
-            for earlier in status.folder.glob("failure*"):
+        if heartbeat.status.rank == 0:
+            for earlier in heartbeat.folder.glob("failure*"):
                 earlier.unlink(missing_ok=True)
         faulthandler.enable(self._stacks)
         faulthandler.register(signal.SIGUSR2, self._stacks)  # Works even on a rank that holds the GIL.
@@ -66,58 +66,57 @@ class Watchdog:
 
     def _watch(self) -> None:
         """An error of the file system costs one look, never this thread."""
-        status, flushed = self._status, 0.0
+        heartbeat, flushed = self._heartbeat, 0.0
         # In every other thread it stays blocked, so that it interrupts none of their system calls.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_SIGNAL])
         while not self._stopped.is_set():
             # The last resort, for native code that keeps the GIL and so stops this thread too.
-            faulthandler.dump_traceback_later(status.timeout, exit=True, file=self._stacks)
+            faulthandler.dump_traceback_later(heartbeat.timeout, exit=True, file=self._stacks)
             if select.select([self._signals], [], [], _TICK)[0]:
                 self._on_signal(os.read(self._signals, 1)[0])
             # A warning signal to all of a job's processes kills torchrun and deepspeed, but the ranks still save.
-            if not status.stop_requested and not all(_alive(process) for process in self._launchers):
+            if not heartbeat.stop_requested and not all(_alive(process) for process in self._launchers):
                 self._end(lambda: "The launcher is gone, so the run ends. The same command continues it.")
             self._look_at_transfer()
-            idle = time.monotonic() - status.moved
-            if idle > 1 and flushed != status.moved:  # Other machines see a note only once it is flushed.
-                flushed = status.moved
+            idle = time.monotonic() - heartbeat.moved
+            if idle > 1 and flushed != heartbeat.moved:  # Other machines see a note only once it is flushed.
+                flushed = heartbeat.moved
                 with suppress(OSError):
-                    os.fsync(status.descriptor)
+                    os.fsync(heartbeat.descriptor)
             if self._count_calls and not self._stopped.is_set():
                 if _stat(self._alarm):
                     self._end(lambda: "")
-                self._check_deaths(range(status.note.rank + 1, status.note.rank + 2))
+                self._check_deaths(range(heartbeat.status.rank + 1, heartbeat.status.rank + 2))
             # The report takes a moment, and the run must be over by the timeout.
-            limit = status.timeout - min(2 * _REPORT_SECONDS, status.timeout / 4)
+            limit = heartbeat.timeout - min(2 * _REPORT_SECONDS, heartbeat.timeout / 4)
             if idle > limit and idle - self._lead_of_others() > limit:
-                time.sleep(min(_TICK, status.timeout / 40))  # One failed look at the others' files proves nothing.
-                if time.monotonic() - status.moved - self._lead_of_others() > limit:
+                time.sleep(min(_TICK, heartbeat.timeout / 40))  # One failed look at the others' files proves nothing.
+                if time.monotonic() - heartbeat.moved - self._lead_of_others() > limit:
                     self._end(self._describe_stall)
 
     def _look_at_transfer(self) -> None:
-        status, transfer = self._status, self._status.transfer
-        if transfer and time.monotonic() - transfer.looked > status.timeout / 8 and transfer.has_moved():
-            status.moved = time.monotonic()
-            status.publish(flush=True)
+        heartbeat, transfer = self._heartbeat, self._heartbeat.transfer
+        if transfer and time.monotonic() - transfer.looked > heartbeat.timeout / 8 and transfer.has_moved():
+            heartbeat.moved = time.monotonic()
+            heartbeat.publish(flush=True)
 
     def _on_signal(self, number: int) -> None:
         if number == STOP_SIGNAL:
-            self._status.stop_requested = True
+            self._heartbeat.stop_requested = True
         if number in (signal.SIGTERM, signal.SIGINT):
             if self._count_calls:  # Launchers send SIGTERM when a rank has died.
                 self._check_deaths(range(self._ranks))
-            text = (
-                f"Stopped by {signal.Signals(number).name} on {self._status.note}.\nThe same command continues the run."
-            )
+            name = signal.Signals(number).name
+            text = f"Stopped by {name} on {self._heartbeat.status}.\nThe same command continues the run."
             self._end(lambda: text, code=128 + number)
 
     def _check_deaths(self, ranks: range) -> None:
-        others = {rank % self._ranks for rank in ranks} - {self._status.note.rank}
-        if dead := [rank for rank in sorted(others) if self._status.has_died(rank)]:
+        others = {rank % self._ranks for rank in ranks} - {self._heartbeat.status.rank}
+        if dead := [rank for rank in sorted(others) if self._heartbeat.has_died(rank)]:
             self._end(
                 lambda: (
-                    f"Rank {a_few(dead)} died without a word, as when it is killed for lack of memory or crashes.\n"
-                    + self._details([self._status.read(rank) for rank in dead])
+                    f"Rank {format_list(dead)} died without an error. It may have run out of memory, or crashed.\n"
+                    + self._details([self._heartbeat.read(rank) for rank in dead])
                 )
             )
 
@@ -125,42 +124,42 @@ class Watchdog:
         """Return how much later than this rank any rank last moved, by the file system's clock."""
         if not self._count_calls:
             return 0
-        stats = [_stat(self._status.path(rank)) for rank in range(self._ranks)]
-        own = stats[self._status.note.rank]
+        stats = [_stat(self._heartbeat.path(rank)) for rank in range(self._ranks)]
+        own = stats[self._heartbeat.status.rank]
         return max(stat.st_mtime for stat in stats if stat) - own.st_mtime if own else 0
 
     def _describe_stall(self) -> str:
-        notes, deadline = [self._status.note], time.monotonic() + _REPORT_SECONDS
+        statuses, deadline = [self._heartbeat.status], time.monotonic() + _REPORT_SECONDS
         while self._count_calls and time.monotonic() < deadline:
-            notes = [self._status.read(rank) for rank in range(self._ranks)]
-            if all(note.calls is not None for note in notes):
+            statuses = [self._heartbeat.read(rank) for rank in range(self._ranks)]
+            if all(status.calls is not None for status in statuses):
                 break
             time.sleep(0.1)
-        places = [(-1 if note.calls is None else note.calls, note.turn) for note in notes]
-        behind = [note for note, place in zip(notes, places, strict=True) if place == min(places)]
-        for note in notes:
-            if note.calls is None and note.host == socket.gethostname():
-                _dump_and_kill(note.pid)
-        if len(behind) < len(notes):
-            late = a_few(note.rank for note in behind)
+        places = [(-1 if status.calls is None else status.calls, status.turn) for status in statuses]
+        behind = [status for status, place in zip(statuses, places, strict=True) if place == min(places)]
+        for status in statuses:
+            if status.calls is None and status.host == socket.gethostname():
+                _dump_and_kill(status.pid)
+        if len(behind) < len(statuses):
+            late = format_list(status.rank for status in behind)
             cause = f"Rank {late} has stalled, or makes other collective calls than the rest."
         else:
             cause = "Every rank stands at the same point."
-        waiting = [note for note in notes if note not in behind]
-        return f"No progress within train.timeout ({self._status.timeout:g} s). {cause}\n" + self._details(
+        waiting = [status for status in statuses if status not in behind]
+        return f"No progress within train.timeout ({self._heartbeat.timeout:g} s). {cause}\n" + self._details(
             behind + waiting
         )
 
-    def _details(self, notes: list[Note]) -> str:
-        return "".join(f"  {note}\n" for note in notes[:8]) + f"Stacks and logs are in {self._status.folder}."
+    def _details(self, statuses: list[RankStatus]) -> str:
+        return "".join(f"  {status}\n" for status in statuses[:8]) + f"Stacks and logs are in {self._heartbeat.folder}."
 
     def _end(self, report: Callable[[], str], code: int = 1) -> NoReturn:
         """The first rank to get here reports. The rest wait for it, lest the launcher kill it first."""
         self._ending.acquire()
         try:
             self._console.end_progress()
-            self._status.note.calls = self._count_calls() if self._count_calls else 0
-            self._status.publish(flush=True)
+            self._heartbeat.status.calls = self._count_calls() if self._count_calls else 0
+            self._heartbeat.publish(flush=True)
             faulthandler.dump_traceback(self._stacks)
             if self._claim():
                 message = printable_lines(report())
@@ -205,7 +204,7 @@ def _launchers() -> list[psutil.Process]:
 
 def _alive(process: psutil.Process) -> bool:
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.heartbeat() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 

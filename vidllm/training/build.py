@@ -29,12 +29,12 @@ def build_encoder(assembly: Assembly, config: Config, device: torch.device) -> S
 
 def build_model(assembly: Assembly, config: Config, settings: dict[str, Any], device: torch.device) -> VideoLLM:
     """Collective. Only rank 0 ever holds a whole copy of the weights, on the host."""
-    blueprint, dtype = assembly.blueprint, DTYPES[config.train.precision]
+    spec, dtype = assembly.spec, DTYPES[config.train.precision]
     # This also imports the LLM's classes now: zero.Init would strip the decorators of classes defined inside it.
-    sketch = torch.nn.ModuleList(assembly.sketch())
+    build_on_meta = torch.nn.ModuleList(assembly.build_on_meta())
     if config.train.router_aux_loss:
-        RouterLoss(sketch[1])  # It refuses an LLM that has none, before any weight is read.
-    size_swap_buffers(settings, [sketch[0], *decoder_layers(sketch[1])], sketch, dtype)
+        RouterLoss(build_on_meta[1])  # It refuses an LLM that has none, before any weight is read.
+    size_swap_buffers(settings, [build_on_meta[0], *decoder_layers(build_on_meta[1])], build_on_meta, dtype)
     with partitioning(settings, dtype):
         with no_init_weights():
             connector = assembly.new_connector()
@@ -46,17 +46,17 @@ def build_model(assembly: Assembly, config: Config, settings: dict[str, Any], de
         whole = assembly.llm(dtype)
         return whole.state_dict() | dict(whole.named_buffers())
 
-    load_weights(llm, pretrained, blueprint.llm.name)
-    source = blueprint.connector_weights or blueprint.bert
+    load_weights(llm, pretrained, spec.llm.name)
+    source = spec.connector_weights or spec.bert
     load_weights(
         connector, lambda: assembly.connector_weights(config.seed), source.name if source else "a new connector"
     )
-    if blueprint.lora:
+    if spec.lora:
         with seeded(config.seed):
-            lora.add_adapters(llm, blueprint.lora)
-        if adapter := blueprint.adapter:
+            lora.add_adapters(llm, spec.lora)
+        if adapter := spec.adapter:
             load_weights(llm, lambda: lora.read_adapters(adapter.files()), adapter.name, only=lora.adapter_names(llm))
     fused = device.type == "cuda" and config.train.kernels == "fast" and kernels.can_fuse(llm.config)
-    weights = sum(weight.numel() for weight in sketch.parameters())
-    gathered = gathered_weights(config.zero, collectives.ranks(), weights, settings["zero_optimization"])
+    weights = sum(weight.numel() for weight in build_on_meta.parameters())
+    gathered = gathered_weights(config.zero, collectives.world_size(), weights, settings["zero_optimization"])
     return VideoLLM(connector, llm, config.train, fused, gathered)

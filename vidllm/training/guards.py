@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from vidllm.data.batching.workers import Dropped
-from vidllm.errors import counted
+from vidllm.errors import pluralize
 
 log = logging.getLogger(__name__)
 
 # How unlikely the drops so far must be, if the true share were within the limit, to stop before all data are seen.
-_DOUBT = 1e-3
+_P_VALUE = 1e-3
 _WARNINGS = 3
 
 
-class Guards(BaseModel):
+class FailureCounters(BaseModel):
     """A method returns the reason to stop, if there is one. Saved with each checkpoint, so counts outlive a job."""
 
     drawn: int = 0
@@ -33,11 +33,11 @@ class Guards(BaseModel):
     def note_dropped(self, drawn: int, dropped: Sequence[Dropped], size: int, limit: float) -> str | None:
         self.drawn += drawn
         for sample in dropped:
-            key = f"{sample.place} {sample.id}"
+            key = f"{sample.location} {sample.id}"
             if key not in self.dropped and len(self.dropped) < _WARNINGS:
-                log.warning(f"Dropped {sample.place}: {sample.reason} All such samples are listed in skipped.jsonl.")
+                log.warning(f"Dropped {sample.location}: {sample.reason} All such samples are listed in skipped.jsonl.")
             self.dropped.add(key)
-            self.last_dropped = f"{sample.place}: {sample.reason}"
+            self.last_dropped = f"{sample.location}: {sample.reason}"
         judged = self.drawn - self.drawn_before_stop
         seen, bad = min(judged, size), len(self.dropped)
         due = dropped or judged - drawn < size <= judged
@@ -45,7 +45,7 @@ class Guards(BaseModel):
             self.dropped.clear()  # The next job may find their files mended.
             self.drawn_before_stop = self.drawn
             return (
-                f"{bad:,} of {counted(seen, 'sample')} were dropped, more than data.max_skipped ({limit:g}) allows. "
+                f"{bad:,} of {pluralize(seen, 'sample')} were dropped, more than data.max_skipped ({limit:g}) allows. "
                 f"The last was {self.last_dropped}\n"
                 "See skipped.jsonl or run `vidllm check`. To continue this run, replace the media files or raise the "
                 "limit. Changed annotations need a new run."
@@ -61,7 +61,7 @@ class Guards(BaseModel):
             log.warning(f"Update {step} had non-finite gradients and was skipped ({self.nonfinite} so far).")
         if self.nonfinite_in_a_row >= limit:
             return (
-                f"{counted(limit, 'update')} in a row had non-finite gradients (train.max_nonfinite). "
+                f"{pluralize(limit, 'update')} in a row had non-finite gradients (train.max_nonfinite). "
                 "Lower train.lr, or use bf16 in place of fp16. The checkpoints are unharmed."
             )
         return None
@@ -89,4 +89,4 @@ def too_many(bad: int, seen: int, limit: float, all_seen: bool) -> bool:
     # Chernoff's bound on the chance of drawing so many.
     share = min(bad / seen, 1 - 1e-12)
     divergence = share * math.log(share / limit) + (1 - share) * math.log((1 - share) / (1 - limit))
-    return math.exp(-seen * divergence) < _DOUBT
+    return math.exp(-seen * divergence) < _P_VALUE

@@ -4,64 +4,75 @@ import logging
 from contextlib import suppress
 
 from vidllm.config import Config, SourceConfig
-from vidllm.data.dataset import Index
+from vidllm.data.dataset import Dataset
 from vidllm.data.processing.prompt_check import prompt_warnings
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError
 from vidllm.families.composed import Assembly
-from vidllm.training.checkpoint.save import Progress
+from vidllm.training.checkpoint.save import TrainState
 
 log = logging.getLogger(__name__)
 
 _SINCE_FORMAT_1 = {"fields", "templates", "answer_is", "exclude", "for_each", "records", "join"}
 
 
-def index_data(config: Config, saved: Progress | None) -> tuple[Index, Index | None]:
+def index_data(config: Config, saved: TrainState | None) -> tuple[Dataset, Dataset | None]:
     """Collective. Return the training and the evaluation data. `saved` is from the checkpoint to resume, if any."""
-    index = _index(config.data.train, config.seed, "data.train", saved, saved.data if saved else None)
-    eval_index = _index(config.data.eval, config.seed, "data.eval", saved, None) if config.data.eval else None
-    if len(set(collectives.exchange((index.fingerprint, eval_index and eval_index.fingerprint), "the data"))) > 1:
+    dataset = _index(config.data.train, config.seed, "data.train", saved, saved.data if saved else None)
+    eval_dataset = _index(config.data.eval, config.seed, "data.eval", saved, None) if config.data.eval else None
+    if (
+        len(
+            set(
+                collectives.all_gather_object(
+                    (dataset.fingerprint, eval_dataset and eval_dataset.fingerprint), "the data"
+                )
+            )
+        )
+        > 1
+    ):
         raise VidllmError("The ranks read different samples from the same paths. Give every machine the same files.")
-    for warning in index.warnings + (eval_index.warnings if eval_index else []):
+    for warning in dataset.warnings + (eval_dataset.warnings if eval_dataset else []):
         log.warning(warning)
-    return index, eval_index
+    return dataset, eval_dataset
 
 
-def check_prompts(assembly: Assembly, index: Index, resuming: bool) -> None:
+def check_prompts(assembly: Assembly, dataset: Dataset, resuming: bool) -> None:
     try:
         assembly.check_vocabulary()
     except VidllmError as error:
         if not resuming:
             raise
         log.warning(f"{error} This run goes on, and drops the samples that have such a token.")
-    for warning in prompt_warnings(assembly.chat, index.spread()) if collectives.rank() == 0 else ():
+    for warning in prompt_warnings(assembly.chat, dataset.spread()) if collectives.rank() == 0 else ():
         log.warning(warning)
 
 
-def _index(sources: list[SourceConfig], seed: int, key: str, saved: Progress | None, fingerprint: str | None) -> Index:
+def _index(
+    sources: list[SourceConfig], seed: int, key: str, saved: TrainState | None, fingerprint: str | None
+) -> Dataset:
     """A run that an earlier release began goes on with that release's samples, if they differ from today's."""
-    index, refusal = None, None
+    dataset, refusal = None, None
     try:
-        index = Index(sources, seed, key, resuming=saved is not None)
+        dataset = Dataset(sources, seed, key, resuming=saved is not None)
     except VidllmError as error:
         refusal = error
     is_old = saved and saved.index_version == 1
     is_old = is_old and not any(source.model_dump(include=_SINCE_FORMAT_1, exclude_defaults=True) for source in sources)
-    if is_old and (index is None or fingerprint not in (None, index.fingerprint)):
+    if is_old and (dataset is None or fingerprint not in (None, dataset.fingerprint)):
         with suppress(VidllmError):
-            old = Index(sources, seed, key, resuming=True, format_1=True)
-            if index is None or old.fingerprint == fingerprint:
-                old.warnings = [*(index.warnings if index else []), _as_it_began(key, old, index, refusal)]
+            old = Dataset(sources, seed, key, resuming=True, format_1=True)
+            if dataset is None or old.fingerprint == fingerprint:
+                old.warnings = [*(dataset.warnings if dataset else []), _as_it_began(key, old, dataset, refusal)]
                 return old
-    if index is None:
+    if dataset is None:
         raise refusal or AssertionError
-    return index
+    return dataset
 
 
-def _as_it_began(key: str, old: Index, new: Index | None, refusal: VidllmError | None) -> str:
+def _as_it_began(key: str, old: Dataset, new: Dataset | None, refusal: VidllmError | None) -> str:
     pairs = zip(old, new or (), strict=False)
     changed = next(
-        (a.place for a, b in pairs if (a.messages, a.media, a.tools) != (b.messages, b.media, b.tools)), None
+        (a.location for a, b in pairs if (a.messages, a.media, a.tools) != (b.messages, b.media, b.tools)), None
     )
     return (
         f"The release of vidllm that began this run read some records of {key} differently"

@@ -8,7 +8,7 @@ import torch
 
 from vidllm.config import TrainConfig
 from vidllm.model.activations.free_memory import free_memory
-from vidllm.types import Row
+from vidllm.types import MicroBatch
 from vidllm.vision.streaming import LAYER_WORK, StreamingEncoder
 
 _FEATURE_BYTES = 1 << 29
@@ -32,16 +32,16 @@ class Lookahead:
         # The step waits for its own stream several times, and must not wait for the tower.
         self._stream = torch.cuda.Stream() if weight.is_cuda else None
         self._thread = ThreadPoolExecutor(1, "vidllm-tower")
-        self._ready: list[tuple[Row, torch.Tensor]] = []
+        self._ready: list[tuple[MicroBatch, torch.Tensor]] = []
 
-    def features(self, row: Row) -> torch.Tensor:
+    def features(self, row: MicroBatch) -> torch.Tensor:
         """Return the row's features, which are made now unless they were made ahead."""
         if self._ready and list(map(id, self._ready[0][0].frames)) == list(map(id, row.frames)):
             return self._ready.pop(0)[1]
         return self._encoder(*row.frames)
 
     @contextmanager
-    def encoding(self, rows: Sequence[Row]) -> Iterator[None]:
+    def encoding(self, rows: Sequence[MicroBatch]) -> Iterator[None]:
         """While the body runs, encode as many of the rows, from the first on, as there is room for."""
         self._ready = []
         rows = list(rows) if free_memory(self._device) >= self._needed else []
@@ -58,7 +58,7 @@ class Lookahead:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _encode(self, rows: Sequence[Row]) -> list[tuple[Row, torch.Tensor]]:
+    def _encode(self, rows: Sequence[MicroBatch]) -> list[tuple[MicroBatch, torch.Tensor]]:
         if self._stream:
             torch.cuda.set_stream(self._stream)  # For this thread alone.
         ready = []

@@ -7,7 +7,7 @@ from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import Config
 from vidllm.distributed.zero.config import BUCKET, gathered_weights, stepped_weights
 from vidllm.families.composed import Assembly
-from vidllm.model.activations.policy import USABLE, Footprint, Thrift, row_tokens
+from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationMemoryEstimator, ActivationPolicy, row_tokens
 from vidllm.model.ops import kernels
 from vidllm.training.lookahead import room_ahead
 from vidllm.vision.loading import count_tower_weights
@@ -27,16 +27,16 @@ class Estimate:
     host: dict[str, float]
     """Bytes by part, for each rank."""
     tokens: int
-    thrift: Thrift
+    policy: ActivationPolicy
     fits: bool
 
 
-class Planner:
+class MemoryPlanner:
     def __init__(self, assembly: Assembly, sharding: dict[str, Any] | None = None) -> None:
         """`sharding` is the `zero_optimization` block of the user's DeepSpeed file."""
         self._assembly, self._sharding = assembly, sharding or {}
-        self._connector, self._llm = assembly.sketch()
-        self._tower = count_tower_weights(assembly.blueprint.tower)
+        self._connector, self._llm = assembly.build_on_meta()
+        self._tower = count_tower_weights(assembly.spec.tower)
 
     def estimate(self, config: Config, gpus: int, memory: float) -> Estimate:
         """Return the figures for an update whose videos all have `video.max_frames`, on GPUs of `memory` bytes.
@@ -44,7 +44,7 @@ class Planner:
         Shorter samples can fill a row further. If only such a row does not fit, the figures are for that one.
         """
         longest, own = self._longest(config), -(-config.train.batch_size // gpus)
-        limit = row_tokens(config.train, self._assembly.shape.hidden) if config.train.kernels == "fast" else 1
+        limit = row_tokens(config.train, self._assembly.shape.llm_dim) if config.train.kernels == "fast" else 1
         typical = self._row(config, gpus, memory, longest * max(min(limit // longest, own), 1))
         fullest = self._row(config, gpus, memory, max(min(limit, longest * own), longest))
         return fullest if typical.fits and not fullest.fits else typical
@@ -55,7 +55,7 @@ class Planner:
 
     def _longest(self, config: Config) -> int:
         layout = self._connector.layout
-        visual = config.video.max_frames // layout.frames_per_unit * layout.tokens_per_unit
+        visual = config.video.max_frames // layout.frames_per_group * layout.tokens_per_group
         return min(visual + TEXT_TOKENS, config.data.max_sample_tokens)
 
     def _row(self, config: Config, gpus: int, memory: float, tokens: int) -> Estimate:
@@ -64,31 +64,34 @@ class Planner:
         gpu, host = self._states(config, gpus, element)
 
         own_frames = self.frames(config) * -(-train.batch_size // gpus)
-        frames = min(tokens * layout.frames_per_unit / layout.tokens_per_unit, own_frames)
+        frames = min(tokens * layout.frames_per_group / layout.tokens_per_group, own_frames)
         patches = shape.patches * element
-        ahead = min(own_frames * patches * shape.width, room_ahead(train))
-        gpu["features"] = max(frames * patches * shape.width * (1 if train.lr.tower is None else 3), ahead)
-        connecting = min(frames, config.video.connector_frames) * patches * (shape.width + 1.3 * shape.hidden)
+        ahead = min(own_frames * patches * shape.vision_dim, room_ahead(train))
+        gpu["features"] = max(frames * patches * shape.vision_dim * (1 if train.lr.tower is None else 3), ahead)
+        connecting = min(frames, config.video.connector_frames) * patches * (shape.vision_dim + 1.3 * shape.llm_dim)
         gpu["connector"] = connecting * (frames <= config.video.connector_frames)  # Several calls are recomputed.
         resize = self._assembly.preprocessing.resize
         host["frames"] = 3 * own_frames * resize.height * resize.width * 3
 
         fast, text = train.kernels == "fast", self._assembly.llm_config
         fused, tileable = fast and kernels.can_fuse(text), fast and kernels.can_tile(text)
-        head_trains = train.lr.llm is not None and not self._assembly.blueprint.lora
-        footprint = Footprint.of(text, element, fused, tileable, head_trains)
-        room, labelled = USABLE * memory - sum(gpu.values()), min(tokens * TEXT_TOKENS // self._longest(config), tokens)
-        thrift = footprint.choose(tokens, labelled, room, train.recompute, train.offload_activations, train.tile_tokens)
-        gpu["activations"] = footprint.peak(tokens, labelled, thrift)
-        host["activations"] = thrift.offloaded * tokens * shape.hidden * element
+        head_trains = train.lr.llm is not None and not self._assembly.spec.lora
+        estimator = ActivationMemoryEstimator.of(text, element, fused, tileable, head_trains)
+        room, labelled = (
+            MEMORY_FRACTION * memory - sum(gpu.values()),
+            min(tokens * TEXT_TOKENS // self._longest(config), tokens),
+        )
+        policy = estimator.choose(tokens, labelled, room, train.recompute, train.offload_activations, train.tile_tokens)
+        gpu["activations"] = estimator.peak(tokens, labelled, policy)
+        host["activations"] = policy.offloaded_layers * tokens * shape.llm_dim * element
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
         group = min(self._trained(config) / gpus, stepped_weights(self._sharding))
         stepping = 4 * group * (self._offloaded_share(config) < 1)
-        layers = 2 if train.lr.tower is None else self._tower / (12 * shape.width**2)
-        encoding = config.video.chunk_frames * patches * shape.width * LAYER_WORK * layers
+        layers = 2 if train.lr.tower is None else self._tower / (12 * shape.vision_dim**2)
+        encoding = config.video.chunk_frames * patches * shape.vision_dim * LAYER_WORK * layers
         others = stepping + encoding if ahead else max(stepping, encoding), connecting - gpu["connector"]
         gpu["other work"] = max(max(others) - gpu["activations"], 0)
-        return Estimate(gpu, host, tokens, thrift, fits=sum(gpu.values()) <= USABLE * memory)
+        return Estimate(gpu, host, tokens, policy, fits=sum(gpu.values()) <= MEMORY_FRACTION * memory)
 
     def cheapest(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], Estimate] | None:
         """Start from all the savings and give back each that is not needed, the dearest first."""
@@ -133,7 +136,7 @@ class Planner:
 
     def _trained(self, config: Config) -> int:
         rates, named = config.train.lr, self._llm.named_parameters()
-        llm = sum(p.numel() for name, p in named if ".lora_" in name or not self._assembly.blueprint.lora)
+        llm = sum(p.numel() for name, p in named if ".lora_" in name or not self._assembly.spec.lora)
         return _count(self._connector) * (rates.connector is not None) + llm * (rates.llm is not None)
 
 

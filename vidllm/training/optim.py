@@ -7,7 +7,7 @@ import torch
 from transformers import get_scheduler
 
 from vidllm.config import TrainConfig
-from vidllm.distributed.replicated_optimizer import Replica
+from vidllm.distributed.replicated_optimizer import ReplicatedOptimizer
 from vidllm.distributed.zero.weights import full_shape
 from vidllm.model.video_llm import VideoLLM
 from vidllm.vision.streaming import StreamingEncoder
@@ -29,12 +29,12 @@ def parameter_groups(model: VideoLLM, train: TrainConfig, lora: bool) -> list[di
     return groups
 
 
-def tower_replica(encoder: StreamingEncoder, train: TrainConfig) -> Replica | None:
+def tower_optimizer(encoder: StreamingEncoder, train: TrainConfig) -> ReplicatedOptimizer | None:
     if train.lr.tower is None:
         return None
     parameters = encoder.unfreeze()
     decay = {name: train.weight_decay * _decays(name, parameter) for name, parameter in parameters.items()}
-    return Replica(parameters, decay, adam_settings(train))
+    return ReplicatedOptimizer(parameters, decay, adam_settings(train))
 
 
 def adam_settings(train: TrainConfig) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def _decays(name: str, parameter: torch.Tensor) -> bool:
     return len(full_shape(parameter)) > 1 and "norm" not in name and not name.endswith("bias")
 
 
-class Rates:
+class LRSchedule:
     """A function of the step alone, so there is no state to lose on resuming. The shapes are transformers'."""
 
     def __init__(self, train: TrainConfig, steps: int) -> None:

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from vidllm.artifacts.hub import OPEN_CLIP
-from vidllm.errors import VidllmError, a_few, did_you_mean
+from vidllm.errors import VidllmError, did_you_mean, format_list
 from vidllm.types import Resize
 from vidllm.vision.open_clip_convert import rewrite
 from vidllm.vision.tower import Preprocessing, Tower, layers_to_run
@@ -70,7 +70,7 @@ class OpenClipTower(Tower):
         )
 
     @torch.no_grad()
-    def as_stock(self) -> Any | None:
+    def to_transformers(self) -> Any | None:
         """open_clip has more options than names can tell apart, so equal features decide."""
         edge, dtype = self.preprocessing.resize.height, next(self.parameters()).dtype
         stock = rewrite(self.float().visual, edge)
@@ -97,7 +97,7 @@ def _split(name: str) -> tuple[str, str | None]:
     if pretrained not in tags and not Path(pretrained).is_file():
         raise VidllmError(
             f"model.tower: name the weights, as open_clip:{architecture}/TAG or open_clip:{architecture}:FILE. "
-            f"Its tags are {a_few(tags, 20)}."
+            f"Its tags are {format_list(tags, 20)}."
         )
     return architecture, pretrained
 

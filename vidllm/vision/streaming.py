@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vidllm.errors import VidllmError
 from vidllm.vision.fused_siglip import can_fuse, fused_forward
-from vidllm.vision.loading import require_whole
+from vidllm.vision.loading import require_unsharded
 from vidllm.vision.tower import Tower
 
 LAYER_WORK = 18
@@ -25,7 +25,7 @@ class StreamingEncoder:
     """
 
     def __init__(self, tower: Tower, chunk_frames: int = 16, compiled: bool = False) -> None:
-        require_whole(tower)
+        require_unsharded(tower)
         self.tower, self.chunk_frames, self._compiled = tower, chunk_frames, compiled
         self._trains, self._fused = False, compiled and can_fuse(tower)
         self._copies: torch.cuda.Stream | None = None

@@ -36,8 +36,12 @@ class Tower(nn.Module, ABC):
         """Write a folder that `load_tower` reads with no network."""
 
     @abstractmethod
-    def as_stock(self) -> Any | None:
+    def to_transformers(self) -> Any | None:
         """Return the equal transformers CLIP or SigLIP vision model, if there is one."""
+
+    def as_stock(self) -> Any | None:
+        """Return `to_transformers()`, whose name this was in the first release."""
+        return self.to_transformers()
 
 
 def layers_to_run(layer: int, depth: int) -> int:

@@ -41,7 +41,7 @@ class TransformersTower(Tower):
         self.model.save_pretrained(folder)
         CLIPImageProcessor(**processor_settings(self.preprocessing)).save_pretrained(folder)
 
-    def as_stock(self) -> Any | None:
+    def to_transformers(self) -> Any | None:
         return self.model if self.model.config.model_type in _STOCK else None
 
 

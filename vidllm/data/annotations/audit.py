@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from vidllm.data.annotations import unread_fields
-from vidllm.data.annotations.field_mapping import Form
+from vidllm.data.annotations.field_mapping import FieldMapping
 from vidllm.data.annotations.record import Record, field_name
 from vidllm.data.storage import is_url
-from vidllm.errors import counted
+from vidllm.errors import pluralize
 from vidllm.types import Sample
 
 MAX_FIELDS = 500
@@ -19,7 +19,7 @@ _VALUES_KEPT = 1000
 class Finding(BaseModel):
     """Something that holds for some of a source's records."""
 
-    place: str
+    location: str
     """Of the first such record."""
     count: int = 0
 
@@ -44,12 +44,12 @@ class Findings(BaseModel):
 class Audit:
     """Collects the findings while a source is indexed."""
 
-    def __init__(self, form: Form) -> None:
-        self._form, self.findings = form, Findings()
+    def __init__(self, mapping: FieldMapping) -> None:
+        self._mapping, self.findings = mapping, Findings()
 
-    def note_present(self, row: Any) -> None:
-        if isinstance(row, dict) and (missing := self._form.named - self.findings.present):
-            record = Record(row)
+    def note_present(self, record: Any) -> None:
+        if isinstance(record, dict) and (missing := self._mapping.named - self.findings.present):
+            record = Record(record)
             self.findings.present |= {
                 name for name in missing if name in record.fields or record.peek(name) is not None
             }
@@ -58,13 +58,13 @@ class Audit:
         found = self.findings
         self.note_present(record.fields)
         found.has_media |= bool(sample.media)
-        if sample.problem:  # Its reading stopped early, and it is reported in any case.
+        if sample.error:  # Its reading stopped early, and it is reported in any case.
             return
         for note in dict.fromkeys(record.notes):
             _count(found.notes, note, sample)
         if not sample.media:
             self.note_without_media(record, sample)
-        fields = [(name, value) for name, value in record.unread() if field_name(name) not in self._form.consumed]
+        fields = [(name, value) for name, value in record.unread() if field_name(name) not in self._mapping.consumed]
         if not fields:
             return
         unread = dict(fields)
@@ -78,7 +78,7 @@ class Audit:
     def note_without_media(self, record: Record, sample: Sample) -> None:
         found, unread = self.findings, dict(record.unread())
         # An id may be all that names the video. A short number names a file by chance.
-        if "id" not in self._form.fields and record.find(("id",)) and not re.fullmatch(r"\d{0,4}", str(sample.id)):
+        if "id" not in self._mapping.fields and record.find(("id",)) and not re.fullmatch(r"\d{0,4}", str(sample.id)):
             unread["id"] = sample.id
         for name, text in unread_fields.short_texts(unread):
             if name != "id" and (fault := unread_fields.suffix_fault(name, text)):
@@ -86,10 +86,10 @@ class Audit:
             elif name in found.possible_media or len(found.possible_media) < MAX_FIELDS:
                 values = found.possible_media.setdefault(name, {})
                 if len(values) < _VALUES_KEPT and not is_url(text):
-                    values.setdefault(text, sample.place)
+                    values.setdefault(text, sample.location)
 
 
-def refusals(findings: Findings, form: Form, media_root: str) -> list[str]:
+def refusals(findings: Findings, mapping: FieldMapping, media_root: str) -> list[str]:
     """Return why the source's samples would surely be wrong, each with the config lines that would mend it."""
     found = [_about(finding, fault) for fault, finding in findings.faults.items()]
     for joined, finding in findings.possible_options.items():
@@ -100,15 +100,15 @@ def refusals(findings: Findings, form: Form, media_root: str) -> list[str]:
     values = {name: own for name, own in findings.possible_media.items() if name != "id" or not findings.has_media}
     found += unread_fields.media_faults(values, media_root)
     for kind in ("video", "image"):
-        if kind in form.fields and form.fields[kind] not in findings.present and not findings.has_media:
-            found.append(f"fields.{kind} is {form.fields[kind]}, but no record has such a field.")
+        if kind in mapping.fields and mapping.fields[kind] not in findings.present and not findings.has_media:
+            found.append(f"fields.{kind} is {mapping.fields[kind]}, but no record has such a field.")
     return found
 
 
-def warnings(findings: Findings, form: Form) -> list[str]:
+def warnings(findings: Findings, mapping: FieldMapping) -> list[str]:
     """Return what may be wrong with the source, apart from its unread fields."""
     absent = [
-        f"No record has the field {name}, which the source names." for name in sorted(form.named - findings.present)
+        f"No record has the field {name}, which the source names." for name in sorted(mapping.named - findings.present)
     ]
     return absent + [_about(finding, note) for note, finding in findings.notes.items()]
 
@@ -120,7 +120,7 @@ def unread_warning(key: str, names: list[str]) -> str:
         r"reject|negative": " A rejected answer is not learnt from.",
     }
     return (
-        f"{key} has {counted(len(names), 'field')} that no sample uses."
+        f"{key} has {pluralize(len(names), 'field')} that no sample uses."
         + "".join(hint for pattern, hint in hints.items() if any(re.search(pattern, name.lower()) for name in names))
         + " Name what the samples need under `fields` or `templates`, and list the rest in the source:\n"
         + f"  ignore: {unread_fields.as_yaml(names)}"
@@ -131,8 +131,8 @@ def _count(findings: dict[str, Finding], key: str, sample: Sample) -> None:
     if key in findings:
         findings[key].count += 1
     elif len(findings) < MAX_FIELDS:
-        findings[key] = Finding(place=sample.place, count=1)
+        findings[key] = Finding(location=sample.location, count=1)
 
 
 def _about(finding: Finding, predicate: str) -> str:
-    return f"Some records ({finding.count:,}, the first at {finding.place}) {predicate}"
+    return f"Some records ({finding.count:,}, the first at {finding.location}) {predicate}"

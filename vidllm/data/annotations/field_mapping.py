@@ -9,7 +9,7 @@ from vidllm.data.annotations.record import Record, field_name, is_blank, parse_l
 from vidllm.data.annotations.templates import Template
 from vidllm.errors import BadSample
 
-USUAL = {
+DEFAULT_FIELDS = {
     "video": ("videos", "video", "video_path", "video_file"),
     "image": ("images", "image", "image_path"),
     "file": ("file_name", "filename", "file", "path"),
@@ -32,7 +32,7 @@ _TAKEN_BY = {
 }
 
 
-class Form:
+class FieldMapping:
     """A source's `fields`, `templates`, `ignore`, `exclude` and `for_each`, ready to apply to its records."""
 
     def __init__(self, config: SourceConfig | None = None, key: str = "") -> None:
@@ -50,7 +50,7 @@ class Form:
         self.hidden = {*map(field_name, config.ignore), *(self.named - {self.fields.get("id")})}
         """The fields that do not have their usual meaning."""
         for role, template in self.templates.items():
-            self.hidden |= template.fields & {name for part in _TAKEN_BY.get(role, ()) for name in USUAL[part]}
+            self.hidden |= template.fields & {name for part in _TAKEN_BY.get(role, ()) for name in DEFAULT_FIELDS[part]}
         self.named |= {*self.for_each, *self._exclude}
         self.consumed = {*self.for_each, *self._exclude, *([field_name(config.join.by)] if config.join else [])}
         """The fields that have done their work before a record is read."""
@@ -61,7 +61,7 @@ class Form:
 
     def name_of(self, record: Record, role: str) -> str | None:
         """Return the field that holds this part of the sample, without reading it."""
-        return self.fields.get(role) or record.find(USUAL[role])
+        return self.fields.get(role) or record.find(DEFAULT_FIELDS[role])
 
     def read(self, record: Record, role: str) -> Any:
         """Return this part of the sample, from its template, its named field or a usual one. Blank is None."""

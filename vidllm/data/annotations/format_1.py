@@ -12,12 +12,12 @@ from dataclasses import replace
 from typing import Any
 
 from vidllm.data.annotations.media_tags import place_media
-from vidllm.data.annotations.samples import Dialect
+from vidllm.data.annotations.samples import SourceOptions
 from vidllm.data.annotations.tar_reader import Members
 from vidllm.data.media.file_names import natural_order
 from vidllm.data.storage import is_url
 from vidllm.errors import BadSample
-from vidllm.types import Blob, Media, Message, Sample
+from vidllm.types import FileRef, Media, Message, Sample
 
 _VIDEO = ("videos", "video", "video_path", "video_file", "file_name", "filename", "file", "path")
 _IMAGE = ("images", "image", "image_path")
@@ -37,43 +37,45 @@ _PROBLEM = "the release that began this run could not read it. `vidllm check` te
 _UNREADABLE = (BadSample, ValueError, KeyError, RecursionError)
 
 
-def to_sample(row: Any, default_id: str | int, place: str, dialect: Dialect, in_table: bool = False) -> Sample:
-    fields = _fields(row) if isinstance(row, dict) else {}
+def to_sample(
+    record: Any, default_id: str | int, location: str, source_options: SourceOptions, in_table: bool = False
+) -> Sample:
+    fields = _fields(record) if isinstance(record, dict) else {}
     for name in fields.keys() & {*_CONVERSATION, *_VIDEO, *_IMAGE} if in_table else ():
         with suppress(ValueError, RecursionError):
             fields[name] = json.loads(fields[name]) if fields[name].startswith("[") else fields[name]
     id_ = fields.get("id")
     id_ = default_id if id_ in (None, "") else id_ if isinstance(id_, str | int) else str(id_)
-    source = str(fields.get("vidllm_source") or dialect.source)
+    source = str(fields.get("vidllm_source") or source_options.source)
     try:
-        return Sample(id_, place, source, *_read(fields, dialect))
+        return Sample(id_, location, source, *_read(fields, source_options))
     except _UNREADABLE:
-        return Sample(id_, place, source, problem=_PROBLEM)
+        return Sample(id_, location, source, error=_PROBLEM)
 
 
-def shard_sample(key: str, members: Members, place: str, dialect: Dialect) -> Sample:
-    blobs = {field: blob for field, blob, _ in sorted(members, key=lambda member: natural_order(member[0]))}
+def shard_sample(key: str, members: Members, location: str, source_options: SourceOptions) -> Sample:
+    files = {field: ref for field, ref, _ in sorted(members, key=lambda member: natural_order(member[0]))}
     texts = {field: text for field, _, text in members}
     try:
         stored = json.loads(texts.get("json", b"{}"))
         caption = texts.get("txt", b"").decode("utf-8-sig").replace("\r\n", "\n").strip()
-        _require(len(blobs) == len(members) and isinstance(stored, dict))
+        _require(len(files) == len(members) and isinstance(stored, dict))
     except _UNREADABLE:
-        return to_sample(None, key, place, dialect)
-    row = _fields(stored) | ({"caption": caption} if caption else {})
-    if row.get("clips"):
-        row = {name: value for name, value in row.items() if not name.startswith(("start", "end", "duration"))}
-    videos, images = ([field for field in blobs if f".{field}".endswith(ends)] for ends in (_VIDEOS, _PICTURES))
-    names = blobs | {blob.name: blob for blob in blobs.values()}
-    named = _flat([_first(row, _VIDEO) or [], _first(row, _IMAGE) or []])
+        return to_sample(None, key, location, source_options)
+    record = _fields(stored) | ({"caption": caption} if caption else {})
+    if record.get("clips"):
+        record = {name: value for name, value in record.items() if not name.startswith(("start", "end", "duration"))}
+    videos, images = ([field for field in files if f".{field}".endswith(ends)] for ends in (_VIDEOS, _PICTURES))
+    names = files | {ref.name: ref for ref in files.values()}
+    named = _flat([_first(record, _VIDEO) or [], _first(record, _IMAGE) or []])
     if (videos or images) and not (named and all(isinstance(path, str) and path in names for path in named)):
-        are_frames = not videos and _first(row, ("video", "videos")) and not _first(row, _IMAGE)
-        for turn in turns if isinstance(turns := _first(row, _CONVERSATION), list) else []:
+        are_frames = not videos and _first(record, ("video", "videos")) and not _first(record, _IMAGE)
+        for turn in turns if isinstance(turns := _first(record, _CONVERSATION), list) else []:
             if isinstance(turn, dict) and isinstance(parts := turn.get("content"), list):
                 turn["content"] = [{k: p.get(k) for k in ("type", "text")} if isinstance(p, dict) else p for p in parts]
-        row = {name: value for name, value in row.items() if name not in _VIDEO + _IMAGE}
-        row |= {"videos": [images]} if are_frames else {"videos": videos, "images": images}
-    return to_sample(row, key, place, replace(dialect, members=names))
+        record = {name: value for name, value in record.items() if name not in _VIDEO + _IMAGE}
+        record |= {"videos": [images]} if are_frames else {"videos": videos, "images": images}
+    return to_sample(record, key, location, replace(source_options, members=names))
 
 
 def _require(condition: object) -> None:
@@ -81,43 +83,45 @@ def _require(condition: object) -> None:
         raise BadSample
 
 
-def _fields(row: dict[Any, Any]) -> dict[str, Any]:
-    return {"_".join(str(key).lower().split()): value for key, value in row.items()}
+def _fields(record: dict[Any, Any]) -> dict[str, Any]:
+    return {"_".join(str(key).lower().split()): value for key, value in record.items()}
 
 
-def _first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((row[key] for key in keys if row.get(key) not in (None, "", [])), None)
+def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((record[key] for key in keys if record.get(key) not in (None, "", [])), None)
 
 
 def _flat(value: Any) -> list[Any]:
     return [path for entry in value for path in _flat(entry)] if isinstance(value, list) else [value]
 
 
-def _read(row: dict[str, Any], dialect: Dialect) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
-    _require(not _first(row, ("audio", "audios")))
-    named, inline = {"video": _first(row, _VIDEO), "image": _first(row, _IMAGE)}, {"video": [], "image": []}  # type: ignore[var-annotated]
-    prompt = dialect.caption_prompt or ("Describe the video." if named["video"] else "Describe the image.")
-    turns = _first(row, _CONVERSATION) or _turns_of_columns(row, prompt)
+def _read(record: dict[str, Any], source_options: SourceOptions) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
+    _require(not _first(record, ("audio", "audios")))
+    named, inline = {"video": _first(record, _VIDEO), "image": _first(record, _IMAGE)}, {"video": [], "image": []}  # type: ignore[var-annotated]
+    prompt = source_options.caption_prompt or ("Describe the video." if named["video"] else "Describe the image.")
+    turns = _first(record, _CONVERSATION) or _turns_of_columns(record, prompt)
     _require(isinstance(turns, list))
-    if system := _first(row, ("system", "system_prompt")):
+    if system := _first(record, ("system", "system_prompt")):
         turns = [{"role": "system", "content": system}, *turns]
     messages = [message for turn in turns for message in _messages(turn, inline)]
-    last = max(turn for turn, message in enumerate(messages) if message.is_learnt)
+    last = max(turn for turn, message in enumerate(messages) if message.is_trained_on)
     _require(any(message.role == "user" for message in messages[:last]))
     listed = {
         kind: value if isinstance(value, list) else [value] * (value is not None) for kind, value in named.items()
     }
-    videos, images = ([_medium(entry, kind, dialect) for entry in inline[kind] or listed[kind]] for kind in named)
-    _require(videos or images or _first(row, _CONVERSATION + _ANSWER) is not None)
-    stills = all(video.kind == "video" and video.blobs[0].name.lower().endswith(_PICTURES) for video in videos)
-    if len(videos) > 1 and isinstance(row.get("video"), list) and stills:
-        videos = [_medium(row["video"], "video", dialect)]
-    starts, ends = (_times(_first(row, (key, f"{key}_time")), len(videos)) for key in ("start", "end"))
+    videos, images = (
+        [_medium(entry, kind, source_options) for entry in inline[kind] or listed[kind]] for kind in named
+    )
+    _require(videos or images or _first(record, _CONVERSATION + _ANSWER) is not None)
+    stills = all(video.kind == "video" and video.files[0].name.lower().endswith(_PICTURES) for video in videos)
+    if len(videos) > 1 and isinstance(record.get("video"), list) and stills:
+        videos = [_medium(record["video"], "video", source_options)]
+    starts, ends = (_times(_first(record, (key, f"{key}_time")), len(videos)) for key in ("start", "end"))
     durations = rates = [None] * len(videos)  # type: list[float | None]
     with suppress(*_UNREADABLE):
-        durations = _times(_first(row, ("duration",)), len(videos))
+        durations = _times(_first(record, ("duration",)), len(videos))
     with suppress(*_UNREADABLE):
-        rates = _times(_first(row, ("frame_rate",)), len(videos))
+        rates = _times(_first(record, ("frame_rate",)), len(videos))
     clips = []
     for video, start, end, duration, rate in zip(videos, starts, ends, durations, rates, strict=True):
         _require(end is None or end > (start or 0))
@@ -125,16 +129,16 @@ def _read(row: dict[str, Any], dialect: Dialect) -> tuple[tuple[Message, ...], t
     return place_media(messages, clips, images)
 
 
-def _turns_of_columns(row: dict[str, Any], caption_prompt: str) -> list[Any]:
-    question, answer = _first(row, ("question", "query", "prompt", "instruction", "q")), _first(row, _ANSWER)
+def _turns_of_columns(record: dict[str, Any], caption_prompt: str) -> list[Any]:
+    question, answer = _first(record, ("question", "query", "prompt", "instruction", "q")), _first(record, _ANSWER)
     if isinstance(question, list) and isinstance(answer, list):
         return question + answer
     if answer is None:
-        question, answer = question or caption_prompt, _first(row, ("caption", "text", "description"))
+        question, answer = question or caption_prompt, _first(record, ("caption", "text", "description"))
     _require(question is not None and answer is not None)
-    if "instruction" in row and row.get("input"):
-        question = f"{question}\n{row['input']}"
-    history = row.get("history") or []
+    if "instruction" in record and record.get("input"):
+        question = f"{question}\n{record['input']}"
+    history = record.get("history") or []
     _require(isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history))
     return [{"human": asked, "assistant": said} for asked, said in [*history, (question, answer)]]
 
@@ -166,22 +170,24 @@ def _text(content: Any, inline: dict[str, list[Any]]) -> str:
     return text
 
 
-def _medium(entry: Any, kind: str, dialect: Dialect) -> Media:
+def _medium(entry: Any, kind: str, source_options: SourceOptions) -> Media:
     if kind == "video" and isinstance(entry, list) and entry:
-        return Media("frames", tuple(_blob(frame, dialect) for frame in entry), frame_rate=dialect.frame_rate)
-    blobs = (_blob(entry, dialect),)
-    return Media("video", blobs, frame_rate=dialect.frame_rate) if kind == "video" else Media("image", blobs)
+        return Media(
+            "frames", tuple(_file_ref(frame, source_options) for frame in entry), frame_rate=source_options.frame_rate
+        )
+    files = (_file_ref(entry, source_options),)
+    return Media("video", files, frame_rate=source_options.frame_rate) if kind == "video" else Media("image", files)
 
 
-def _blob(path: Any, dialect: Dialect) -> Blob:
+def _file_ref(path: Any, source_options: SourceOptions) -> FileRef:
     if isinstance(path, dict) and not path.get("bytes"):
         path = _first(path, ("path", "url"))
     _require(isinstance(path, str) and path.strip() and not re.search("^data:|[\0\ud800-\udfff]", path))
     name = path.strip().removeprefix("file://")
-    if name in dialect.members or is_url(name):
-        return dialect.members.get(name, Blob(name, name))
+    if name in source_options.members or is_url(name):
+        return source_options.members.get(name, FileRef(name, name))
     name = name.replace("\\", "/")
-    return Blob(name if name.startswith("/") else f"{dialect.media_root.rstrip('/')}/{name}", name)
+    return FileRef(name if name.startswith("/") else f"{source_options.media_root.rstrip('/')}/{name}", name)
 
 
 def _times(value: Any, videos: int) -> list[float | None]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from vidllm.data.annotations.record import from_pairs
-from vidllm.errors import VidllmError, a_few, json_cause
+from vidllm.errors import VidllmError, format_list, json_cause
 
-MAX_ROW_CHARACTERS = 1 << 23
+MAX_RECORD_CHARACTERS = 1 << 23
 _BLOCK = 1 << 20
 _SPACE = re.compile("[ \t\r\n\ufeff]*")  # Files that were joined keep their byte-order marks.
 
@@ -54,14 +54,14 @@ def _list_within(text: "_Text", within: str, path: Path) -> Iterator[tuple[int, 
             raise text.error("a colon should come here")
         if text.peek() == "[":
             lists.append(key)
-            yield from (row for row in _list(text) if key == within)
+            yield from (record for record in _list(text) if key == within)
         else:
             text.value()
         more = text.take(",")
     if not text.take("}"):
         raise text.error("a comma or } should come here")
     if within not in lists:
-        raise VidllmError(f"{path} has no list called {within}. Its lists are {a_few(lists, 10) or 'none'}.")
+        raise VidllmError(f"{path} has no list called {within}. Its lists are {format_list(lists, 10) or 'none'}.")
 
 
 class _Text:
@@ -71,7 +71,7 @@ class _Text:
         self._file, self._path = file, path
         self._window, self._at, self._line = "", 0, 1
         self._decode = json.JSONDecoder(object_pairs_hook=None if format_1 else from_pairs).raw_decode
-        self._limit = 1 << 27 if format_1 else MAX_ROW_CHARACTERS
+        self._limit = 1 << 27 if format_1 else MAX_RECORD_CHARACTERS
 
     def peek(self) -> str:
         """Return the next character that is not white space, or nothing at the end."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from vidllm.errors import BadSample, NoMedia, counted
+from vidllm.errors import BadSample, NoMedia, pluralize
 from vidllm.types import Media, Message
 
 TAG = "<video>"
@@ -38,4 +38,6 @@ def _require(tags: int, tag: str, media: int, kind: str) -> None:
         way_out = "Add a path or remove a tag." if tags > media else "Add a tag or remove a path."
         if not media:
             way_out += f" If a field holds the path, name it: `fields: {{{kind}: NAME}}`."
-        raise (BadSample if media else NoMedia)(f"{counted(tags, tag + ' tag')} but {counted(media, kind)}. {way_out}")
+        raise (BadSample if media else NoMedia)(
+            f"{pluralize(tags, tag + ' tag')} but {pluralize(media, kind)}. {way_out}"
+        )

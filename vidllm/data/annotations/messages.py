@@ -6,10 +6,10 @@ import re
 from itertools import pairwise
 from typing import Any
 
-from vidllm.data.annotations.field_mapping import USUAL, Form
+from vidllm.data.annotations.field_mapping import DEFAULT_FIELDS, FieldMapping
 from vidllm.data.annotations.options import Listing, letter_of, read_options
 from vidllm.data.annotations.record import Record, Repeated, is_blank, parse_list
-from vidllm.errors import BadSample, NoMedia, a_few
+from vidllm.errors import BadSample, NoMedia, format_list
 from vidllm.types import Message, Role
 
 _ROLES: dict[str, Role] = {
@@ -30,23 +30,23 @@ def as_flag(value: Any) -> bool | None:
     return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
-def read_turns(record: Record, form: Form, caption_prompt: str | None) -> tuple[list[Message], Inline]:
+def read_turns(record: Record, mapping: FieldMapping, caption_prompt: str | None) -> tuple[list[Message], Inline]:
     """`caption_prompt` is the question for a caption, or None if the record has no media to ask it about."""
-    reader = _TurnReader(record, form)
-    messages = [Message("system", reader.text(system, "system"))] if (system := form.read(record, "system")) else []
-    name = form.name_of(record, "conversation")
-    asks_anew = "question" in form.fields or "prompt" in form.templates
-    if name and ("conversation" in form.fields or not asks_anew):
+    reader = _TurnReader(record, mapping)
+    messages = [Message("system", reader.text(system, "system"))] if (system := mapping.read(record, "system")) else []
+    name = mapping.name_of(record, "conversation")
+    asks_anew = "question" in mapping.fields or "prompt" in mapping.templates
+    if name and ("conversation" in mapping.fields or not asks_anew):
         messages += reader.conversation(name, parse_list(record.get(name)))
-        if form.sets("answer") and (answer := form.read(record, "answer")) is not None:
+        if mapping.sets("answer") and (answer := mapping.read(record, "answer")) is not None:
             if messages and messages[-1].role == "assistant":
                 raise BadSample(f"its {name} ends with an answer already, so the source's answer has no place.")
-            messages += reader.answer(answer, form.fields.get("answer", "answer"))
+            messages += reader.answer(answer, mapping.fields.get("answer", "answer"))
     else:
         messages += reader.question_and_answer(caption_prompt)
     messages = reader.with_options(messages)
 
-    answers = [turn for turn, message in enumerate(messages) if message.is_learnt]
+    answers = [turn for turn, message in enumerate(messages) if message.is_trained_on]
     if not answers and any(message.role == "assistant" and message.content.strip() for message in messages):
         raise BadSample("every answer in it has a weight of 0, so it has nothing to learn.")
     if not answers:
@@ -64,9 +64,11 @@ def read_tools(record: Record) -> str:
 
 
 def _which_field(record: Record, role: str) -> str:
-    advice = f"Its fields are {a_few(record.fields, 15)}. If one is the {role}, name it: `fields: {{{role}: NAME}}`."
+    advice = (
+        f"Its fields are {format_list(record.fields, 15)}. If one is the {role}, name it: `fields: {{{role}: NAME}}`."
+    )
     lists = [name for name, value in record.fields.items() if _are_objects(value)]
-    if role == "answer" and lists and not record.find(USUAL["conversation"]):
+    if role == "answer" and lists and not record.find(DEFAULT_FIELDS["conversation"]):
         advice += f" If each entry of a list is a sample, say so, as in `for_each: {lists[-1]}`."
     return advice
 
@@ -74,10 +76,10 @@ def _which_field(record: Record, role: str) -> str:
 class _TurnReader:
     """Reads the turns of one record, and collects the media that stand in them."""
 
-    def __init__(self, record: Record, form: Form) -> None:
-        self._record, self._form = record, form
+    def __init__(self, record: Record, mapping: FieldMapping) -> None:
+        self._record, self._mapping = record, mapping
         self.inline: Inline = []
-        self._options = read_options(record, form.options) if form.options else []
+        self._options = read_options(record, mapping.options) if mapping.options else []
         self._listing = Listing("\n".join(option.line for option in self._options))
 
     def conversation(self, name: str, turns: Any) -> list[Message]:
@@ -92,22 +94,22 @@ class _TurnReader:
         return [] if value is None else [Message("assistant", self._one_text(value, name, self._record))]
 
     def question_and_answer(self, caption_prompt: str | None) -> list[Message]:
-        record, form = self._record, self._form
-        asked, said = form.name_of(record, "question"), self._answer_field()
+        record, mapping = self._record, self._mapping
+        asked, said = mapping.name_of(record, "question"), self._answer_field()
         options = self._options
 
         def value_of(name: str) -> Any:
             """In a template, these names stand for the parts of the sample, whichever fields hold them."""
-            if name == "options" and form.options:
+            if name == "options" and mapping.options:
                 return self._listing
             if name == "letter" and options and said:
-                return letter_of(record.get(said), options, form.answer_is)
+                return letter_of(record.get(said), options, mapping.answer_is)
             return record.get({"question": asked, "answer": said}.get(name) or name)
 
-        answer = value_of("answer") if said and "answer" not in form.templates else None
-        if "answer" in form.templates:
-            answer = form.templates["answer"].render(value_of)
-        elif "answer" not in form.fields and isinstance(answer, str) and _is_list_of_texts(parse_list(answer)):
+        answer = value_of("answer") if said and "answer" not in mapping.templates else None
+        if "answer" in mapping.templates:
+            answer = mapping.templates["answer"].render(value_of)
+        elif "answer" not in mapping.fields and isinstance(answer, str) and _is_list_of_texts(parse_list(answer)):
             record.notes.append(
                 f"have a list written as text as their answer, which is learnt as it stands. If that is right, say so: "
                 f"`fields: {{answer: {said}}}`. For a sample of each entry, add `for_each: {said}`."
@@ -115,37 +117,39 @@ class _TurnReader:
         if is_blank(answer):
             return []
 
-        question = value_of("question") if asked and "prompt" not in form.templates else None
-        if "prompt" in form.templates:
-            question = form.templates["prompt"].render(value_of).strip()
+        question = value_of("question") if asked and "prompt" not in mapping.templates else None
+        if "prompt" in mapping.templates:
+            question = mapping.templates["prompt"].render(value_of).strip()
         elif _are_turns(question):  # TRL's prompt.
             return self.conversation(asked or "", question) + self.answer(answer, said or "answer")
         if is_blank(question):
-            is_caption = said in USUAL["caption"] or form.sets("answer")
-            if not is_caption or "question" in form.fields or "prompt" in form.templates or options:
+            is_caption = said in DEFAULT_FIELDS["caption"] or mapping.sets("answer")
+            if not is_caption or "question" in mapping.fields or "prompt" in mapping.templates or options:
                 raise BadSample(f"it has an answer but no question. {_which_field(record, 'question')}")
             if caption_prompt is None:
                 raise NoMedia(f"it has a caption but no video or image. {_which_field(record, 'video')}")
             question = caption_prompt
         history = self._history()
         prompt = self._one_text(question, asked or "question", record)
-        if "prompt" not in form.templates and "instruction" in record.fields and (more := record.first(("input",))):
+        if "prompt" not in mapping.templates and "instruction" in record.fields and (more := record.first(("input",))):
             prompt += f"\n{self._one_text(more, 'input', record)}"  # Alpaca's.
         return [*history, Message("user", prompt), *self.answer(answer, said or "answer")]
 
     def with_options(self, messages: list[Message]) -> list[Message]:
         """Put the options after the last question, unless it has them, and make its answer a letter."""
-        form, roles = self._form, [message.role for message in messages]
+        mapping, roles = self._mapping, [message.role for message in messages]
         said = max((turn for turn, role in enumerate(roles) if role == "assistant"), default=0)
         asked = max((turn for turn in range(said) if roles[turn] == "user"), default=None)
         if not self._options or asked is None:
             return messages
         question, answer = messages[asked].content, messages[said].content
-        is_written = "prompt" in form.templates and "options" in form.templates["prompt"].fields
+        is_written = "prompt" in mapping.templates and "options" in mapping.templates["prompt"].fields
         if not is_written and not all(option.line in question for option in self._options):
             messages[asked] = messages[asked]._replace(content=f"{question}\n{self._listing}")
-        if "answer" not in form.templates and answer.strip():
-            messages[said] = messages[said]._replace(content=letter_of(answer, self._options, form.answer_is) or answer)
+        if "answer" not in mapping.templates and answer.strip():
+            messages[said] = messages[said]._replace(
+                content=letter_of(answer, self._options, mapping.answer_is) or answer
+            )
         return messages
 
     def text(self, content: Any, name: str, owner: Record | None = None) -> str:
@@ -161,17 +165,17 @@ class _TurnReader:
             raise BadSample(f"its {name} is bytes that are not UTF-8 text.") from None
 
     def _answer_field(self) -> str | None:
-        record, form = self._record, self._form
-        if "answer" in form.fields:
-            return form.fields["answer"]
+        record, mapping = self._record, self._mapping
+        if "answer" in mapping.fields:
+            return mapping.fields["answer"]
         # Beside a `b`, an `a` is the first option, unless it answers a `q`.
         is_option = "b" in record.fields and ("q" not in record.fields or "c" in record.fields)
-        usual = [name for name in USUAL["answer"] if name != "a" or not is_option]
+        usual = [name for name in DEFAULT_FIELDS["answer"] if name != "a" or not is_option]
         if said := record.find(usual):
             return said
-        caption = record.find(USUAL["caption"])
-        if caption and form.name_of(record, "question") and "answer" not in form.templates:
-            if record.fields.keys() & set(USUAL["answer"]):
+        caption = record.find(DEFAULT_FIELDS["caption"])
+        if caption and mapping.name_of(record, "question") and "answer" not in mapping.templates:
+            if record.fields.keys() & set(DEFAULT_FIELDS["answer"]):
                 return None
             record.notes.append(
                 f"have a question but no answer, so their {caption} is learnt as the answer. If that is right, say "
@@ -220,7 +224,7 @@ class _TurnReader:
         return Message("assistant", text, learn, reasoning, _as_json({"tool_calls": calls} if calls else {}))
 
     def _is_to_be_learnt(self, turn: Record, number: int) -> bool:
-        own = self._form.fields.get("turn_weight")
+        own = self._mapping.fields.get("turn_weight")
         names = [own] if own else [name for name in _WEIGHTS if turn.find((name,))]
         weights = {name: weight for name in names if not is_blank(weight := turn.get(name))}
         for name, weight in weights.items():
@@ -237,7 +241,9 @@ class _TurnReader:
             return self.text(content, name, owner)
         problem = f"its {owner.path_of(name)} is a list of {len(content)}, where one text belongs."
         if owner is self._record:
-            role = "question" if name in (*USUAL["question"], self._form.fields.get("question")) else "answer"
+            role = (
+                "question" if name in (*DEFAULT_FIELDS["question"], self._mapping.fields.get("question")) else "answer"
+            )
             template = role.replace("question", "prompt") + f": \"{{{{ {name} | join(', ') }}}}\""
             raise BadSample(
                 f"{problem} For a sample of each, add `for_each: {name}`; for the first, "

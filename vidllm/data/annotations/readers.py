@@ -11,7 +11,7 @@ from vidllm.errors import VidllmError
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
-def read_rows(
+def read_records(
     path: Path, within: str | None = None, columns: Collection[str] = (), format_1: bool = False
 ) -> Iterator[tuple[int, Any]]:
     """Yield each record with its line. `within` is for a JSON object, and `columns` help to find a table's header."""

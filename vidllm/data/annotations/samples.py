@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vidllm.data.annotations.audit import Audit
-from vidllm.data.annotations.field_mapping import USUAL, Form
-from vidllm.data.annotations.json_reader import MAX_ROW_CHARACTERS
+from vidllm.data.annotations.field_mapping import DEFAULT_FIELDS, FieldMapping
+from vidllm.data.annotations.json_reader import MAX_RECORD_CHARACTERS
 from vidllm.data.annotations.media_tags import TAG, place_media
 from vidllm.data.annotations.messages import Inline, read_tools, read_turns
 from vidllm.data.annotations.record import Record, parse_list
-from vidllm.data.media.file_names import is_picture
+from vidllm.data.media.file_names import is_image
 from vidllm.data.storage import is_url
 from vidllm.errors import BadSample, NoMedia
-from vidllm.types import Blob, Media, Message, Sample
+from vidllm.types import FileRef, Media, Message, Sample
 
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d*)?)")
 _LONGEST_PATH = 4096
@@ -24,38 +24,42 @@ _TIME_KEYS = ("start", "end", "duration", "frame_rate")
 
 
 @dataclass(frozen=True)
-class Dialect:
+class SourceOptions:
     """What a source's records leave unsaid."""
 
     source: str
     media_root: str
     caption_prompt: str | None = None
     frame_rate: float | None = None
-    form: Form = field(default_factory=Form)
-    members: Mapping[str, Blob] = field(default_factory=dict)
+    mapping: FieldMapping = field(default_factory=FieldMapping)
+    members: Mapping[str, FileRef] = field(default_factory=dict)
     """In a shard, the files beside this record, by the names that it may call them."""
 
 
-def to_samples(row: Any, default_id: str | int, place: str, dialect: Dialect, audit: Audit) -> Iterator[Sample]:
+def to_samples(
+    raw: Any, default_id: str | int, location: str, source_options: SourceOptions, audit: Audit
+) -> Iterator[Sample]:
     """Yield a record's sample: none if the source excludes it, and several if the source has `for_each`."""
-    audit.note_present(row)
-    for entry, own in dialect.form.expand(row):
-        yield to_sample(own, default_id, place + entry, dialect, audit)
+    audit.note_present(raw)
+    for entry, own in source_options.mapping.expand(raw):
+        yield to_sample(own, default_id, location + entry, source_options, audit)
 
 
-def to_sample(row: Any, default_id: str | int, place: str, dialect: Dialect, audit: Audit | None = None) -> Sample:
+def to_sample(
+    raw: Any, default_id: str | int, location: str, source_options: SourceOptions, audit: Audit | None = None
+) -> Sample:
     """A record that cannot be used, or a BadSample in its place, becomes a sample that says why."""
-    if not isinstance(row, dict):
-        problem = str(row) if isinstance(row, BadSample) else f"it is {row!r:.40}, not an object."
-        return Sample(default_id, place, dialect.source, problem=problem)
-    record, id_, source = Record(row, dialect.form.hidden), default_id, dialect.source
+    if not isinstance(raw, dict):
+        problem = str(raw) if isinstance(raw, BadSample) else f"it is {raw!r:.40}, not an object."
+        return Sample(default_id, location, source_options.source, error=problem)
+    record, id_, source = Record(raw, source_options.mapping.hidden), default_id, source_options.source
     try:
-        if (given := dialect.form.read(record, "id")) is not None:
+        if (given := source_options.mapping.read(record, "id")) is not None:
             id_ = given if isinstance(given, str | int) else str(given)
         source = str(record.first(("vidllm_source",)) or source)
-        sample = Sample(id_, place, source, *_read(record, dialect), tools=read_tools(record))
+        sample = Sample(id_, location, source, *_read(record, source_options), tools=read_tools(record))
     except BadSample as error:
-        sample = Sample(id_, place, source, problem=str(error))
+        sample = Sample(id_, location, source, error=str(error))
         if audit and isinstance(error, NoMedia):
             audit.note_without_media(record, sample)
     if audit:
@@ -63,42 +67,42 @@ def to_sample(row: Any, default_id: str | int, place: str, dialect: Dialect, aud
     return sample
 
 
-def _read(record: Record, dialect: Dialect) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
+def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
     if record.first(("audio", "audios")):
         raise BadSample("it has audio, which vidllm cannot hear. To train without it, list that field under `ignore`.")
-    named, subject = _named_media(record, dialect.form)
+    named, subject = _named_media(record, source_options.mapping)
     messages, inline = read_turns(
-        record, dialect.form, subject and (dialect.caption_prompt or f"Describe the {subject}.")
+        record, source_options.mapping, subject and (source_options.caption_prompt or f"Describe the {subject}.")
     )
-    if sum(len(message.content) + len(message.reasoning_content) for message in messages) > MAX_ROW_CHARACTERS:
-        raise BadSample(f"its text is over {MAX_ROW_CHARACTERS:,} characters long.")
-    videos, images = (_media(kind, named[kind], inline, record, dialect) for kind in ("video", "image"))
+    if sum(len(message.content) + len(message.reasoning_content) for message in messages) > MAX_RECORD_CHARACTERS:
+        raise BadSample(f"its text is over {MAX_RECORD_CHARACTERS:,} characters long.")
+    videos, images = (_media(kind, named[kind], inline, record, source_options) for kind in ("video", "image"))
     if videos:
-        times = zip(*(_times(record, dialect.form, key, len(videos)) for key in _TIME_KEYS), strict=True)
+        times = zip(*(_times(record, source_options.mapping, key, len(videos)) for key in _TIME_KEYS), strict=True)
         videos = [_clip(video, *own) for video, own in zip(videos, times, strict=True)]
     elif not images:
-        _note_blank_media(record, dialect.form)
+        _note_blank_media(record, source_options.mapping)
     placed, media = place_media(messages, videos, images)
-    last = max(turn for turn, message in enumerate(placed) if message.is_learnt)
+    last = max(turn for turn, message in enumerate(placed) if message.is_trained_on)
     if any(TAG in message.content and message.role != "assistant" for message in placed[last:]):
         raise BadSample("a video or image comes after its last answer, where nothing is learnt from it. Move its tag.")
     return placed, media
 
 
-def _named_media(record: Record, form: Form) -> tuple[dict[str, Any], str | None]:
+def _named_media(record: Record, mapping: FieldMapping) -> tuple[dict[str, Any], str | None]:
     """Return the record's videos and images as it has them, and which of the two a caption would describe."""
-    named = {kind: form.read(record, kind) for kind in ("video", "image")}
-    named |= {kind: parse_list(value) for kind, value in named.items() if kind in form.fields}
+    named = {kind: mapping.read(record, kind) for kind in ("video", "image")}
+    named |= {kind: parse_list(value) for kind, value in named.items() if kind in mapping.fields}
     subject = next((kind for kind, value in named.items() if value is not None), None)
-    if named["video"] is None and not form.sets("video") and (name := record.find(USUAL["file"])):
-        still = isinstance(record.peek(name), str) and is_picture(record.peek(name))
+    if named["video"] is None and not mapping.sets("video") and (name := record.find(DEFAULT_FIELDS["file"])):
+        still = isinstance(record.peek(name), str) and is_image(record.peek(name))
         if not (
             subject and (still or record.peek(name) == named["image"])
         ):  # Else it only says what the image is called.
             named["video"], subject = record.get(name), "image" if still else "video"
     # A list of pictures where one video belongs is that video's frames.
-    frames = named["video"] if "video" in form.fields or form.name_of(record, "video") == "video" else None
-    if isinstance(frames, list) and len(frames) > 1 and all(is_picture(_path_in(frame)) for frame in frames):
+    frames = named["video"] if "video" in mapping.fields or mapping.name_of(record, "video") == "video" else None
+    if isinstance(frames, list) and len(frames) > 1 and all(is_image(_path_in(frame)) for frame in frames):
         named["video"] = [frames]
     return named, subject
 
@@ -107,49 +111,53 @@ def _path_in(entry: Any) -> str:
     return str(entry.get("path") or entry.get("url") if isinstance(entry, dict) else entry).strip()
 
 
-def _note_blank_media(record: Record, form: Form) -> None:
+def _note_blank_media(record: Record, mapping: FieldMapping) -> None:
     """A null is how tables mark a text-only sample. An empty cell is also what merged cells leave."""
     for kind in ("video", "image"):
-        if form.sets(kind) or any(record.fields.get(name) == "" for name in USUAL[kind]):
+        if mapping.sets(kind) or any(record.fields.get(name) == "" for name in DEFAULT_FIELDS[kind]):
             record.notes.append(f"have a blank {kind}, and are learnt as text alone. Merged cells leave such blanks.")
             return
 
 
-def _media(kind: str, named: Any, inline: Inline, record: Record, dialect: Dialect) -> list[Media]:
+def _media(kind: str, named: Any, inline: Inline, record: Record, source_options: SourceOptions) -> list[Media]:
     parts = [(path, part) for own, path, part in inline if own == kind]
     entries = [path for path, _ in parts if path is not None]
     if entries:
         parts = [(path, part) for path, part in parts if path is not None]
     else:
         entries = named if isinstance(named, list) else [] if named is None else [named]
-    media = [_medium(entry, kind, record, dialect) for entry in entries]
+    media = [_medium(entry, kind, record, source_options) for entry in entries]
     if len(parts) == len(media):
         media = [_with_own_bounds(medium, part) for medium, (_, part) in zip(media, parts, strict=True)]
     return media
 
 
-def _medium(entry: Any, kind: str, record: Record, dialect: Dialect) -> Media:
+def _medium(entry: Any, kind: str, record: Record, source_options: SourceOptions) -> Media:
     if isinstance(entry, dict) and not entry.get("bytes"):
         inner = record.inner(kind, entry)
-        return _with_own_bounds(_medium(inner.first(("path", "url")), kind, inner, dialect), inner)
+        return _with_own_bounds(_medium(inner.first(("path", "url")), kind, inner, source_options), inner)
     if kind == "video" and isinstance(entry, list) and entry:
         frames = (
             frame.get("path") or frame.get("url") or frame if isinstance(frame, dict) else frame for frame in entry
         )
-        return Media("frames", tuple(_blob(frame, "frame", dialect) for frame in frames), frame_rate=dialect.frame_rate)
-    blobs = (_blob(entry, kind, dialect),)
-    return Media("video", blobs, frame_rate=dialect.frame_rate) if kind == "video" else Media("image", blobs)
+        return Media(
+            "frames",
+            tuple(_file_ref(frame, "frame", source_options) for frame in frames),
+            frame_rate=source_options.frame_rate,
+        )
+    files = (_file_ref(entry, kind, source_options),)
+    return Media("video", files, frame_rate=source_options.frame_rate) if kind == "video" else Media("image", files)
 
 
 def _with_own_bounds(medium: Media, beside: Record) -> Media:
     """Bounds that stand beside a video's path can mean nothing else."""
     if medium.kind == "image":
         return medium
-    start, end = (_seconds(beside.first((*USUAL[key], f"video_{key}")), key) for key in ("start", "end"))
+    start, end = (_seconds(beside.first((*DEFAULT_FIELDS[key], f"video_{key}")), key) for key in ("start", "end"))
     return medium if start is None and end is None else medium._replace(start=start, end=end)
 
 
-def _blob(path: Any, kind: str, dialect: Dialect) -> Blob:
+def _file_ref(path: Any, kind: str, source_options: SourceOptions) -> FileRef:
     if type(path) is int:  # Some data sets number their videos.
         path = str(path)
     elif isinstance(path, bytes) and len(path) < _LONGEST_PATH:
@@ -160,18 +168,18 @@ def _blob(path: Any, kind: str, dialect: Dialect) -> Blob:
     if not isinstance(path, str) or not path.strip() or re.search("[\0\ud800-\udfff]", path):
         raise BadSample(f"its {kind} is {path!r:.80}, not a path.")
     name = path.strip().removeprefix("file://")
-    if name in dialect.members:
-        return dialect.members[name]
+    if name in source_options.members:
+        return source_options.members[name]
     if is_url(name):
-        return Blob(name, name)
+        return FileRef(name, name)
     name = name.replace("\\", "/")
-    return Blob(name if name.startswith("/") else f"{dialect.media_root.rstrip('/')}/{name}", name)
+    return FileRef(name if name.startswith("/") else f"{source_options.media_root.rstrip('/')}/{name}", name)
 
 
-def _times(record: Record, form: Form, key: str, videos: int) -> list[float | None]:
+def _times(record: Record, mapping: FieldMapping, key: str, videos: int) -> list[float | None]:
     """One value holds for all of a record's videos; a list has one for each."""
     is_bound = key in ("start", "end")
-    value = form.read(record, key) if is_bound else record.find((key,)) and record.peek(key)
+    value = mapping.read(record, key) if is_bound else record.find((key,)) and record.peek(key)
     values = value if isinstance(value, list) else [value] * videos
     try:
         if len(values) != videos:

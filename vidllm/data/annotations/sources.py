@@ -16,14 +16,14 @@ from vidllm.config.loading import is_text_setting
 from vidllm.config.yaml_files import parse_yaml
 from vidllm.data.annotations import format_1
 from vidllm.data.annotations.audit import Audit
-from vidllm.data.annotations.field_mapping import Form
+from vidllm.data.annotations.field_mapping import FieldMapping
 from vidllm.data.annotations.join import Join
-from vidllm.data.annotations.readers import SUFFIXES, read_rows
-from vidllm.data.annotations.samples import Dialect, to_samples
+from vidllm.data.annotations.readers import SUFFIXES, read_records
+from vidllm.data.annotations.samples import SourceOptions, to_samples
 from vidllm.data.annotations.tar_reader import read_shard, shard_samples
 from vidllm.data.media.file_names import natural_order
 from vidllm.data.storage import SCHEMES, is_url
-from vidllm.errors import VidllmError, did_you_mean, near
+from vidllm.errors import VidllmError, did_you_mean, suggest_path
 from vidllm.types import Sample
 
 MAX_FILES = 1_000_000
@@ -50,8 +50,8 @@ class Source:
         return _suffix(self.files[0]) == ".tar"
 
     @cached_property
-    def form(self) -> Form:
-        return Form(self.config, self.key)
+    def mapping(self) -> FieldMapping:
+        return FieldMapping(self.config, self.key)
 
     def read(self, audit: Audit) -> Iterator[tuple[int, Sample]]:
         """Yield each sample with the number of its file."""
@@ -60,34 +60,38 @@ class Source:
             return
         count, join = 0, self.config.join and Join(self.config.join)
         for number, path in enumerate(self.files):
-            dialect, before = self.dialect(path), 0
-            rows = read_rows(Path(path), self.config.records, self.form.columns, self.format_1)
-            for nth, (line, row) in enumerate(rows, 1):
-                place = f"{path}:{line}" + f" (row {nth})" * (line == before)  # JSON is often all on one line.
+            source_options, before = self.source_options(path), 0
+            records = read_records(Path(path), self.config.records, self.mapping.columns, self.format_1)
+            for nth, (line, record) in enumerate(records, 1):
+                location = f"{path}:{line}" + f" (row {nth})" * (line == before)  # JSON is often all on one line.
                 if self.format_1:
                     yield (
                         number,
-                        format_1.to_sample(row, count, place, dialect, in_table=_suffix(path) in (".csv", ".tsv")),
+                        format_1.to_sample(
+                            record, count, location, source_options, in_table=_suffix(path) in (".csv", ".tsv")
+                        ),
                     )
                 else:
-                    samples = to_samples(join.add_to(row) if join else row, count, place, dialect, audit)
+                    samples = to_samples(
+                        join.add_to(record) if join else record, count, location, source_options, audit
+                    )
                     yield from ((number, sample) for sample in samples)
                 count, before = count + 1, line
 
-    def dialect(self, path: str) -> Dialect:
+    def source_options(self, path: str) -> SourceOptions:
         config = self.config
         root = config.media_root or (path.rpartition("/")[0] if is_url(path) else str(Path(path).parent))
         name = config.name or PurePosixPath(config.path).name
-        return Dialect(name, _absolute(root), config.caption_prompt, config.frame_rate, self.form)
+        return SourceOptions(name, _absolute(root), config.caption_prompt, config.frame_rate, self.mapping)
 
     def _read_shards(self, audit: Audit) -> Iterator[tuple[int, Sample]]:
         with ThreadPoolExecutor(16) as pool:
             for start in range(0, len(self.files), 64):
                 shards = pool.map(lambda path: read_shard(path, not self.format_1), self.files[start : start + 64])
                 for number, groups in enumerate(shards, start):
-                    dialect = self.dialect(self.files[number])
+                    source_options = self.source_options(self.files[number])
                     for key, members in groups.items():
-                        given = key, members, f"{self.files[number]}:{key}", dialect
+                        given = key, members, f"{self.files[number]}:{key}", source_options
                         samples = [format_1.shard_sample(*given)] if self.format_1 else shard_samples(*given, audit)
                         yield from ((number, sample) for sample in samples)
 
@@ -99,7 +103,7 @@ def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list
         and not is_url(config.media_root)
         and not (root := Path(config.media_root).expanduser()).is_dir()
     ):
-        raise VidllmError(f"{key}.media_root: {root} is no folder.{near(root)}")
+        raise VidllmError(f"{key}.media_root: {root} is no folder.{suggest_path(root)}")
     files = _expand(config.path, key)
     if _suffix(files[0]) in (".yaml", ".yml"):
         return [source for file in files for source in _read_mixture(Path(file), config, format_1)]
@@ -118,7 +122,9 @@ def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list
     if config.join and not (
         (other := Path(config.join.path).expanduser()).is_file() and other.suffix.lower() in SUFFIXES
     ):
-        raise VidllmError(f"{key}.join.path: {other} is no file of the kinds {', '.join(SUFFIXES)}.{near(other)}")
+        raise VidllmError(
+            f"{key}.join.path: {other} is no file of the kinds {', '.join(SUFFIXES)}.{suggest_path(other)}"
+        )
     return [Source(config, [_absolute(file) if _suffix(file) == ".tar" else file for file in files], key, format_1)]
 
 
@@ -142,7 +148,9 @@ def _expand(pattern: str, key: str) -> list[str]:
         elif matches := glob.glob(glob.escape(one).replace("[*]", "*")) if "*" in one else []:  # noqa: PTH207
             files += sorted(matches, key=natural_order)
         else:
-            raise VidllmError(f"{key}.path: {one} {'matches' if '*' in one else 'is'} no file.{near(Path(one))}")
+            raise VidllmError(
+                f"{key}.path: {one} {'matches' if '*' in one else 'is'} no file.{suggest_path(Path(one))}"
+            )
     return files
 
 

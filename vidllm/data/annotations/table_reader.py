@@ -8,21 +8,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vidllm.data.annotations.field_mapping import USUAL
-from vidllm.data.annotations.json_reader import MAX_ROW_CHARACTERS
+from vidllm.data.annotations.field_mapping import DEFAULT_FIELDS
+from vidllm.data.annotations.json_reader import MAX_RECORD_CHARACTERS
 from vidllm.data.annotations.record import field_name, parse_list
-from vidllm.data.media.file_names import PICTURE_SUFFIXES, VIDEO_SUFFIXES
+from vidllm.data.media.file_names import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from vidllm.errors import BadSample, VidllmError
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20
-_MEDIA = (*USUAL["video"], *USUAL["file"], *USUAL["image"])
-_SUFFIXES = "|".join(map(re.escape, VIDEO_SUFFIXES + PICTURE_SUFFIXES))
+_MEDIA = (*DEFAULT_FIELDS["video"], *DEFAULT_FIELDS["file"], *DEFAULT_FIELDS["image"])
+_SUFFIXES = "|".join(map(re.escape, VIDEO_SUFFIXES + IMAGE_SUFFIXES))
 
 
 def read_csv(path: Path, columns: Collection[str] = (), format_1: bool = False) -> Iterator[tuple[int, Any]]:
     """The header is the first line with the usual columns or any of `columns`. The separator is what shows them."""
-    csv.field_size_limit(1 << 26 if format_1 else MAX_ROW_CHARACTERS)
+    csv.field_size_limit(1 << 26 if format_1 else MAX_RECORD_CHARACTERS)
     with path.open(encoding="utf-8-sig") as file:
         skipped, separator, names = _find_header(path, list(islice(file, _HEADER_WITHIN)), columns)
         file.seek(0)
@@ -88,7 +88,11 @@ def _is_header(names: set[str]) -> bool:
     def has(*kinds: tuple[str, ...]) -> bool:
         return all(names & set(kind) for kind in kinds)
 
-    return has(USUAL["conversation"]) or has(USUAL["question"], USUAL["answer"]) or has(_MEDIA, USUAL["caption"])
+    return (
+        has(DEFAULT_FIELDS["conversation"])
+        or has(DEFAULT_FIELDS["question"], DEFAULT_FIELDS["answer"])
+        or has(_MEDIA, DEFAULT_FIELDS["caption"])
+    )
 
 
 def _row(names: list[str], cells: list[str], separator: str, format_1: bool) -> dict[str, Any] | BadSample:
@@ -104,7 +108,7 @@ def _row(names: list[str], cells: list[str], separator: str, format_1: bool) -> 
     if any("\n" in cell and re.search(row_inside, cell) for cell in cells):
         return BadSample('a quoted cell runs on over the rows below it. Write a " inside a quoted cell as "".')
     for name, cell in row.items():
-        if field_name(name) in (*USUAL["conversation"], *_MEDIA):
+        if field_name(name) in (*DEFAULT_FIELDS["conversation"], *_MEDIA):
             row[name] = parse_list(cell)
         elif field_name(name) == "caption" and isinstance(captions := parse_list(cell), list):
             row[name] = captions if all(isinstance(text, str) for text in captions) else cell

@@ -14,15 +14,15 @@ from typing import Any
 
 import yaml
 
-from vidllm.data.annotations.field_mapping import USUAL
+from vidllm.data.annotations.field_mapping import DEFAULT_FIELDS
 from vidllm.data.annotations.messages import as_flag
 from vidllm.data.annotations.options import options_by_letter
 from vidllm.data.annotations.record import field_name, parse_list
-from vidllm.data.media.file_names import PICTURE_SUFFIXES, VIDEO_SUFFIXES, find_file, has_pictures, is_picture
+from vidllm.data.media.file_names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_file, has_images, is_image
 from vidllm.data.storage import is_url
 from vidllm.types import Sample
 
-_MEDIA = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES, ".heic", ".heif", ".jxl", ".npy", ".npz")
+_MEDIA = (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES, ".heic", ".heif", ".jxl", ".npy", ".npz")
 _CHOICE = re.compile(
     r"(?:.*<answer>)?\W*(?i:(?:the )?(?:\w+ )?(?:answer|option|choice)\b(?: is)?\W*)?"
     r"(?:([A-Za-z](?:[, ]+[A-Z])*)|(\d\d?)(?:\.0)?)\W*(?:</answer>)?",
@@ -49,14 +49,14 @@ def faults(unread: Sequence[tuple[str, Any]], sample: Sample) -> Iterator[str]:
             if path.count(".") > 1 or ("." in path and as_flag(value)):
                 mend = "Give such turns a weight of 0 in its place. "
             yield f"have {path}: {value}, which marks an answer as not to be learnt. {mend}{_or_ignore(path)}"
-        elif sample.messages[-1].role == "user" and field_name(path) in (*USUAL["answer"], "chosen"):
+        elif sample.messages[-1].role == "user" and field_name(path) in (*DEFAULT_FIELDS["answer"], "chosen"):
             lines = _lines({"fields": {"answer": path}})
             yield f"end with a question, whose answer is in {path}. Add to the source:\n{lines}{_or_ignore(path)}"
 
 
 def possible_options(unread: Mapping[str, Any], sample: Sample) -> Iterator[list[str]]:
     """If the answer is a letter or a number, yield each field or series of fields that it could choose from."""
-    last = max(turn for turn, message in enumerate(sample.messages) if message.is_learnt)
+    last = max(turn for turn, message in enumerate(sample.messages) if message.is_trained_on)
     if not (choice := _CHOICE.fullmatch(sample.messages[last].content.strip()[-200:])):
         return
     prompt = "\n".join(message.content for message in sample.messages[:last])
@@ -93,7 +93,7 @@ def suffix_fault(path: str, text: str) -> str | None:
     # A .ts in a text-only record is more likely TypeScript, and a sentence may end with a file's name.
     if not name.endswith(_MEDIA) or name.endswith((".ts", ".mts")) or name.count(" ") > 3:
         return None
-    return _media_fault(path, is_picture(name) and not re.search("frame|video", path.lower()))
+    return _media_fault(path, is_image(name) and not re.search("frame|video", path.lower()))
 
 
 def media_faults(values: Mapping[str, Mapping[str, str]], root: str) -> Iterator[str]:
@@ -112,14 +112,14 @@ def media_faults(values: Mapping[str, Mapping[str, str]], root: str) -> Iterator
             if found and (
                 not before or len(value) >= 5 or re.search("video|image|clip", name.lower())
             ):  # A 1.png is common.
-                fault = _media_fault(name, is_picture(found), before)
+                fault = _media_fault(name, is_image(found), before)
                 yield f"Some records (the first at {places[value]}, for {found}) {fault}"
                 break
 
 
 def _holds_frames(name: str, value: str, folder: str) -> bool:
     """A `split` or a `source` may well be the name of a folder of pictures too."""
-    return ("/" in value or re.search("vid|clip|frame", name.lower()) is not None) and has_pictures(folder)
+    return ("/" in value or re.search("vid|clip|frame", name.lower()) is not None) and has_images(folder)
 
 
 def _media_fault(path: str, is_image: bool, before: str = "") -> str:

@@ -8,30 +8,34 @@ import heapq
 import math
 from collections.abc import Sequence
 
-Round = list[list[int]]
+MicroStep = list[list[int]]
 """The row of each rank, as indices of samples."""
 
 
-def deal(costs: Sequence[float], lengths: Sequence[float], ranks: int, max_tokens: float) -> list[Round]:
+def balance_across_ranks(
+    costs: Sequence[float], lengths: Sequence[float], ranks: int, max_tokens: float
+) -> list[MicroStep]:
     """Return the quickest of a few ways to do it. No row is over `max_tokens`, but for a longer sample's own."""
     order = sorted(range(len(costs)), key=lambda index: -costs[index])
     fewest = math.ceil(sum(min(length / max_tokens, 1) for length in lengths) / ranks)
-    plans = [_in_rounds(order, costs, lengths, ranks, max_tokens, count) for count in (fewest, fewest + 1)]
+    plans = [_fill_micro_steps(order, costs, lengths, ranks, max_tokens, count) for count in (fewest, fewest + 1)]
     # A round has a price of its own, for fetching the weights and reducing their gradients.
-    toll = 0.05 * sum(costs) / ranks / max(fewest, 1)
-    return min(plans, key=lambda plan: sum(toll + max(sum(costs[i] for i in row) for row in rows) for rows in plan))
+    step_overhead = 0.05 * sum(costs) / ranks / max(fewest, 1)
+    return min(
+        plans, key=lambda plan: sum(step_overhead + max(sum(costs[i] for i in row) for row in rows) for rows in plan)
+    )
 
 
-def _in_rounds(
+def _fill_micro_steps(
     waiting: list[int], costs: Sequence[float], lengths: Sequence[float], ranks: int, max_tokens: float, count: int
-) -> list[Round]:
+) -> list[MicroStep]:
     """Fill one round after another to its share of what is left, or to the cost of the dearest sample left."""
-    plan: list[Round] = []
+    plan: list[MicroStep] = []
     while waiting:
         left = count - len(plan)
         even = sum(costs[index] for index in waiting) / ranks / left if left > 1 else math.inf
         level = max(even, costs[waiting[0]])
-        rows: Round = [[] for _ in range(ranks)]
+        rows: MicroStep = [[] for _ in range(ranks)]
         loads, later = [(0.0, 0.0, rank) for rank in range(ranks)], []
         for index in waiting:
             load, tokens, rank = loads[0]

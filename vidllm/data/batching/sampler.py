@@ -10,7 +10,7 @@ SHARDS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceInfo:
     """The samples of one source, numbered on from the part before."""
 
     size: int
@@ -19,11 +19,17 @@ class Part:
     """Which shard holds each sample."""
 
 
-class Schedule:
+class GlobalBatchSampler:
     """Epochs follow one another without a gap, so every update has `batch_size` samples but perhaps the last."""
 
     def __init__(
-        self, parts: Sequence[Part], batch_size: int, seed: int, shuffle: bool, steps: int | None, epochs: float | None
+        self,
+        parts: Sequence[SourceInfo],
+        batch_size: int,
+        seed: int,
+        shuffle: bool,
+        steps: int | None,
+        epochs: float | None,
     ) -> None:
         self._parts, self.batch_size, self._seed, self._shuffle = parts, batch_size, seed, shuffle
         self._counts = [max(round(part.size * part.weight), 1) for part in parts]
@@ -32,7 +38,7 @@ class Schedule:
         self.steps = -(-self._draws // batch_size)
         self._epoch = lru_cache(maxsize=1)(self._order)
 
-    def update(self, step: int) -> list[int]:
+    def indices(self, step: int) -> list[int]:
         """Return the numbers of the samples in update `step`, which counts from 1."""
         draws = range((step - 1) * self.batch_size, min(step * self.batch_size, self._draws))
         return [int(self._epoch(draw // self.epoch_size)[draw % self.epoch_size]) for draw in draws]

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from vidllm.data.media.decoder_process import Decoder
-from vidllm.data.processing.processor import ExampleMaker, Reader, Size
+from vidllm.data.media.decoder_process import DecoderProcess
+from vidllm.data.processing.processor import MediaReader, Processor, SizeEstimate
 from vidllm.errors import BadSample
 from vidllm.types import Example, Sample
 
@@ -18,12 +18,16 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Dropped:
     id: str | int
-    place: str
+    location: str
     reason: str
+
+    def to_json(self) -> dict[str, str | int]:
+        """Return the sample as skipped.jsonl lists it."""
+        return {"id": self.id, "place": self.location, "reason": self.reason}
 
 
 @dataclass(frozen=True)
-class Batch:
+class PendingBatch:
     """One rank's share of an update."""
 
     samples: Sequence[Sample]
@@ -32,7 +36,7 @@ class Batch:
     """The row that each sample was dealt to."""
     waited: float = 0
     """Seconds that the trainer has spent on getting it."""
-    following: "Batch | None" = None
+    following: "PendingBatch | None" = None
     """The next update's, if it has been dealt."""
 
     def is_ready(self) -> bool:
@@ -55,28 +59,30 @@ class Batch:
         return examples, rows, dropped
 
 
-class Workers:
+class WorkerPool:
     """Threads that each drive one decoder process. They do the light work, such as tokenising, themselves."""
 
     def __init__(self, count: int, backend: str, timeout: float) -> None:
         self.count = count
         self._own = threading.local()
-        self._decoders: list[Decoder] = []
+        self._decoders: list[DecoderProcess] = []
         self._closed = False
 
         def start() -> None:
-            self._own.decoder = Decoder(backend, timeout)
+            self._own.decoder = DecoderProcess(backend, timeout)
             self._decoders.append(self._own.decoder)
 
         self._threads = ThreadPoolExecutor(max(count, 1), "vidllm-worker", start)
 
-    def submit(self, work: Callable[[Sample, Reader], T], sample: Sample) -> Future[T | Dropped]:
+    def submit(self, work: Callable[[Sample, MediaReader], T], sample: Sample) -> Future[T | Dropped]:
         return self._threads.submit(_or_dropped, work, sample, lambda *request: self._decoder().read(*request))
 
-    def measure(self, maker: ExampleMaker, sample: Sample) -> Future[Size | Dropped]:
-        return self._threads.submit(_or_dropped, maker.measure, sample, lambda *ask: self._decoder().duration(*ask))
+    def measure(self, processor: Processor, sample: Sample) -> Future[SizeEstimate | Dropped]:
+        return self._threads.submit(
+            _or_dropped, processor.estimate_size, sample, lambda *ask: self._decoder().duration(*ask)
+        )
 
-    def map(self, work: Callable[[Sample, Reader], T], samples: Iterable[Sample]) -> Iterator[T | Dropped]:
+    def map(self, work: Callable[[Sample, MediaReader], T], samples: Iterable[Sample]) -> Iterator[T | Dropped]:
         """Yield results in order, holding only a few at a time."""
         queue: deque[Future[T | Dropped]] = deque()
         for sample in samples:
@@ -86,7 +92,7 @@ class Workers:
         while queue:
             yield queue.popleft().result()
 
-    def _decoder(self) -> Decoder:
+    def _decoder(self) -> DecoderProcess:
         if self._closed:
             raise BadSample("the workers were closed.")
         return self._own.decoder
@@ -106,4 +112,4 @@ def _or_dropped(work: Callable[[Sample, Any], T], sample: Sample, reader: Any) -
     try:
         return work(sample, reader)
     except BadSample as error:
-        return Dropped(sample.id, sample.place, str(error))
+        return Dropped(sample.id, sample.location, str(error))

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import ImageSequence
 
 from vidllm.data.media.frame_sampling import Sampling, Timeline
-from vidllm.data.media.images import fit, opened_picture, to_rgb
+from vidllm.data.media.images import opened_image, resize_image, to_rgb
 from vidllm.types import Resize
 
 SUFFIXES = (".webp", ".png", ".avif")
@@ -18,19 +18,19 @@ def read(
     file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
 ) -> tuple[np.ndarray, np.ndarray, float] | None:
     """Return the frames, their times and the duration, or None if the picture is a still one."""
-    with opened_picture(file) as picture:
-        if picture.format not in _FORMATS or getattr(picture, "n_frames", 1) < 2:
+    with opened_image(file) as image:
+        if image.format not in _FORMATS or getattr(image, "n_frames", 1) < 2:
             return None
-        first = int(bool(picture.info.get("default_image")))  # A PNG may begin with a picture for other readers.
+        first = int(bool(image.info.get("default_image")))  # A PNG may begin with a picture for other readers.
         lengths = []
-        for frame in ImageSequence.Iterator(picture):
+        for frame in ImageSequence.Iterator(image):
             frame.load()
             lengths.append(frame.info.get("duration") or _USUAL_MILLISECONDS)
         ends = np.cumsum(lengths[first:]) / 1000
         timeline = Timeline(np.append(0, ends[:-1]), float(ends[-1]))
         chosen, frames = sampling.choose(timeline, start, end), {}
-    with opened_picture(file) as picture:
+    with opened_image(file) as image:
         for index in np.unique(chosen).tolist():
-            picture.seek(first + index)
-            frames[index] = fit(to_rgb(picture), resize)
+            image.seek(first + index)
+            frames[index] = resize_image(to_rgb(image), resize)
     return np.stack([frames[index] for index in chosen]), timeline.starts[chosen], timeline.duration

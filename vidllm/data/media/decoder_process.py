@@ -22,7 +22,7 @@ _START_SECONDS, _EXIT_SECONDS = 300, 2
 _PR_SET_PDEATHSIG = 1
 
 
-class Decoder:
+class DecoderProcess:
     """One decoder process, started on first use and again after each death. For use by one thread."""
 
     def __init__(self, backend: str, timeout: float) -> None:
@@ -42,7 +42,7 @@ class Decoder:
             self._pipe.send((function, media, *arguments))
             if not self._pipe.poll(self._timeout):
                 self.close()
-                raise BadSample(f"{media.blobs[0]}: decoding took over {self._timeout:g} s (video.timeout).")
+                raise BadSample(f"{media.files[0]}: decoding took over {self._timeout:g} s (video.timeout).")
             reply = self._pipe.recv()
             if isinstance(reply, VidllmError):
                 raise reply
@@ -51,7 +51,7 @@ class Decoder:
             with suppress(subprocess.TimeoutExpired):  # Its socket closes before its own exit status is there.
                 if process := self._process:
                     process.wait(_EXIT_SECONDS)
-            raise BadSample(f"{media.blobs[0]}: the decoder crashed ({self.close()}).") from None
+            raise BadSample(f"{media.files[0]}: the decoder crashed ({self.close()}).") from None
 
     def close(self) -> str:
         """End the process, and say how it ended."""
@@ -111,7 +111,7 @@ def _serve(descriptor: int) -> None:
         except VidllmError as error:
             result = error
         except Exception as error:
-            result = BadSample(f"{arguments[0].blobs[0]}: decoding it fails with {type(error).__name__}: {error}.")
+            result = BadSample(f"{arguments[0].files[0]}: decoding it fails with {type(error).__name__}: {error}.")
         if isinstance(result, Video):
             pipe.send((result.frames.shape, result.times, result.duration))
             raw.sendall(np.ascontiguousarray(result.frames).reshape(-1).data)

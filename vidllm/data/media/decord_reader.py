@@ -9,8 +9,8 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.images import fit
-from vidllm.data.media.packet_index import Packets, open_video, pixel_aspect, scan
+from vidllm.data.media.images import resize_image
+from vidllm.data.media.packet_index import PacketIndex, open_video, pixel_aspect, scan
 from vidllm.data.media.pyav_reader import orientation
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Resize
@@ -54,13 +54,13 @@ def read(
         for index in np.unique(chosen).tolist():
             pixels = reader[index].asnumpy()
             reader.seek(0)  # Else it goes on decoding into memory, without bound, while the frame is resized.
-            frames[index] = fit(Image.fromarray(pixels), resize)
+            frames[index] = resize_image(Image.fromarray(pixels), resize)
     except (decord.DECORDError, RuntimeError) as error:
         raise _refusal(f"it fails with {str(error).strip().splitlines()[0][:150]}") from None
     return np.stack([frames[index] for index in chosen]), packets.timeline.starts[chosen], packets.timeline.duration
 
 
-def _why_not(container: InputContainer, stream: VideoStream, packets: Packets) -> str | None:
+def _why_not(container: InputContainer, stream: VideoStream, packets: PacketIndex) -> str | None:
     codec, kind = stream.codec_context.codec.canonical_name, container.format.name.split(",")[0]
     if codec not in _CODECS:
         return f"it cannot read or seek in {codec}"

@@ -7,35 +7,35 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from vidllm.data.storage import is_url
-from vidllm.types import Blob, Media
+from vidllm.types import FileRef, Media
 
-PACKED_SUFFIX = ".frames.npz"
+FRAME_ARCHIVE_SUFFIX = ".frames.npz"
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".flv", ".gif", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
-    *(".wmv", ".3gp", ".ogv", ".mxf", ".h264", ".hevc", ".ivf", ".video", PACKED_SUFFIX),
+    *(".wmv", ".3gp", ".ogv", ".mxf", ".h264", ".hevc", ".ivf", ".video", FRAME_ARCHIVE_SUFFIX),
 )
-PICTURE_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"),
     *(".jfif", ".jp2", ".pbm", ".pnm", ".tga"),
 )
 _TIME_IN_NAME = re.compile(r"(.*?)(?<![\d.])(\d+(?:\.\d+)?)(\D*\.\w+)")
 
 
-def is_picture(name: str) -> bool:
-    return name.lower().endswith(PICTURE_SUFFIXES)
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def has_pictures(folder: str) -> bool:
+def has_images(folder: str) -> bool:
     with suppress(OSError), os.scandir(folder) as entries:
-        return any(is_picture(entry.name) for entry in entries)
+        return any(is_image(entry.name) for entry in entries)
     return False
 
 
-def find_file(path: str, prefer_pictures: bool = False) -> str | None:
+def find_file(path: str, prefer_images: bool = False) -> str | None:
     """Return a local path as it is if it names media, or else with the first media suffix that makes it exist."""
-    if os.path.isfile(path) or has_pictures(path):  # noqa: PTH113
+    if os.path.isfile(path) or has_images(path):  # noqa: PTH113
         return path
-    known = PICTURE_SUFFIXES + VIDEO_SUFFIXES if prefer_pictures else VIDEO_SUFFIXES + PICTURE_SUFFIXES
+    known = IMAGE_SUFFIXES + VIDEO_SUFFIXES if prefer_images else VIDEO_SUFFIXES + IMAGE_SUFFIXES
     candidates = (path + spelling for suffix in (*known, "") for spelling in dict.fromkeys((suffix, suffix.upper())))
     return next(filter(os.path.exists, candidates), None)
 
@@ -43,12 +43,12 @@ def find_file(path: str, prefer_pictures: bool = False) -> str | None:
 def with_suffixes(media: Media) -> Media:
     """Complete the names that have no suffix. This is done when a file is read, so no index depends on it."""
 
-    def complete(blob: Blob) -> Blob:
-        if blob.offset or is_url(blob.path) or blob.path.lower().endswith(VIDEO_SUFFIXES + PICTURE_SUFFIXES):
-            return blob
-        return blob._replace(path=find_file(blob.path, prefer_pictures=media.kind != "video") or blob.path)
+    def complete(ref: FileRef) -> FileRef:
+        if ref.offset or is_url(ref.path) or ref.path.lower().endswith(VIDEO_SUFFIXES + IMAGE_SUFFIXES):
+            return ref
+        return ref._replace(path=find_file(ref.path, prefer_images=media.kind != "video") or ref.path)
 
-    return media._replace(blobs=tuple(map(complete, media.blobs)))
+    return media._replace(files=tuple(map(complete, media.files)))
 
 
 def natural_order(name: str) -> list[str | int]:

@@ -25,20 +25,20 @@ def check_size(width: int, height: int) -> None:
         )
 
 
-def read_picture(stream: IO[bytes]) -> Image.Image:
+def read_image(stream: IO[bytes]) -> Image.Image:
     """Return an upright RGB picture."""
-    with opened_picture(stream) as picture:
-        return to_rgb(picture)
+    with opened_image(stream) as image:
+        return to_rgb(image)
 
 
 @contextmanager
-def opened_picture(stream: IO[bytes]) -> Iterator[Image.Image]:
+def opened_image(stream: IO[bytes]) -> Iterator[Image.Image]:
     """Open a picture, and turn Pillow's errors while it is read into the reason to drop the sample."""
     try:
         stream.seek(0)
-        picture = Image.open(stream, formats=_FORMATS)
-        check_size(*picture.size)
-        yield picture
+        image = Image.open(stream, formats=_FORMATS)
+        check_size(*image.size)
+        yield image
     except Image.DecompressionBombError:
         raise BadSample(f"its picture is past the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
@@ -49,36 +49,36 @@ def opened_picture(stream: IO[bytes]) -> Iterator[Image.Image]:
 
 def to_rgb(stored: Image.Image) -> Image.Image:
     """Return the picture as a viewer shows it: upright, in 8 bits, and with no transparency."""
-    picture = ImageOps.exif_transpose(stored)
-    if picture.mode.startswith(("I", "F")):  # convert() would clip these to white or black.
-        values = np.nan_to_num(np.asarray(picture))
-        is_16_bit = picture.mode.startswith("I;16") or (stored.format, picture.mode) == ("PPM", "I")
-        if picture.mode == "F" and values.max() < 2:
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith(("I", "F")):  # convert() would clip these to white or black.
+        values = np.nan_to_num(np.asarray(image))
+        is_16_bit = image.mode.startswith("I;16") or (stored.format, image.mode) == ("PPM", "I")
+        if image.mode == "F" and values.max() < 2:
             values = np.rint(values * 255)
-        elif is_16_bit or (picture.mode == "I" and 256 <= values.max() < 1 << 16):
+        elif is_16_bit or (image.mode == "I" and 256 <= values.max() < 1 << 16):
             values = values // 256
         elif values.max() >= 256:  # Nothing says what white is.
             values = np.rint(values / values.max() * 255)
         return Image.fromarray(values.clip(0, 255).astype(np.uint8)).convert("RGB")
-    return on_background(picture.convert("RGBA")) if picture.has_transparency_data else picture.convert("RGB")
+    return on_background(image.convert("RGBA")) if image.has_transparency_data else image.convert("RGB")
 
 
-def on_background(picture: Image.Image) -> Image.Image:
+def on_background(image: Image.Image) -> Image.Image:
     """Lay an RGBA picture on white, or on black if all that it shows is white."""
-    if not picture.getchannel("A").getbbox():  # Some writers leave an unused alpha channel at zero.
-        return picture.convert("RGB")
-    on_white, on_black = (Image.new("RGBA", picture.size, colour) for colour in ("white", "black"))
-    shown = Image.alpha_composite(on_white, picture).convert("RGB")
+    if not image.getchannel("A").getbbox():  # Some writers leave an unused alpha channel at zero.
+        return image.convert("RGB")
+    on_white, on_black = (Image.new("RGBA", image.size, colour) for colour in ("white", "black"))
+    shown = Image.alpha_composite(on_white, image).convert("RGB")
     if np.asarray(shown).min() >= _NEARLY_WHITE:
-        return Image.alpha_composite(on_black, picture).convert("RGB")
+        return Image.alpha_composite(on_black, image).convert("RGB")
     return shown
 
 
-def fit(picture: Image.Image, resize: Resize | None, pixel_aspect: float = 1) -> np.ndarray:
+def resize_image(image: Image.Image, resize: Resize | None, pixel_aspect: float = 1) -> np.ndarray:
     """Return uint8 [height, width, 3]. `pixel_aspect` is a stored pixel's width over its height, as it is shown."""
     if resize is None:
-        return np.asarray(picture)
-    width, height = max(round(picture.width * pixel_aspect), 1), picture.height
+        return np.asarray(image)
+    width, height = max(round(image.width * pixel_aspect), 1), image.height
     if resize.mode == "squash":
         size = resize.width, resize.height
     elif resize.mode == "shortest":
@@ -88,9 +88,9 @@ def fit(picture: Image.Image, resize: Resize | None, pixel_aspect: float = 1) ->
     else:
         ratio = max(width / resize.width, height / resize.height)
         size = max(round(width / ratio), 1), max(round(height / ratio), 1)
-    picture = picture.resize(size, resize.resample)
+    image = image.resize(size, resize.resample)
     if size == (resize.width, resize.height):
-        return np.asarray(picture)
+        return np.asarray(image)
 
     def offset(margin: int) -> int:
         if margin < 0:
@@ -98,5 +98,5 @@ def fit(picture: Image.Image, resize: Resize | None, pixel_aspect: float = 1) ->
         return -(round(margin / 2) if resize.round_crop else margin // 2)
 
     canvas = Image.new("RGB", (resize.width, resize.height), (resize.fill,) * 3)
-    canvas.paste(picture, (offset(size[0] - resize.width), offset(size[1] - resize.height)))
+    canvas.paste(image, (offset(size[0] - resize.width), offset(size[1] - resize.height)))
     return np.asarray(canvas)

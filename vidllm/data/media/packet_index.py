@@ -24,7 +24,7 @@ _JUMP_BACK, _JUMP_AHEAD = 0.1, 10
 
 
 @dataclass(frozen=True)
-class Packets:
+class PacketIndex:
     """A video stream's packets, in decoding order."""
 
     pts: np.ndarray
@@ -78,7 +78,7 @@ def pixel_aspect(stream: VideoStream) -> float:
     return float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
 
 
-def scan(file: IO[bytes], container: InputContainer, stream: VideoStream, until: float | None = None) -> Packets:
+def scan(file: IO[bytes], container: InputContainer, stream: VideoStream, until: float | None = None) -> PacketIndex:
     """Read the packets' headers, up to a little past `until` seconds."""
     assert stream.time_base is not None
     tick, rows, reached, whole = float(stream.time_base), array("q"), 0.0, True
@@ -146,7 +146,7 @@ class _Clock:
         return self._shift
 
 
-def _tabulate(table: np.ndarray, container: InputContainer, stream: VideoStream) -> Packets:
+def _tabulate(table: np.ndarray, container: InputContainer, stream: VideoStream) -> PacketIndex:
     pts, dts, position, length, key, discard, shifts = table.T
     keys = np.flatnonzero(key)
     # AVI stores only the decoding order, so with reordered frames FFmpeg's timestamps are guesses.
@@ -164,10 +164,10 @@ def _tabulate(table: np.ndarray, container: InputContainer, stream: VideoStream)
     # A palette comes with the first packet only.
     seekable = timed and not shifts.any() and stream.codec_context.pix_fmt != "pal8"
     timeline = timeline_of(times[shown], int(length[shown[-1]]), stream)
-    return Packets(pts, dts, position, keys, shown, timeline, timed, shifts, seekable)
+    return PacketIndex(pts, dts, position, keys, shown, timeline, timed, shifts, seekable)
 
 
-def _ends_early(container: InputContainer, stream: VideoStream, packets: Packets, reached: float) -> bool:
+def _ends_early(container: InputContainer, stream: VideoStream, packets: PacketIndex, reached: float) -> bool:
     """Say whether the header promises more than the file holds."""
     assert stream.time_base is not None
     slack = 0.01 * packets.timeline.duration + 3 * packets.timeline.duration / len(packets.shown)

@@ -11,8 +11,8 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from vidllm.data.media.frame_sampling import Sampling, Timeline
-from vidllm.data.media.images import fit, on_background
-from vidllm.data.media.packet_index import NO_TIME, Packets, open_video, pixel_aspect, scan, timeline_of
+from vidllm.data.media.images import on_background, resize_image
+from vidllm.data.media.packet_index import NO_TIME, PacketIndex, open_video, pixel_aspect, scan, timeline_of
 from vidllm.errors import BadSample
 from vidllm.types import Resize
 
@@ -93,9 +93,9 @@ class _Frames:
         self.missing.remove(index)
         if not self.array.size:  # A stream that changes size is scaled to its first, as ffmpeg does.
             self._size, self._turn = (frame.width, frame.height), orientation(frame)
-        picture = self._picture(frame)
-        upright = picture if self._turn is None else picture.transpose(self._turn)
-        pixels = fit(upright, self.resize, _turned_aspect(self._aspect, self._turn))
+        image = self._picture(frame)
+        upright = image if self._turn is None else image.transpose(self._turn)
+        pixels = resize_image(upright, self.resize, _turned_aspect(self._aspect, self._turn))
         if not self.array.size:
             self.array = np.empty((len(self.chosen), *pixels.shape), np.uint8)
         self.array[self.chosen == index] = pixels
@@ -108,11 +108,11 @@ class _Frames:
             plane = self._reformatter.reformat(frame, *self._size, layout, interpolation="BICUBIC", threads=1).planes[0]
         except av.FFmpegError as error:
             raise BadSample(f"FFmpeg cannot convert its colours to RGB ({error.strerror}).") from None
-        picture = Image.frombuffer(mode, self._size, plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
-        return on_background(picture) if has_alpha else picture
+        image = Image.frombuffer(mode, self._size, plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
+        return on_background(image) if has_alpha else image
 
 
-def _read_by_seeking(file: IO[bytes], packets: Packets, frames: _Frames) -> None:
+def _read_by_seeking(file: IO[bytes], packets: PacketIndex, frames: _Frames) -> None:
     wanted = {int(packets.shown[index]): index for index in frames.missing}
     by_time = {int(packets.pts[packet]): index for packet, index in wanted.items()}
     container, stream = open_video(file)
@@ -129,7 +129,7 @@ def _read_by_seeking(file: IO[bytes], packets: Packets, frames: _Frames) -> None
             codec.flush_buffers()
 
 
-def _runs(packets: Packets, wanted: list[int]) -> list[list[int]]:
+def _runs(packets: PacketIndex, wanted: list[int]) -> list[list[int]]:
     """Return the spans of packets to decode: each from a key frame to the last wanted packet that needs it."""
     runs: list[list[int]] = []
     for packet in wanted:
@@ -144,7 +144,7 @@ def _runs(packets: Packets, wanted: list[int]) -> list[list[int]]:
     return runs
 
 
-def _packets_from(stream: VideoStream, packets: Packets, first: int) -> Iterator[av.Packet]:
+def _packets_from(stream: VideoStream, packets: PacketIndex, first: int) -> Iterator[av.Packet]:
     """Yield packets from number `first` on, or none if no seek reaches it.
 
     Containers seek by different clocks and some overshoot, so the packet is recognised by its place in the file.
@@ -169,7 +169,7 @@ def _packets_from(stream: VideoStream, packets: Packets, first: int) -> Iterator
                 return
 
 
-def _read_in_order(file: IO[bytes], packets: Packets, frames: _Frames) -> Timeline:
+def _read_in_order(file: IO[bytes], packets: PacketIndex, frames: _Frames) -> Timeline:
     """Decode every frame, and return the timeline of what came out. Damaged packets are passed over, as players do."""
     container, stream = open_video(file)
     times: list[int] = []

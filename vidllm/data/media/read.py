@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from vidllm.data.media import animations, decord_reader, frame_archive, images, pyav_reader
-from vidllm.data.media.file_names import PACKED_SUFFIX, in_frame_order, is_picture, with_suffixes
+from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX, in_frame_order, is_image, with_suffixes
 from vidllm.data.media.frame_sampling import Sampling, Timeline
 from vidllm.data.media.packet_index import open_video, stated_duration
-from vidllm.data.storage import is_url, open_blob
+from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import Blob, Media, Resize
+from vidllm.types import FileRef, Media, Resize
 
 _DECODERS = {"pyav": pyav_reader.read, "decord": decord_reader.read}
 
@@ -41,78 +41,78 @@ def read_video(
     """
     if not fps > 0 or max_frames < 1 or (start or 0) < 0 or (size is not None and min(size) < 1):
         raise VidllmError("read_video needs fps, max_frames and size above 0, and a start of 0 or more.")
-    media = Media("video", (Blob(str(path)),), start, end)
+    media = Media("video", (FileRef(str(path)),), start, end)
     return read_media(media, Sampling(fps, max_frames), Resize(*size) if size else None)
 
 
 def read_media(media: Media, sampling: Sampling, resize: Resize | None, decoder: str = "pyav") -> Video:
     media = with_suffixes(media)
-    blob = media.blobs[0]
-    if media.kind != "image" and len(media.blobs) == 1 and str(blob).lower().endswith(animations.SUFFIXES):
-        with _naming(blob), open_blob(blob) as file:
+    ref = media.files[0]
+    if media.kind != "image" and len(media.files) == 1 and str(ref).lower().endswith(animations.SUFFIXES):
+        with _naming(ref), open_file(ref) as file:
             if animation := animations.read(file, sampling, media.start, media.end, resize):
                 return Video(*animation)
             if media.kind == "video":
-                return Video(images.fit(images.read_picture(file), resize)[None], np.zeros(1), 0.0)
+                return Video(images.resize_image(images.read_image(file), resize)[None], np.zeros(1), 0.0)
     if media.kind == "frames":
         return _read_frames(media, sampling, resize)
     if _is_still(media):
-        return Video(_read_picture(blob, resize)[None], np.zeros(1), 0.0)
-    with _naming(blob):
-        if not is_url(blob.path) and Path(blob.path).is_dir():
-            return _read_frames(media._replace(blobs=list_frames(Path(blob.path))), sampling, resize)
-        with open_blob(blob) as file:
-            read = frame_archive.read if str(blob).endswith(PACKED_SUFFIX) else _DECODERS[decoder]
+        return Video(_read_image(ref, resize)[None], np.zeros(1), 0.0)
+    with _naming(ref):
+        if not is_url(ref.path) and Path(ref.path).is_dir():
+            return _read_frames(media._replace(files=list_frames(Path(ref.path))), sampling, resize)
+        with open_file(ref) as file:
+            read = frame_archive.read if str(ref).endswith(FRAME_ARCHIVE_SUFFIX) else _DECODERS[decoder]
             return Video(*read(file, sampling, media.start, media.end, resize))
 
 
 def read_duration(media: Media, fps: float) -> float | None:
     """Return what the header says, or 0 for a still image. None if it says nothing, or would have to be downloaded."""
     if media.kind == "frames":
-        return len(media.blobs) / (media.frame_rate or fps)
+        return len(media.files) / (media.frame_rate or fps)
     media = with_suffixes(media)
-    blob = media.blobs[0]
+    ref = media.files[0]
     if _is_still(media):
         return 0
-    if is_url(blob.path) or str(blob).endswith(PACKED_SUFFIX):
+    if is_url(ref.path) or str(ref).endswith(FRAME_ARCHIVE_SUFFIX):
         return None
-    if Path(blob.path).is_dir():
-        return len(list_frames(Path(blob.path))) / (media.frame_rate or fps)
-    with open_blob(blob) as file:
+    if Path(ref.path).is_dir():
+        return len(list_frames(Path(ref.path))) / (media.frame_rate or fps)
+    with open_file(ref) as file:
         container, stream = open_video(file)
         with container:
             return stated_duration(container, stream)
 
 
-def list_frames(folder: Path) -> tuple[Blob, ...]:
-    names = [path.name for path in folder.iterdir() if is_picture(path.name) and not path.name.startswith(".")]
+def list_frames(folder: Path) -> tuple[FileRef, ...]:
+    names = [path.name for path in folder.iterdir() if is_image(path.name) and not path.name.startswith(".")]
     if not names:
         raise BadSample("it is a folder, and holds no pictures that could be a video's frames.")
-    return tuple(Blob(str(folder / name), name) for name in in_frame_order(names))
+    return tuple(FileRef(str(folder / name), name) for name in in_frame_order(names))
 
 
 def _is_still(media: Media) -> bool:
-    return media.kind == "image" or is_picture(str(media.blobs[0]))
+    return media.kind == "image" or is_image(str(media.files[0]))
 
 
 def _read_frames(media: Media, sampling: Sampling, resize: Resize | None) -> Video:
     rate = media.frame_rate or sampling.fps
-    timeline = Timeline(np.arange(len(media.blobs)) / rate, len(media.blobs) / rate)
+    timeline = Timeline(np.arange(len(media.files)) / rate, len(media.files) / rate)
     chosen = sampling.choose(timeline, media.start, media.end)
-    frames = [_read_picture(media.blobs[index], resize) for index in chosen]
+    frames = [_read_image(media.files[index], resize) for index in chosen]
     if len({frame.shape for frame in frames}) > 1:
         raise BadSample("its frames differ in size. Give a size to bring them to.")
     return Video(np.stack(frames), timeline.starts[chosen], timeline.duration)
 
 
-def _read_picture(blob: Blob, resize: Resize | None) -> np.ndarray:
-    with _naming(blob), open_blob(blob) as file:
-        return images.fit(images.read_picture(file), resize)
+def _read_image(ref: FileRef, resize: Resize | None) -> np.ndarray:
+    with _naming(ref), open_file(ref) as file:
+        return images.resize_image(images.read_image(file), resize)
 
 
 @contextmanager
-def _naming(blob: Blob) -> Iterator[None]:
+def _naming(ref: FileRef) -> Iterator[None]:
     try:
         yield
     except BadSample as error:
-        raise BadSample(f"{blob}: {error}") from None
+        raise BadSample(f"{ref}: {error}") from None

@@ -21,10 +21,10 @@ def prompt_warnings(chat: ChatFormat, samples: Iterable[Sample]) -> Iterator[str
     for name in chat.template.arguments:
         if not chat.template.mentions(name):
             yield f"model.chat_template_kwargs.{name} has no effect: the chat template does not use that name."
-    probes = [s for s in samples if not s.problem and sum(len(m.content) for m in s.messages) < _LONGEST_PROBE]
+    probes = [s for s in samples if not s.error and sum(len(m.content) for m in s.messages) < _LONGEST_PROBE]
     if probes and not any(sample.messages[0].role == "system" for sample in probes):  # Users add one at inference.
         messages = (Message("system", "Be brief."), *probes[0].messages)
-        probes.append(replace(probes[0], place=f"{probes[0].place} with a system prompt", messages=messages))
+        probes.append(replace(probes[0], location=f"{probes[0].location} with a system prompt", messages=messages))
     for sample in probes:
         with suppress(BadSample):  # It is dropped, with its reason, when its turn comes.
             if difference := _difference(chat, sample):
@@ -32,15 +32,15 @@ def prompt_warnings(chat: ChatFormat, samples: Iterable[Sample]) -> Iterator[str
                 return
 
 
-def removal_warning(place: str, removed: str) -> str:
+def removal_warning(location: str, removed: str) -> str:
     return (
-        f"The chat template removes {removed} in {place}, so the model never sees it. To keep such text, set "
+        f"The chat template removes {removed} in {location}, so the model never sees it. To keep such text, set "
         "model.chat_template to a template that writes it. Many keep only the last answer's reasoning."
     )
 
 
 def _difference(chat: ChatFormat, sample: Sample) -> str | None:
-    last = max(turn for turn, message in enumerate(sample.messages) if message.is_learnt)
+    last = max(turn for turn, message in enumerate(sample.messages) if message.is_trained_on)
     messages = [
         m if m.role == "assistant" else m._replace(content=m.content.replace(TAG, SPAN)) for m in sample.messages
     ]
@@ -60,7 +60,7 @@ def _difference(chat: ChatFormat, sample: Sample) -> str | None:
                 way_out = f"For samples like this one, set model.chat_template_kwargs.{name}={str(value).lower()}."
     at = len(os.path.commonprefix([trained, prompt]))
     return (
-        f"The prompt for generating is not the start of the training text, in {sample.place}. After "
+        f"The prompt for generating is not the start of the training text, in {sample.location}. After "
         f"{trained[max(at - _SHOWN // 2, 0) : at]!r}, training has {trained[at : at + _SHOWN]!r}, but generation has "
         f"{prompt[at : at + _SHOWN]!r}. {way_out}"
     )

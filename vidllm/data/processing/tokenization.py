@@ -73,10 +73,10 @@ class ChatFormat:
             return Tokens(ids, labelled, spans)
         answers, previous_end = find_answers(messages, text, lambda other: self.template.render(other, tools)), 0
         for turn, message in enumerate(messages):
-            if message.is_learnt and turn not in answers:
+            if message.is_trained_on and turn not in answers:
                 raise BadSample("the chat template leaves an answer out.")
             start, end = answers.get(turn, (previous_end, previous_end))
-            if message.is_learnt and start < reached:
+            if message.is_trained_on and start < reached:
                 first = int(np.searchsorted(ends, self._first_generated(message, text, previous_end, start), "right"))
                 last = self._end_of_turn(text, end, ids, starts, ends)
                 if last is None and reached == len(text):

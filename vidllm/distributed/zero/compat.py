@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 
-def stop_waiting(optimizer: Any, sharding: dict[str, Any]) -> None:
+def remove_single_gpu_waits(optimizer: Any, sharding: dict[str, Any]) -> None:
     """For a single GPU, where the host would wait for the computing stream in every layer and after every row."""
     if sharding["overlap_comm"]:
         return
@@ -20,7 +20,7 @@ def stop_waiting(optimizer: Any, sharding: dict[str, Any]) -> None:
         optimizer.reduce_and_partition_stream.synchronize = lambda: None
 
 
-def skip_preview(optimizer: Any) -> None:
+def skip_speculative_step(optimizer: Any) -> None:
     """Have the overlapped optimizer leave this update's weights alone until their gradient's norm is known.
 
     What it computes during backward is thrown away if the gradient is clipped, and delays the pass that counts.

@@ -17,7 +17,7 @@ from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
 from vidllm.distributed import collectives
-from vidllm.distributed.replicated_optimizer import Replica
+from vidllm.distributed.replicated_optimizer import ReplicatedOptimizer
 from vidllm.distributed.zero import compat, optimizer_state, setup
 from vidllm.distributed.zero.config import on_gpu
 
@@ -47,7 +47,7 @@ def size_swap_buffers(
         return
 
     def partitions(module: nn.Module) -> list[int]:
-        return [math.ceil(parameter.numel() / collectives.ranks()) for parameter in module.parameters()]
+        return [math.ceil(parameter.numel() / collectives.world_size()) for parameter in module.parameters()]
 
     most = max(sum(size * dtype.itemsize >= _SWAPPED_FROM_BYTES for size in partitions(leaf)) for leaf in leaves)
     offload["buffer_size"] = max(offload.get("buffer_size", 0), *partitions(model))
@@ -65,7 +65,7 @@ class Engine:
         groups: list[dict[str, Any]],
         adam: dict[str, Any],
         settings: dict[str, Any],
-        tower: Replica | None = None,
+        tower: ReplicatedOptimizer | None = None,
     ) -> None:
         """ZeRO-3 fetches each of `leaves` in one piece, with no hooks inside it. `groups` are the optimizer's."""
         self.model, self.stage, self._tower = model, settings["zero_optimization"]["stage"], tower
@@ -95,8 +95,8 @@ class Engine:
             )  # Decoder processes would inherit the few cores that Reflow pins this thread to.
         if self.stage == 0:  # In 16 bits DeepSpeed has just taken a dummy step, which Adam must not count.
             optimizer.state.clear()
-        if on_gpu() and collectives.ranks() == 1 and self.stage == 3:
-            compat.stop_waiting(self._engine.optimizer, settings["zero_optimization"])
+        if on_gpu() and collectives.world_size() == 1 and self.stage == 3:
+            compat.remove_single_gpu_waits(self._engine.optimizer, settings["zero_optimization"])
         self._engine.train()
 
     def begin(self, rates: Mapping[str, float]) -> None:
@@ -105,7 +105,7 @@ class Engine:
         for group, part in zip(self._engine.basic_optimizer.param_groups, self._parts, strict=True):
             group["lr"] = rates[part]
         if self._clipped and "reflow" in self._settings["zero_optimization"]:  # The next is likely to be clipped too.
-            compat.skip_preview(self._engine.optimizer)
+            compat.skip_speculative_step(self._engine.optimizer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._engine(*args, **kwargs)
@@ -120,9 +120,9 @@ class Engine:
         """Update, and return the gradient's norm before clipping. If that is not finite, nothing changes anywhere."""
         if not self._tower:
             return self._step()
-        own = self._tower.reduce(scale=collectives.ranks() * self.loss_scale)
+        own = self._tower.reduce(scale=collectives.world_size() * self.loss_scale)
         with GatheredParameters(self._proxy):
-            self._backward(self._proxy.float().sum() * own / collectives.ranks(), last=True)
+            self._backward(self._proxy.float().sum() * own / collectives.world_size(), last=True)
         norm, clip = self._step(), self._settings["gradient_clipping"] or math.inf
         if math.isfinite(norm):
             self._tower.step(self._rates["tower"], min(clip / (norm + 1e-6), 1))
@@ -130,7 +130,7 @@ class Engine:
         return norm
 
     def save(self, folder: Path) -> None:
-        optimizer_state.save(self._engine, self._names, self._layout(), folder)
+        optimizer_state.save(self._engine, self._names, self._metadata(), folder)
         if self._tower:
             self._tower.save(folder / optimizer_state.FOLDER / "tower")
 
@@ -142,7 +142,7 @@ class Engine:
             idle_update()
             self.step()
 
-        saved = optimizer_state.load(self._engine, self._names, self._layout(), folder, create_state)
+        saved = optimizer_state.load(self._engine, self._names, self._metadata(), folder, create_state)
         self._steps = saved.steps
         if self._engine.fp16_enabled():
             self._scaler.cur_scale = saved.loss_scale
@@ -164,7 +164,7 @@ class Engine:
     def _backward(self, loss: torch.Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
         # DeepSpeed averages over ranks. At stage 0 it takes fp16's scale off the gradients, but never puts it on.
-        scale = collectives.ranks() * (self.loss_scale if self.stage == 0 else 1)
+        scale = collectives.world_size() * (self.loss_scale if self.stage == 0 else 1)
         self._engine.backward(loss * scale, scale_wrt_gas=False)
 
     def _step(self) -> float:
@@ -180,9 +180,11 @@ class Engine:
         self._clipped = 0 < self._settings["gradient_clipping"] < norm
         return norm
 
-    def _layout(self) -> optimizer_state.Layout:
-        layout = optimizer_state.Layout.of(self._settings, steps=self._steps, loss_scale=self.loss_scale)
-        return layout.model_copy(update={"prefixes": self._prefixes})
+    def _metadata(self) -> optimizer_state.OptimizerStateMetadata:
+        metadata = optimizer_state.OptimizerStateMetadata.of(
+            self._settings, steps=self._steps, loss_scale=self.loss_scale
+        )
+        return metadata.model_copy(update={"prefixes": self._prefixes})
 
     def _unsharded_norm(self) -> float:
         """At stage 0 DeepSpeed gives no norm in fp32 and a scaled one in fp16, and lets NaN through in fp32."""

@@ -36,7 +36,7 @@ Parameters = Mapping[str, Any]
 Read = Callable[[str, str], torch.Tensor]
 
 
-class Layout(BaseModel):
+class OptimizerStateMetadata(BaseModel):
     ranks: int
     sharding: dict[str, Any]
     steps: int
@@ -46,21 +46,21 @@ class Layout(BaseModel):
     """How the names of each part's parameters began when they were saved. The first release did not record it."""
 
     @classmethod
-    def of(cls, settings: dict[str, Any], steps: int = 0, loss_scale: float = 1) -> "Layout":
+    def of(cls, settings: dict[str, Any], steps: int = 0, loss_scale: float = 1) -> "OptimizerStateMetadata":
         zero = settings["zero_optimization"]
         sharding = {key: zero[key] for key in _DECISIVE if key in zero}
         sharding["offload_optimizer"] = zero.get("offload_optimizer", {}).get("device", "none")
         sharding["grad_accum_dtype"] = settings["data_types"].get("grad_accum_dtype")
-        return cls(ranks=collectives.ranks(), sharding=sharding, steps=steps, loss_scale=loss_scale)
+        return cls(ranks=collectives.world_size(), sharding=sharding, steps=steps, loss_scale=loss_scale)
 
     @classmethod
-    def read(cls, checkpoint: Path) -> "Layout":
+    def read(cls, checkpoint: Path) -> "OptimizerStateMetadata":
         return cls.model_validate_json((checkpoint / FOLDER / "layout.json").read_bytes())
 
-    def matches(self, other: "Layout") -> bool:
+    def matches(self, other: "OptimizerStateMetadata") -> bool:
         return (self.ranks, self.sharding) == (other.ranks, other.sharding)
 
-    def name_in(self, saved: "Layout", name: str) -> str:
+    def name_in(self, saved: "OptimizerStateMetadata", name: str) -> str:
         """Return what another checkpoint calls this one's parameter, so that the model's attributes may be renamed."""
         part = next(part for part, prefix in self.prefixes.items() if name.startswith(prefix))
         return saved.prefixes[part] + name.removeprefix(self.prefixes[part])
@@ -75,8 +75,8 @@ def check_loadable(checkpoint: Path, settings: dict[str, Any]) -> None:
         raise VidllmError(
             f"{checkpoint} has no optimizer to go on with. Start anew, with model.init_from={checkpoint}."
         )
-    saved = Layout.read(checkpoint)
-    if saved.on_nvme and not saved.matches(Layout.of(settings)):
+    saved = OptimizerStateMetadata.read(checkpoint)
+    if saved.on_nvme and not saved.matches(OptimizerStateMetadata.of(settings)):
         raise VidllmError(
             f"{checkpoint} has its optimizer in NVMe swap files, which DeepSpeed cannot share out anew. Continue it on "
             f"{saved.ranks} ranks with zero.offload_optimizer=nvme. Or start anew from its weights, with "
@@ -87,26 +87,26 @@ def check_loadable(checkpoint: Path, settings: dict[str, Any]) -> None:
 def missing_shards(names: Collection[str], stage: int) -> bool:
     """Say whether a checkpoint with these files lacks some rank's optimizer state."""
     found = {rank[1] for name in names if (rank := re.search(r"pp_rank_(\d+)_mp_rank_\d+_optim_states", name))}
-    return stage > 0 and len(found) < collectives.ranks()
+    return stage > 0 and len(found) < collectives.world_size()
 
 
-def save(engine: Any, parameters: Parameters, layout: Layout, checkpoint: Path) -> None:
+def save(engine: Any, parameters: Parameters, metadata: OptimizerStateMetadata, checkpoint: Path) -> None:
     """Collective."""
-    if layout.sharding["stage"]:
+    if metadata.sharding["stage"]:
         # The checkpoint has the weights already. Below stage 3 DeepSpeed would add them again, with a frozen tied head.
         engine.module_state_dict = lambda **_: {}
         engine.save_checkpoint(str(checkpoint), FOLDER, save_latest=False, exclude_frozen_parameters=True)
     elif collectives.rank() == 0:
         write_tensors(checkpoint / FOLDER, _unsharded_state(engine.basic_optimizer, parameters))
     if collectives.rank() == 0:
-        (checkpoint / FOLDER / "layout.json").write_text(layout.model_dump_json())
+        (checkpoint / FOLDER / "layout.json").write_text(metadata.model_dump_json())
 
 
 def load(
-    engine: Any, parameters: Parameters, now: Layout, checkpoint: Path, create_state: Callable[[], None]
-) -> Layout:
+    engine: Any, parameters: Parameters, now: OptimizerStateMetadata, checkpoint: Path, create_state: Callable[[], None]
+) -> OptimizerStateMetadata:
     """Collective. `create_state` takes a step that changes nothing, since optimizers make their state on first use."""
-    saved = Layout.read(checkpoint)
+    saved = OptimizerStateMetadata.read(checkpoint)
     as_it_was = saved.matches(now) and saved.sharding["stage"] > 0
     parameters = {now.name_in(saved, name): parameter for name, parameter in parameters.items()}
     if not as_it_was or now.on_nvme:
@@ -124,9 +124,9 @@ def load(
     else:
         # DeepSpeed's own loader of this format would give all groups the first one's rate and decay, and knows
         # neither stage 0 nor a change of stage. So only its files are used.
-        work = collectives.on_first(lambda: _to_universal(checkpoint / FOLDER), "converting a checkpoint")
+        work = collectives.run_on_rank0(lambda: _to_universal(checkpoint / FOLDER), "converting a checkpoint")
         _set(engine, parameters, lambda name, key: _read_universal(work / "state" / "zero" / name / f"{key}.pt"))
-        collectives.exchange(None, "reading a converted checkpoint")
+        collectives.all_gather_object(None, "reading a converted checkpoint")
         if collectives.rank() == 0:
             shutil.rmtree(work, ignore_errors=True)
     for state in engine.basic_optimizer.state.values():

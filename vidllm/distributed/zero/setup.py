@@ -51,10 +51,10 @@ def join() -> torch.device:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     nvtx.enable_nvtx = False  # These labels for profilers cost the host time in every layer.
     # DeepSpeed reduces gradients in groups that it makes with torch's default timeout, which is 10 minutes on NCCL.
-    distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = collectives.PATIENCE
+    distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = collectives.COLLECTIVE_TIMEOUT
     with network.connecting():
-        deepspeed.init_distributed(auto_mpi_discovery=False, timeout=collectives.PATIENCE)
-        collectives.exchange(None, "connecting")
+        deepspeed.init_distributed(auto_mpi_discovery=False, timeout=collectives.COLLECTIVE_TIMEOUT)
+        collectives.all_gather_object(None, "connecting")
     return device()
 
 

@@ -9,7 +9,7 @@ from deepspeed.runtime.zero import GatheredParameters
 from torch import nn
 
 from vidllm.distributed import collectives
-from vidllm.errors import VidllmError, a_few
+from vidllm.errors import VidllmError, format_list
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -38,7 +38,7 @@ def load_weights(
         _check(tensors, given, required=module.state_dict().keys(), source=source)
         return {name: tensor.dtype for name, tensor in given.items()}
 
-    dtypes = collectives.on_first(read, f"loading {source}")
+    dtypes = collectives.run_on_rank0(read, f"loading {source}")
     for tensor, names in tensors.items():
         if (name := next((name for name in names if name in dtypes), None)) is None:
             continue
@@ -47,7 +47,7 @@ def load_weights(
         with GatheredParameters(tensor, modifier_rank=0):
             if collectives.rank() == 0:
                 tensor.copy_(given[name])
-        if collectives.ranks() > 1 and not hasattr(tensor, "ds_id"):
+        if collectives.world_size() > 1 and not hasattr(tensor, "ds_id"):
             shared = tensor.to(get_accelerator().current_device_name()).contiguous()
             dist.broadcast(shared, src=0)
             tensor.data = shared.to(tensor.device)
@@ -95,5 +95,5 @@ def _check(tensors: dict[torch.Tensor, list[str]], given: Weights, required: Col
     surplus = sorted(given.keys() - {name for names in tensors.values() for name in names})
     problems = {"missing": missing, "of the wrong shape": misshapen, "tied but different": untied, "surplus": surplus}
     if any(problems.values()):
-        listed = "; ".join(f"{kind}: {a_few(names)}" for kind, names in problems.items() if names)
+        listed = "; ".join(f"{kind}: {format_list(names)}" for kind, names in problems.items() if names)
         raise VidllmError(f"The weights in {source} do not fit the model. They are {listed}.")

@@ -12,43 +12,47 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from vidllm.model.activations.offload import Stash
-from vidllm.model.activations.policy import Thrift
+from vidllm.model.activations.offload import ActivationOffloader
+from vidllm.model.activations.policy import ActivationPolicy
 
 Forward = Callable[..., Any]
 
 
 class Layers:
     def __init__(self, layers: Sequence[Any], tileable: bool) -> None:
-        self._thrift, self._depth = Thrift(), len(layers)
+        self._policy, self._depth = ActivationPolicy(), len(layers)
         self._predictors: torch.Tensor | None = None
-        self._stash: Stash | None = None
+        self._offloader: ActivationOffloader | None = None
         for index, layer in enumerate(layers):
             layer.forward = partial(self._layer, index, layer.forward)
             if tileable:
                 layer.mlp.forward = partial(self._mlp, index, layer.mlp.forward)
 
     @contextmanager
-    def row(self, thrift: Thrift, predictors: torch.Tensor | None) -> Iterator[None]:
+    def row(self, policy: ActivationPolicy, logit_positions: torch.Tensor | None) -> Iterator[None]:
         """The forward pass of a row, of which only `predictors` are used, or with None all positions.
 
         The choice stays in force afterwards, for recomputing in backward.
         """
-        self._thrift, self._predictors = thrift, predictors
-        if thrift.offloaded and not self._stash and predictors is not None and predictors.is_cuda:
-            self._stash = Stash()
+        self._policy, self._predictors = policy, logit_positions
+        if policy.offloaded_layers and not self._offloader and logit_positions is not None and logit_positions.is_cuda:
+            self._offloader = ActivationOffloader()
         try:
             yield
         finally:
-            if self._stash:
-                self._stash.end_row()
+            if self._offloader:
+                self._offloader.end_row()
 
     def _layer(self, index: int, forward: Forward, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if index >= self._thrift.recomputed or not torch.is_grad_enabled():
+        if index >= self._policy.checkpointed_layers or not torch.is_grad_enabled():
             return forward(hidden, *args, **kwargs)
-        if self._stash:
-            self._stash.settle()
-        with self._stash.holding(hidden) if self._stash and index < self._thrift.offloaded else nullcontext():
+        if self._offloader:
+            self._offloader.wait_for_copy()
+        with (
+            self._offloader.offload(hidden)
+            if self._offloader and index < self._policy.offloaded_layers
+            else nullcontext()
+        ):
             return checkpoint(forward, hidden, *args, use_reentrant=False, **kwargs)
 
     def _mlp(self, index: int, forward: Forward, hidden: torch.Tensor) -> torch.Tensor:
@@ -58,7 +62,7 @@ class Layers:
         return self._tiled(forward, hidden)
 
     def _tiled(self, forward: Forward, hidden: torch.Tensor) -> torch.Tensor:
-        tile = self._thrift.mlp_tile
+        tile = self._policy.mlp_tile
         if not tile or hidden.shape[1] <= tile:
             return forward(hidden)
         run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward

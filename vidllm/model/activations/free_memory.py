@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from vidllm.model.activations.policy import USABLE
+from vidllm.model.activations.policy import MEMORY_FRACTION
 
 
 def free_memory(device: torch.device) -> float:
@@ -13,4 +13,4 @@ def free_memory(device: torch.device) -> float:
         return math.inf
     cap = torch.cuda.get_per_process_memory_fraction() * torch.cuda.get_device_properties().total_memory
     available = min(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved(), cap)
-    return USABLE * available - torch.cuda.memory_allocated()
+    return MEMORY_FRACTION * available - torch.cuda.memory_allocated()

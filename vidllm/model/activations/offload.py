@@ -10,7 +10,7 @@ import torch
 _BLOCK_BYTES = 1 << 26
 
 
-class Stash:
+class ActivationOffloader:
     """Each copy runs on a side stream, and the main stream waits for it one layer later."""
 
     def __init__(self) -> None:
@@ -19,7 +19,7 @@ class Stash:
         self._last: _Entry | None = None
 
     @contextmanager
-    def holding(self, tensor: torch.Tensor) -> Iterator[None]:
+    def offload(self, tensor: torch.Tensor) -> Iterator[None]:
         """Where autograd saves this tensor, save a copy on the host instead."""
         place = tensor.data_ptr(), tensor.shape
 
@@ -32,18 +32,18 @@ class Stash:
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             yield
 
-    def settle(self) -> None:
+    def wait_for_copy(self) -> None:
         """Let go of the last tensor sent. Unlike `record_stream`, this frees its memory for the next kernel."""
         if self._leaving is not None:
             torch.cuda.current_stream().wait_stream(self._stream)
             self._leaving = None
 
     def end_row(self) -> None:
-        self.settle()
+        self.wait_for_copy()
         self._last = None
 
     def _send(self, tensor: torch.Tensor) -> "_Entry":
-        self.settle()
+        self.wait_for_copy()
         self._leaving = tensor.detach().contiguous()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):

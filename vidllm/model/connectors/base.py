@@ -8,13 +8,13 @@ import torch
 
 
 @dataclass(frozen=True)
-class Shape:
+class ConnectorDims:
     patches: int
-    width: int
+    vision_dim: int
     """Of the tower's features."""
-    hidden: int
+    llm_dim: int
     """Of the LLM."""
-    bert: Path | None = None
+    source: Path | None = None
 
     @property
     def side(self) -> int:

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, InstructBlipQFormerConfig, InstructBlipQ
 
 from vidllm.artifacts.tensors import read_config, read_tensors
 from vidllm.config import LlamaVidConfig
-from vidllm.errors import VidllmError, a_few
-from vidllm.model.connectors.base import Shape, from_grid
-from vidllm.types import Layout
+from vidllm.errors import VidllmError, format_list
+from vidllm.model.connectors.base import ConnectorDims, from_grid
+from vidllm.types import VisualTokenLayout
 
 MAX_QUESTION_TOKENS = 256
 _INSTRUCTBLIP = ("instructblip", "instructblipvideo")
@@ -26,27 +26,27 @@ _FROM_BERT = (
 
 
 class LlamaVid(nn.Module):
-    def __init__(self, config: LlamaVidConfig, shape: Shape) -> None:
+    def __init__(self, config: LlamaVidConfig, dims: ConnectorDims) -> None:
         super().__init__()
-        assert shape.bert is not None
-        self.shape, self.grid = shape, config.grid
-        self.layout = Layout(tokens_per_unit=1 + config.grid**2, per_question=True)
-        self.source_config = read_config(shape.bert)
+        assert dims.source is not None
+        self.dims, self.grid = dims, config.grid
+        self.layout = VisualTokenLayout(tokens_per_group=1 + config.grid**2, per_question=True)
+        self.source_config = read_config(dims.source)
         self.whole = self.source_config.model_type in _INSTRUCTBLIP
-        self.tokenizer = AutoTokenizer.from_pretrained(self._tokenizer_folder(shape.bert), truncation_side="left")
+        self.tokenizer = AutoTokenizer.from_pretrained(self._tokenizer_folder(dims.source), truncation_side="left")
         sizes = self._qformer_config()
         queries = self.source_config.num_query_tokens if self.whole else config.queries
         self.queries = nn.Parameter(torch.randn(1, queries, sizes.hidden_size) * sizes.initializer_range)
         self.qformer = InstructBlipQFormerModel(sizes)
-        self.norm = nn.LayerNorm(shape.width)
+        self.norm = nn.LayerNorm(dims.vision_dim)
         # InstructBLIP's cross-attention was made for its own tower's width.
-        fits = sizes.encoder_hidden_size == shape.width
-        self.adapt = nn.Identity() if fits else nn.Linear(shape.width, sizes.encoder_hidden_size)
-        self.query = nn.Linear(sizes.hidden_size, shape.width)
-        self.key = nn.Linear(shape.width, shape.width, bias=False)  # Softmax would cancel a bias.
-        self.context = nn.Linear(shape.width, shape.hidden)
+        fits = sizes.encoder_hidden_size == dims.vision_dim
+        self.adapt = nn.Identity() if fits else nn.Linear(dims.vision_dim, sizes.encoder_hidden_size)
+        self.query = nn.Linear(sizes.hidden_size, dims.vision_dim)
+        self.key = nn.Linear(dims.vision_dim, dims.vision_dim, bias=False)  # Softmax would cancel a bias.
+        self.context = nn.Linear(dims.vision_dim, dims.llm_dim)
         self.content = nn.Sequential(
-            nn.Linear(shape.width, shape.hidden), nn.GELU(), nn.Linear(shape.hidden, shape.hidden)
+            nn.Linear(dims.vision_dim, dims.llm_dim), nn.GELU(), nn.Linear(dims.llm_dim, dims.llm_dim)
         )
         if config.freeze_qformer:
             self.qformer.requires_grad_(False)
@@ -67,9 +67,9 @@ class LlamaVid(nn.Module):
             query_embeds=self.queries.repeat(len(patches), 1, 1),
             encoder_hidden_states=self.adapt(self.norm(patches)),
         ).last_hidden_state[:, :count]
-        scores = self.query(guided) @ self.key(patches).mT * self.shape.width**-0.5  # [frames, queries, patches]
+        scores = self.query(guided) @ self.key(patches).mT * self.dims.vision_dim**-0.5  # [frames, queries, patches]
         context = self.context(scores.softmax(-1).mean(1, keepdim=True) @ patches)
-        content = self.content(from_grid(F.adaptive_avg_pool2d(self.shape.to_grid(patches), self.grid)))
+        content = self.content(from_grid(F.adaptive_avg_pool2d(self.dims.to_grid(patches), self.grid)))
         return torch.cat([context, content], dim=1)
 
     def pretrained(self, folder: Path) -> dict[str, torch.Tensor]:
@@ -83,7 +83,9 @@ class LlamaVid(nn.Module):
             stored = {re.sub("gamma$", "weight", re.sub("beta$", "bias", name)): t for name, t in stored.items()}
             sources = {name: bert_name(name) for name in names if "crossattention" not in name}
         if missing := sorted(set(sources.values()) - stored.keys()):
-            raise VidllmError(f"model.connector.bert: {folder} lacks weights: {a_few(missing)}. Get a whole copy.")
+            raise VidllmError(
+                f"model.connector.bert: {folder} lacks weights: {format_list(missing)}. Get a whole copy."
+            )
         return {name: stored[source] for name, source in sources.items()}
 
     def save_source(self, folder: Path) -> None:
@@ -100,7 +102,7 @@ class LlamaVid(nn.Module):
         if self.source_config.model_type != "bert":
             raise VidllmError(f"model.connector.bert is a {self.source_config.model_type}. Use a BERT or InstructBLIP.")
         sizes = {key: getattr(self.source_config, key) for key in _FROM_BERT.split()}
-        return InstructBlipQFormerConfig(**sizes, encoder_hidden_size=self.shape.width, cross_attention_frequency=2)
+        return InstructBlipQFormerConfig(**sizes, encoder_hidden_size=self.dims.vision_dim, cross_attention_frequency=2)
 
 
 def bert_name(name: str) -> str:

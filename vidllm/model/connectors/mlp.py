@@ -8,22 +8,22 @@ import torch.nn.functional as F
 from torch import nn
 
 from vidllm.config import MlpConfig
-from vidllm.model.connectors.base import Shape, from_grid
-from vidllm.types import Layout
+from vidllm.model.connectors.base import ConnectorDims, from_grid
+from vidllm.types import VisualTokenLayout
 
 
 class Mlp(nn.Module):
-    def __init__(self, config: MlpConfig, shape: Shape) -> None:
+    def __init__(self, config: MlpConfig, dims: ConnectorDims) -> None:
         super().__init__()
-        self.shape, self.stride = shape, config.stride
-        self.side = math.ceil(shape.side / config.stride)
-        self.layout = Layout(tokens_per_unit=self.side**2, closing_tokens=1)
-        self.linear_1 = nn.Linear(shape.width, shape.hidden)
-        self.linear_2 = nn.Linear(shape.hidden, shape.hidden)
-        self.newline = nn.Parameter(torch.randn(shape.hidden) / math.sqrt(shape.hidden))
+        self.dims, self.stride = dims, config.stride
+        self.side = math.ceil(dims.side / config.stride)
+        self.layout = VisualTokenLayout(tokens_per_group=self.side**2, num_separator_tokens=1)
+        self.linear_1 = nn.Linear(dims.vision_dim, dims.llm_dim)
+        self.linear_2 = nn.Linear(dims.llm_dim, dims.llm_dim)
+        self.newline = nn.Parameter(torch.randn(dims.llm_dim) / math.sqrt(dims.llm_dim))
 
     def forward(self, features: torch.Tensor, questions: Sequence[str]) -> torch.Tensor:
-        grid = self.shape.to_grid(F.gelu(self.linear_1(features[:, 0])))
+        grid = self.dims.to_grid(F.gelu(self.linear_1(features[:, 0])))
         # Pooling commutes with linear_2, so doing it first is the same function on fewer tokens.
         if self.stride == 2:
             grid = F.interpolate(grid, size=(self.side, self.side), mode="bilinear")

@@ -7,18 +7,18 @@ import torch.nn.functional as F
 from torch import nn
 
 from vidllm.config import PerceiverConfig
-from vidllm.model.connectors.base import Shape
-from vidllm.types import Layout
+from vidllm.model.connectors.base import ConnectorDims
+from vidllm.types import VisualTokenLayout
 
 HEAD_WIDTH = 64
 
 
 class Perceiver(nn.Module):
-    def __init__(self, config: PerceiverConfig, shape: Shape) -> None:
+    def __init__(self, config: PerceiverConfig, dims: ConnectorDims) -> None:
         super().__init__()
-        hidden = shape.hidden
-        self.layout = Layout(tokens_per_unit=config.tokens, frames_per_unit=config.clip_frames)
-        self.project = nn.Sequential(nn.Linear(shape.width, hidden), nn.GELU(), nn.Linear(hidden, hidden))
+        hidden = dims.llm_dim
+        self.layout = VisualTokenLayout(tokens_per_group=config.tokens, frames_per_group=config.clip_frames)
+        self.project = nn.Sequential(nn.Linear(dims.vision_dim, hidden), nn.GELU(), nn.Linear(hidden, hidden))
         # Attention sees a set; this is all that tells it the order of a clip's frames.
         self.frame_positions = nn.Parameter(torch.randn(config.clip_frames, 1, hidden) * 0.2)
         self.latents = nn.Parameter(torch.randn(config.tokens, hidden) * 0.2)

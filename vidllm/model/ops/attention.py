@@ -16,7 +16,7 @@ _LONG = 1024
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class Segments:
+class AttentionLayout:
     """The samples of a row. Passed to the LLM as `segments=`, and by it to each attention layer."""
 
     def __init__(self, lengths: Sequence[int]) -> None:
@@ -54,7 +54,7 @@ def packed_attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    segments: Segments,
+    segments: AttentionLayout,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,

@@ -3,56 +3,56 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from vidllm.artifacts.manifest import Blueprint, Manifest
+from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.config import Config
 from vidllm.config.changes import forbidden_changes, recorded_config
 from vidllm.data.index_cache import INDEX_VERSION
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError
-from vidllm.families.resolve import in_force, plan_model, read_template, resume_model
-from vidllm.training.checkpoint.save import Progress
-from vidllm.training.optim import Rates
+from vidllm.families.resolve import read_template, resolve_model_spec, resolved_config, resume_model
+from vidllm.training.checkpoint.save import TrainState
+from vidllm.training.optim import LRSchedule
 
 
 class StartingPoint(NamedTuple):
     config: Config
     """With what `model.init_from` decides filled in."""
-    blueprint: Blueprint
-    progress: Progress
+    spec: ModelSpec
+    state: TrainState
     checkpoint: Path | None
 
 
 def starting_point(
-    config: Config, found: tuple[Path, Manifest, Progress] | None, steps: int, data: str
+    config: Config, found: tuple[Path, Manifest, TrainState] | None, steps: int, data: str
 ) -> StartingPoint:
     """Collective. `found` is the newest intact checkpoint, and `data` the training data's fingerprint."""
-    blueprint, start = collectives.on_first(lambda: _blueprint(config, found), "finding the models")
-    config = config.model_copy(update={"model": in_force(config.model, blueprint)})
+    spec, start = collectives.run_on_rank0(lambda: _model_spec(config, found), "finding the models")
+    config = config.model_copy(update={"model": resolved_config(config.model, spec)})
     template, settings = read_template(config.model), config.model_dump(mode="json")
-    progress = Progress(
+    state = TrainState(
         steps=steps, data=data, start=start, chat_template=template, config=settings, index_version=INDEX_VERSION
     )
     if not found:
-        return StartingPoint(config, blueprint, progress, None)
+        return StartingPoint(config, spec, state, None)
     folder, _, saved = found
-    _check_unchanged(folder, saved, progress)
-    progress.step, progress.guards, progress.index_version = saved.step, saved.guards, saved.index_version
-    return StartingPoint(config, blueprint, progress, folder)
+    _check_unchanged(folder, saved, state)
+    state.step, state.guards, state.index_version = saved.step, saved.guards, saved.index_version
+    return StartingPoint(config, spec, state, folder)
 
 
-def _blueprint(config: Config, found: tuple[Path, Manifest, Progress] | None) -> tuple[Blueprint, list[str]]:
+def _model_spec(config: Config, found: tuple[Path, Manifest, TrainState] | None) -> tuple[ModelSpec, list[str]]:
     """Also return what identifies the weights that the run starts from. They are looked at again only if they moved."""
     first, start = None, found[2].start if found else []
     if not found or _moved_sources(recorded_config(found[2].config), config):
-        first = plan_model(config.model, config.train.lr.llm is not None)
-        start = [base.digest or base.revision or base.name for base in first.bases()]
-    blueprint = resume_model(found[1].model, config.model, first) if found else first
-    assert blueprint is not None
-    blueprint.check()
-    return blueprint, start
+        first = resolve_model_spec(config.model, config.train.lr.llm is not None)
+        start = [ref.digest or ref.revision or ref.name for ref in first.weight_refs()]
+    spec = resume_model(found[1].model, config.model, first) if found else first
+    assert spec is not None
+    spec.check()
+    return spec, start
 
 
-def _check_unchanged(folder: Path, saved: Progress, now: Progress) -> None:
+def _check_unchanged(folder: Path, saved: TrainState, now: TrainState) -> None:
     """Refuse a job whose updates would not be those of the unbroken run."""
     before, after = recorded_config(saved.config), recorded_config(now.config)
     changes = forbidden_changes(before, after) + (_moved_sources(before, after) if saved.start != now.start else [])
@@ -60,7 +60,7 @@ def _check_unchanged(folder: Path, saved: Progress, now: Progress) -> None:
         changes.append("the text of model.chat_template has changed")
     if saved.data != now.data:
         changes.append("the samples or weights of data.train have changed")
-    old, new = (Rates(before.train, saved.steps), Rates(after.train, now.steps))
+    old, new = (LRSchedule(before.train, saved.steps), LRSchedule(after.train, now.steps))
     if not changes and (old.warmup != new.warmup or (saved.steps != now.steps and after.train.schedule != "constant")):
         changes.append(
             f"the schedule had train.steps {saved.steps} and train.warmup {old.warmup}, "

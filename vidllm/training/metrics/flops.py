@@ -28,7 +28,7 @@ _PEAKS = {
 class Flops:
     per_frame: float
     per_token: float
-    per_labelled: float
+    per_label_token: float
     per_squared_length: float
 
     @classmethod
@@ -49,13 +49,13 @@ class Flops:
         return cls(
             per_frame=frame * (3 if tower_trains else 1),
             per_token=per_weight * weights,
-            per_labelled=per_weight * config.hidden_size * config.vocab_size,
+            per_label_token=per_weight * config.hidden_size * config.vocab_size,
             per_squared_length=6 * len(layers) * config.hidden_size,
         )
 
     def count(self, frames: int, lengths: Sequence[int], labelled: int) -> float:
         llm = sum(self.per_token * length + self.per_squared_length * length**2 for length in lengths)
-        return self.per_frame * frames + llm + self.per_labelled * labelled
+        return self.per_frame * frames + llm + self.per_label_token * labelled
 
 
 def peak_rate(device: torch.device) -> float | None:

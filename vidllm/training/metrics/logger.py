@@ -12,7 +12,7 @@ from vidllm.errors import VidllmError
 from vidllm.training.metrics.trackers import Trackers
 
 
-class Records:
+class MetricsLogger:
     def __init__(self, config: Config, deepspeed: dict[str, Any], done: int, trackers: Trackers) -> None:
         """Forget whatever an earlier job wrote after update `done`, since those updates run again."""
         self._folder, self._trackers = config.output_dir, trackers

@@ -10,15 +10,15 @@ from tqdm import tqdm
 
 from vidllm.distributed import collectives
 from vidllm.training.metrics.flops import Flops, peak_rate
-from vidllm.training.step import Outcome
+from vidllm.training.step import StepResult
 
 
-class Meter:
+class StepMetrics:
     def __init__(self, flops: Flops, device: torch.device) -> None:
         self._flops, self._device, self._peak = flops, device, peak_rate(device)
         self._recent: deque[float] = deque(maxlen=20)
 
-    def measure(self, step: int, outcome: Outcome, rates: Mapping[str, float], seconds: float) -> dict[str, Any]:
+    def measure(self, step: int, outcome: StepResult, rates: Mapping[str, float], seconds: float) -> dict[str, Any]:
         """Collective."""
         shares = outcome.shares
         lengths = [length for share in shares for length in share.lengths]
