@@ -13,7 +13,6 @@ from support.runs import assert_same_run, read_lines
 from vidllm.artifacts.manifest import FORMAT
 from vidllm.config.loading import load_config
 from vidllm.errors import VidllmError
-from vidllm.runtime.launch import check_paths
 
 # The runs in format-1-misread.zip, each with what its resume must say. The release of format 1 stopped them at step 2.
 # `blind` has its videos in an unread field. `misread` adds every kind of file and record that is read differently now.
@@ -44,7 +43,6 @@ def test_a_run_whose_records_are_now_refused_or_read_differently_continues(ranks
     about, file = json.loads((tmp_path / "about.json").read_text()), tmp_path / run / "config.yaml"
     file.write_text(file.read_text().replace(about["root"], str(tmp_path)))
     config = load_config(file)
-    check_paths(config)
     for patch in (partial(stopping_after, 3), None):  # The second job starts from a checkpoint of this release.
         [told] = ranks(1).run(ranks_module.train, config, patch)
         assert RUNS[run] in told

@@ -18,7 +18,7 @@ from support.runs import LORA, OFFLOAD, read_lines
 from vidllm.artifacts.manifest import FORMAT
 from vidllm.cli.pack import pack
 from vidllm.config.loading import load_config, to_yaml
-from vidllm.export import export
+from vidllm.export import export_model
 
 SETTINGS = """
 model: {llm: ROOT/llama, tower: ROOT/clip-vision, tower_layer: 1}
@@ -61,7 +61,7 @@ def write(root, scratch, group):
         shutil.rmtree(root / name / "ranks")
     (root / "config.yaml").write_text(to_yaml(configure(f"output_dir={root / 'new'}")))
     for name, (run, adapter) in EXPORTS.items():
-        export(root / run, root / name, adapter)
+        export_model(root / run, root / name, adapter)
         losses[name] = train(starting_from(root, name, scratch / name))
     (root / "about.json").write_text(json.dumps({"root": str(root), "losses": losses}))
 

@@ -7,17 +7,18 @@ from typing import NamedTuple
 import torch
 from transformers import TextStreamer
 
-from vidllm.artifacts.manifest import Manifest, open_model
+from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
-from vidllm.config import VideoConfig
 from vidllm.data.annotations.media_tags import place_media
 from vidllm.data.batching.packing import collate
-from vidllm.data.media.read import Video, read_media
+from vidllm.data.media.read import read_media
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import VidllmError, pluralize
-from vidllm.families.composed import Assembly
-from vidllm.model.connectors.chunked import connector_calls
-from vidllm.types import Example, FileRef, Media, Message, Role, Sample
+from vidllm.families.building import load_for_inference
+from vidllm.families.loading import family_of, open_model
+from vidllm.model.video_llm import Features, greedy_decoding
+from vidllm.types import Example, FileRef, Media, Message, MicroBatch, Role, Sample, VisualInput
+from vidllm.vision.features import FeatureSource, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
 
 MAX_NEW_TOKENS = 256
@@ -26,24 +27,25 @@ VideoPath = str | Path | None
 
 
 def load(path: str | Path, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> "Assistant":
-    """Load an export, a checkpoint, a run's newest checkpoint or a stock LlavaOnevision model.
+    """Return an `Assistant` for an export, a checkpoint, a run's newest checkpoint or a LLaVA-OneVision model.
 
     By default it runs on a GPU in the precision of its training, or else on the CPU in fp32.
     """
     manifest = open_model(path)
-    place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return Assistant(manifest, place, dtype or (torch.float32 if place.type == "cpu" else DTYPES[manifest.precision]))
+    target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return Assistant(manifest, target, dtype or (torch.float32 if target.type == "cpu" else DTYPES[manifest.precision]))
 
 
 class Assistant:
-    """Answers greedily, with the frames and the prompt of its training."""
+    """A trained model that answers questions greedily, with the frame sampling and the prompt of its training."""
 
     def __init__(self, manifest: Manifest, device: torch.device, dtype: torch.dtype) -> None:
         manifest.model.check()
-        self.assembly = Assembly(manifest.model)
-        self.processor = self.assembly.processor(manifest.video, max_tokens=0)
-        self.encoder = StreamingEncoder(self.assembly.tower(dtype).to(device))
-        self.model = self.assembly.model(dtype).to(device)
+        self.family = family_of(manifest.model)
+        self.processor = self.family.processor(manifest.video)
+        self.encoder = StreamingEncoder(self.family.load_tower(dtype).to(device))
+        self.feature_source: FeatureSource = TowerFeatures(self.encoder)
+        self.model = load_for_inference(self.family, device, dtype)
 
     def chat(
         self, video: VideoPath, prompt: str, max_new_tokens: int = MAX_NEW_TOKENS, system: str | None = None
@@ -61,48 +63,54 @@ class Assistant:
         """Answer each prompt about the video beside it, `batch_size` at a time."""
         if len(videos) != len(prompts):
             raise VidllmError(f"Got {pluralize(len(videos), 'video')} but {pluralize(len(prompts), 'prompt')}.")
-        answers = []
+        answers: list[str] = []
         for start in range(0, len(prompts), batch_size):
             pairs = zip(videos[start : start + batch_size], prompts[start : start + batch_size], strict=True)
-            examples = [self.prompt([Message("user", prompt)], self.read(video)) for video, prompt in pairs]
-            features = self.encoder(*(frames for example in examples for frames in example.frames))
-            answers += self.answer(examples, features, max_new_tokens)
+            batch = collate([self.prompt([Message("user", prompt)], self.read(video)) for video, prompt in pairs])
+            answers += self.answer(batch, self.feature_source.features(batch.visual_inputs), max_new_tokens)
         return answers
 
     def conversation(self, video: VideoPath, system: str | None = None) -> "Conversation":
+        """Return a new conversation about a video or an image."""
         return Conversation(self, video, system)
 
-    def read(self, video: VideoPath) -> list[Video]:
+    def read(self, video: VideoPath) -> tuple[VisualInput, ...]:
+        """Return a video or an image as the tower takes it, or for None nothing."""
         if video is None:
-            return []
-        return [read_media(Media("video", (FileRef(str(video)),)), self.processor.sampling, self.processor.resize)]
+            return ()
+        decoded = read_media(Media("video", (FileRef(str(video)),)), self.processor.sampling, self.processor.resize)
+        return (self.processor.visual_input(decoded),)
 
-    def prompt(self, messages: Sequence[Message], videos: Sequence[Video]) -> Example:
-        placed, media = place_media(messages, [Media("video", ())] * len(videos), [])
-        return self.processor.encode(Sample(0, "the prompt", "", placed, media), videos, prompt=True)
+    def prompt(self, messages: Sequence[Message], inputs: Sequence[VisualInput]) -> Example:
+        """Return the example that ends where the model should answer these messages."""
+        placed, _ = place_media(messages, inputs, [])
+        return self.processor.encode(Sample(0, "the prompt", "", placed), inputs, prompt=True)
 
-    @torch.no_grad()
     def answer(
-        self, examples: Sequence[Example], features: torch.Tensor, max_new_tokens: int, streamer: object = None
+        self, batch: MicroBatch, features: Features, max_new_tokens: int, streamer: TextStreamer | None = None
     ) -> list[str]:
-        row = collate(examples)
-        generation = {"stop_ids": self.assembly.stop_ids, "max_new_tokens": max_new_tokens, "streamer": streamer}
-        answers = self.model(row, features, connector_calls(row, VideoConfig().connector_frames), generation)
-        return [self.processor.chat.decode(ids) for ids in answers]
+        """Return the answer to each prompt of a micro-batch."""
+        chat = self.processor.chat
+        answers = self.model.generate(
+            batch, features, greedy_decoding(chat.stop_ids, max_new_tokens), streamer=streamer
+        )
+        return [chat.decode(ids) for ids in answers]
 
 
 class Turn(NamedTuple):
+    """One message of a conversation."""
+
     role: Role
     content: str
 
 
 class Conversation:
-    """Several turns about one video, which is decoded and goes through the tower once."""
+    """Several turns about one video, which is decoded and encoded only once."""
 
     def __init__(self, assistant: Assistant, video: VideoPath, system: str | None) -> None:
         self._assistant = assistant
-        self._videos = assistant.read(video)
-        self._features = assistant.encoder(*(video.frames for video in self._videos))
+        self._inputs = assistant.read(video)
+        self._features = assistant.feature_source.features(self._inputs)
         self.messages = [Turn("system", system)] if system else []
 
     def ask(
@@ -111,8 +119,8 @@ class Conversation:
         """Return the answer. `on_text` gets it piece by piece as it is generated."""
         messages = [*self.messages, Turn("user", prompt)]
         streamer = _Streamer(self._assistant.processor.chat, on_text) if on_text else None
-        example = self._assistant.prompt([Message(*turn) for turn in messages], self._videos)
-        [answer] = self._assistant.answer([example], self._features, max_new_tokens, streamer)
+        example = self._assistant.prompt([Message(*turn) for turn in messages], self._inputs)
+        [answer] = self._assistant.answer(collate([example]), self._features, max_new_tokens, streamer)
         self.messages = [*messages, Turn("assistant", answer)]
         return answer
 

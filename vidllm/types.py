@@ -1,5 +1,6 @@
-"""The values that cross package borders. Data flows Sample -> Example -> Row; only Layout goes the other way."""
+"""The values that cross package borders. Data flows one way: Sample -> Example -> MicroBatch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,7 +11,7 @@ IGNORE_INDEX = -100
 
 
 class FileRef(NamedTuple):
-    """Some bytes: a whole file, or a span of a tar shard."""
+    """Where some bytes are: a whole file, or a member of a tar shard."""
 
     path: str
     """A local path or a URL."""
@@ -29,13 +30,13 @@ class Media(NamedTuple):
 
     kind: Literal["video", "image", "frames"]
     files: tuple[FileRef, ...]
-    """One file or folder, or for `frames` one picture each."""
+    """One file or folder, or for `frames` one image each."""
     start: float | None = None
     end: float | None = None
     frame_rate: float | None = None
     """Of a list or folder of frames."""
     duration: float | None = None
-    """What the annotation claims. It only guides the dealing of samples to ranks."""
+    """What the annotation claims. It only guides the balancing of samples across ranks."""
 
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -54,6 +55,7 @@ class Message(NamedTuple):
 
     @property
     def is_trained_on(self) -> bool:
+        """Whether the loss is computed on this turn."""
         return self.role == "assistant" and self.learn and bool(self.content.strip() or self.tool_use)
 
 
@@ -68,14 +70,14 @@ class Sample:
     messages: tuple[Message, ...] = ()
     media: tuple[Media, ...] = ()
     error: str | None = None
-    """Why its annotation cannot be used. Such a sample keeps its turn in the schedule and is dropped there."""
+    """Why its annotation cannot be used. Such a sample keeps its place in the data's order, and is dropped there."""
     tools: str = ""
     """A JSON list of the tools that the model may call."""
 
 
 @dataclass(frozen=True)
 class Resize:
-    """How a tower wants its pictures."""
+    """How frames are brought to the size that a tower takes."""
 
     height: int
     width: int
@@ -92,50 +94,103 @@ class Resize:
 
 @dataclass(frozen=True)
 class VisualTokenLayout:
-    """How a connector turns frames into tokens. Its unit of work is one frame, or one clip of a few."""
+    """How many tokens a connector makes of a video. It works on frame groups: single frames, or clips of a few."""
 
     tokens_per_group: int
     frames_per_group: int = 1
     num_separator_tokens: int = 0
-    """Tokens that follow the last unit of a video."""
+    """Tokens that follow a video, such as LLaVA's newline. Each group gives them, and the last group's are kept."""
     per_question: bool = False
     """Whether tokens depend on the question, so that each user turn needs its own."""
 
     def frames_within(self, tokens: int) -> int:
-        """Return the most frames that so many tokens can hold, but at least one unit's."""
+        """Return the most frames that so many tokens can hold, but at least one group's."""
         return max(tokens // self.tokens_per_group, 1) * self.frames_per_group
+
+
+@dataclass(frozen=True, eq=False)
+class VisualInput:
+    """One video or image, resized for the tower. The size may differ from one input to the next.
+
+    Inputs compare by identity, so that one can be the key to its features.
+    """
+
+    kind: Literal["video", "image"]
+    pixels: np.ndarray  # uint8 [frames, height, width, 3]
+    times: np.ndarray  # [frames], in seconds
+    duration: float  # of the whole file; 0 for an image
+
+
+class FrameGroup(NamedTuple):
+    """The frames that a connector turns into one run of tokens. Several groups may use the same frame."""
+
+    input: int
+    """An index into the `visual_inputs` of the example or micro-batch."""
+    frames: tuple[int, ...]
+    """Indices into that input's frames."""
+    question: str = ""
+    """The text of the user's turn in which the tokens stand."""
 
 
 @dataclass(frozen=True)
 class Example:
-    """A sample as the model takes it."""
+    """A sample as the model takes it: tokenised, with its media decoded."""
 
     sample: Sample
-    ids: np.ndarray  # [tokens]; 0 where a visual token goes
+    input_ids: np.ndarray  # [tokens]; 0 where a visual token goes
     labels: np.ndarray  # [tokens]; the token itself, or IGNORE_INDEX
-    frames: tuple[np.ndarray, ...]  # for each video, uint8 [frames, height, width, 3]
-    times: tuple[np.ndarray, ...]  # for each video, [frames] in seconds
-    durations: tuple[float, ...]  # for each video; 0 for a still image
-    units: np.ndarray  # [units, frames_per_group]; indices into all of the sample's frames
-    slots: np.ndarray  # [units, tokens_per_group + num_separator_tokens]; the position of each token, or -1 if unused
-    questions: tuple[str, ...]  # for each unit
+    position_ids: np.ndarray  # [tokens], or [axes, tokens] for an LLM with positions on several axes
+    visual_inputs: tuple[VisualInput, ...]
+    frame_groups: tuple[FrameGroup, ...]
+    visual_positions: np.ndarray  # where each of the groups' tokens goes, in their order; -1 for one that is unused
     removed: str = ""  # some of the sample's text that the chat template leaves out
 
     @property
-    def labelled(self) -> int:
+    def num_label_tokens(self) -> int:
+        """The number of tokens that the loss is computed on."""
         return int((self.labels[1:] != IGNORE_INDEX).sum())
+
+    @property
+    def num_frames(self) -> int:
+        """The number of frames that the tower encodes."""
+        return count_frames(self.visual_inputs)
+
+
+@dataclass(frozen=True)
+class AttentionLayout:
+    """Which tokens of a micro-batch attend to which: each sequence attends causally to itself, and to no other."""
+
+    lengths: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Examples laid end to end. The fields mean what they do in Example, counted through the whole row."""
+    """Examples packed end to end, for one forward and backward pass. Indices count through the whole micro-batch."""
 
     samples: tuple[Sample, ...]
-    lengths: tuple[int, ...]
-    ids: np.ndarray
-    logit_positions: np.ndarray  # [labelled]; positions whose next token is trained on
-    targets: np.ndarray  # [labelled]
-    frames: tuple[np.ndarray, ...]
-    units: np.ndarray
-    slots: np.ndarray
-    questions: tuple[str, ...]
+    """Empty in a dummy micro-batch."""
+    input_ids: np.ndarray  # [tokens]
+    position_ids: np.ndarray  # [tokens] or [axes, tokens]; they start again with each example
+    attention: AttentionLayout
+    logit_positions: np.ndarray  # [label tokens]; the positions whose next token is trained on
+    target_ids: np.ndarray  # [label tokens]; those next tokens
+    label_counts: tuple[int, ...]  # how many of the label tokens belong to each sequence
+    visual_inputs: tuple[VisualInput, ...]
+    frame_groups: tuple[FrameGroup, ...]
+    visual_positions: np.ndarray
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A generated answer, with all that a scorer needs to judge it."""
+
+    text: str
+    reference: str
+    question: str
+    """The last user turn before the answer."""
+    sample: Sample
+
+
+def count_frames(inputs: Iterable[VisualInput]) -> int:
+    """Return the number of frames in these inputs."""
+    return sum(len(visual.pixels) for visual in inputs)

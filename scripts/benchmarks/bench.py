@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,28 +18,28 @@ from typing import Any
 import torch
 import workloads
 
-MIXED = workloads.mixed_updates(22)
+MIXED = workloads.mixed_steps(22)
 OFFLOAD = "zero.offload_optimizer=cpu zero.offload_params=cpu"
 
 
 @dataclass(frozen=True)
 class Run:
     llm: str
-    updates: list[list[int]]
-    """Each update's videos, by their frames."""
+    steps: list[list[int]]
+    """Each step's videos, by their frames."""
     measured: int
-    """How many of the last updates count."""
+    """How many of the last steps count."""
     options: str = ""
     peer: bool = False
     may_end: bool = False
-    """Whether to end after some measured updates is a result, as when longer and longer videos fill the card."""
+    """Whether to end after some measured steps is a result, as when longer and longer videos fill the card."""
 
 
 def one_video(*frames: int) -> list[list[int]]:
     return [[count] for count in frames]
 
 
-# vidllm meets new lengths in every update. The peer is timed on the same last updates, after a rehearsal of them.
+# vidllm meets new lengths in every step. The peer is timed on the same last steps, after a rehearsal of them.
 RUNS = {
     "short": Run("1.5b", MIXED, 4),
     "short-peer": Run("1.5b", MIXED[-4:] * 2, 4, "tuned", peer=True),
@@ -64,20 +65,19 @@ def prepare(name: str, run: Run, work: Path, profile: bool) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     if not run.peer:
-        # Two updates more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
-        lengths = [frames for update in [*run.updates, *run.updates[:2]] for frames in update]
+        # Two steps more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
+        lengths = [frames for step in [*run.steps, *run.steps[:2]] for frames in step]
         config = {
             "output_dir": str(folder),
             "model": {"llm": workloads.make_llm(work, run.llm), "tower": workloads.make_tower(work, run.llm == "toy")},
             "video": {"max_frames": max(lengths)},
             "data": {"train": [{"path": workloads.make_data(work, name, lengths)}], "shuffle": False, "workers": 8},
-            "train": {"steps": 1000, "batch_size": len(run.updates[0]), "warmup": 0},
+            "train": {"steps": 1000, "batch_size": len(run.steps[0]), "warmup": 0},
         }
         config["data"]["max_sample_tokens"] = 10**6
         config["train"]["lr"] = {"connector": 1e-4, "llm": 1e-5}
         (folder / "run.yaml").write_text(json.dumps(config, default=str))
-    profiled = len(run.updates) + 1 if profile and not run.peer else 0
-    return vars(run) | {"name": name, "folder": str(folder), "options": run.options.split(), "profile": profiled}
+    return vars(run) | {"name": name, "folder": str(folder), "options": run.options.split(), "profile": profile}
 
 
 def start_job(log: Path) -> subprocess.Popen[str]:
@@ -86,20 +86,14 @@ def start_job(log: Path) -> subprocess.Popen[str]:
 
 
 def finish_job(job: subprocess.Popen[str], task: dict[str, Any], timeout: float) -> list[dict[str, Any]]:
-    """Return the metrics of the task's updates, or of as many as it made."""
-    file, deadline = Path(task["folder"], "metrics.jsonl"), time.monotonic() + timeout
-    print(json.dumps(task), file=job.stdin, flush=True)
-
-    def lines() -> list[str]:
-        return file.read_text().split("\n")[:-1] if file.exists() else []
-
-    while (
-        len(lines()) < (task["profile"] or len(task["updates"])) and job.poll() is None and time.monotonic() < deadline
-    ):
-        time.sleep(0.2)
+    """Return the metrics of the task's steps, or of as many as it made."""
+    with suppress(subprocess.TimeoutExpired):
+        job.communicate(json.dumps(task) + "\n", timeout)
     job.kill()
     job.wait()
-    return [json.loads(line) for line in lines()[: len(task["updates"])]]
+    file = Path(task["folder"], "metrics.jsonl")
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [json.loads(line) for line in lines[: len(task["steps"])]]
 
 
 def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, Any]:
@@ -107,21 +101,21 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
         workloads.flops(task["llm"], "model.lora={}" in task["options"]),
         Path(task["folder"], "planned.json"),
     )
-    first = len(task["updates"]) - task["measured"]
-    timed, updates = metrics[first:], task["updates"][first : len(metrics)]
-    lengths = [workloads.length(frames) for update in updates for frames in update]
-    useful = flops.count(sum(map(sum, updates)), lengths, workloads.ANSWER_TOKENS * len(lengths))
+    first = len(task["steps"]) - task["measured"]
+    timed, steps = metrics[first:], task["steps"][first : len(metrics)]
+    lengths = [workloads.length(frames) for step in steps for frames in step]
+    useful = flops.count(sum(map(sum, steps)), lengths, workloads.ANSWER_TOKENS * len(lengths))
     seconds = sum(row["seconds"] for row in timed)
     return {
         "run": task["name"],
-        "complete": len(metrics) == len(task["updates"]),
+        "complete": len(metrics) == len(task["steps"]),
         "seconds": seconds / len(timed) if timed else None,
         "tokens/s": sum(lengths) / seconds if timed else None,
         "TFLOP/s": useful / seconds / 1e12 if timed and task["llm"] != "toy" else None,
         "data wait %": 100 * sum(row.get("data_wait", 0) for row in timed) / seconds if timed else None,
         "peak GiB": max((row["peak_memory_gib"] for row in timed), default=None),
         "planned GiB": max(json.loads(planned.read_text())[first:]) if planned.exists() else None,
-        "each": {"frames": [sum(update) for update in task["updates"]]}
+        "each": {"frames": [sum(step) for step in task["steps"]]}
         | {
             key: [row[key] for row in metrics]
             for key in ("seconds", "peak_memory_gib", "loss", "grad_norm")
@@ -146,9 +140,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=f"{__doc__}\nThe runs are {', '.join(RUNS)}.")
     parser.add_argument("runs", nargs="*", default=list(RUNS))
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "vidllm-bench")
-    parser.add_argument("--results", type=Path, default=Path("runs/bench.jsonl"), help="every update's figures")
+    parser.add_argument("--results", type=Path, default=Path("runs/bench.jsonl"), help="every step's figures")
     parser.add_argument("--timeout", type=float, default=1200, help="seconds for each run")
-    parser.add_argument("--profile", action="store_true", help="write profile.json for one more update of vidllm's")
+    parser.add_argument("--profile", action="store_true", help="write profile.json for one more step of vidllm's")
     parser.add_argument("--toy", action="store_true", help="try the benchmark itself on tiny models, with no GPU")
     args = parser.parse_args()
     if unknown := [run for run in args.runs if run.partition(" ")[0] not in RUNS]:
@@ -161,10 +155,8 @@ def main() -> None:
     job, tasks = start_job(logs[0]), []
     for name, *overrides in map(str.split, args.runs):
         run = RUNS[name]
-        updates = [[min(frames, 9) for frames in update[:2]] for update in run.updates] if args.toy else run.updates
-        run = replace(
-            run, llm="toy" if args.toy else run.llm, updates=updates, options=" ".join([run.options, *overrides])
-        )
+        steps = [[min(frames, 9) for frames in step[:2]] for step in run.steps] if args.toy else run.steps
+        run = replace(run, llm="toy" if args.toy else run.llm, steps=steps, options=" ".join([run.options, *overrides]))
         tasks.append(prepare(" ".join([name, *overrides]), run, args.work, args.profile and not args.toy))
     if torch.cuda.is_available():
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: sustains {sustained_rate():.0f} TFLOP/s.\n")

@@ -60,7 +60,7 @@ def with_packed(content: bytes) -> None:
     frame_archive.read(io.BytesIO(content), Sampling(), None, None, Resize(*SIZE))
 
 
-def first_update(path: Path) -> None:
+def first_step(path: Path) -> None:
     index = Dataset([SourceConfig(path=str(path))], 0, "data.train")
     assert [index[number] for number in GlobalBatchSampler(index.parts, 128, 0, True, None, 1).indices(1)]
 
@@ -109,7 +109,7 @@ def main(work: Path) -> None:
             json.dumps({"id": n, "video": minute.name, "conversations": turns}) + "\n" for n in range(SAMPLES)
         )
     for title in ("indexed", "from the cache"):
-        report(f"{SAMPLES:,} samples, {title}", first_update, work / "big.jsonl", repeats=1)
+        report(f"{SAMPLES:,} samples, {title}", first_step, work / "big.jsonl", repeats=1)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import write_tensors
 from vidllm.config import ModelConfig, SamplingConfig
-from vidllm.families.composed import Assembly
+from vidllm.families.loading import family_of
 from vidllm.families.resolve import resolve_model_spec
 
 
@@ -21,7 +21,7 @@ def make_checkpoint(work: Path) -> Path:
     """Write what export reads of a checkpoint: all but the optimizer."""
     parts = ModelConfig(llm=str(workloads.make_llm(work, "1.5b")), tower=str(workloads.make_tower(work, toy=False)))
     spec, folder = resolve_model_spec(parts, train_llm=True), work / "checkpoint-1"
-    write_tensors(folder / "connector", Assembly(spec).connector_weights(seed=0).items())
+    write_tensors(folder / "connector", family_of(spec).connector_weights(seed=0).items())
     spec.connector_weights = WeightsRef(name=str(folder / "connector"))
     Manifest(kind="checkpoint", model=spec, video=SamplingConfig(), precision="bf16").write(folder)
     return folder

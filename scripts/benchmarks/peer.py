@@ -19,8 +19,8 @@ from deepspeed.utils import nvtx
 VIDEO_ID = 1000
 
 
-def train(folder: Path, llm: str, updates: list[list[int]], options: list[str]) -> None:
-    """Write a line to metrics.jsonl for each update, which is a list of frame counts."""
+def train(folder: Path, llm: str, steps: list[list[int]], options: list[str]) -> None:
+    """Write a line to metrics.jsonl for each step, which is a list of frame counts."""
     tuned, on_gpu = "tuned" in options, torch.cuda.is_available()
     vision, text = workloads.tower_config(llm == "toy"), workloads.llm_config(llm)
     vision.num_hidden_layers -= 1  # The layer that `tower_layer: -2` leaves out.
@@ -38,7 +38,7 @@ def train(folder: Path, llm: str, updates: list[list[int]], options: list[str]) 
     tower = model.model.vision_tower.requires_grad_(False)
     if tuned:
         tower.forward = torch.no_grad()(tower.forward)
-    counts = [frames for update in updates for frames in update]
+    counts = [frames for step in steps for frames in step]
     pixels = torch.empty(
         1, max(counts), 3, vision.image_size, vision.image_size, dtype=torch.bfloat16, pin_memory=on_gpu
     )
@@ -55,9 +55,9 @@ def train(folder: Path, llm: str, updates: list[list[int]], options: list[str]) 
 
     arguments = tf.TrainingArguments(
         str(folder),
-        max_steps=len(updates),
+        max_steps=len(steps),
         per_device_train_batch_size=1,
-        gradient_accumulation_steps=len(updates[0]),
+        gradient_accumulation_steps=len(steps[0]),
         gradient_checkpointing=not tuned or "recompute" in options,
         train_sampling_strategy="sequential",
         deepspeed=_deepspeed(options, on_gpu),

@@ -22,7 +22,7 @@ def main() -> None:
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")
     axes = figure.subplots()
     for run, label in LABELS.items():
-        # The first update only warms up.
+        # The first step only warms up.
         frames, peaks = results[run]["frames"][1:], results[run]["peak_memory_gib"][1:]
         ending = f" (ended at {frames[len(peaks)]:,} frames)" if len(peaks) < len(frames) else ""
         axes.plot(frames[: len(peaks)], peaks, marker="o", label=label + ending)

@@ -128,10 +128,10 @@ def make_data(root: Path, name: str, seconds: Sequence[int]) -> Path:
     return root / f"{name}.json"
 
 
-def mixed_updates(count: int) -> list[list[int]]:
-    """Eight videos an update, of 8 to 64 frames. They differ in every update and always sum to 244 frames."""
-    chance, updates = random.Random(0), []
-    while len(updates) < count:
+def mixed_steps(count: int) -> list[list[int]]:
+    """Eight videos a step, of 8 to 64 frames. They differ in every step and always sum to 244 frames."""
+    chance, steps = random.Random(0), []
+    while len(steps) < count:
         if sum(drawn := [chance.randint(8, MOST_FRAMES) for _ in range(8)]) == 244:
-            updates.append(drawn)
-    return updates
+            steps.append(drawn)
+    return steps

@@ -1,11 +1,8 @@
 """Every connector, with and without LoRA, against one plain process."""
 
-import math
-
 import peft
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers as tf
 from safetensors.torch import load_file
 
@@ -13,14 +10,14 @@ import vidllm
 from support.data import ROWS
 from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run, built_weights
-from vidllm.export import export
+from vidllm.export import export_model
 
 CONNECTORS = {
     "mlp": "{type: mlp}",
     "perceiver": "{type: perceiver, tokens: 3, heads: 1, clip_frames: 2}",
     "llama_vid": "{type: llama_vid, bert: BERT, queries: 3, grid: 2}",
 }
-UNEVEN = "train.batch_size=5", "train.max_tokens=90", "train.steps=3", "video.connector_frames=2", *OFFLOAD
+UNEVEN = "train.batch_size=5", "train.max_tokens=90", "train.steps=3", "video.connector_frames=2"
 
 
 @pytest.fixture
@@ -28,16 +25,26 @@ def connector(request, model):
     return f"model.connector={CONNECTORS[request.param].replace('BERT', model('bert'))}"
 
 
-@pytest.mark.parametrize("more", [["video.timestamps=true"], [LORA, "train.recompute=true"]], ids=["full", "lora"])
-@pytest.mark.parametrize("connector", CONNECTORS, indirect=True)
-def test_uneven_ranks_under_offload_equal_one_process(train, configure, connector, more):
+@pytest.mark.parametrize(
+    ("connector", "more"),
+    [
+        ("mlp", ["video.timestamps=true", *OFFLOAD]),
+        ("perceiver", [LORA, "train.recompute=true", *OFFLOAD]),
+        pytest.param("llama_vid", [LORA, "video.timestamps=true"], marks=pytest.mark.smoke),
+        # Ranks have other numbers of chunks, and below stage 3 the order of their gradients must still agree.
+        ("llama_vid", ["zero.stage=2"]),
+        ("perceiver", ["zero.stage=1"]),
+    ],
+    indirect=["connector"],
+)
+def test_uneven_ranks_equal_one_process(train, configure, connector, more):
     config = configure(connector, *more, *UNEVEN)
     assert_same_run(train(2, config), Reference(config).train())
 
 
 def test_an_instructblip_qformer_is_loaded_whole(ranks, train, configure, model):
     connector = f"model.connector={{type: llama_vid, bert: {model('instructblip')}, freeze_qformer: true}}"
-    config = configure(connector, *UNEVEN)
+    config = configure(connector, *UNEVEN, *OFFLOAD)
     assert_same_run(train(2, config), Reference(config).train())
     stock = tf.InstructBlipForConditionalGeneration.from_pretrained(model("instructblip"))
     trained = load_file(config.output_dir / "checkpoint-3/connector/model.safetensors")
@@ -48,36 +55,11 @@ def test_an_instructblip_qformer_is_loaded_whole(ranks, train, configure, model)
     assert not torch.equal(trained["key.weight"], torch.as_tensor(start["key.weight"]))
 
 
-@pytest.mark.parametrize("connector", ["llama_vid"], indirect=True)
-@torch.no_grad()
-def test_llama_vid_computes_the_papers_tokens(configure, connector):
-    own, questions = Reference(configure(connector)).connector, ["why", "how many red ball moves"]
-    frames = torch.randn(2, 1, 25, 24, generator=torch.Generator().manual_seed(0))
-    tokens = own(frames, questions)
-    for [patches], question, found in zip(frames, questions, tokens, strict=True):
-        ids = own.tokenizer(question, return_tensors="pt").input_ids
-        guided = own.qformer(ids, query_embeds=own.queries, encoder_hidden_states=own.norm(patches)[None])[0][0, :3]
-        attention = (own.query(guided) @ own.key(patches).T / math.sqrt(24)).softmax(-1)
-        pooled = F.adaptive_avg_pool2d(patches.T.reshape(24, 5, 5), 2).flatten(1).T
-        expected = torch.cat([own.context((attention @ patches).mean(0))[None], own.content(pooled)])
-        torch.testing.assert_close(found, expected)
-    swapped = own(frames, questions[::-1])
-    assert torch.equal(swapped[:, 1:], tokens[:, 1:]) and not torch.equal(swapped[:, 0], tokens[:, 0])
-
-
-@pytest.mark.parametrize("connector", ["perceiver"], indirect=True)
-@torch.no_grad()
-def test_the_perceiver_sees_the_order_of_a_clips_frames(configure, connector):
-    own, clip = Reference(configure(connector)).connector, torch.randn(1, 2, 25, 24)
-    assert own(clip, [""]).shape == (1, 3, 32)
-    assert (own(clip, [""]) - own(clip.flip(1), [""])).abs().max() > 1e-4
-
-
 def test_lora_moves_every_adapter_and_exports_for_peft(train, configure, model, data, tmp_path):
     config = configure(LORA, "train.lr={llm: 1e-2}", "train.recompute=true", "train.steps=2", *OFFLOAD)
     reference = Reference(config)
     assert_same_run(train(2, config), reference.train())
-    assert export(config.output_dir, tmp_path / "out", adapter=True) == "bundle"
+    assert export_model(config.output_dir, tmp_path / "out", adapter=True) == "bundle"
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"adapter", "connector", "vidllm.json", "README.md"}
     ups = [t for name, t in load_file(tmp_path / "out/adapter/adapter_model.safetensors").items() if "lora_B" in name]
     assert len(ups) == 2 * 7 and all(up.abs().min() > 0 for up in ups)

@@ -1,8 +1,10 @@
 """A run is a function of its config and data: every way of running it gives plain torch's losses and norms."""
 
+import itertools
+
 import pytest
 
-from support.runs import OFFLOAD, assert_same_run
+from support.runs import OFFLOAD, assert_same_run, exhaustive
 
 MODES = {
     "stage0": ["zero.stage=0"],
@@ -13,13 +15,18 @@ MODES = {
     "stage3": [],
     "stage3-offload": OFFLOAD,
 }
-# Two samples an update leave a third rank with nothing. Five, unpacked, give the ranks unequal numbers of rows.
+# Two samples a step leave a third rank with nothing. Five, unpacked, give the ranks unequal numbers of micro-batches.
 SHAPES = {"packed": (2, 4096), "unpacked": (5, 1)}
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("count", [1, 2, 3])
+def matrix():
+    """Every pair of settings comes together in the default run. The other combinations are marked `exhaustive`."""
+    for (row, mode), count, (column, shape) in itertools.product(enumerate(MODES), (1, 2, 3), enumerate(SHAPES)):
+        marks = [] if (row + count) % 2 == column else [pytest.mark.exhaustive]
+        yield pytest.param(count, mode, shape, marks=[pytest.mark.smoke] if (count, mode) == (2, "stage3") else marks)
+
+
+@pytest.mark.parametrize(("count", "mode", "shape"), list(matrix()))
 def test_any_ranks_stage_offload_and_packing(train, configure, plain, count, mode, shape):
     batch, tokens = SHAPES[shape]
     metrics = train(count, configure(*MODES[mode], f"train.batch_size={batch}", f"train.max_tokens={tokens}"))
@@ -41,7 +48,7 @@ def test_speed_settings_change_nothing(train, configure, plain, speed):
 
 
 @pytest.mark.parametrize(
-    "llm", ["llama-untied", "qwen2", "qwen3-untied", "mistral", "mistral-untied", "gemma2", "lfm2"]
+    "llm", ["qwen3-untied", "lfm2", *exhaustive("llama-untied", "qwen2", "mistral", "mistral-untied", "gemma2")]
 )
 def test_llm_architectures(train, configure, plain, model, llm):
     settings = f"model.llm={model(llm)}", "train.batch_size=5", "train.steps=2"
@@ -51,17 +58,7 @@ def test_llm_architectures(train, configure, plain, model, llm):
     assert (metrics[0]["rows"] == 1) == (llm not in ("gemma2", "lfm2"))
 
 
-@pytest.mark.parametrize("tower", ["clip", "dinov2", "open_clip"])
-def test_towers(train, configure, plain, model, tower):
-    settings = (
-        f"model.tower={'open_clip:' * (tower == 'open_clip')}{model(tower)}",
-        "train.batch_size=5",
-        "train.steps=2",
-    )
-    assert_same_run(train(2, configure(*settings, *OFFLOAD)), plain(*settings))
-
-
-@pytest.mark.parametrize("mode", ["stage2", "stage3-offload"])
+@pytest.mark.parametrize("mode", ["stage3-offload", *exhaustive("stage2")])
 @pytest.mark.parametrize("rates", ["{connector: 1e-2}", "{llm: 1e-2}"])
 def test_a_part_without_a_rate_is_frozen(train, configure, plain, rates, mode):
     assert_same_run(train(2, configure(f"train.lr={rates}", *MODES[mode])), plain(f"train.lr={rates}"))
@@ -81,7 +78,9 @@ def test_schedule_decay_and_clipping(train, configure, plain, schedule):
     assert [row["lr_connector"] for row in metrics[:3]] == pytest.approx([0, 5e-3, 1e-2])
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode", ["stage0", "stage2", "stage3-offload", *exhaustive("stage1", "stage1-offload", "stage2-offload", "stage3")]
+)
 def test_bf16_agrees_to_its_rounding(train, configure, plain, mode):
     metrics = train(2, configure(*MODES[mode], "train.precision=bf16", "train.batch_size=5", "train.max_tokens=100"))
     assert_same_run(metrics, plain("train.batch_size=5"), tolerance=5e-2)

@@ -9,7 +9,7 @@ from support.data import ROWS, llava_row, source
 from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run, read_lines
 from vidllm.cli import app
-from vidllm.export import export
+from vidllm.export import export_model
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_command_scores_each_source_of_a_checkpoint_or_export(train, configu
         (tmp_path / f"{name}.json").write_text(json.dumps(rows))
     sources = [{"path": str(tmp_path / f"{name}.json"), "media_root": str(data), "name": name} for name in "ab"]
     settings = [f"output_dir={config.output_dir}", f"data.eval={json.dumps(sources)}", "eval.max_new_tokens=3"]
-    export(config.output_dir, tmp_path / "out")
+    export_model(config.output_dir, tmp_path / "out")
     for model in ([], [str(tmp_path / "out")]):
         done = CliRunner().invoke(
             app, ["eval", *model, "--config", str(config_file), *settings], catch_exceptions=False

@@ -13,7 +13,8 @@ import vidllm
 from support.data import ROWS
 from support.reference import stock_loss
 from support.runs import LORA, OFFLOAD
-from vidllm.export import export, onevision
+from vidllm.export import export_model
+from vidllm.families import llava_onevision
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def test_stock_transformers_gives_the_trainers_loss(train, configure, model, dat
         *("train.steps=3", "checkpoint.every=2"),
     )
     metrics = train(2, config)
-    assert export(config.output_dir / "checkpoint-2", tmp_path / "out") == "onevision"
+    assert export_model(config.output_dir / "checkpoint-2", tmp_path / "out") == "onevision"
     vocabulary = tf.AutoConfig.from_pretrained(model(llm)).vocab_size
     assert stock_loss(tmp_path / "out", rows, data, vocabulary) == pytest.approx(metrics[2]["loss"], rel=1e-3)
     assert metrics[2]["loss"] < 0.98 * metrics[0]["loss"]
@@ -75,7 +76,7 @@ def test_an_export_stands_alone_and_continues_the_training(train, configure, mod
     )
     expected = train(2, config)[1]["loss"]
     answer = vidllm.load(config.output_dir / "checkpoint-1").chat(data / "5s.mp4", "what is it?", 8)
-    assert export(config.output_dir / "checkpoint-1", tmp_path / "first") == kind
+    assert export_model(config.output_dir / "checkpoint-1", tmp_path / "first") == kind
     moved = (tmp_path / "first").rename(tmp_path / "llava-qwen-lora")
     shutil.rmtree(weight_refs)
     shutil.rmtree(config.output_dir)
@@ -117,25 +118,25 @@ def trained(train, configure):
 
 
 def test_an_export_with_other_logits_is_not_written(trained, tmp_path, monkeypatch):
-    real = onevision._put_together
+    real = llava_onevision._assemble
 
     def without_newline(config, vision, connector, *rest):
         return real(config, vision, connector | {"newline": 0 * connector["newline"]}, *rest)
 
-    monkeypatch.setattr(onevision, "_put_together", without_newline)
+    monkeypatch.setattr(llava_onevision, "_assemble", without_newline)
     with pytest.raises(vidllm.VidllmError, match="logits differ"):
-        export(trained, tmp_path / "out")
+        export_model(trained, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
 
 
 def test_the_cards_examples_run_and_agree(trained, data, tmp_path, capsys):
-    export(trained, tmp_path / "out")
+    export_model(trained, tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
     capsys.readouterr()
     answers = []
     for block in re.findall(r"```python\n(.*?)```", card, re.DOTALL):
         exec(block.replace("path/to/model", str(tmp_path / "out")).replace("video.mp4", str(data / "5s.mp4")), {})
-        answers.append(capsys.readouterr().out[:12])
+        answers.append(capsys.readouterr().out)
     assert len(answers) == 2 and answers[0] == answers[1] and "Still images" in card
 
 
@@ -152,7 +153,7 @@ def test_an_llm_that_the_stock_class_cannot_hold_becomes_a_bundle(
 ):
     train(1, config := configure(f"model.llm={model(llm)}", f"train.precision={precision}", "train.steps=1"))
     with caplog.at_level("INFO", "vidllm"):
-        assert export(config.output_dir, tmp_path / "out") == "bundle" and reason in caplog.text
+        assert export_model(config.output_dir, tmp_path / "out") == "bundle" and reason in caplog.text
     saved, exported = (
         load_file(folder / "llm/model.safetensors") for folder in (config.output_dir / "checkpoint-1", tmp_path / "out")
     )
@@ -160,7 +161,7 @@ def test_an_llm_that_the_stock_class_cannot_hold_becomes_a_bundle(
 
 
 def test_files_have_ordinary_permissions_and_the_card_names_no_local_path(trained, model, tmp_path):
-    export(trained, tmp_path / "out")
+    export_model(trained, tmp_path / "out")
     (tmp_path / "ordinary").touch()
     files = [
         file for folder in (tmp_path / "out", trained / "checkpoint-2") for file in folder.rglob("*") if file.is_file()
@@ -173,6 +174,6 @@ def test_files_have_ordinary_permissions_and_the_card_names_no_local_path(traine
 def test_export_overwrites_nothing(tmp_path):
     (tmp_path / "precious").touch()
     with pytest.raises(vidllm.VidllmError, match="not empty"):
-        export("anything", tmp_path)
-    with pytest.raises(vidllm.VidllmError, match="is no run with a checkpoint"):
-        export(tmp_path, tmp_path / "out")
+        export_model("anything", tmp_path)
+    with pytest.raises(vidllm.VidllmError, match="is not a run folder"):
+        export_model(tmp_path, tmp_path / "out")

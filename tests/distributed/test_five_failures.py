@@ -67,10 +67,10 @@ def test_f4_llama_vid_with_video_on_one_rank_only(train, configure, model, data,
 def rank_one_ends_at_once():
     from unittest import mock
 
+    from vidllm.data.processing.tokenization import ChatFormat
     from vidllm.distributed import collectives
-    from vidllm.families.composed import Assembly
 
-    every_token = mock.patch.object(Assembly, "stop_ids", list(range(len(tiny.tokenizer()))))
+    every_token = mock.patch.object(ChatFormat, "stop_ids", list(range(len(tiny.tokenizer()))))
     with every_token if collectives.rank() == 1 else contextlib.nullcontext():
         yield
 

@@ -10,7 +10,7 @@ from support.data import ROWS, Trap, source
 from support.reference import stock_loss
 from support.runs import OFFLOAD
 from vidllm.errors import VidllmError
-from vidllm.export import export
+from vidllm.export import export_model
 
 # As the released models' processors have it: typed parts only, and a space before each end of turn.
 TEMPLATE = (
@@ -58,7 +58,7 @@ def test_import_then_export_returns_the_same_tensors(train, configure, released,
     assert train(2, config)[0]["loss"] == pytest.approx(stock_loss(released, rows, data, None), rel=1e-3)
     before = tf.AutoModelForImageTextToText.from_pretrained(released).state_dict()
     for number, origin in enumerate([released, config.output_dir]):
-        assert export(origin, tmp_path / str(number)) == "onevision"
+        assert export_model(origin, tmp_path / str(number)) == "onevision"
         after = tf.AutoModelForImageTextToText.from_pretrained(tmp_path / str(number)).state_dict()
         assert before.keys() == after.keys()
         for name, tensor in before.items():
@@ -68,7 +68,7 @@ def test_import_then_export_returns_the_same_tensors(train, configure, released,
 def test_llavas_own_format_is_refused_with_a_pointer_to_its_conversion(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llava", "mm_vision_tower": "siglip"}')
     with pytest.raises(VidllmError, match="use llava-hf's conversion"):
-        export(tmp_path, tmp_path / "out")
+        export_model(tmp_path, tmp_path / "out")
 
 
 def test_a_llava_projector_starts_the_connector(train, configure, tmp_path):

@@ -8,9 +8,10 @@ from support import tiny
 from support.data import ROWS
 from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run
+from vidllm.artifacts.tensors import read_config
 from vidllm.errors import VidllmError
-from vidllm.export import export
-from vidllm.model.llm import read_llm_config
+from vidllm.export import export_model
+from vidllm.model.llm import causal_lm_config
 
 GEMMA3 = tiny.SIZES | {"vocab_size": 400, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}
 VISION = {"hidden_size": 16, "intermediate_size": 16}
@@ -43,7 +44,7 @@ def test_the_text_part_of_a_composite_model_trains_and_exports(train, configure,
     tf.AutoModelForImageTextToText.from_config(make(len(tiny.tokenizer()))).save_pretrained(tmp_path / "llm")
     config = configure(f"model.llm={tmp_path / 'llm'}", "train.steps=2")
     assert_same_run(train(2, config), Reference(config).train())
-    assert export(config.output_dir, tmp_path / "out") in ("onevision", "bundle")
+    assert export_model(config.output_dir, tmp_path / "out") in ("onevision", "bundle")
 
 
 @pytest.mark.parametrize("composite", [False, True])
@@ -51,7 +52,7 @@ def test_rope_scaling_reaches_gemmas_full_attention(tmp_path, composite):
     (tf.Gemma3Config(text_config=GEMMA3) if composite else tf.Gemma3TextConfig(**GEMMA3)).save_pretrained(tmp_path)
     rotary = tf.models.gemma3.modeling_gemma3.Gemma3RotaryEmbedding
     before, after = (
-        rotary(read_llm_config(tmp_path, overrides).get_text_config())
+        rotary(causal_lm_config(read_config(tmp_path), overrides).get_text_config())
         for overrides in ({}, {"rope_scaling": {"rope_type": "linear", "factor": 8.0}})
     )
     assert torch.allclose(after.full_attention_inv_freq * 8, before.full_attention_inv_freq)

@@ -10,6 +10,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from support.runs import OFFLOAD, assert_same_run, built_weights
+from vidllm.artifacts.tensors import read_config
 from vidllm.errors import VidllmError
 
 
@@ -86,15 +87,15 @@ def test_sharded_and_pickled_files_train_alike(train, configure, model, tmp_path
 
 
 def test_llm_config_overrides_keep_the_rest_of_rope(model, tmp_path):
-    from vidllm.model.llm import read_llm_config
+    from vidllm.model.llm import causal_lm_config
 
     config = json.loads(Path(model("qwen2"), "config.json").read_text())
     config["rope_parameters"]["rope_theta"] = 1e6
     (tmp_path / "config.json").write_text(json.dumps(config))
-    changed = read_llm_config(
-        tmp_path, {"rope_scaling": {"type": "linear", "factor": 4.0}, "max_position_embeddings": 99}
+    changed = causal_lm_config(
+        read_config(tmp_path), {"rope_scaling": {"type": "linear", "factor": 4.0}, "max_position_embeddings": 99}
     )
     assert changed.rope_parameters == {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e6}
     assert changed.max_position_embeddings == 99
     with pytest.raises(VidllmError, match="Did you mean max_position_embeddings"):
-        read_llm_config(tmp_path, {"max_position_embedings": 99})
+        causal_lm_config(read_config(tmp_path), {"max_position_embedings": 99})

@@ -18,7 +18,7 @@ from support.faults import stopping_after
 from support.runs import LORA, NVME, OFFLOAD, RUN, assert_same_run, in_three_jobs, read_lines
 from vidllm.cli.pack import pack
 from vidllm.errors import VidllmError
-from vidllm.export import export
+from vidllm.export import export_model
 
 STAGE = {number: (f"zero.stage={number}",) for number in range(4)}
 
@@ -250,8 +250,8 @@ def test_a_finished_run_is_left_alone(train, configure, tmp_path):
 
 
 def test_init_from_may_move_but_not_change(train, configure, halfway, model, tmp_path):
-    export(halfway, tmp_path / "first")
-    export(halfway / "checkpoint-3", tmp_path / "other")
+    export_model(halfway, tmp_path / "first")
+    export_model(halfway / "checkpoint-3", tmp_path / "other")
 
     def tuning(start, *more):
         return configure(f"model={{init_from: {tmp_path / start}}}", LORA, *more)

@@ -123,9 +123,9 @@ def test_packing_keeps_every_part_of_a_sample_and_the_frames_of_one_that_loses_s
     processor, loose = inputs.processor(config), read(tmp_path / "train.json", media_root=str(data))
     for sample, packed in zip(loose, read(tmp_path / "out"), strict=True):
         assert (packed.messages, packed.tools) == (sample.messages, sample.tools)
-        expected, found = processor(sample, read_media), processor(packed, read_media)
-        assert np.array_equal(found.frames[0], expected.frames[0]) and np.array_equal(found.times, expected.times)
-        assert len(found.frames[0]) < 8
+        [expected], [found] = (processor(own, read_media).visual_inputs for own in (sample, packed))
+        assert np.array_equal(found.pixels, expected.pixels) and np.array_equal(found.times, expected.times)
+        assert len(found.pixels) < 8
 
 
 def test_a_server_that_throttles_is_waited_for_and_a_proxy_is_used(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from support.runs import (
     assert_same_run,
     in_three_jobs,
 )
-from vidllm.export import export
+from vidllm.export import export_model
 
 RATES = "train.lr={connector: 1e-2, llm: 3e-3, tower: 5e-3}"
 UNEVEN = "train.batch_size=5", "train.max_tokens=90", "train.steps=3"
@@ -28,7 +28,7 @@ UNEVEN = "train.batch_size=5", "train.max_tokens=90", "train.steps=3"
 
 def test_uneven_ranks_under_offload_equal_stock_onevision(train, configure, data, tmp_path):
     train(1, start := configure("train.steps=1"))
-    export(start.output_dir, tmp_path / "stock")
+    export_model(start.output_dir, tmp_path / "stock")
     rows = [ROWS[0], ROWS[1], ROWS[5], ROWS[7]]
     settings = f"model={{init_from: {tmp_path / 'stock'}}}", source(tmp_path, rows, data), "train.weight_decay=0"
     metrics = train(3, configure(*settings, RATES, *OFFLOAD, "train.batch_size=4", "train.steps=3", "train.clip=0.5"))
@@ -66,20 +66,18 @@ def test_any_tower_and_stage(train, configure, model, tower, more):
 @contextlib.contextmanager
 def comparing_replicas():
     from vidllm.distributed import collectives
-    from vidllm.training.step import Updater
+    from vidllm.training.step import TrainStep
 
-    real = Updater.__call__
+    real = TrainStep.__call__
 
-    def update(self, *arguments):
-        outcome = real(self, *arguments)
-        weights = torch.nn.utils.parameters_to_vector(self.encoder.tower.parameters()).detach().float()
-        assert (
-            weights.isfinite().all()
-            and len(set(collectives.all_gather_object(weights.cpu().numpy().tobytes(), "replicas"))) == 1
-        )
-        return outcome
+    def step(self, *arguments):
+        result = real(self, *arguments)
+        weights = torch.nn.utils.parameters_to_vector(self.feature_source.encoder.tower.parameters()).detach().float()
+        assert weights.isfinite().all()
+        assert len(set(collectives.all_gather_object(weights.cpu().numpy().tobytes(), "replicas"))) == 1
+        return result
 
-    with mock.patch.object(Updater, "__call__", update), poisoned([2]):
+    with mock.patch.object(TrainStep, "__call__", step), poisoned([2]):
         yield
 
 
@@ -94,7 +92,7 @@ def test_it_is_saved_resumed_and_exported(train, configure, unbroken, model, dat
     settings = RATES, f"model.tower={model(tower)}"
     jobs = [(2, OFFLOAD), (2, OFFLOAD), (1, ["zero.stage=2"])] if tower == "siglip" else [(1, ()), (1, ()), (1, ())]
     assert_same_run(in_three_jobs(train, configure, tmp_path / "run", settings, jobs), unbroken(*settings), 1e-4)
-    assert export(tmp_path / "run", tmp_path / "out") == "onevision"
+    assert export_model(tmp_path / "run", tmp_path / "out") == "onevision"
     frames = vidllm.read_video(data / "1s.mp4", size=(40, 40)).frames
     encode = functools.cache(lambda name: vidllm.StreamingEncoder(vidllm.load_tower(name))(frames))
     torch.testing.assert_close(encode(tmp_path / "out"), encode(tmp_path / "run/checkpoint-6/tower"))
@@ -104,6 +102,6 @@ def test_it_is_saved_resumed_and_exported(train, configure, unbroken, model, dat
 def test_an_adapter_export_brings_the_trained_tower(train, configure, data, tmp_path):
     train(1, config := configure(RATES, LORA, "train.steps=1"))
     answer = vidllm.load(config.output_dir).chat(data / "1s.mp4", "why?", 5)
-    export(config.output_dir, tmp_path / "out", adapter=True)
+    export_model(config.output_dir, tmp_path / "out", adapter=True)
     shutil.rmtree(config.output_dir)
     assert vidllm.load(tmp_path / "out").chat(data / "1s.mp4", "why?", 5) == answer

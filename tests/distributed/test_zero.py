@@ -9,20 +9,27 @@ from unittest import mock
 
 import pytest
 
-from support.faults import poisoned
+from support.faults import before_each_step, poisoned
 from support.reference import Reference
-from support.runs import NVME, OFFLOAD, assert_same_run, read_lines
-from vidllm.config import ZeroConfig
-from vidllm.distributed.zero.config import resolve
-from vidllm.distributed.zero.setup import check_tools
+from support.runs import NVME, OFFLOAD, assert_same_run, family_and_strategy, read_lines
+from vidllm.config import Config
+from vidllm.distributed.zero.config import with_user_file
+from vidllm.distributed.zero.setup import check_machine
 from vidllm.errors import VidllmError
 
 
 @pytest.mark.parametrize("zero", [OFFLOAD, ["zero.stage=2"]])
 def test_ranks_that_use_different_experts(train, configure, model, zero):
-    # One of 16 experts a token, and a third rank whose filler has two tokens.
+    # One of 16 experts a token, and a third rank whose dummy micro-batch has two tokens.
     config = configure(f"model.llm={model('mixtral')}", "train.recompute=true", *zero)
     assert_same_run(train(3, config), Reference(config).train())
+
+
+def requiring_swap_files(disk):
+    def check(_, step):
+        assert step == 1 or (any(disk.rglob("*param.tensor.swp")) and any(disk.rglob("optimizer/*/*.swp")))
+
+    return before_each_step(check)
 
 
 @pytest.mark.nvme
@@ -33,8 +40,8 @@ def test_nvme_offload_trains_resumes_and_refuses_other_ranks(train, configure, m
         f"zero.nvme_path={tmp_path / 'disk'}",
         *NVME,
     )
-    train(2, configure(*shared, "train.steps=2"))
-    assert any((tmp_path / "disk").rglob("*param.tensor.swp")) and any((tmp_path / "disk").rglob("optimizer/*/*.swp"))
+    train(2, configure(*shared, "train.steps=2"), functools.partial(requiring_swap_files, tmp_path / "disk"))
+    assert list((tmp_path / "disk").iterdir()) == []
     with pytest.raises(VidllmError, match=r"Continue it on 2 ranks .* model\.init_from="):
         train(3, configure(*shared))
     assert_same_run(train(2, configure(*shared)), Reference(configure(*shared)).train())
@@ -44,13 +51,13 @@ def test_missing_tools_are_named(monkeypatch, tmp_path):
     (compiler := tmp_path / "c++").write_text("#!/bin/sh\nexit 1\n")
     compiler.chmod(0o755)
     with mock.patch.dict(os.environ, CXX=str(compiler)), pytest.raises(VidllmError, match="install libaio-dev"):
-        check_tools(ZeroConfig(offload_params="nvme"))
+        check_machine(Config(zero={"offload_params": "nvme"}))
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(VidllmError, match="pip install ninja"):
-        check_tools(ZeroConfig(offload_optimizer="cpu"))
+        check_machine(Config(zero={"offload_optimizer": "cpu"}))
     compiler.unlink()
     with pytest.raises(VidllmError, match=r"install g\+\+"):
-        check_tools(ZeroConfig(offload_optimizer="cpu"))
+        check_machine(Config(zero={"offload_optimizer": "cpu"}))
 
 
 USERS_FILE = {
@@ -77,7 +84,7 @@ USERS_FILE = {
 def test_a_users_deepspeed_file(train, configure, tmp_path, caplog):
     (tmp_path / "ds.json").write_text(json.dumps(USERS_FILE), encoding="utf-8-sig")
     config = configure(f"zero.config={tmp_path / 'ds.json'}")
-    zero, settings = resolve(config)
+    zero, settings = (sharding := family_and_strategy(config)[1].sharding).zero, sharding.deepspeed
     assert (zero.stage, zero.offload_optimizer, zero.offload_params) == (3, "cpu", "cpu")
     assert settings["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"]
     assert settings["zero_optimization"]["stage3_prefetch_bucket_size"] == 921
@@ -94,11 +101,11 @@ def test_a_users_deepspeed_file(train, configure, tmp_path, caplog):
     assert "auto" not in caplog.text
     assert_same_run(train(2, config), Reference(config).train())
 
-    zero, _ = resolve(configure(f"zero.config={tmp_path / 'ds.json'}", "zero.stage=2"))
+    zero = with_user_file(configure(f"zero.config={tmp_path / 'ds.json'}", "zero.stage=2"))[0].zero
     assert (zero.stage, zero.offload_optimizer, zero.offload_params) == (2, "cpu", "none")
     assert "offload_param is dropped: stage 2" in caplog.text
     with pytest.raises(VidllmError, match=r"needs zero\.stage 3"):
-        resolve(configure("zero.stage=2", "zero.offload_params=cpu"))
+        with_user_file(configure("zero.stage=2", "zero.offload_params=cpu"))
 
 
 @contextlib.contextmanager
@@ -140,7 +147,7 @@ def test_a_non_finite_update_is_skipped_by_all_ranks(train, configure, zero, pre
 
 def test_many_non_finite_updates_stop_the_run(train, configure):
     config = configure("train.max_nonfinite=2", "checkpoint.every=1")
-    with pytest.raises(VidllmError, match="2 updates in a row had non-finite gradients"):
+    with pytest.raises(VidllmError, match="2 steps in a row had non-finite gradients"):
         train(2, config, functools.partial(poisoned, [2, 3]))
     assert len(read_lines(config.output_dir / "metrics.jsonl")) == 3
     assert (config.output_dir / "checkpoint-1").exists()

@@ -14,9 +14,9 @@ from unittest import mock
 import psutil
 import pytest
 
-from support.faults import before_each_update, in_update_four
+from support.faults import before_each_step, in_step_four
 from support.ranks import Job
-from support.runs import OFFLOAD, assert_same_run, read_lines
+from support.runs import OFFLOAD, assert_same_run, family_and_strategy, read_lines
 from vidllm.distributed.zero import build_lock
 from vidllm.errors import VidllmError
 
@@ -28,7 +28,7 @@ def expected(train, configure):
 
 @contextlib.contextmanager
 def locks_local_to_each_machine():
-    with mock.patch("fcntl.flock"), before_each_update(lambda _: time.sleep(0.3)):
+    with mock.patch("fcntl.flock"), before_each_step(lambda *_: time.sleep(0.3)):
         yield
 
 
@@ -44,7 +44,10 @@ def locked_files_cannot_be_read():
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return real(path, *arguments, **options)
 
-    with mock.patch.object(Path, "read_text", read_text), mock.patch("vidllm.training.trainer._SHARING_SECONDS", 1):
+    with (
+        mock.patch.object(Path, "read_text", read_text),
+        mock.patch("vidllm.distributed.shared_folder._SHARING_SECONDS", 1),
+    ):
         yield
 
 
@@ -61,7 +64,7 @@ def flaky_file_system(trouble=None):
 
         return call
 
-    updates = in_update_four(trouble) if trouble else before_each_update(lambda step: time.sleep(3.2 * (step > 1)))
+    updates = in_step_four(trouble) if trouble else before_each_step(lambda _, step: time.sleep(3.2 * (step > 1)))
     with mock.patch("os.fsync", flaky(os.fsync)), mock.patch("os.stat", flaky(os.stat)), updates:
         yield
 
@@ -101,22 +104,22 @@ def test_a_true_stall_is_still_reported(configure, patch):
 
 
 @contextlib.contextmanager
-def warned_in_update_two():
+def warned_in_step_two():
     """The signal reaches one rank and its decoders."""
 
-    def warn(step):
+    def warn(_, step):
         if (step, os.environ["RANK"]) == (2, "1"):
             for process in [psutil.Process(), *psutil.Process().children()]:
                 process.send_signal(signal.SIGUSR1)
             time.sleep(0.5)
 
-    with before_each_update(warn):
+    with before_each_step(warn):
         yield
 
 
 def test_a_warning_signal_saves_a_checkpoint_and_stops(train, configure, expected):
     config = configure()
-    job = Job(2, config, warned_in_update_two)
+    job = Job(2, config, warned_in_step_two)
     assert job.wait() == [0, 0] and [path.name for path in config.output_dir.glob("checkpoint*")] == ["checkpoint-2"]
     assert "Stopped at step 2, as SIGUSR1 asked" in (config.output_dir / "train.log").read_text()
     assert_same_run(train(2, config), expected)
@@ -150,8 +153,8 @@ def test_a_checkpoint_has_every_ranks_files_or_no_name(train, configure):
 
 @contextlib.contextmanager
 def an_earlier_failure_shows():
-    with before_each_update(
-        lambda _: time.sleep(0.3) or Path("/proc/self/fd/1").readlink().with_name("failure.txt").touch()
+    with before_each_step(
+        lambda *_: time.sleep(0.3) or Path("/proc/self/fd/1").readlink().with_name("failure.txt").touch()
     ):
         yield
 
@@ -166,12 +169,12 @@ def test_an_earlier_jobs_failure_does_not_end_this_one(configure):
 def full_disk_for_tensorboard():
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    def fill(step):
+    def fill(_, step):
         if step == 2:
             RecordWriter.write = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
         time.sleep(0.2)
 
-    with before_each_update(fill):
+    with before_each_step(fill):
         yield
 
 
@@ -185,7 +188,7 @@ def no_wandb_key():
     import wandb
 
     refusal = mock.patch("wandb.init", side_effect=wandb.errors.UsageError("No API key configured"))
-    with refusal, mock.patch("vidllm.training.trainer.build_encoder", side_effect=AssertionError):
+    with refusal, mock.patch("vidllm.training.run.training_model", side_effect=AssertionError):
         yield
 
 
@@ -209,10 +212,8 @@ def reflows_cores(config):
     """Ask DeepSpeed's planner, with vidllm's settings, on a machine of 16 cores that has no numactl."""
     from deepspeed.runtime.reflow import reflow_utils
 
-    from vidllm.distributed.zero import config as settings
-
-    with mock.patch.object(settings, "_can_overlap", return_value=True):
-        pin = settings.resolve(config)[1]["zero_optimization"]["reflow"]["pin_main_thread"]
+    with mock.patch("vidllm.distributed.zero.config._can_overlap", return_value=True):
+        pin = family_and_strategy(config, gpu=True)[1].sharding.sharding["reflow"]["pin_main_thread"]
     with (
         mock.patch.object(psutil.Process, "cpu_affinity", return_value=list(range(16))),
         mock.patch.object(reflow_utils, "numa_cores_by_id", return_value={}),

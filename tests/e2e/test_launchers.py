@@ -146,7 +146,7 @@ def test_two_hosts_whose_names_mean_loopback_to_themselves(two_hosts, config_fil
 def test_torchrun_ranks_get_their_share_of_threads_unless_the_user_chose(own, threads):
     code = (
         "import os, psutil; os.sched_getaffinity = psutil.Process.cpu_affinity = lambda _: range(16)\n"
-        "from vidllm.distributed.launchers import prepare_environment\n"
+        "from vidllm.runtime.environment import prepare_environment\n"
         "prepare_environment(); os.write(1, os.environ['OMP_NUM_THREADS'].encode())"
     )
     torchrun = [
@@ -180,7 +180,7 @@ OWN_GPU = {"SLURM_TRES_PER_TASK": "gres/gpu:1", "CUDA_VISIBLE_DEVICES": "1"}
 )
 def test_slurms_variables(monkeypatch, given, expected):
     monkeypatch.setattr(os, "environ", dict(given))
-    launchers.prepare_environment()
+    launchers.complete_rank_variables()
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
     assert [os.environ.get(name) for name in names] == expected
 
@@ -190,7 +190,7 @@ def test_mpi_ranks_on_several_machines_find_the_first_through_the_runs_folder(mo
         sizes = {"RANK": rank, "SIZE": 2, "LOCAL_RANK": 0, "LOCAL_SIZE": 1}
         env = {f"OMPI_COMM_WORLD_{name}": json.dumps(value) for name, value in sizes.items()}
         monkeypatch.setattr(os, "environ", env | {"PMIX_NAMESPACE": job})
-        launchers.prepare_environment(tmp_path)
+        launchers.complete_rank_variables(tmp_path)
         return os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
 
     assert start(0, "a") == start(1, "a") and os.environ["MASTER_ADDR"] == socket.gethostname()

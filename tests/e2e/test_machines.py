@@ -27,7 +27,7 @@ def test_two_nodes_train_and_resume(train, configure, config_file, tmp_path):
 
 @contextlib.contextmanager
 def impatient():
-    with mock.patch("vidllm.training.trainer._SHARING_SECONDS", 0):
+    with mock.patch("vidllm.distributed.shared_folder._SHARING_SECONDS", 0):
         yield
 
 

@@ -8,7 +8,7 @@ import pytest
 from support.launching import ROOT
 from vidllm.config.loading import load_config
 from vidllm.errors import VidllmError
-from vidllm.export import export
+from vidllm.export import export_model
 
 # In each chain, a recipe starts from the one before it.
 CHAINS = [
@@ -22,7 +22,7 @@ CHAINS = [
 @pytest.fixture(scope="module")
 def onevision(train, configure, tmp_path_factory):
     train(1, config := configure("train.steps=1"))
-    export(config.output_dir, folder := tmp_path_factory.mktemp("onevision"))
+    export_model(config.output_dir, folder := tmp_path_factory.mktemp("onevision"))
     return folder
 
 

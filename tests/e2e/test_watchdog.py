@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from support.faults import in_update_four
+from support.faults import in_step_four
 from support.ranks import Job
 
 
@@ -20,12 +20,12 @@ from support.ranks import Job
 )
 def test_a_stalled_or_dead_rank_ends_the_run(configure, trouble, cause):
     config = configure("train.timeout=8")
-    job = Job(2, config, functools.partial(in_update_four, trouble))
+    job = Job(2, config, functools.partial(in_step_four, trouble))
     assert all(job.wait())
     said = job.errors()
     assert said.count(cause) == 1, said
     [line] = [line for line in said.splitlines() if "rank 1 (" in line]
-    assert "update 4: forward" in line and "samples turns (" in line and "train.json:" in line
+    assert "step 4: forward" in line and "samples turns (" in line and "train.json:" in line
     if "stalled" in cause:
         assert "faults.py" in (config.output_dir / "ranks/1.stacks").read_text()
     assert job.leftovers() == []

@@ -17,11 +17,11 @@ from support import ranks as ranks_module
 from support import tiny
 from support.attention import check_attention
 from support.data import ROWS
-from support.faults import looking_ahead
+from support.faults import prefetching
 from support.ranks import Job
 from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run, read_lines
-from vidllm.export import export
+from vidllm.export import export_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
 ROWS_VARY = "train.batch_size=5", "train.max_tokens=150"
@@ -112,14 +112,14 @@ def test_a_trained_tower_follows_fp16s_loss_scale(train, configure, plain):
 @contextlib.contextmanager
 def lagging(log):
     """Hold up every layer and every chunk of the tower, so that a stream that fails to wait reads stale memory."""
-    from vidllm.model.activations.checkpointing import Layers
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
     def slowed(real):
         return lambda *arguments, **keywords: (torch.cuda._sleep(20_000_000), real(*arguments, **keywords))[1]
 
     with (
-        looking_ahead(100, log),
-        mock.patch.object(Layers, "_layer", slowed(Layers._layer)),
+        prefetching(100, log),
+        mock.patch.object(LlamaDecoderLayer, "forward", slowed(LlamaDecoderLayer.forward)),
         mock.patch.object(vidllm.StreamingEncoder, "_encode", slowed(vidllm.StreamingEncoder._encode)),
     ):
         yield
@@ -206,7 +206,7 @@ def test_save_kill_resume_export_and_chat(train, configure, data, tmp_path):
     )
     assert_same_run(train(1, other_layout), unbroken, 2e-2)
     assert_same_run(train(1, config), unbroken, 2e-2)
-    export(config.output_dir, tmp_path / "out")
+    export_model(config.output_dir, tmp_path / "out")
     answers = [vidllm.load(path).chat(data / "5s.mp4", "why?", 4) for path in (config.output_dir, tmp_path / "out")]
     assert answers[0] == answers[1]
 

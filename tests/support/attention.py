@@ -2,7 +2,8 @@
 
 import torch
 
-from vidllm.model.ops.attention import AttentionLayout, packed_attention
+from vidllm.model.ops.attention import packed_attention
+from vidllm.types import AttentionLayout
 
 
 def check_attention(lengths, window, device="cpu", dtype=torch.float32, tolerance=1e-5):
@@ -25,7 +26,7 @@ def check_attention(lengths, window, device="cpu", dtype=torch.float32, toleranc
 
     def packed(*tensors):
         return packed_attention(
-            None, *tensors, None, segments=AttentionLayout(lengths), scaling=0.2, sliding_window=window
+            None, *tensors, None, attention_layout=AttentionLayout(tuple(lengths)), scaling=0.2, sliding_window=window
         )[0]
 
     for found, expected in zip(with_gradients(packed, dtype), with_gradients(dense, torch.float64), strict=True):

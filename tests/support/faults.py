@@ -7,30 +7,20 @@ import os
 import re
 import signal
 import time
+from dataclasses import replace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from support import tiny
-from vidllm.data.batching.workers import PendingBatch
-from vidllm.training.lookahead import Lookahead
+from vidllm.types import count_frames
+from vidllm.vision.features import FeaturePrefetcher
 
 
-@contextlib.contextmanager
-def stopping_after(step):
-    """Put the stop file there as that update begins."""
-    from vidllm.training.step import Updater
-
-    real = Updater.__call__
-
-    def update(self, number, *rest):
-        if number == step:
-            (self.config.output_dir / "STOP").touch()
-        return real(self, number, *rest)
-
-    with mock.patch.object(Updater, "__call__", update):
-        yield
+def stopping_after(last):
+    """Put the stop file there as that step begins."""
+    return before_each_step(lambda run, step: (run.config.output_dir / "STOP").touch() if step == last else None)
 
 
 @contextlib.contextmanager
@@ -59,7 +49,7 @@ TROUBLES = {
 
 
 @contextlib.contextmanager
-def in_update_four(trouble):
+def in_step_four(trouble):
     """Rank 1 gets into trouble in the forward pass of its sample `turns`."""
     from vidllm.model.video_llm import VideoLLM
 
@@ -76,11 +66,16 @@ def in_update_four(trouble):
 
 
 @contextlib.contextmanager
-def before_each_update(action):
-    from vidllm.training.step import Updater
+def before_each_step(action):
+    from vidllm.training.run import Run
 
-    real = Updater.__call__
-    with mock.patch.object(Updater, "__call__", lambda self, step, *rest: action(step) or real(self, step, *rest)):
+    real = Run._take_step
+
+    def take_step(run, step):
+        action(run, step)
+        return real(run, step)
+
+    with mock.patch.object(Run, "_take_step", take_step):
         yield
 
 
@@ -88,20 +83,23 @@ FRAME_BYTES = (tiny.EDGE // 8) ** 2 * tiny.VISION["hidden_size"] * 4
 
 
 @contextlib.contextmanager
-def looking_ahead(frames, log):
-    """Decoding is never late here. `log` gets a line for each update, with the frames that were encoded for it."""
-    real = Lookahead._encode
+def prefetching(frames, log):
+    """Decoding is never late here. `log` gets a line for each step, with the frames that were encoded ahead in it."""
+    from vidllm.training.loader import PendingBatch
+    from vidllm.training.strategy import Strategy
 
-    def encode(self, rows):
+    encode, choose = FeaturePrefetcher._encode, Strategy.choose
+
+    def logged(self, upcoming):
         with log.open("a") as stream:
-            print(sum(len(video) for row in rows for video in row.frames), file=stream)
-        return real(self, rows)
+            print(sum(map(count_frames, upcoming)), file=stream)
+        return encode(self, upcoming)
 
     with (
-        mock.patch(
-            "vidllm.training.trainer.Lookahead", lambda encoder, *_: Lookahead(encoder, frames * FRAME_BYTES, 0)
+        mock.patch.object(
+            Strategy, "choose", lambda *a, **k: replace(choose(*a, **k), prefetch_bytes=frames * FRAME_BYTES)
         ),
         mock.patch.object(PendingBatch, "is_ready", lambda self: bool(concurrent.futures.wait(self.futures))),
-        mock.patch.object(Lookahead, "_encode", encode),
+        mock.patch.object(FeaturePrefetcher, "_encode", logged),
     ):
         yield

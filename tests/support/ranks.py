@@ -19,7 +19,9 @@ from pathlib import Path
 
 import psutil
 
+import vidllm
 from vidllm.errors import VidllmError
+from vidllm.runtime.console import Console
 
 TIMEOUT = 700  # The first scenario with offload compiles DeepSpeed's extensions.
 # Imported once, before the ranks fork. The first engine imports Muon, and with it seconds of torch's compiler.
@@ -154,38 +156,27 @@ def _become(rank, count, port):
 
 
 def _serve(pipe, rank, count, port):
-    from vidllm.distributed.zero import setup
+    from vidllm.distributed.collectives import COLLECTIVE_TIMEOUT
+    from vidllm.distributed.zero.setup import deepspeed_session
 
     _become(rank, count, port)
-    setup.join()
-    while True:
-        function, args, kwargs = pipe.recv()
-        gc.freeze()  # Each new engine makes a full collection, which would walk all that the libraries imported.
-        try:
-            pipe.send(("value", function(*args, **kwargs)))
-        except VidllmError as error:
-            pipe.send(("error", str(error)))
-        except BaseException:
-            pipe.send(("crash", traceback.format_exc()))
+    with deepspeed_session(COLLECTIVE_TIMEOUT, None):
+        while True:
+            function, args, kwargs = pipe.recv()
+            gc.freeze()  # Each new engine makes a full collection, which would walk all that the libraries imported.
+            try:
+                pipe.send(("value", function(*args, **kwargs)))
+            except VidllmError as error:
+                pipe.send(("error", str(error)))
+            except BaseException:
+                pipe.send(("crash", traceback.format_exc()))
 
 
 def train(config, patch=None):
     """Run the real trainer on this rank, and return what it said. `patch` is a context manager's factory."""
-    from vidllm.distributed import collectives
-    from vidllm.distributed.heartbeat import Heartbeat
-    from vidllm.distributed.zero.config import resolve
-    from vidllm.runtime.console import Console
-    from vidllm.training import trainer
-
-    said = io.StringIO()
-    console, logger = Console(said, said, speaks=True), logging.getLogger("vidllm")
-    logger.handlers = [console]
+    said, logger = io.StringIO(), logging.getLogger("vidllm")
+    logger.handlers = [Console(said, said, speaks=True)]
     logger.setLevel(logging.INFO)
-    status = Heartbeat(config.output_dir / "ranks", collectives.rank())
-    try:
-        zero, settings = resolve(config)
-        with (patch or nullcontext)():
-            trainer.train(config.model_copy(update={"zero": zero}), settings, status, console)
-    finally:
-        status.close()
+    with (patch or nullcontext)():
+        vidllm.train(config)
     return said.getvalue()

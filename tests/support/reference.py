@@ -1,6 +1,6 @@
 """Training in plain torch and stock transformers: one sample at a time, one process, no packing and no chunks.
 
-It takes from vidllm only the starting weights of new modules, and the connectors that transformers has no class for.
+It takes from vidllm only new modules' starting weights, and the forward pass of LLaMA-VID's connector and of plug-ins.
 """
 
 import json
@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 import transformers as tf
 from PIL import Image
+
+from vidllm.types import FrameGroup
 
 
 def sample_frames(path, fps, max_frames, clip=1):
@@ -63,9 +65,38 @@ def stock_tower(name, layer):
     return model, encode
 
 
+def pooled(grid, stride):
+    """Shrink [frames, width, side, side] as the manual says: not at all, bilinearly by 2, or by averaging cells."""
+    side = grid.shape[-1]
+    cells = math.ceil(side / stride)
+    if stride <= 2:
+        return F.interpolate(grid, [cells] * 2, mode="bilinear") if stride == 2 else grid
+    spans = [slice(cell * side // cells, math.ceil((cell + 1) * side / cells)) for cell in range(cells)]
+    means = [grid[..., rows, columns].mean((-2, -1)) for rows in spans for columns in spans]
+    return torch.stack(means, -1).unflatten(-1, (cells, cells))
+
+
+def resampled(own, clip):
+    """Flamingo's resampler on one clip [frames, patches, width], head by head, with the connector's weights."""
+    patches = torch.cat(
+        [own.project(frame) + position for frame, position in zip(clip, own.frame_positions, strict=True)]
+    )
+    latents = own.latents
+    for block in own.blocks:
+        normed = block.norm_latents(latents)
+        context = torch.cat([block.norm_patches(patches), normed])
+        weights = block.query.weight.split(64), *(half.split(64) for half in block.key_value.weight.chunk(2))
+        heads = [
+            (normed @ q.T @ (context @ k.T).T / 8).softmax(-1) @ context @ v.T for q, k, v in zip(*weights, strict=True)
+        ]
+        latents = latents + block.output(torch.cat(heads, -1))
+        latents = latents + block.mlp(latents)
+    return own.out(latents)
+
+
 class Reference:
     def __init__(self, config):
-        from vidllm.families.composed import Assembly
+        from vidllm.families.loading import family_of
         from vidllm.families.resolve import resolve_model_spec
 
         self.config = config
@@ -82,26 +113,28 @@ class Reference:
             peft.inject_adapter_in_model(
                 peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets), self.llm
             )
-        assembly = Assembly(resolve_model_spec(config.model, True))
-        self.connector = assembly.new_connector()
-        self.connector.load_state_dict(assembly.connector_weights(config.seed))
+        family = family_of(resolve_model_spec(config.model, True))
+        self.connector = family.new_connector()
+        self.connector.load_state_dict(family.connector_weights(config.seed))
         if config.train.lr.connector is None:
             self.connector.requires_grad_(False)
 
     def visual(self, path, question):
         """Return the embeddings that replace one tag."""
         kind, video = self.config.model.connector.type, self.config.video
-        clip = self.config.model.connector.clip_frames if kind == "perceiver" else 1
+        clip = self.connector.layout.frames_per_group
         pictures, times = sample_frames(path, video.fps, video.max_frames, clip)
         features = self.encode(pictures)
         if kind == "mlp":
             own, side = self.connector, math.isqrt(features.shape[1])
             grid = own.linear_2(F.gelu(own.linear_1(features))).mT.unflatten(2, (side, side))
-            units = F.interpolate(grid, [math.ceil(side / 2)] * 2, mode="bilinear").flatten(2).mT
+            units = pooled(grid, self.config.model.connector.stride).flatten(2).mT
             closing = [own.newline[None]]
+        elif kind == "perceiver":
+            units, closing = [resampled(self.connector, frames) for frames in features.split(clip)], []
         else:
-            units = torch.cat([self.connector(unit[None], [question]) for unit in features.split(clip)])
-            closing = []
+            groups = [FrameGroup(0, tuple(range(clip)), question)]
+            units, closing = [self.connector(frames[None], groups)[0] for frames in features.split(clip)], []
         if not (video.timestamps and times):
             return [*units, *closing]
         pieces = []

@@ -5,8 +5,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
+import vidllm
 from support.faults import stopping_after
+from vidllm.families.loading import family_of
+from vidllm.families.resolve import resolve_model_spec
 
 NVME = ("zero.offload_optimizer=nvme", "zero.offload_params=nvme")
 
@@ -43,16 +47,27 @@ def in_three_jobs(train, configure, folder, settings, jobs):
 
 def built_weights(config):
     """Build as the trainer does, and return the gathered weights and how many parameters are partitioned."""
-    from vidllm.distributed.zero import setup, weights
-    from vidllm.distributed.zero.config import resolve
-    from vidllm.families.composed import Assembly
-    from vidllm.families.resolve import resolve_model_spec
     from vidllm.training.build import build_model
 
-    model = build_model(Assembly(resolve_model_spec(config.model, True)), config, resolve(config)[1], setup.device())
+    gpu = torch.cuda.is_available()
+    model = build_model(*family_and_strategy(config, gpu), config.seed, 4, torch.device("cuda" if gpu else "cpu"))
     empty = sum(parameter.numel() == 0 for parameter in model.parameters())
-    parts = {"llm": weights.gather_weights(model.llm), "connector": weights.gather_weights(model.connector)}
+    parts = {"llm": vidllm.gather_weights(model.llm), "connector": vidllm.gather_weights(model.connector)}
     parts["buffers"] = dict(model.llm.named_buffers())
-    return {
-        part: {name: tensor.float().numpy() for name, tensor in held.items()} for part, held in parts.items()
-    }, empty
+    return {part: {name: t.float().cpu().numpy() for name, t in held.items()} for part, held in parts.items()}, empty
+
+
+def family_and_strategy(config, gpu=False):
+    from vidllm.distributed.collectives import world_size
+    from vidllm.distributed.zero.config import with_user_file
+    from vidllm.training.strategy import Strategy
+
+    family = family_of(resolve_model_spec(config.model, True))
+    return family, Strategy.choose(*with_user_file(config), family, world_size(), gpu)
+
+
+def exhaustive(*cases):
+    """Mark parametrised cases that add only a combination of what others cover. `make test-exhaustive` runs them."""
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.exhaustive) for case in cases
+    ]

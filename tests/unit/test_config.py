@@ -6,7 +6,7 @@ import pytest
 
 from vidllm.config.loading import load_config, to_yaml
 from vidllm.errors import VidllmError
-from vidllm.runtime.launch import check_paths
+from vidllm.training.preflight import check_run
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def test_mistakes_are_explained(load, text, overrides, message):
 )
 def test_wrong_paths_are_explained(configure, data, override, message):
     with pytest.raises(VidllmError) as caught:
-        check_paths(configure(override.format(data=data)))
+        check_run(configure(override.format(data=data)))
     assert message in str(caught.value)
 
 

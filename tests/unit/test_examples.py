@@ -1,4 +1,4 @@
-"""From samples to packed rows."""
+"""From samples to packed micro-batches."""
 
 from collections import Counter
 
@@ -18,7 +18,18 @@ from vidllm.data.media.read import read_duration, read_media
 from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample
-from vidllm.types import IGNORE_INDEX, Example, FileRef, Media, Message, Resize, Sample, VisualTokenLayout
+from vidllm.types import (
+    IGNORE_INDEX,
+    Example,
+    FileRef,
+    FrameGroup,
+    Media,
+    Message,
+    Resize,
+    Sample,
+    VisualInput,
+    VisualTokenLayout,
+)
 
 CHAT = ChatFormat(tiny.tokenizer())
 
@@ -42,57 +53,63 @@ def test_a_long_sample_loses_frames_evenly_before_text(data, timestamps):
     by_frames = {n: make(data, 10_000, max_frames=n, timestamps=timestamps) for n in range(1, 9)}
     for limit in (60, 100, 101, 140):
         example = make(data, limit, timestamps=timestamps)
-        best = by_frames[max(n for n, whole in by_frames.items() if len(whole.ids) <= limit)]
+        best = by_frames[max(n for n, whole in by_frames.items() if len(whole.input_ids) <= limit)]
         assert np.array_equal(example.labels, best.labels)
-        assert np.array_equal(example.frames[0], best.frames[0])
+        assert np.array_equal(example.visual_inputs[0].pixels, best.visual_inputs[0].pixels)
 
 
 def test_the_longest_of_several_videos_loses_frames_first(data):
     example = make(data, 160, videos=("9s.mp4", "3s.mp4"))
-    assert [len(frames) for frames in example.frames] == [5, 3]
+    assert [len(visual.pixels) for visual in example.visual_inputs] == [5, 3]
 
 
 def test_text_is_cut_last_and_never_all_of_the_answer(data):
     example = make(data, 60, answer="a ball " * 100)
-    assert (len(example.ids), len(example.frames[0])) == (60, 1)
+    assert (len(example.input_ids), len(example.visual_inputs[0].pixels)) == (60, 1)
     with pytest.raises(BadSample, match=r"lose its answer\. Raise data\.max_sample_tokens"):
-        make(data, 60 - example.labelled, answer="a ball " * 100)
+        make(data, 60 - example.num_label_tokens, answer="a ball " * 100)
 
 
 def numbered(number, length):
-    ids = np.full(length, number)
-    labels = np.where(np.arange(length) % 3 == 0, number, IGNORE_INDEX)
-    frames = (np.full((length % 3, 1, 1, 3), number),)
-    units = np.arange(length % 3)[:, None]
-    return Example(None, ids, labels, frames, (), (), units, np.hstack([units, units * 0 - 1]), ("",) * len(units))
+    labels, count = np.where(np.arange(length) % 3 == 0, number, IGNORE_INDEX), length % 3
+    visual = VisualInput("video", np.full((count, 1, 1, 3), number), np.arange(count), count)
+    groups = tuple(FrameGroup(0, (frame,)) for frame in range(count))
+    positions = np.array([[frame, -1] for frame in range(count)], np.int64).ravel()
+    axes = np.stack([np.arange(length), np.full(length, number)])
+    return Example(None, np.full(length, number), labels, axes, (visual,), groups, positions)
 
 
 @given(st.lists(st.integers(2, 60), min_size=1, max_size=25), st.integers(1, 100))
 def test_packing_keeps_every_sample_whole_and_apart(lengths, limit):
     examples = [numbered(number, length) for number, length in enumerate(lengths)]
     groups = pack(examples, limit)
-    assert sorted(example.ids[0] for group in groups for example in group) == list(range(len(lengths)))
+    assert sorted(example.input_ids[0] for group in groups for example in group) == list(range(len(lengths)))
     for group in groups:
-        row = collate(group)
-        assert len(row.ids) <= limit or len(group) == 1
-        assert len(row.targets) == sum(example.labelled for example in group)
-        assert np.array_equal(row.ids[row.logit_positions], row.targets)
-        assert np.array_equal(np.concatenate(row.frames)[row.units[:, 0], 0, 0, 0], row.ids[row.slots[:, 0]])
-        assert (row.slots[:, 1] == -1).all()
-    assert sum(sum(len(example.ids) for example in group) <= limit / 2 for group in groups) <= 1
+        batch = collate(group)
+        assert len(batch.input_ids) <= limit or len(group) == 1
+        assert list(batch.label_counts) == [example.num_label_tokens for example in group]
+        assert np.array_equal(batch.input_ids[batch.logit_positions], batch.target_ids)
+        shown = [batch.visual_inputs[own.input].pixels[own.frames[0], 0, 0, 0] for own in batch.frame_groups]
+        assert (
+            shown == batch.input_ids[batch.visual_positions[::2]].tolist()
+            and (batch.visual_positions[1::2] == -1).all()
+        )
+        assert batch.position_ids[0].tolist() == [i for length in batch.attention.lengths for i in range(length)]
+        assert np.array_equal(batch.position_ids[1], batch.input_ids)
+    assert sum(sum(len(example.input_ids) for example in group) <= limit / 2 for group in groups) <= 1
 
 
 @given(st.integers(1, 40), st.integers(1, 50), st.integers(1, 4), st.integers(0, 9), st.booleans())
 def test_each_epoch_has_each_sample_once(size, batch, epochs, seed, shuffle):
     schedule = GlobalBatchSampler([SourceInfo(size)], batch, seed, shuffle, steps=None, epochs=epochs)
-    updates = [schedule.indices(step) for step in range(1, schedule.steps + 1)]
-    drawn = [number for update in updates for number in update]
-    assert all(len(update) == batch for update in updates[:-1])
+    batches = [schedule.indices(step) for step in range(1, schedule.steps + 1)]
+    drawn = [number for batch_indices in batches for number in batch_indices]
+    assert all(len(batch_indices) == batch for batch_indices in batches[:-1])
     assert [sorted(drawn[start : start + size]) for start in range(0, len(drawn), size)] == [list(range(size))] * epochs
-    # Any update can be had alone, with no history.
+    # Any batch_indices can be had alone, with no history.
     assert (
         GlobalBatchSampler([SourceInfo(size)], batch, seed, shuffle, steps=None, epochs=epochs).indices(schedule.steps)
-        == updates[-1]
+        == batches[-1]
     )
 
 
@@ -106,7 +123,7 @@ def test_the_order_follows_the_seed_and_the_epoch():
 
 
 @given(st.lists(st.integers(0, 300), max_size=40), st.integers(1, 9), st.integers(1, 400))
-def test_dealing_gives_each_sample_one_place_within_the_limit(lengths, ranks, limit):
+def test_balancing_gives_each_sample_one_place_within_the_limit(lengths, ranks, limit):
     plan = balance_across_ranks([length + length**2 / 500 for length in lengths], lengths, ranks, limit)
     rows = [row for side_by_side in plan for row in side_by_side]
     assert Counter(index for row in rows for index in row) == Counter(range(len(lengths)))
@@ -118,7 +135,7 @@ def test_ranks_lose_little_time_to_a_long_tail(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
     import balance
 
-    assert balance.lost(64, 64, 16384, dealt=True) < 0.05 < 0.3 < balance.lost(64, 64, 16384, dealt=False)
+    assert balance.lost(64, 64, 16384, balanced=True) < 0.05 < 0.3 < balance.lost(64, 64, 16384, balanced=False)
 
 
 @pytest.mark.parametrize("timestamps", [False, True])
@@ -128,4 +145,4 @@ def test_headers_alone_give_each_samples_size(data, timestamps):
     )
     for sample in Dataset([SourceConfig(path=str(data / "train.json"))], 0, "data"):
         example, size = processor(sample, read_media), processor.estimate_size(sample, read_duration)
-        assert size == (sum(map(len, example.frames)), len(example.ids), True)
+        assert size == (example.num_frames, len(example.input_ids), True)

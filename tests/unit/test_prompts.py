@@ -24,7 +24,7 @@ from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.prompt_check import prompt_warnings
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError
-from vidllm.export import export
+from vidllm.export import export_model
 from vidllm.types import FileRef, Media, Message, Resize, Sample, VisualTokenLayout
 
 OPEN = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
@@ -83,7 +83,7 @@ def test_each_frame_follows_its_time_under_a_template_that_writes_videos_first(d
     processor = Processor(chat, VisualTokenLayout(2), Resize(8, 8), SamplingConfig(timestamps=True), 999)
     messages, media = (Message("user", "<video>\nwhy"), RED), (Media("video", (FileRef(str(data / "3s.mp4")),)),)
     example = processor(Sample(0, "", "", messages, media), read_media)
-    before = [chat.tokenizer.decode(example.ids[:first]) for first in example.slots[:, 0]]
+    before = [chat.tokenizer.decode(example.input_ids[:first]) for first in example.visual_positions[::2]]
     assert [text[-5:] for text in before] == ["0.4s:", "1.4s:", "2.4s:"]
 
 
@@ -218,7 +218,7 @@ def test_reasoning_is_learnt_evaluated_and_exported_with_its_setting(ranks, conf
     config = configure(*settings, "train.steps=100", "model.chat_template_kwargs.enable_thinking=true")
     [told] = ranks(1).run(ranks_module.train, config)
     assert "Warning" not in told and read_lines(config.output_dir / "metrics.jsonl")[-1]["eval_accuracy"] == 1
-    assert export(config.output_dir, tmp_path / "out") == "onevision"
+    assert export_model(config.output_dir, tmp_path / "out") == "onevision"
     assert vidllm.load(tmp_path / "out").chat(data / "1s.mp4", "how many") == "<think>\none and one\n</think>\n\ntwo"
     stock = tf.AutoProcessor.from_pretrained(tmp_path / "out")
     prompt = stock.apply_chat_template([{"role": "user", "content": "why"}], add_generation_prompt=True)

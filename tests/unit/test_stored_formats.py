@@ -19,7 +19,7 @@ from vidllm.types import Resize
 def test_frame_archives_outlive_a_new_field_of_resize(monkeypatch):
     frames = np.random.default_rng(0).integers(0, 256, (1, 4, 4, 3), np.uint8)
     archive = frame_archive.write(frames, np.zeros(1), 0, Sampling(), Resize(4, 4))
-    later = dataclasses.make_dataclass("Resize", [("max_pixels", int, 0)], weight_refs=(Resize,), frozen=True)
+    later = dataclasses.make_dataclass("Resize", [("max_pixels", int, 0)], bases=(Resize,), frozen=True)
     monkeypatch.setattr(frame_archive, "Resize", later)
     assert np.array_equal(frame_archive.read(io.BytesIO(archive), Sampling(), None, None, later(4, 4))[0], frames)
     with pytest.raises(VidllmError, match="Pack them again"):

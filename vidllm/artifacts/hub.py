@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -35,7 +36,7 @@ _BLOCK, _BLOCKS = 1 << 16, 256
 
 
 class WeightsRef(BaseModel, frozen=True):
-    """A pretrained part: a hub id at one commit, or a folder or file with a digest of its weights."""
+    """A reference to weights: a hub id at one commit, or a folder or file with a digest of its content."""
 
     name: str
     revision: str | None = None
@@ -43,7 +44,10 @@ class WeightsRef(BaseModel, frozen=True):
 
     @property
     def is_pinned(self) -> bool:
-        """Whether it is recorded as someone else's. If not, it belongs to the checkpoint or export that names it."""
+        """True if the weights are stored elsewhere, and identified by a Hub revision, a digest or an open_clip tag.
+
+        False if they are files inside the checkpoint or export that names them.
+        """
         return bool(self.revision or self.digest or self.name.startswith(OPEN_CLIP))
 
     def files(self, weights: bool = True, part: Collection[str] = ()) -> Path:
@@ -58,6 +62,15 @@ class WeightsRef(BaseModel, frozen=True):
             raise VidllmError(f"{path} is gone, and this model is built on its weights. Put it back.")
         return path
 
+    def stored_config(self) -> dict[str, Any]:
+        """Return the content of the model's config.json, or nothing if it has none."""
+        if self.name.startswith(OPEN_CLIP) or not (file := self.files(weights=False) / "config.json").is_file():
+            return {}
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise VidllmError(f"{file} is not a JSON object: {error}") from None
+
     def check(self) -> None:
         """Refuse a folder whose weights are not the ones recorded."""
         if self.digest and digest(self.files()) != self.digest:
@@ -67,7 +80,7 @@ class WeightsRef(BaseModel, frozen=True):
 
 
 def find(name: str, key: str) -> WeightsRef:
-    """Pin the hub id or path that the setting `key` names."""
+    """Return a reference to the hub id or path that the setting `key` names, pinned to its present content."""
     check_name(name, key)
     path = Path(name).expanduser()
     if path.exists():
@@ -79,7 +92,7 @@ def find(name: str, key: str) -> WeightsRef:
 
 
 def find_tower(name: str) -> WeightsRef:
-    """Pin a tower. Of open_clip's, only those named by architecture and tag stay in its hands."""
+    """Return a reference to a tower. One named by an open_clip architecture and tag is left to open_clip."""
     if not name.startswith(OPEN_CLIP):
         return find(name, "model.tower")
     rest = name.removeprefix(OPEN_CLIP)
@@ -97,7 +110,7 @@ def check_name(name: str, key: str) -> None:
 
 
 def digest(path: Path) -> str:
-    """Hash up to 16 MiB of each weight file, spread evenly, so that 100 GB take seconds."""
+    """Return a hash of up to 16 MiB of each weight file, spread evenly, so that 100 GB take seconds."""
     files = [path] if path.is_file() else sorted([*path.glob("*.safetensors"), *path.glob("*.bin")])
     hashed = hashlib.sha256()
     for file in files:
@@ -135,7 +148,8 @@ def _weight_files(folder: Path, part: Collection[str]) -> Iterator[list[str]]:
     """Yield each set of files that could hold the weights, best first. An index may outlive its shards."""
     is_open_clip = (folder / "open_clip_config.json").is_file() and not (folder / "preprocessor_config.json").is_file()
     for single, of_open_clip in _WEIGHTS:
-        yield from [[of_open_clip]] * is_open_clip
+        if is_open_clip:
+            yield [of_open_clip]
         yield from filter(None, [_shards(folder / f"{single}.index.json", part), [single]])
 
 
@@ -190,7 +204,7 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
         why = "" if constants.HF_HUB_OFFLINE else f" The error was: {_one_line(error.__cause__ or error)}"
         lacking = "its config" if patterns is _SMALL_FILES else format_list(patterns)
         raise _NotCached(
-            f"{name} is no folder here, {reach}, and the cache lacks {lacking}.{suggest_path(Path(name))}{why}"
+            f"{name} is not a local folder, {reach}, and the cache lacks {lacking}.{suggest_path(Path(name))}{why}"
         ) from None
     except Exception as error:  # Those of its HTTP library are no OSError.
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
@@ -199,7 +213,7 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
             ) from None
         cause = f"{type(error).__name__}: {_one_line(error)} The same command tries again"
     raise VidllmError(
-        f"{name} is no folder here, and the Hugging Face Hub did not give it: {cause}.{suggest_path(Path(name))}"
+        f"{name} is not a local folder, and the Hugging Face Hub did not give it: {cause}.{suggest_path(Path(name))}"
     )
 
 

@@ -15,7 +15,6 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from vidllm.errors import VidllmError, format_list
 
-ONEVISION = "llava_onevision"
 SHARD_BYTES = 4 << 30
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

@@ -13,6 +13,7 @@ import typer
 from vidllm.config.loading import load_config
 from vidllm.distributed.launchers import adopt_ranks
 from vidllm.errors import VidllmError, printable_lines
+from vidllm.plugins import import_plugins
 from vidllm.runtime.console import Console
 
 app = typer.Typer(
@@ -26,6 +27,9 @@ app = typer.Typer(
 ConfigFile = Annotated[Path, typer.Option("--config", help="The run's YAML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Settings to override.")]
 LocalRank = Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)]  # Launchers add it.
+Plugins = Annotated[
+    list[str] | None, typer.Option("--plugin", metavar="MODULE", help="A module or .py file that has the connector.")
+]
 
 
 @app.command()
@@ -41,13 +45,15 @@ def export(
     source: Annotated[str, typer.Argument(metavar="RUN_OR_CHECKPOINT")],
     out: Annotated[Path, typer.Argument(metavar="OUT")],
     adapter: Annotated[bool, typer.Option("--adapter", help="Keep LoRA as a peft adapter; do not merge it.")] = False,
+    plugin: Plugins = None,
 ) -> None:
-    """Write a stock LlavaOnevision folder where that class fits, and otherwise a vidllm bundle."""
+    """Write the model in transformers' LlavaOnevision format where that fits, and otherwise as a vidllm bundle."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Saving makes transformers import DeepSpeed, which would warn.
-    from vidllm.export import export
+    from vidllm.export import export_model
 
-    kind = export(source, out, adapter)
-    print(f"Wrote {out}, a {'stock LlavaOnevision model' if kind == 'onevision' else 'vidllm bundle'}.")
+    import_plugins(plugin or [])
+    kind = export_model(source, out, adapter)
+    print(f"Wrote {out}, a {'transformers LlavaOnevision model' if kind == 'onevision' else 'vidllm bundle'}.")
 
 
 @app.command()
@@ -57,12 +63,14 @@ def chat(
     prompt: Annotated[str | None, typer.Option(help="The question. Without it, hold a conversation.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    plugin: Plugins = None,
 ) -> None:
     """Ask a model about a video."""
     if video and not video.exists():
         raise VidllmError(f"--video: {video} does not exist.")
     from vidllm.inference import load
 
+    import_plugins(plugin or [])
     conversation = load(model).conversation(video, system)
     if prompt is not None:
         print(conversation.ask(prompt, max_new_tokens))
@@ -89,25 +97,23 @@ def evaluate(
     """Score MODEL, or the run's newest checkpoint, on data.eval. Prints the figures as JSON."""
     overrides = list(arguments or [])
     model = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).exists()) else None
-    settings = load_config(config, overrides)
-    from vidllm.evaluation.offline import evaluate_model
-    from vidllm.training.metrics.logger import write_lines
+    run_config = load_config(config, overrides)
+    from vidllm.evaluation import offline
 
-    evaluation = evaluate_model(settings, model or settings.output_dir)
+    predictions = predictions or run_config.output_dir / "eval" / "predictions.jsonl"
+    evaluation = offline.evaluate(model or run_config.output_dir, run_config, predictions)
     if os.environ.get("RANK", "0") == "0":
-        predictions = predictions or settings.output_dir / "eval" / "predictions.jsonl"
-        print(json.dumps(evaluation.metrics(), indent=2, ensure_ascii=False))
-        write_lines(predictions, evaluation.predictions, "w")
+        print(json.dumps(evaluation, indent=2, ensure_ascii=False))
         print(f"The answers are in {predictions}.", file=sys.stderr)
 
 
 @app.command(name="check")
 def check_command(config: ConfigFile, overrides: Overrides = None) -> None:
     """Read every sample as training would. Lists the bad ones, and exits with 1 if there are any."""
-    settings = load_config(config, overrides or [])
+    run_config = load_config(config, overrides or [])
     from vidllm.cli.check import check
 
-    raise typer.Exit(1 if check(settings) else 0)
+    raise typer.Exit(1 if check(run_config) else 0)
 
 
 @app.command(name="plan")
@@ -119,11 +125,11 @@ def plan_command(
     gpus_per_host: Annotated[int, typer.Option(min=1, help="GPUs in one machine.")] = 8,
 ) -> None:
     """Estimate the run's memory, with no GPU and no weights. Exits with 1 if it does not fit as it is."""
-    settings = load_config(config, overrides or [])
+    run_config = load_config(config, overrides or [])
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     from vidllm.cli.plan import report
 
-    raise typer.Exit(0 if report(settings, gpus, gpus_per_host, gpu_memory) else 1)
+    raise typer.Exit(0 if report(run_config, gpus, gpus_per_host, gpu_memory) else 1)
 
 
 @app.command(name="preview")
@@ -134,10 +140,10 @@ def preview_command(
     samples: Annotated[int, typer.Option(min=1, max=1000, help="How many to show.")] = 20,
 ) -> None:
     """Write a page of samples as the model will see them."""
-    settings = load_config(config, overrides or [])
+    run_config = load_config(config, overrides or [])
     from vidllm.cli.preview import preview
 
-    print(f"Wrote {preview(settings, out, samples)}.")
+    print(f"Wrote {preview(run_config, out, samples)}.")
 
 
 @app.command(name="pack")
@@ -149,13 +155,14 @@ def pack_command(
     shard_size: Annotated[int, typer.Option(min=1, help="Samples per shard.")] = 256,
 ) -> None:
     """Write the data as WebDataset shards. If it is interrupted, the same command continues."""
-    settings = load_config(config, overrides or [])
+    run_config = load_config(config, overrides or [])
     from vidllm.cli.pack import pack
 
-    print(pack(settings, out, frames, shard_size))
+    print(pack(run_config, out, frames, shard_size))
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run a command. An error that the user can fix is printed once, without a traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if not sys.stderr.isatty():

@@ -22,10 +22,12 @@ _PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 
 
 class Sizes(NamedTuple):
+    """How large one sample is."""
+
     duration: float
     frames: int
     tokens: int
-    labelled: int
+    label_tokens: int
 
 
 def check(config: Config) -> int:
@@ -42,7 +44,7 @@ def check(config: Config) -> int:
                     bad += 1
                 else:
                     sizes.extend(result[0])
-                    shortened, removal = shortened + bool(result[1]), removal or result[1]
+                    shortened, removal = shortened + (1 if result[1] else 0), removal or result[1]
             if shortened:
                 log.warning(f"{removal} It removes text from {pluralize(shortened, 'sample')} of data.{split}.")
             print(f"\ndata.{split}: {pluralize(len(dataset), 'sample')}, {bad:,} bad ({bad / len(dataset):.1%})")
@@ -54,9 +56,9 @@ def check(config: Config) -> int:
 def _measure(processor: Processor, sample: Sample, read: MediaReader) -> tuple[Sizes, str]:
     """Return the sample's sizes, and a warning if the chat template removes some of its text."""
     example = processor(sample, read)
-    spans = zip(sample.media, example.durations, strict=True)
+    spans = zip(sample.media, (visual.duration for visual in example.visual_inputs), strict=True)
     seconds = sum(min(media.end or whole, whole) - (media.start or 0) for media, whole in spans if whole)
-    sizes = Sizes(seconds, sum(map(len, example.frames)), len(example.ids), example.labelled)
+    sizes = Sizes(seconds, example.num_frames, len(example.input_ids), example.num_label_tokens)
     return sizes, example.removed and removal_warning(sample.location, example.removed)
 
 
@@ -65,5 +67,5 @@ def _print_spread(sizes: np.ndarray) -> None:
     for name, column in zip(("duration (s)", "frames", "tokens", "labelled tokens"), sizes.T, strict=True):
         if column.any():  # Text has no duration and no frames, and should not pull those figures down.
             spread = np.percentile(column[column > 0], list(_PERCENTILES.values()), method="nearest")
-            digits = int(name.startswith("duration"))
+            digits = 1 if name.startswith("duration") else 0
             print(f"{name:16}" + "".join(f"{value:10,.{digits}f}" for value in spread) + f"{column.sum():16,.0f}")

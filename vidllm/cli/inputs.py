@@ -1,4 +1,4 @@
-"""What the data commands share."""
+"""The datasets, processor and workers for the commands that read data."""
 
 import logging
 import os
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 
 def splits(config: Config) -> dict[str, Dataset]:
+    """Return the training and the evaluation data, as far as the config has them."""
     named = {"train": config.data.train, "eval": config.data.eval}
     if not any(named.values()):
         raise VidllmError("The config names no data. Add a source to data.train.")
@@ -29,18 +30,21 @@ def splits(config: Config) -> dict[str, Dataset]:
 
 
 def processor(config: Config) -> Processor:
-    from vidllm.families.composed import Assembly  # Imports torch, which packing whole videos can do without.
+    """Return the processor that training would use."""
+    from vidllm.families.building import check_vocabulary  # Imports torch, which packing videos can do without.
+    from vidllm.families.loading import family_of
     from vidllm.families.resolve import resolve_model_spec
 
-    assembly = Assembly(resolve_model_spec(config.model, train_llm=False))
-    assembly.check_vocabulary()
-    return assembly.processor(config.video, config.data.max_sample_tokens)
+    family = family_of(resolve_model_spec(config.model, train_llm=False))
+    check_vocabulary(family)
+    return family.processor(config.video, config.data.max_sample_tokens)
 
 
 def workers(config: Config) -> WorkerPool:
-    """Use every core, since no trainer needs any."""
+    """Return a worker for every core, since no trainer needs any."""
     return WorkerPool(len(os.sched_getaffinity(0)), config.video.decoder, config.video.timeout)
 
 
 def with_progress(items: Iterable[T], total: int, title: str) -> Iterable[T]:
+    """Return the items, with a progress bar on a terminal."""
     return tqdm(items, title, total, unit=" samples", disable=None)

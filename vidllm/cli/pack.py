@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from vidllm.artifacts.atomic import atomic_file
+from vidllm.artifacts.json_lines import append_lines
 from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.annotations.media_tags import TAG
@@ -36,15 +37,15 @@ def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
     """Write data.train to `out` and data.eval to `out/eval`, skipping shards that are there. Return a summary."""
     datasets = inputs.splits(config)
     processor = inputs.processor(config) if frames else None
-    plan: dict[str, Any] = {"format": FORMAT, "shard_size": shard_size}
-    plan |= {"data": {split: dataset.fingerprint for split, dataset in datasets.items()}}
-    plan |= {"frames": processor and frame_archive.settings_to_json(processor.sampling, processor.resize)}
+    settings: dict[str, Any] = {"format": FORMAT, "shard_size": shard_size}
+    settings |= {"data": {split: dataset.fingerprint for split, dataset in datasets.items()}}
+    settings |= {"frames": processor and frame_archive.settings_to_json(processor.sampling, processor.resize)}
     if any(part.weight != 1 for dataset in datasets.values() for part in dataset.parts):
         log.warning("Shards hold each sample once. To keep the sources' weights, pack each source on its own.")
     if not frames and any(m.start or m.end for dataset in datasets.values() for s in dataset.spread() for m in s.media):
         log.warning("Each clip's sample gets a copy of its whole video. For clips of long videos, --frames is smaller.")
     try:
-        _claim(out, plan)
+        _claim(out, settings)
         with inputs.workers(config) as workers:
             for split, dataset in datasets.items():
                 folder = out if split == "train" else out / split
@@ -56,16 +57,16 @@ def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
     return summary + (f" Left out {dropped:,}, listed in the .skipped.jsonl files there." if dropped else "")
 
 
-def _claim(out: Path, plan: dict[str, Any]) -> None:
-    record = out / "pack.json"
-    if record.exists() and record.stat().st_size:
-        if json.loads(record.read_bytes()) != plan:
+def _claim(out: Path, settings: dict[str, Any]) -> None:
+    file = out / "pack.json"
+    if file.exists() and file.stat().st_size:
+        if json.loads(file.read_bytes()) != settings:
             raise VidllmError(f"{out} holds shards of other data or settings. Remove it, or name another folder.")
     elif out.is_dir() and any(out.rglob("*.tar")):
         raise VidllmError(f"{out} holds shards already. Name another folder.")
     else:
         out.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(plan, indent=2))
+        file.write_text(json.dumps(settings, indent=2))
 
 
 def _pack_split(
@@ -86,31 +87,30 @@ def _pack_split(
 def _write_shard(path: Path, results: Iterable[tuple[int, Members | Dropped]]) -> None:
     from webdataset import TarWriter  # Imports torch.
 
-    partial_path, skipped = path.with_suffix(".partial"), path.with_suffix(".skipped.jsonl")
+    skipped = path.with_suffix(".skipped.jsonl")
     skipped.unlink(missing_ok=True)
-    with partial_path.open("wb") as file:
-        with TarWriter(file, encoder=False, mtime=0) as shard:
-            for number, result in results:
-                if isinstance(result, Dropped):
-                    with skipped.open("a") as listing:
-                        print(json.dumps(result.to_json()), file=listing)
-                else:  # The key is a number, since an id may have dots or repeat.
-                    shard.write({"__key__": f"{number:09}", **result})
-        file.flush()
-        os.fsync(file.fileno())
-    partial_path.replace(path)
+    with (
+        atomic_file(path) as partial_path,
+        partial_path.open("wb") as file,
+        TarWriter(file, encoder=False, mtime=0) as shard,
+    ):
+        for number, result in results:
+            if isinstance(result, Dropped):
+                append_lines(skipped, [result.to_json()])
+            else:  # The key is a number, since an id may have dots or repeat.
+                shard.write({"__key__": f"{number:09}", **result})
 
 
 def _members(processor: Processor | None, sample: Sample, read: MediaReader) -> Members:
     if sample.error:
         raise BadSample(sample.error)
     members: Members = {}
-    row: dict[str, Any] = {"id": sample.id, "vidllm_source": sample.source}
-    # An animated picture is a video or an image by the field that names it.
+    record: dict[str, Any] = {"id": sample.id, "vidllm_source": sample.source}
+    # An animated image is a video or an image by the field that names it.
     kinds = ["image" if media.kind == "image" and not processor else "video" for media in sample.media]
     tags = (f"<{kind}>" for kind in kinds)
-    row |= {"messages": [_turn(message, lambda _: next(tags)) for message in sample.messages]}
-    row |= {"tools": json.loads(sample.tools)} if sample.tools else {}
+    record |= {"messages": [_turn(message, lambda _: next(tags)) for message in sample.messages]}
+    record |= {"tools": json.loads(sample.tools)} if sample.tools else {}
     videos = _read_as_training_does(processor, sample, read) if processor else {}
     for number, (media, kind) in enumerate(zip(sample.media, kinds, strict=True)):
         prefix, duration = f"{number}." if len(sample.media) > 1 else "", media.duration
@@ -126,8 +126,8 @@ def _members(processor: Processor | None, sample: Sample, read: MediaReader) -> 
             name = list(copies) if _frame_files(media) else next(iter(copies))
         times_given = {"start": media.start, "end": media.end, "duration": duration, "frame_rate": media.frame_rate}
         for key, value in ({"images": name} if kind == "image" else {"videos": name} | times_given).items():
-            row.setdefault(key, []).append(value)
-    return members | {"json": json.dumps(row).encode()}
+            record.setdefault(key, []).append(value)
+    return members | {"json": json.dumps(record).encode()}
 
 
 def _turn(message: Message, next_tag: Callable[[object], str]) -> dict[str, Any]:

@@ -1,22 +1,26 @@
 """`vidllm plan`: print a run's memory, and what to change if it does not fit."""
 
 from vidllm.config import Config
-from vidllm.distributed.zero.config import zero_in_force
+from vidllm.config.checks import check_trainable
+from vidllm.distributed.zero.config import with_user_file
 from vidllm.errors import pluralize
-from vidllm.families.composed import Assembly
+from vidllm.families.building import check_vocabulary
+from vidllm.families.loading import family_of
 from vidllm.families.resolve import resolve_model_spec
 from vidllm.model.activations.policy import MEMORY_FRACTION
-from vidllm.training.memory_plan import GIB, Estimate, MemoryPlanner
+from vidllm.training.memory_plan import GIB, MemoryEstimate, MemoryPlanner
 
 
 def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
-    """Return whether the config fits as it is."""
-    zero, sharding = zero_in_force(config)
-    config = config.model_copy(update={"zero": zero})
+    """Print the estimate, and return whether the config fits as it is."""
+    check_trainable(config)
+    config, user_file = with_user_file(config)
     if config.train.gpu_memory and config.train.gpu_memory < gib:
         gib = config.train.gpu_memory
         print(f"train.gpu_memory limits each GPU to {gib:g} GiB.")
-    planner = MemoryPlanner(Assembly(resolve_model_spec(config.model, config.train.lr.llm is not None)), sharding)
+    family = family_of(resolve_model_spec(config.model, config.train.lr.llm is not None))
+    check_vocabulary(family)
+    planner = MemoryPlanner(family, config, user_file)
     _print_run(config, planner.frames(config), gpus)
     too_big = f"\nIt does not fit in {gib:g} GiB, of which {1 - MEMORY_FRACTION:.0%} is kept free"
     estimate = planner.estimate(config, gpus, gib * GIB)
@@ -49,12 +53,16 @@ def _print_run(config: Config, frames: int, gpus: int) -> None:
         print(f"train.batch_size is {config.train.batch_size}, so {gpus - config.train.batch_size} of the GPUs idle.")
 
 
-def _print(estimate: Estimate, ranks: int) -> None:
+def _print(estimate: MemoryEstimate, ranks: int) -> None:
     policy = estimate.policy
     print(
-        f"A row has {estimate.tokens:,} tokens: "
-        f"{pluralize(policy.checkpointed_layers, 'layer')} recomputed, {policy.offloaded_layers} offloaded"
-        + (f", MLP in tiles of {policy.mlp_tile:,}." if 0 < (policy.mlp_tile or 0) < estimate.tokens else ".")
+        f"A micro-batch has {estimate.tokens:,} tokens: "
+        f"{pluralize(policy.checkpointed_layers, 'layer')} checkpointed, {policy.offloaded_layers} offloaded"
+        + (
+            f", MLP in tiles of {policy.mlp_tile_tokens:,}."
+            if 0 < (policy.mlp_tile_tokens or 0) < estimate.tokens
+            else "."
+        )
     )
     host = {part: size * (1 if "rank 0" in part else ranks) for part, size in estimate.host.items()}
     for title, parts in {"Per GPU": estimate.gpu, f"Per host of {pluralize(ranks, 'GPU')}": host}.items():

@@ -14,7 +14,7 @@ from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.batching.workers import Dropped
 from vidllm.errors import VidllmError, pluralize
-from vidllm.types import IGNORE_INDEX, Example
+from vidllm.types import IGNORE_INDEX, Example, VisualInput
 
 _HEAD = """<!doctype html>
 <meta charset="utf-8">
@@ -61,17 +61,20 @@ def _section(result: Example | Dropped, tokenizer: Any) -> str:
         title, about, body = result.id, result.location, f"<p class=bad>Dropped: {escape(result.reason)}</p>"
     else:
         title = result.sample.id
-        about = f"{result.sample.location} · {pluralize(len(result.ids), 'token')}, {result.labelled:,} labelled"
-        videos = zip(result.frames, result.times, result.durations, strict=True)
-        body = "".join(_frames(*video) for video in videos) + f"<pre>{_prompt(result, tokenizer)}</pre>"
+        tokens = pluralize(len(result.input_ids), "token")
+        about = f"{result.sample.location} · {tokens}, {result.num_label_tokens:,} labelled"
+        body = "".join(map(_frames, result.visual_inputs)) + f"<pre>{_prompt(result, tokenizer)}</pre>"
     return f"<section><h2>{escape(str(title))}</h2><small>{escape(about)}</small>{body}</section>"
 
 
-def _frames(frames: np.ndarray, times: np.ndarray, duration: float) -> str:
+def _frames(visual: VisualInput) -> str:
     figures = []
-    for frame, time in zip(frames, times, strict=True):
+    for frame, time in zip(visual.pixels, visual.times, strict=True):
         Image.fromarray(frame).save(jpeg := io.BytesIO(), "JPEG", quality=85)
-        source, caption = base64.b64encode(jpeg.getvalue()).decode(), f"{time:.2f} s" if duration else "image"
+        source, caption = (
+            base64.b64encode(jpeg.getvalue()).decode(),
+            f"{time:.2f} s" if visual.kind == "video" else "image",
+        )
         figures.append(
             f'<figure><img alt="" src="data:image/jpeg;base64,{source}"><figcaption>{caption}</figcaption></figure>'
         )
@@ -79,14 +82,14 @@ def _frames(frames: np.ndarray, times: np.ndarray, duration: float) -> str:
 
 
 def _prompt(example: Example, tokenizer: Any) -> str:
-    kinds = np.where(example.labels == IGNORE_INDEX, "read", "learnt").astype(object)
-    kinds[example.slots[example.slots >= 0]] = "visual"
+    kinds = np.where(example.labels == IGNORE_INDEX, "read", "label").astype(object)
+    kinds[example.visual_positions[example.visual_positions >= 0]] = "visual"
     pieces = []
-    for kind, run in groupby(zip(kinds, example.ids.tolist(), strict=True), key=lambda pair: pair[0]):
+    for kind, run in groupby(zip(kinds, example.input_ids.tolist(), strict=True), key=lambda pair: pair[0]):
         ids = [id_ for _, id_ in run]
         if kind == "visual":
             pieces.append(f"<span class=visual>{pluralize(len(ids), 'visual token')}</span>")
         else:
             text = escape(tokenizer.decode(ids))
-            pieces.append(f"<mark>{text}</mark>" if kind == "learnt" else text)
+            pieces.append(f"<mark>{text}</mark>" if kind == "label" else text)
     return "".join(pieces)

@@ -1,49 +1,40 @@
-"""The settings of a run: their schema, how they are loaded, and which may change on resume."""
+"""The settings of a run: their schema, how they are loaded and checked, and which may change on resume."""
 
+from vidllm.config.connectors import AnyConnectorConfig, ConnectorConfig, LlamaVidConfig, MlpConfig, PerceiverConfig
 from vidllm.config.schema import (
     CheckpointConfig,
     Config,
-    ConnectorConfig,
     DataConfig,
     EvalConfig,
-    FieldsConfig,
-    JoinConfig,
-    LlamaVidConfig,
-    LogConfig,
     LoraConfig,
-    MlpConfig,
     ModelConfig,
-    PerceiverConfig,
     Precision,
-    RatesConfig,
     SamplingConfig,
-    SourceConfig,
-    TemplatesConfig,
     TrainConfig,
     VideoConfig,
     ZeroConfig,
 )
+from vidllm.config.sources import JoinConfig, SourceConfig
+from vidllm.config.trainable import TrainableParts
 
 __all__ = [
+    "AnyConnectorConfig",
     "CheckpointConfig",
     "Config",
     "ConnectorConfig",
     "DataConfig",
     "EvalConfig",
-    "FieldsConfig",
     "JoinConfig",
     "LlamaVidConfig",
-    "LogConfig",
     "LoraConfig",
     "MlpConfig",
     "ModelConfig",
     "PerceiverConfig",
     "Precision",
-    "RatesConfig",
     "SamplingConfig",
     "SourceConfig",
-    "TemplatesConfig",
     "TrainConfig",
+    "TrainableParts",
     "VideoConfig",
     "ZeroConfig",
 ]

@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from vidllm.config.schema import COMPARED_BY_EFFECT, MAY_CHANGE, Config
+from vidllm.config.fields import COMPARED_BY_EFFECT, MAY_CHANGE
+from vidllm.config.schema import Config
 from vidllm.errors import VidllmError
 
 

@@ -12,6 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
+from vidllm import plugins
+from vidllm.config.connectors import validated_connector
 from vidllm.config.schema import Config, TrainConfig
 from vidllm.config.yaml_files import Key, parse_yaml
 from vidllm.errors import VidllmError, closest
@@ -26,6 +28,9 @@ CONNECTOR = ("model", "connector")
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Return the config in a YAML file, with `key.path=value` overrides applied, and import the plug-ins it names."""
+    if isinstance(overrides, str):
+        raise VidllmError(f"The overrides should be a list, such as [{overrides!r}].")
     tree = _with_bases(Path(path), MAX_BASES)
     had_rates = OmegaConf.select(tree, "train.lr", throw_on_resolution_failure=False) is not None
     for override in overrides:
@@ -42,6 +47,18 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise VidllmError("\n".join(problems.values())) from None
     if not had_rates:
         _warn_of_dropped_rates(config.train)
+    try:
+        _load_plugins(config)
+    except VidllmError as error:
+        raise VidllmError(f"{path}: {error}") from None
+    return config
+
+
+def as_config(config: Config | str | Path) -> Config:
+    """Return the config that a caller gave, as an object or by its path, with its plug-ins imported."""
+    if not isinstance(config, Config):
+        return load_config(config)
+    _load_plugins(config)
     return config
 
 
@@ -51,7 +68,16 @@ def is_text_setting(key: Key) -> bool:
 
 
 def to_yaml(config: Config) -> str:
+    """Return every setting of a config as YAML."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _load_plugins(config: Config) -> None:
+    """Import the config's plug-ins, and refuse a connector or scorer that none of them has."""
+    plugins.import_plugins(config.plugins)
+    validated_connector(config.model.connector)
+    for name in config.eval.scorers:
+        plugins.SCORERS.get(name, "eval.scorers")
 
 
 def _warn_of_dropped_rates(train: TrainConfig) -> None:
@@ -84,7 +110,7 @@ def _with_bases(path: Path, allowed: int) -> DictConfig:
 def _read(path: Path) -> DictConfig:
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise VidllmError(f"{path} is over {MAX_BYTES:,} bytes, so it is no config. Name the run's YAML file.")
+            raise VidllmError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a config. Name the run's YAML file.")
         settings = parse_yaml(path.read_text(encoding="utf-8-sig"), str(path), is_text_setting) or {}
         if not isinstance(settings, dict):
             kind = "a list" if isinstance(settings, list) else "a single value"
@@ -158,8 +184,6 @@ def _explain(key: str, problem: Any) -> str:
             return "is required."
         case "model_type" | "model_attributes_type":
             return f"should be a mapping of settings, not {problem['input']!r}."
-        case "union_tag_invalid":
-            return f"has the type {problem['ctx']['tag']!r}. The types are {problem['ctx']['expected_tags']}."
         case "value_error" if isinstance(problem["input"], dict):
             return f"{problem['ctx']['error']}."
     demand = problem["msg"].removeprefix("Input ").removeprefix("Value error, ").split(", unable")[0]

@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import json
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
+from vidllm.artifacts.atomic import atomic_file
 from vidllm.data.annotations.audit import Audit, Findings
 from vidllm.data.annotations.sources import Source
 from vidllm.data.storage import cache_folder, is_url, size_of
@@ -61,16 +61,11 @@ def _map(path: Path) -> tuple[pa.Table, Findings]:
 
 
 def _build(source: Source, path: Path) -> tuple[pa.Table, Findings]:
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # Two containers may have the same process id.
-    try:
+    with atomic_file(path, shared=True) as partial:
         with pa.ipc.new_file(str(partial), _SCHEMA) as writer:
             for batch in _batches(source):
                 writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=_SCHEMA))
-        mapped = _map(partial)
-        partial.replace(path)
-        return mapped
-    finally:
-        partial.unlink(missing_ok=True)
+        return _map(partial)
 
 
 def _batches(source: Source) -> Iterator[list[tuple[str, int, int]]]:
@@ -107,6 +102,6 @@ def _identity(source: Source) -> str:
                 raise VidllmError(f"{source.key}.path: cannot read {file}: {error}.") from None
         else:
             stamps.append(file)
-    reading = 1 if source.format_1 else INDEX_VERSION
+    reading = 1 if source.format_1 else INDEX_VERSION, source.plugin_reader and source.plugin_reader.version
     settings = source.config.model_dump(exclude={"weight", "sampling_strategy"})
     return hashlib.sha256(json.dumps([reading, str(Path.cwd()), settings, stamps]).encode()).hexdigest()[:32]

@@ -14,6 +14,7 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from vidllm.artifacts.atomic import atomic_file
 from vidllm.errors import BadSample, pluralize
 from vidllm.types import FileRef
 
@@ -92,9 +93,8 @@ def fetch(url: str, start: int, end: int) -> bytes:
         if len(data) == end - start:
             return data
         whole.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=whole.parent, delete=False) as partial:
-            partial.write(data)
-        Path(partial.name).replace(whole)
+        with atomic_file(whole, shared=True) as partial:
+            partial.write_bytes(data)
     with open_span(str(whole), start, end - start) as file:
         return file.read()
 

@@ -1,8 +1,10 @@
-"""Agree before looping. Every function here is collective; with no process group, the one process agrees with itself.
+"""Collectives with which the ranks agree on counts and decisions. Without a process group they act on one process.
 
 They run on the CPU, in a process group of their own, so they never wait for the GPU's queue.
 """
 
+import json
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -10,29 +12,37 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from vidllm.compat.torch import collectives_begun, default_store
 from vidllm.errors import VidllmError, format_list
 
 T = TypeVar("T")
 
-# Ending a stalled run is the watchdog's job, which can say why.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
+"""The timeout where ending a stalled run is left to a watchdog, which can say why."""
 _control_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def rank() -> int:
+    """Not collective. Return this process's rank, or 0 without a process group."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def world_size() -> int:
+    """Not collective. Return the number of ranks, or 1 without a process group."""
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def open_control_group(timeout: timedelta) -> None:
+    """Collective. Make the gloo group in which the functions here run, unless it exists."""
+    if world_size() > 1 and dist.group.WORLD not in _control_groups:
+        _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
 
 
 def all_gather_object(value: T, about: str) -> list[T]:
     """Collective. Return every rank's value. Ranks that are here `about` different things all get an error."""
     if world_size() == 1:
         return [value]
-    if dist.group.WORLD not in _control_groups:
-        _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+    open_control_group(COLLECTIVE_TIMEOUT)
     gathered: list[Any] = [None] * world_size()
     dist.all_gather_object(gathered, (about, value), group=_control_groups[dist.group.WORLD])
     topics = [topic for topic, _ in gathered]
@@ -56,13 +66,16 @@ def total(amount: float) -> float:
 
 
 def any_rank(flag: bool) -> bool:
-    """Collective. Say whether the flag is set on some rank, such as a wish to save or stop."""
+    """Collective. Say whether the flag is set on some rank, such as a request to save or stop."""
     return any(all_gather_object(flag, "any_rank"))
 
 
 def in_step(items: Sequence[T], filler: T) -> Iterator[T]:
     """Collective. Yield this rank's items, then `filler` until the rank with the most is done too."""
     return iter([*items, *[filler] * (largest(len(items)) - len(items))])
+
+
+all_reduce_max, all_reduce_sum, pad_to_longest_rank = largest, total, in_step
 
 
 def run_on_rank0(work: Callable[[], T], about: str) -> T:
@@ -78,7 +91,27 @@ def run_on_rank0(work: Callable[[], T], about: str) -> T:
     return result
 
 
+def run_once(work: Callable[[], str], about: str) -> str:
+    """Not collective. Of the ranks that make this call, the first does the work; the others get its result or error."""
+    if world_size() == 1:
+        return work()
+    store = default_store()
+    key = f"vidllm/{about}/{store.add(f'vidllm/{about}/calls of {rank()}', 1)}"
+    if store.add(f"{key}/callers", 1) == 1:
+        try:
+            store.set(key, json.dumps({"result": (result := work())}))
+        except BaseException as error:
+            store.set(key, json.dumps({"error": str(error) or repr(error)}))
+            raise
+        return result
+    while not store.check([key]):
+        time.sleep(0.1)
+    if "error" in (outcome := json.loads(store.get(key))):
+        raise VidllmError(outcome["error"])
+    return outcome["result"]
+
+
 def calls_made() -> int:
-    """Not collective. Count the collectives that this rank has begun, to tell who is behind."""
+    """Not collective. Return how many collectives this rank has begun, to tell who is behind."""
     groups: list[Any] = [dist.group.WORLD, *_control_groups.values()]
-    return sum(group._get_sequence_number_for_group() for group in groups if group is not None)
+    return sum(collectives_begun(group) for group in groups if group is not None)

@@ -1,4 +1,4 @@
-"""Each rank's note of what it is doing, in a file that outlives it."""
+"""Each rank's record of what it is doing, in a file that outlives it."""
 
 import fcntl
 import json
@@ -16,13 +16,15 @@ from vidllm.types import Sample
 
 START_TIMEOUT = 1800
 """Downloading, compiling and loading get at least this long, however short `train.timeout` is."""
-# Notes are padded to one size, so that a single write replaces one.
+# A status is padded to one size, so that a single write replaces it.
 _STATUS_BYTES = 4096
 _LOCK_SECONDS = 5
 
 
 @dataclass
 class RankStatus:
+    """What a rank is doing, as its status file says."""
+
     rank: int
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
@@ -41,7 +43,10 @@ class RankStatus:
 
 
 class Heartbeat:
-    """A rank holds a lock while it lives. That keeps a second job out, and shows when a rank has died."""
+    """Writes this rank's status to a file in the run's folder, and reads the other ranks'.
+
+    A rank also holds a lock while it lives. That keeps a second job out, and shows when a rank has died.
+    """
 
     def __init__(self, folder: Path, rank: int) -> None:
         self.folder, self.status, self.moved = folder, RankStatus(rank), time.monotonic()
@@ -53,14 +58,19 @@ class Heartbeat:
         self.stop_requested = False
         self.lock_shows_life: Container[int] = ()
         """The ranks whose locks can be seen from here. Some file systems keep locks within a machine."""
-        folder.mkdir(parents=True, exist_ok=True)
-        self.descriptor = os.open(self.path(rank), os.O_RDWR | os.O_CREAT, 0o644)
-        # The lock has a file of its own, since on SMB a locked file cannot be read.
-        self._lock = os.open(self.path(rank).with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o644)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.descriptor = os.open(self.path(rank), os.O_RDWR | os.O_CREAT, 0o644)
+            # The lock has a file of its own, since on SMB a locked file cannot be read.
+            self._lock = os.open(self.path(rank).with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o644)
+        except OSError as error:
+            raise VidllmError(f"output_dir: cannot write to {folder.parent}: {error.strerror}.") from None
         # The ranks of a job that was just killed need a moment to go.
         while not _try_lock(self._lock, fcntl.LOCK_EX):
             if time.monotonic() - self.moved > _LOCK_SECONDS:
                 other = self.read(rank)
+                os.close(self.descriptor)
+                os.close(self._lock)
                 raise VidllmError(
                     f"Another job is running in {folder.parent} (pid {other.pid} on {other.host}). "
                     "Stop it, or choose another output_dir."
@@ -72,7 +82,7 @@ class Heartbeat:
         """Record progress. `shared` is false for an activity that other ranks need not have."""
         named = format_list((f"{sample.id} ({sample.location})"[:120] for sample in samples), most=12)
         self.status.activity, self.status.samples = activity, named and f"samples {named}"
-        self.status.turn += shared
+        self.status.turn += int(shared)
         self.moved, self.transfer = time.monotonic(), None
         self.publish()
 
@@ -82,6 +92,7 @@ class Heartbeat:
         self.transfer = StorageProgress(folders)
 
     def publish(self, flush: bool = False) -> None:
+        """Write the status to its file. With `flush`, other machines see it at once."""
         text = json.dumps(asdict(self.status), ensure_ascii=False).encode(errors="replace")
         with suppress(OSError):  # On a full disk the error that matters is the checkpoint's.
             os.pwrite(self.descriptor, text.ljust(_STATUS_BYTES), 0)
@@ -89,9 +100,11 @@ class Heartbeat:
                 os.fsync(self.descriptor)
 
     def path(self, rank: int) -> Path:
+        """Return the path of a rank's status file."""
         return self.folder / f"{rank}.json"
 
     def read(self, rank: int) -> RankStatus:
+        """Return the status that a rank last wrote."""
         try:
             return RankStatus(**json.JSONDecoder().raw_decode(self.path(rank).read_text(encoding="utf-8"))[0])
         except (OSError, ValueError, TypeError):
@@ -115,12 +128,14 @@ class Heartbeat:
             return False
 
     def has_died(self, rank: int) -> bool:
+        """Say whether a rank is known to have ended without finishing."""
         if rank not in self.lock_shows_life or not self.is_unlocked(rank):
             return False
         status = self.read(rank)
         return bool(status.pid) and not status.finished
 
     def close(self) -> None:
+        """Mark this rank as finished, and release its lock."""
         self.status.finished, self.status.activity, self.status.samples = True, "finished", ""
         self.publish(flush=True)
         os.close(self.descriptor)

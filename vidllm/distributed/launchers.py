@@ -3,13 +3,10 @@
 import os
 import re
 import socket
-import sys
 import time
 import zlib
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from vidllm.errors import VidllmError
 
@@ -19,9 +16,14 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's numbers for a batch script and an in
 
 def adopt_ranks() -> None:
     """Set RANK and its like from the variables of mpirun or srun, unless torchrun or deepspeed has set them."""
+    os.environ.update(launcher_variables())
+
+
+def launcher_variables() -> dict[str, str]:
+    """Return the variables that `adopt_ranks` would set."""
     env = os.environ
     if "RANK" in env:
-        return
+        return {}
     if "OMPI_COMM_WORLD_RANK" in env:
         found = [env.get(f"OMPI_COMM_WORLD_{name}", "") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
     elif "MPI_LOCALRANKID" in env:  # MPICH and Intel MPI.
@@ -32,14 +34,20 @@ def adopt_ranks() -> None:
         if "gpu" in env.get("SLURM_TRES_PER_TASK", "") and "," not in env.get("CUDA_VISIBLE_DEVICES", ","):
             found[2] = "0"  # Each task sees only its own GPU.
     else:
-        return
+        return {}
     rank, size, local_rank, local_size = found
-    env.update(RANK=rank, WORLD_SIZE=size or "1", LOCAL_RANK=local_rank or "0")
-    env.update(dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), local_size) if local_size else {})
+    local_sizes = dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), local_size) if local_size else {}
+    return {"RANK": rank, "WORLD_SIZE": size or "1", "LOCAL_RANK": local_rank or "0"} | local_sizes
 
 
-def prepare_environment(shared_folder: Path | None = None) -> tuple[int, int]:
-    """Complete the variables, for a group of one if there is no launcher. Return the rank and the number of ranks.
+def launched_world_size() -> int:
+    """Return how many ranks the launcher has started, or 1 without one."""
+    variables = {**os.environ, **launcher_variables()}
+    return int(variables.get("WORLD_SIZE", "1")) if "RANK" in variables else 1
+
+
+def complete_rank_variables(shared_folder: Path | None = None) -> None:
+    """Set all the variables that a process group needs, for a group of one if there is no launcher.
 
     Under mpirun on several machines, rank 0 leaves its host name in `shared_folder`.
     """
@@ -53,13 +61,6 @@ def prepare_environment(shared_folder: Path | None = None) -> tuple[int, int]:
     env.setdefault("MASTER_PORT", str(20000 + zlib.crc32(_job_name().encode()) % 10000))
     if "MASTER_ADDR" not in env:
         env["MASTER_ADDR"] = _first_host(shared_folder)
-    if "OMP_NUM_THREADS" not in env or _torchrun_chose_one_thread():
-        env["OMP_NUM_THREADS"] = str(_own_cores())
-    env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Rows of every length would fragment it.
-    env.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # DeepSpeed builds with ninja, which pip put beside this Python even if its environment was never activated.
-    env["PATH"] = os.pathsep.join([env.get("PATH", ""), str(Path(sys.executable).parent)])
-    return int(env["RANK"]), int(env["WORLD_SIZE"])
 
 
 def _is_slurm_task() -> bool:
@@ -108,23 +109,3 @@ def _first_host(shared_folder: Path | None) -> str:
         "The ranks cannot tell which machine has rank 0. Set MASTER_ADDR to its name, and put output_dir on a file "
         "system that all machines share."
     )
-
-
-def _torchrun_chose_one_thread() -> bool:
-    """Where it starts several ranks, torchrun sets OMP_NUM_THREADS to 1 unless the user has set it."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["OMP_NUM_THREADS"] != "1":
-        return False
-    try:  # This is the environment that the launcher was started with.
-        return "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
-    except psutil.Error:
-        return False
-
-
-def _own_cores() -> int:
-    """Return this rank's share of the machine's cores. srun and mpirun may have bound it to that share already."""
-    env, allowed = os.environ, len(os.sched_getaffinity(0))
-    neighbours = int(env.get("LOCAL_SIZE") or env.get("LOCAL_WORLD_SIZE") or 1)
-    with suppress(psutil.Error):
-        launcher = max(len(psutil.Process(os.getppid()).cpu_affinity()), allowed)
-        return max(min(allowed, min(launcher, int(env.get("SLURM_CPUS_ON_NODE") or launcher)) // neighbours), 1)
-    return max(allowed // neighbours, 1)

@@ -1,4 +1,4 @@
-"""Train a module that is whole on every rank, in step with the engine."""
+"""Train a module that is replicated on every rank, beside the sharded engine."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -11,11 +11,15 @@ from torch import nn
 
 from vidllm.artifacts.tensors import read_tensors, write_tensors
 from vidllm.distributed import collectives
-from vidllm.distributed.zero.optimizer_state import MOMENTS
+from vidllm.distributed.adam_state import MOMENTS, named_adam_state
 
 
 class ReplicatedOptimizer:
-    """Every rank applies the same summed gradient to the same fp32 masters, so the copies stay identical."""
+    """AdamW for weights that every rank holds in full, such as a trained tower's.
+
+    Every rank applies the same summed gradient to the same fp32 masters, so the copies stay identical. Unlike DDP, it
+    can share its gradient norm, clipping and loss scale with the engine.
+    """
 
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], decay: Mapping[str, float], adam: dict[str, Any]
@@ -34,13 +38,14 @@ class ReplicatedOptimizer:
         self._optimizer = torch.optim.AdamW(groups, lr=0.0, fused=self._gradient.is_cuda, **adam)
 
     def reduce(self, scale: float) -> torch.Tensor:
-        """Collective, once per update. Sum the ranks' gradients, take `scale` off them, and return their norm."""
+        """Collective, once per step. Sum the ranks' gradients, take `scale` off them, and return their norm."""
         dist.all_reduce(self._gradient)
         self._gradient /= scale
         return torch.stack([part.norm() for part in self._gradient.split(1 << 24)]).norm()
 
     @torch.no_grad()
     def step(self, rate: float, clipping: float) -> None:
+        """Update the weights at this learning rate, with the gradient multiplied by `clipping`."""
         self._gradient *= clipping
         for group in self._optimizer.param_groups:
             group["lr"] = rate
@@ -49,28 +54,23 @@ class ReplicatedOptimizer:
             parameter.copy_(self._masters[name])
 
     def zero_grad(self) -> None:
+        """Clear the gradient."""
         self._gradient.zero_()
 
     def save(self, folder: Path) -> None:
-        """Rank 0 writes its copy, which any number of ranks can read."""
+        """Write the optimizer's state from rank 0. Any number of ranks can read it."""
         if collectives.rank() == 0:
-            write_tensors(folder, ((name, tensor.cpu()) for name, tensor in self._state(steps=0).items()))
+            state = named_adam_state(self._optimizer, self._masters)
+            write_tensors(folder, ((name, tensor.cpu()) for name, tensor in state))
 
     def load(self, folder: Path, steps: int) -> None:
-        self._optimizer.state.clear()
+        """Restore what `save` wrote, for an optimizer that had taken so many steps."""
+        for master in self._masters.values():
+            moments = {key: torch.zeros_like(master) for key in MOMENTS}
+            self._optimizer.state[master] = {"step": master.new_full((), steps), **moments}
         saved = read_tensors(folder)
-        for name, tensor in self._state(steps).items():
+        for name, tensor in named_adam_state(self._optimizer, self._masters):
             tensor.copy_(saved[name])
-
-    def _state(self, steps: int) -> dict[str, torch.Tensor]:
-        """Return the masters and moments by name. Before its first step Adam has none, so they are made."""
-        tensors: dict[str, torch.Tensor] = {}
-        for name, master in self._masters.items():
-            state = self._optimizer.state[master]
-            if not state:
-                state |= {"step": master.new_full((), steps)} | {key: torch.zeros_like(master) for key in MOMENTS}
-            tensors |= {f"{name}/fp32": master} | {f"{name}/{key}": state[key] for key in MOMENTS}
-        return tensors
 
 
 def _collect(total: torch.Tensor, parameter: torch.Tensor) -> None:

@@ -1,147 +1,167 @@
-"""Loss, generated answers and accuracy, on a sharded model or a whole one."""
+"""Evaluate a model, sharded or not: its loss, its generated answers and their scores."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import torch
 
-from vidllm.config import Config
+from vidllm import plugins
+from vidllm.config import EvalConfig
 from vidllm.data.batching.packing import collate, dummy_micro_batch
 from vidllm.data.batching.workers import Dropped, WorkerPool
 from vidllm.data.dataset import Dataset
-from vidllm.data.media.read import Video
 from vidllm.data.processing.processor import MediaReader, Processor
+from vidllm.data.processing.tokenization import without_tags
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
 from vidllm.evaluation.scoring import is_correct
-from vidllm.model.connectors.chunked import connector_calls
-from vidllm.model.video_llm import VideoLLM
-from vidllm.types import Example, Sample
-from vidllm.vision.streaming import StreamingEncoder
+from vidllm.model.video_llm import ChoosePolicy, VideoLLM, greedy_decoding
+from vidllm.types import Example, Prediction, Sample
+from vidllm.vision.features import FeatureSource
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class EvalExample:
-    """A sample with all its answers, for the loss, and up to its last answer, for generating that."""
+    """A sample in two forms: with all its answers, for the loss, and up to its last answer, for generating that."""
 
-    whole: Example
+    full: Example
     prompt: Example
     question: str
     reference: str
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    predictions: list[dict[str, Any]]
-    """One for each usable sample, in the data's order."""
-    dropped: list[Dropped]
+class Evaluation(dict[str, float]):
+    """The figures of an evaluation, under the keys that metrics.jsonl has, such as `eval_loss`."""
 
-    def metrics(self) -> dict[str, float]:
-        sources = dict.fromkeys(row["source"] for row in self.predictions)
-        groups = {"": self.predictions} | {f"/{s}": [r for r in self.predictions if r["source"] == s] for s in sources}
-        values: dict[str, float] = {"eval_samples": len(self.predictions), "eval_skipped": len(self.dropped)}
-        for suffix, rows in groups.items():
-            tokens = sum(row["labelled_tokens"] for row in rows)
-            values[f"eval_loss{suffix}"] = sum(row["loss"] * row["labelled_tokens"] for row in rows) / tokens
-            if rows[0]["prediction"] is not None:
-                values[f"eval_accuracy{suffix}"] = sum(row["correct"] for row in rows) / len(rows)
-        return values
+    def __init__(self, predictions: list[dict[str, Any]], dropped: list[Dropped]) -> None:
+        super().__init__(eval_samples=len(predictions), eval_skipped=len(dropped))
+        self.predictions = predictions
+        """One for each usable sample, in the data's order."""
+        self.dropped = dropped
+        by_source: dict[str, list[dict[str, Any]]] = {}
+        for prediction in predictions:
+            by_source.setdefault(f"/{prediction['source']}", []).append(prediction)
+        for suffix, own in ({"": predictions} | by_source).items():
+            tokens = sum(p["labelled_tokens"] for p in own)
+            self[f"eval_loss{suffix}"] = sum(p["loss"] * p["labelled_tokens"] for p in own) / tokens
+            if own[0]["prediction"] is not None:
+                self[f"eval_accuracy{suffix}"] = sum(p["correct"] for p in own) / len(own)
+            for name in own[0].get("scores", ()):
+                self[f"eval_{name}{suffix}"] = sum(p["scores"][name] for p in own) / len(own)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluator:
-    config: Config
+    """Computes the loss on a dataset, and generates and scores answers. The ranks share the samples."""
+
     dataset: Dataset
+    settings: EvalConfig
     processor: Processor
-    encoder: StreamingEncoder
+    feature_source: FeatureSource
     model: VideoLLM
-    stop_ids: list[int]
+    choose_policy: ChoosePolicy
     sharded: bool
+    """Whether ZeRO-3 shards the model, so that all ranks must call it equally often."""
 
     @torch.no_grad()
     def __call__(self, workers: WorkerPool, set_activity: Callable[[str, Sequence[Sample]], object]) -> Evaluation:
-        """Collective. It draws no random number and leaves no gradient, so training goes on as if it had not run."""
-        numbers = range(collectives.rank(), len(self.dataset), collectives.world_size())
-        results = workers.map(self._prepare, (self.dataset[number] for number in numbers))
+        """Collective. Return the evaluation. It draws no random number and leaves no gradient behind."""
+        rank, ranks, batch_size = collectives.rank(), collectives.world_size(), self.settings.batch_size
+        prepared = workers.map(
+            self._prepare, (self.dataset[number] for number in range(rank, len(self.dataset), ranks))
+        )
         own: list[dict[str, Any] | Dropped] = []
-        training = self.model.training
+        was_training = self.model.training
         self.model.eval()
-        for _ in range(0, len(self.dataset), collectives.world_size() * self.config.eval.batch_size):
-            set_activity("evaluating: reading samples", [])
-            ready = list(islice(results, self.config.eval.batch_size))
-            scored: list[dict[str, Any]] = []
-            for cases in collectives.in_step(
-                self._group([case for case in ready if isinstance(case, EvalExample)]), filler=[]
-            ):
-                set_activity("evaluating", [case.whole.sample for case in cases])
-                scored += self._score(cases)
-            own += [case if isinstance(case, Dropped) else scored.pop(0) for case in ready]
-        self.model.train(training)
-        shares = collectives.all_gather_object(own, "the evaluation's results")
-        rows = [shares[number % len(shares)][number // len(shares)] for number in range(len(self.dataset))]
-        predictions, dropped = [r for r in rows if isinstance(r, dict)], [r for r in rows if isinstance(r, Dropped)]
-        if dropped:
-            example = f"The first is {dropped[0].location}: {dropped[0].reason}"
+        try:
+            for _ in range(0, len(self.dataset), ranks * batch_size):
+                set_activity("evaluating: reading samples", [])
+                ready = list(islice(prepared, batch_size))
+                groups = self._group([example for example in ready if isinstance(example, EvalExample)])
+                scored: list[dict[str, Any]] = []
+                for examples in collectives.pad_to_longest_rank(groups, []):
+                    set_activity("evaluating", [example.full.sample for example in examples])
+                    scored += self._score(examples)
+                own += [example if isinstance(example, Dropped) else scored.pop(0) for example in ready]
+        finally:
+            self.model.train(was_training)
+        by_rank = collectives.all_gather_object(own, "the evaluation's results")
+        results = [by_rank[number % ranks][number // ranks] for number in range(len(self.dataset))]
+        predictions = [result for result in results if isinstance(result, dict)]
+        if dropped := [result for result in results if isinstance(result, Dropped)]:
+            first = f"The first is {dropped[0].location}: {dropped[0].reason}"
             if not predictions:
-                raise VidllmError(f"No sample of data.eval can be used. {example}")
-            log.warning(f"The evaluation leaves out {pluralize(len(dropped), 'sample')}. {example}")
+                raise VidllmError(f"No sample of data.eval can be used. {first}")
+            log.warning(f"The evaluation leaves out {pluralize(len(dropped), 'sample')}. {first}")
         return Evaluation(predictions, dropped)
 
     def _prepare(self, sample: Sample, read: MediaReader) -> EvalExample:
-        videos: dict[Any, Video] = {}
-
-        def remembering(media: Any, *rest: Any) -> Video:
-            videos[media] = read(media, *rest)
-            return videos[media]
-
-        whole = self.processor(sample, remembering)
+        full = self.processor(sample, read)
         last = max(turn for turn, message in enumerate(sample.messages) if message.is_trained_on)
         asked = replace(sample, messages=sample.messages[:last])
-        prompt = self.processor.encode(asked, [videos[media] for media in sample.media], prompt=True)
+        prompt = self.processor.encode(asked, full.visual_inputs, prompt=True)
         question = next(message.content for message in asked.messages[::-1] if message.role == "user")
         answer = sample.messages[last]
         # A tool call has no text but what the template makes of it.
         reference = self.processor.chat.answer_text(sample.messages[: last + 1]) if answer.tool_use else answer.content
-        return EvalExample(whole, prompt, question, reference.strip())
+        return EvalExample(full, prompt, question, reference.strip())
 
-    def _group(self, cases: Sequence[EvalExample]) -> list[list[EvalExample]]:
-        """Generation pads a group to its longest prompt, so that is what must fit in a row."""
+    def _group(self, examples: Sequence[EvalExample]) -> list[list[EvalExample]]:
+        """Return micro-batches. Generation pads each to its longest prompt, so that is what must fit."""
         groups: list[list[EvalExample]] = []
-        for case in cases:
-            joined = [*groups[-1], case] if groups else []
-            longest = max((max(len(c.whole.ids), len(c.prompt.ids)) for c in joined), default=0)
-            if joined and longest * len(joined) <= self.model.max_tokens:
+        limit = self.model.fast_path.max_tokens
+        for example in examples:
+            joined = [*groups[-1], example] if groups else []
+            longest = max((max(len(e.full.input_ids), len(e.prompt.input_ids)) for e in joined), default=0)
+            if joined and limit and longest * len(joined) <= limit:
                 groups[-1] = joined
             else:
-                groups.append([case])
+                groups.append([example])
         return groups
 
-    def _score(self, cases: Sequence[EvalExample]) -> Iterator[dict[str, Any]]:
-        """Collective. With no cases, this rank runs filler."""
-        filler = dummy_micro_batch(self.model.layout)
-        whole = collate([case.whole for case in cases]) if cases else filler
-        prompts = collate([case.prompt for case in cases]) if cases else filler
-        calls = collectives.largest(connector_calls(whole, self.config.video.connector_frames))
-        features = self.encoder(*whole.frames)
-        losses = self.model(whole, features, calls).split([case.whole.labelled for case in cases] or 1)
-        answers: list[str | None] = [None] * len(cases)
-        if limit := self.config.eval.max_new_tokens:
+    def _score(self, examples: Sequence[EvalExample]) -> list[dict[str, Any]]:
+        """Collective. Return a line of predictions.jsonl for each example. With none, this rank runs a dummy."""
+        full = collate([example.full for example in examples]) if examples else dummy_micro_batch()
+        features = self.feature_source.features(full.visual_inputs)
+        log_probs = self.model(full, features, self.choose_policy).log_probs.split(full.label_counts)
+        answers: Sequence[str | None] = [None] * len(examples)
+        if limit := self.settings.max_new_tokens:
+            prompts = collate([example.prompt for example in examples]) if examples else full
             # With synced_gpus, a rank whose answers have ended keeps calling the model until all have.
-            synced = self.sharded and collectives.world_size() > 1
-            generation = {"stop_ids": self.stop_ids, "max_new_tokens": limit, "synced_gpus": synced}
-            answers = [self.processor.chat.decode(ids) for ids in self.model(prompts, features, calls, generation)]
-        for case, loss, answer in zip(cases, losses, answers, strict=False):
-            yield {
-                "id": case.whole.sample.id,
-                "source": case.whole.sample.source,
-                "prediction": answer,
-                "reference": case.reference,
-                "correct": None if answer is None else is_correct(answer, case.reference, case.question),
-                "loss": loss.mean().item(),
-                "labelled_tokens": len(loss),
-            }
+            chat, synced = self.processor.chat, self.sharded and collectives.world_size() > 1
+            generated = self.model.generate(
+                prompts, features, greedy_decoding(chat.stop_ids, limit), synced_gpus=synced
+            )
+            answers = [chat.decode(ids) for ids in generated]
+        return [self._line(*result) for result in zip(examples, log_probs, answers, strict=False)]
+
+    def _line(self, example: EvalExample, log_probs: torch.Tensor, answer: str | None) -> dict[str, Any]:
+        sample = example.full.sample
+        line: dict[str, Any] = {
+            "id": sample.id,
+            "source": sample.source,
+            "prediction": answer,
+            "reference": example.reference,
+            "correct": None if answer is None else is_correct(answer, example.reference, example.question),
+            "loss": -log_probs.mean().item(),
+            "labelled_tokens": len(log_probs),
+        }
+        if answer is not None and self.settings.scorers:
+            prediction = Prediction(answer, example.reference, without_tags(example.question), sample)
+            line["scores"] = {name: _run_scorer(name, prediction) for name in self.settings.scorers}
+        return line
+
+
+def _run_scorer(name: str, prediction: Prediction) -> float:
+    score = plugins.SCORERS.get(name, "eval.scorers")(prediction)
+    try:
+        return float(score)
+    except (TypeError, ValueError):
+        raise VidllmError(
+            f"The scorer {name} gives {score!r:.60} for {prediction.sample.location}, not a number."
+        ) from None

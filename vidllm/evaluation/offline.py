@@ -1,55 +1,76 @@
 """Evaluate a checkpoint or an export outside of training."""
 
 import logging
-import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from tqdm import tqdm
 
-from vidllm.artifacts.manifest import open_model
+from vidllm.artifacts.json_lines import write_lines
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import Config, SamplingConfig
+from vidllm.config.loading import as_config
 from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.dataset import Dataset
-from vidllm.distributed import collectives, network
-from vidllm.distributed.launchers import prepare_environment
+from vidllm.distributed import collectives
+from vidllm.distributed.launchers import launched_world_size
+from vidllm.distributed.process_group import process_group, unsupervised_timeout
 from vidllm.errors import VidllmError
 from vidllm.evaluation.evaluator import Evaluation, Evaluator
+from vidllm.families.loading import open_model
 from vidllm.inference import Assistant
+from vidllm.model.activations.policy import ActivationMemoryEstimator, PolicyChooser
 
 log = logging.getLogger(__name__)
 
 
-def evaluate_model(config: Config, model: str | Path) -> Evaluation:
-    """Each process holds the whole model. Under a launcher they share the samples, and this is collective."""
+def evaluate(model: str | Path, config: Config | str | Path, predictions: str | Path | None = None) -> Evaluation:
+    """Return the figures of an export, a checkpoint or a run's newest checkpoint on the config's `data.eval`.
+
+    The answers are in the result's `predictions`, and also go to the file `predictions` if that is given. Under a
+    launcher or in a process group this is collective: each rank holds the full model, and they share the samples.
+    """
+    config = as_config(config)
     if not config.data.eval:
         raise VidllmError("data.eval names no source. Add one, such as `eval: [{path: test.json}]`.")
     dataset = Dataset(config.data.eval, config.seed, "data.eval")
     for warning in dataset.warnings:
         log.warning(warning)
+    with ExitStack() as stack:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if launched_world_size() > 1 or collectives.world_size() > 1:
+            timeout, folder = unsupervised_timeout(config.train.timeout), config.output_dir / "ranks"
+            device = stack.enter_context(process_group(device.type == "cuda", timeout, folder))
+            collectives.all_gather_object(None, "starting an evaluation")  # A rank may still be exporting the model.
+        evaluator = _build_evaluator(model, config, dataset, device)
+        own = len(range(collectives.rank(), len(dataset), collectives.world_size()))
+        workers = stack.enter_context(WorkerPool(config.data.workers, config.video.decoder, config.video.timeout))
+        bar = stack.enter_context(tqdm(total=own, unit="sample", disable=True if collectives.rank() else None))
+        evaluation = evaluator(workers, lambda _, samples: bar.update(len(samples)))
+        if predictions and collectives.rank() == 0:
+            write_lines(Path(predictions), evaluation.predictions)
+    return evaluation
+
+
+def _build_evaluator(model: str | Path, config: Config, dataset: Dataset, device: torch.device) -> Evaluator:
     manifest = open_model(model)
     manifest.model.chat_template_kwargs |= config.model.chat_template_kwargs
     # The model's own way of sampling holds, unless the config says otherwise.
     given = config.video.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True)
     manifest.video = manifest.video.model_copy(update=given)
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-        prepare_environment(config.output_dir / "ranks")
-        with network.connecting():
-            dist.init_process_group("gloo", timeout=collectives.COLLECTIVE_TIMEOUT)
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))))
-    assistant = Assistant(manifest, device, DTYPES[manifest.precision] if device.type == "cuda" else torch.float32)
+    dtype = DTYPES[manifest.precision] if device.type == "cuda" else torch.float32
+    assistant = Assistant(manifest, device, dtype)
     assistant.encoder.chunk_frames = config.video.chunk_frames
-    processor = assistant.assembly.processor(manifest.video, config.data.max_sample_tokens)
-    evaluator = Evaluator(
-        config, dataset, processor, assistant.encoder, assistant.model, assistant.assembly.stop_ids, False
+    assistant.model.chunked.chunk_frames = config.video.connector_frames
+    family, fast_path = assistant.family, assistant.model.fast_path
+    estimator = ActivationMemoryEstimator.of(family.llm_config, fast_path, dtype.itemsize, head_trains=False)
+    return Evaluator(
+        dataset=dataset,
+        settings=config.eval,
+        processor=family.processor(manifest.video, config.data.max_sample_tokens),
+        feature_source=assistant.feature_source,
+        model=assistant.model,
+        choose_policy=PolicyChooser(estimator, config.train, device),
+        sharded=False,
     )
-    own = len(range(collectives.rank(), len(dataset), collectives.world_size()))
-    with (
-        WorkerPool(config.data.workers, config.video.decoder, config.video.timeout) as workers,
-        tqdm(total=own, unit="sample", disable=True if collectives.rank() else None) as bar,
-    ):
-        return evaluator(workers, lambda _, samples: bar.update(len(samples)))

@@ -1,23 +1,42 @@
 """Turn a checkpoint into a model that stands alone."""
 
+import gc
 import logging
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 
-from vidllm.artifacts.manifest import Manifest, open_model
-from vidllm.artifacts.tensors import set_ordinary_permissions
+from vidllm.artifacts.atomic import commit_folder
+from vidllm.artifacts.manifest import Manifest
+from vidllm.artifacts.tensors import DTYPES, set_ordinary_permissions
+from vidllm.distributed.collectives import run_once
 from vidllm.errors import VidllmError
-from vidllm.export import bundle, onevision, verify
+from vidllm.export import verify
+from vidllm.export.bundle import write_bundle
 from vidllm.export.model_card import write_card
-from vidllm.families.composed import Assembly
+from vidllm.families.base import ModelFamily, UnsupportedModel
+from vidllm.families.loading import RELEASED, family_of, open_model
 
 log = logging.getLogger(__name__)
 
 
-def export(source: str | Path, out: Path, adapter: bool = False) -> str:
-    """Write `out`, whole or not at all, and return its kind. With `adapter`, LoRA stays apart from its base."""
+def export_model(source: str | Path, out: str | Path, adapter: bool = False) -> str:
+    """Write a checkpoint, or a run's newest one, to the folder `out`, and return its kind: "onevision" or "bundle".
+
+    The folder is complete or absent, and its logits are checked first. With `adapter`, LoRA is kept as a peft adapter
+    and not merged. In a process group, any or all ranks may call this: the first does the work, and the others wait.
+    """
+    out = Path(out).expanduser()
+    return run_once(partial(_export, source, out, adapter), f"exporting to {out.absolute()}")
+
+
+export = export_model  # Its name in the first release.
+
+
+def _export(source: str | Path, out: Path, adapter: bool) -> str:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise VidllmError(f"{out} exists and is not empty. Remove it, or name another folder.")
     manifest = open_model(source, "RUN_OR_CHECKPOINT")
@@ -28,28 +47,28 @@ def export(source: str | Path, out: Path, adapter: bool = False) -> str:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent.absolute()) as work:
             (folder := Path(work, "export")).mkdir()
-            written = _write_checked(manifest, folder, adapter)
-            folder.replace(out)
+            family, expected = family_of(manifest.model), verify.vidllm_logits(manifest)
+            written, found = _write(family, manifest, folder, adapter)
+            verify.require_equal(found, expected, manifest.precision)
+            write_card(written, folder)
+            set_ordinary_permissions(folder)
+            commit_folder(folder, out)
     except (OSError, SafetensorError) as error:
         raise VidllmError(f"Cannot write {out}: {error}.") from None
     return written.kind
 
 
-def _write_checked(manifest: Manifest, folder: Path, adapter: bool) -> Manifest:
-    assembly, expected = Assembly(manifest.model), verify.vidllm_logits(manifest)
-    try:
-        if adapter:
-            raise onevision.UnsupportedModel("the adapter is kept apart")
-        written = onevision.write(assembly, manifest, folder)
-    except onevision.UnsupportedModel as obstacle:
-        log.info(f"Writing a vidllm bundle, since no stock transformers class fits: {obstacle}.")
-        written = None
-    if written:
-        found = verify.stock_logits(folder, manifest)
-    else:
-        written = bundle.write(assembly, manifest, folder, adapter)
-        found = verify.vidllm_logits(open_model(folder))
-    verify.require_equal(found, expected, manifest.precision)
-    write_card(written, folder)
-    set_ordinary_permissions(folder)
-    return written
+def _write(family: ModelFamily, manifest: Manifest, folder: Path, adapter: bool) -> tuple[Manifest, torch.Tensor]:
+    """Write a transformers model if a class fits, and else a bundle. Return the logits that its files give."""
+    reasons = ["the adapter is kept apart"] if adapter else []
+    for released in () if adapter else RELEASED.values():
+        try:
+            written = released.export(family, manifest, folder)
+        except UnsupportedModel as reason:
+            reasons.append(str(reason))
+            continue
+        gc.collect()  # Models hold cycles, and two of them may not fit.
+        frames = verify.probe_frames(family.preprocessing.resize)
+        return written, released.transformers_logits(folder, DTYPES[manifest.precision], frames, verify.QUESTION)
+    log.info(f"Writing a vidllm bundle, since no transformers class fits: {'; '.join(reasons)}.")
+    return write_bundle(family, manifest, folder, adapter), verify.vidllm_logits(open_model(folder))

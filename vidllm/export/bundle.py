@@ -1,39 +1,62 @@
-"""vidllm's own format: a folder for each part, and a manifest."""
+"""vidllm's own format, which checkpoints share: a folder for each part, and a manifest."""
 
+import copy
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from vidllm.artifacts.hub import WeightsRef
-from vidllm.artifacts.manifest import Manifest
+from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.artifacts.tensors import DTYPES, write_tensors
-from vidllm.families.composed import Assembly
-from vidllm.model.lora import merge_adapters
+from vidllm.config.connectors import validated_connector
+from vidllm.families.base import ModelFamily
+from vidllm.families.building import load_merged_llm
+
+Writers = dict[str, Callable[[Path], object]]
+"""For some of the parts `connector`, `tower`, `adapter` and `llm`: a function that writes it into a folder."""
 
 
-def write(assembly: Assembly, manifest: Manifest, folder: Path, adapter: bool) -> Manifest:
-    """With `adapter`, the LLM and a frozen tower stay where they are and the bundle refers to them."""
-    dtype, model = DTYPES[manifest.precision], manifest.model.model_copy()
-    write_tensors(folder / "connector", assembly.connector_weights(seed=0).items())
-    model.connector_weights = WeightsRef(name=str(folder / "connector"))
-    if model.bert:
-        assembly.new_connector().save_source(folder / "bert")
-        model.bert = WeightsRef(name=str(folder / "bert"))
-    if not adapter or not model.tower.is_pinned:
-        assembly.tower(dtype).save(folder / "tower")
-        model.tower = WeightsRef(name=str(folder / "tower"))
-    if adapter and model.adapter:
-        model.adapter = WeightsRef(name=str(shutil.copytree(model.adapter.files(), folder / "adapter")))
+def write_parts(
+    folder: Path, family: ModelFamily, writers: Writers, dtype: torch.dtype, is_writing_rank: bool = True
+) -> ModelSpec:
+    """Write these parts, and return the spec that refers to them. It goes on referring to the other parts' old places.
+
+    Every rank calls the `writers`, which may be collective. Configs and tokenizers are written by one rank.
+    """
+    spec = family.spec.model_copy()
+    for part, write in writers.items():
+        write(folder / part)
+        setattr(spec, "connector_weights" if part == "connector" else part, WeightsRef(name=str(folder / part)))
+    if source := validated_connector(spec.connector).pretrained_source():
+        spec.connector_source = WeightsRef(name=str(folder / source[0]))
+        if is_writing_rank:
+            (folder / source[0]).mkdir()
+            with torch.device("meta"):
+                family.new_connector().save_source(folder / source[0])
+    if "llm" in writers:  # Its weights have all adapters merged in.
+        spec.lora, spec.adapter, spec.merged = None, None, []
+        if is_writing_rank:
+            config = copy.deepcopy(family.llm_config)
+            config.dtype = dtype
+            config.save_pretrained(folder / "llm")
+            family.chat.tokenizer.save_pretrained(folder / "llm")
+    return spec
+
+
+def write_bundle(family: ModelFamily, manifest: Manifest, folder: Path, adapter: bool) -> Manifest:
+    """Write a bundle. With `adapter`, the LLM and a frozen tower stay where they are, and the bundle refers to them."""
+    dtype, spec = DTYPES[manifest.precision], family.spec
+    writers: Writers = {"connector": lambda into: write_tensors(into, family.connector_weights(seed=0).items())}
+    if not adapter or not spec.tower.is_pinned:
+        writers["tower"] = lambda into: family.load_tower(dtype).save(into)
+    if adapter and spec.adapter:
+        writers["adapter"] = partial(shutil.copytree, spec.adapter.files())
     else:
-        merged_llm(assembly, manifest).save_pretrained(folder / "llm", max_shard_size="2GB")
-        assembly.save_llm_files(folder / "llm", dtype)
-        model.llm = WeightsRef(name=str(folder / "llm"))
-        model.lora, model.adapter, model.merged = None, None, []
+        writers["llm"] = lambda into: load_merged_llm(family, dtype).save_pretrained(into, max_shard_size="2GB")
+    model = write_parts(folder, family, writers, dtype)
     written = Manifest(kind="bundle", model=model, video=manifest.video, precision=manifest.precision)
     written.write(folder)
     return written
-
-
-def merged_llm(assembly: Assembly, manifest: Manifest) -> Any:
-    llm = assembly.llm(DTYPES[manifest.precision])
-    return merge_adapters(llm, manifest.model.adapter.files()) if manifest.model.adapter else llm

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from vidllm.artifacts.manifest import Manifest
+from vidllm.config.connectors import PluginConnectorConfig
 
 _WITH_VIDLLM = """\
 ```python
@@ -15,7 +16,7 @@ print(vidllm.load("path/to/model").chat("video.mp4", "What happens in this video
 ```
 """
 _WITH_TRANSFORMERS = """\
-It is a stock `LlavaOnevision` model, so transformers and PyAV are enough:
+It is in transformers' `LlavaOnevision` format, so transformers and PyAV are enough:
 
 ```python
 import av
@@ -39,7 +40,7 @@ answer = model.generate(**inputs, max_new_tokens=256)[0, inputs["input_ids"].sha
 print(processor.decode(answer, skip_special_tokens=True).strip())
 ```
 
-## Where stock inference differs
+## Where inference with transformers differs
 
 - **Still images** were trained as one-frame videos. Pass an image as a video of one frame; transformers' image path \
 cuts it into tiles, which this model has not seen.
@@ -55,6 +56,7 @@ of its own, on a line of its own after its time, all in one part:
 
 
 def write_card(manifest: Manifest, folder: Path) -> None:
+    """Write the export's README.md, with its base models and an example of its use."""
     model, video = manifest.model, manifest.video
     hub_ids = sorted({ref.name for ref in model.origins.values() if ref.revision})
     # A card is published, and a local path is nobody else's business.
@@ -68,9 +70,11 @@ def write_card(manifest: Manifest, folder: Path) -> None:
         f"{video.fps:g} frames a second and at most {video.max_frames} a video. "
         f"Its base models, whose licences apply:\n\n{weight_refs}\n## Use\n\n{_WITH_VIDLLM}\n"
     )
+    if isinstance(model.connector, PluginConnectorConfig):
+        text += "The connector is a plug-in, whose code is not here. Import its module before loading the model.\n\n"
     if manifest.kind == "onevision":
         text += _WITH_TRANSFORMERS.format(fps=video.fps, max_frames=video.max_frames)
         text += _TIMESTAMPS if video.timestamps else ""
     elif model.adapter:
-        text += "`adapter` is a peft adapter. Its frozen bases are not here: `vidllm.json` says where they are.\n"
+        text += "`adapter` is a peft adapter. Its base models are not here: `vidllm.json` says where they are.\n"
     (folder / "README.md").write_text(text, encoding="utf-8")

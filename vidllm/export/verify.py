@@ -2,25 +2,21 @@
 
 import gc
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoProcessor, LlavaOnevisionForConditionalGeneration
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.data.batching.packing import collate
-from vidllm.data.media.read import Video
-from vidllm.errors import VidllmError, format_list
+from vidllm.errors import VidllmError
+from vidllm.families.base import CHECKED_POSITIONS
 from vidllm.inference import Assistant
-from vidllm.types import Message
-from vidllm.vision.loading import describe_tower
+from vidllm.types import Message, Resize, VisualInput
 
 QUESTION = "What happens in this video?"
 # Relative to the spread of the logits. Merging adapters and the order of pooling both round in the model's type.
 TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}
-_POSITIONS = 8
 
 
 @torch.no_grad()
@@ -28,37 +24,21 @@ def vidllm_logits(manifest: Manifest) -> torch.Tensor:
     """Return the logits of the prompt's last positions."""
     gc.collect()  # Models hold cycles, and two of them may not fit.
     assistant = Assistant(manifest, torch.device("cpu"), DTYPES[manifest.precision])
-    video = Video(_frames(manifest), np.zeros(2), duration=0)  # With no duration it gets no timestamps.
-    row = collate([assistant.prompt([Message("user", QUESTION)], [video])])
-    last = np.arange(len(row.ids))[-_POSITIONS:]
-    logits = assistant.model.logits(replace(row, logit_positions=last), assistant.encoder(*row.frames))
+    # With no duration it gets no timestamps.
+    video = VisualInput("video", probe_frames(assistant.processor.resize), np.zeros(2), duration=0)
+    batch = collate([assistant.prompt([Message("user", QUESTION)], [video])])
+    batch = replace(batch, logit_positions=np.arange(len(batch.input_ids))[-CHECKED_POSITIONS:])
+    logits = assistant.model.logits(batch, assistant.feature_source.features(batch.visual_inputs))
     del assistant
     gc.collect()
     return logits.float()
 
 
-@torch.no_grad()
-def stock_logits(folder: Path, manifest: Manifest) -> torch.Tensor:
-    gc.collect()
-    processor = AutoProcessor.from_pretrained(folder)
-    model, report = LlavaOnevisionForConditionalGeneration.from_pretrained(
-        folder, dtype=DTYPES[manifest.precision], output_loading_info=True
-    )
-    if lost := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise VidllmError(f"transformers does not load {format_list(lost)} from the export, so it was not written.")
-    turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTION}]}
-    text = processor.apply_chat_template([turn], add_generation_prompt=True)
-    # The frames are at the tower's size already.
-    pixels = {"do_resize": False, "do_center_crop": False, "input_data_format": "channels_last"}
-    inputs = processor(
-        text=text, videos=[_frames(manifest)], videos_kwargs=pixels, add_special_tokens=False, return_tensors="pt"
-    )
-    inputs.pop("token_type_ids", None)
-    return model(**inputs.to(model.dtype), logits_to_keep=_POSITIONS).logits[0].float()
-
-
 def require_equal(found: torch.Tensor, expected: torch.Tensor, precision: str) -> None:
-    difference = (found[:, : expected.shape[1]] - expected).norm() / (expected - expected.mean(1, keepdim=True)).norm()
+    """Raise a `VidllmError` if two sets of logits differ by more than rounding in this precision explains."""
+    difference = (found.float()[:, : expected.shape[1]] - expected).norm() / (
+        expected - expected.mean(1, keepdim=True)
+    ).norm()
     if not difference <= TOLERANCE[precision]:
         raise VidllmError(
             f"The export's logits differ from the trained model's by {difference:.2%}, so it was not written. "
@@ -66,6 +46,6 @@ def require_equal(found: torch.Tensor, expected: torch.Tensor, precision: str) -
         )
 
 
-def _frames(manifest: Manifest) -> np.ndarray:
-    resize = describe_tower(manifest.model.tower)[0].resize
+def probe_frames(resize: Resize) -> np.ndarray:
+    """Return the two frames of noise that the question is about."""
     return np.random.default_rng(0).integers(0, 256, (2, resize.height, resize.width, 3), np.uint8)

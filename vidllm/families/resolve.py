@@ -4,29 +4,33 @@ from pathlib import Path
 
 from vidllm.artifacts import hub
 from vidllm.artifacts.hub import WeightsRef, find_tower
-from vidllm.artifacts.manifest import ModelSpec, open_model
-from vidllm.config import ConnectorConfig, LlamaVidConfig, LoraConfig, ModelConfig
+from vidllm.artifacts.manifest import ModelSpec
+from vidllm.config import AnyConnectorConfig, LoraConfig, ModelConfig
+from vidllm.config.checks import inherits_model, require_parts
+from vidllm.config.connectors import validated_connector, with_defaults
 from vidllm.errors import VidllmError
+from vidllm.families.loading import open_model
 
 
 def resolve_model_spec(config: ModelConfig, train_llm: bool) -> ModelSpec:
-    """Turn the `model` section into a spec for the start of a run."""
+    """Return the spec of the model that a run starts with, with every pretrained part pinned."""
     require_parts(config)
-    if config.init_from and _inherits_model(config):
+    if config.init_from and inherits_model(config):
         spec = _inherit(open_model(config.init_from, "model.init_from").model, config, train_llm)
     else:
         assert config.llm and config.tower
-        bert = config.connector.bert if isinstance(config.connector, LlamaVidConfig) else None
         spec = ModelSpec(
             llm=hub.find(config.llm, "model.llm"),
             tower=find_tower(config.tower),
             tower_layer=config.tower_layer,
-            connector=config.connector,
+            connector=with_defaults(config.connector),
             connector_weights=hub.find(config.init_from, "model.init_from") if config.init_from else None,
-            bert=hub.find(bert, "model.connector.bert") if bert else None,
             lora=config.lora,
         )
-        spec.origins = {part: ref for part in ("llm", "tower", "bert") if (ref := getattr(spec, part))}
+        spec.origins = {"llm": spec.llm, "tower": spec.tower}
+        if source := validated_connector(config.connector).pretrained_source():
+            setting, name = source
+            spec.connector_source = spec.origins[setting] = hub.find(name, f"model.connector.{setting}")
     spec.llm_config = spec.llm_config | config.llm_config
     spec.chat_template_kwargs = spec.chat_template_kwargs | config.chat_template_kwargs
     spec.chat_template = read_template(config) or spec.chat_template
@@ -34,19 +38,15 @@ def resolve_model_spec(config: ModelConfig, train_llm: bool) -> ModelSpec:
 
 
 def read_template(config: ModelConfig) -> str | None:
+    """Return the text of `model.chat_template`, if it is set."""
     try:
         return config.chat_template.read_text(encoding="utf-8-sig") if config.chat_template else None
     except (OSError, UnicodeDecodeError) as error:
         raise VidllmError(f"model.chat_template: cannot read {config.chat_template} as UTF-8 text: {error}") from None
 
 
-def require_parts(config: ModelConfig) -> None:
-    if not _inherits_model(config) and not (config.llm and config.tower):
-        raise VidllmError("The config needs model.llm and model.tower, or a whole model in model.init_from.")
-
-
 def resume_model(saved: ModelSpec, config: ModelConfig, moved: ModelSpec | None) -> ModelSpec:
-    """Return a checkpoint's spec, with its frozen bases where the config, or a `moved` start, has them now."""
+    """Return a checkpoint's spec, with its frozen parts where the config, or a `moved` start, has them now."""
     places = {ref.digest: ref for ref in moved.weight_refs() if ref.digest} if moved else {}
     saved = saved.map_weights(lambda ref: places.get(ref.digest or "", ref))
     named = {
@@ -58,19 +58,14 @@ def resume_model(saved: ModelSpec, config: ModelConfig, moved: ModelSpec | None)
 
 
 def resolved_config(config: ModelConfig, spec: ModelSpec) -> ModelConfig:
-    """Fill in what `model.init_from` decided, where the config leaves it unsaid."""
-    if not _inherits_model(config):
-        return config
+    """Return the `model` section with what `init_from` or a plug-in decided, where the config does not say."""
+    if not inherits_model(config):
+        return config.model_copy(update={"connector": with_defaults(config.connector)})
     unsaid = {key: getattr(spec, key) for key in ("tower_layer", "lora") if key not in config.model_fields_set}
     return config.model_copy(update=unsaid | {"connector": _connector(spec, config)})
 
 
-def _inherits_model(config: ModelConfig) -> bool:
-    """A file in `init_from` is only a projector."""
-    return config.init_from is not None and not Path(config.init_from).expanduser().is_file()
-
-
-def _connector(parent: ModelSpec, config: ModelConfig) -> ConnectorConfig:
+def _connector(parent: ModelSpec, config: ModelConfig) -> AnyConnectorConfig:
     if "connector" not in config.model_fields_set:
         return parent.connector
     if config.connector.type != parent.connector.type:
@@ -101,7 +96,7 @@ def _inherit(parent: ModelSpec, config: ModelConfig, train_llm: bool) -> ModelSp
 
 
 def _relocate(held: WeightsRef, name: str, part: str, origin: WeightsRef | None, owner: str) -> WeightsRef:
-    """A config may name a base again: by its first name, or to say where it is now. Other weights are refused."""
+    """A config may name a part again: by its first name, or to say where it is now. Other weights are refused."""
     names = {ref.name for ref in (held, origin) if ref}
     if names & {name, str(Path(name).expanduser().absolute())} and (not held.digest or Path(held.name).exists()):
         return held

@@ -1,4 +1,4 @@
-"""The language model: its config, tokenizer and pretrained weights, from a model of its own or a LlavaOnevision."""
+"""The language model: its config, its tokenizer and its structure."""
 
 import json
 from collections.abc import Mapping
@@ -7,28 +7,28 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vidllm.artifacts.tensors import ONEVISION, load_model, read_config
+from vidllm.compat.transformers import decoder_layer_class_names
 from vidllm.errors import VidllmError, did_you_mean
 
-_INSIDE_ONEVISION = {
-    r"(language_model\.)?lm_head\.": "lm_head.",
-    r"(model\.)?language_model\.(model\.)?": "model.",
-}
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 _DECIDE_LAYER_TYPES = {"num_hidden_layers", "sliding_window", "use_sliding_window", "max_window_layers"}
 
 
-def read_llm_config(folder: Path, overrides: Mapping[str, Any]) -> Any:
-    config = read_config(folder)
-    if config.model_type == ONEVISION:
-        config.text_config.tie_word_embeddings = config.tie_word_embeddings
-        config = config.text_config
+def causal_lm_config(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
+    """Return the config of a model's causal language model, with `model.llm_config` applied."""
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise VidllmError(f"model.llm is a {config.model_type} model, which is no causal language model.")
+        raise VidllmError(f"model.llm is a {config.model_type} model, which is not a causal language model.")
     # The causal class of Qwen3.5 or Llama 4 is the text part alone, and takes only that part's config.
     if llm_class(config).config_class is config.sub_configs.get("text_config", False):
         config = config.get_text_config()
@@ -46,7 +46,7 @@ def read_llm_config(folder: Path, overrides: Mapping[str, Any]) -> Any:
             settings[config.attribute_map.get(key, key)] = value
         elif key not in outer:
             raise VidllmError(
-                f"model.llm_config.{key} is no setting of {config.model_type}.{did_you_mean(key, settings)}"
+                f"model.llm_config.{key} is not a setting of {config.model_type}.{did_you_mean(key, settings)}"
             )
     try:
         stored = settings if whole is config else whole.to_dict() | {"text_config": settings} | outer
@@ -67,7 +67,8 @@ def _merge_rope(parameters: dict[str, Any], changes: Any) -> dict[str, Any]:
     return parameters | {kind: _merge_rope(parameters[kind] or {}, own) for kind, own in by_type.items()}
 
 
-def read_tokenizer(folder: Path, chat_template: str | None) -> Any:
+def read_tokenizer(folder: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
+    """Return a model's tokenizer, with `chat_template` in place of its own if that is given."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -81,25 +82,25 @@ def read_tokenizer(folder: Path, chat_template: str | None) -> Any:
     return tokenizer
 
 
-def load_llm(folder: Path, config: Any, dtype: torch.dtype) -> Any:
-    """Return the whole pretrained model on the CPU."""
-    part = _INSIDE_ONEVISION if read_config(folder).model_type == ONEVISION else None
-    return load_model(llm_class(config), folder, config, dtype, part)
-
-
-def empty_llm(config: Any, dtype: torch.dtype) -> Any:
-    """Return a model whose weights are yet to be loaded. Under `zero.Init` it is born partitioned."""
+def empty_llm(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """Return a model whose weights are yet to be loaded. Under `zero.Init` it is partitioned as it is built."""
     with no_init_weights():
         llm = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     llm.tie_weights()
     return llm
 
 
-def llm_class(config: Any) -> Any:
+def llm_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """Return transformers' causal language model class for a config."""
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
-def decoder_layers(llm: Any) -> list[nn.Module]:
-    kinds = llm._no_split_modules or ()
-    decoder = llm.get_decoder()
+def decoder_layers(llm: PreTrainedModel) -> list[nn.Module]:
+    """Return the LLM's transformer blocks, in order."""
+    kinds, decoder = decoder_layer_class_names(llm), llm.get_decoder()
     return [m for m in decoder.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in kinds]
+
+
+def head_dim(text_config: PreTrainedConfig) -> int:
+    """Return the width of an attention head. All heads together need not be as wide as the hidden state."""
+    return getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import peft
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from vidllm.artifacts.tensors import read_tensors
@@ -17,7 +17,7 @@ from vidllm.model.llm import decoder_layers
 _PREFIX = "base_model.model."
 
 
-def add_adapters(llm: Any, config: LoraConfig) -> None:
+def add_adapters(llm: PreTrainedModel, config: LoraConfig) -> None:
     """Add adapters in place, in the type of the LLM's weights. They are drawn on the CPU, from torch's seed."""
     linear = {
         name
@@ -43,8 +43,14 @@ def add_adapters(llm: Any, config: LoraConfig) -> None:
     peft.inject_adapter_in_model(settings, llm)
 
 
+def is_adapter(name: str) -> bool:
+    """Say whether the parameter with this name belongs to a LoRA adapter."""
+    return ".lora_" in name
+
+
 def adapter_names(llm: nn.Module) -> list[str]:
-    return [name for name, _ in llm.named_parameters() if ".lora_" in name]
+    """Return the names of the adapters' parameters."""
+    return [name for name, _ in llm.named_parameters() if is_adapter(name)]
 
 
 def stored_name(name: str) -> str:
@@ -53,18 +59,20 @@ def stored_name(name: str) -> str:
 
 
 def read_adapters(folder: Path) -> Mapping[str, torch.Tensor]:
+    """Return the weights in a peft folder, by the names that they have in the LLM."""
     stored = read_tensors(folder)
     return {name.removeprefix(_PREFIX).removesuffix(".weight") + ".default.weight": t for name, t in stored.items()}
 
 
-def write_adapter_config(llm: Any, folder: Path, base: str) -> None:
+def write_adapter_config(llm: PreTrainedModel, folder: Path, base: str) -> None:
+    """Write the adapter_config.json with which peft loads the adapters onto the model `base`."""
     settings = llm.peft_config["default"]
     settings.base_model_name_or_path = base
     settings.save_pretrained(folder)
 
 
-def merge_adapters(llm: Any, folder: Path) -> Any:
-    """Fold saved adapters into a whole LLM. On a partitioned one peft would change nothing, without a word."""
+def merge_adapters(llm: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    """Return an unsharded LLM with saved adapters merged into it. On a sharded one peft silently changes nothing."""
     merged = peft.PeftModel.from_pretrained(llm, folder, torch_device="cpu").merge_and_unload()
     vars(merged).pop("peft_config", None)
     return merged

@@ -1,158 +1,148 @@
-"""The connector and the LLM: everything that DeepSpeed shards. The tower is no part of it."""
+"""The connector and the LLM: everything that DeepSpeed shards. The tower is not part of it."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
-from vidllm.config import TrainConfig
-from vidllm.model.activations.checkpointing import Layers
-from vidllm.model.activations.free_memory import free_memory
-from vidllm.model.activations.policy import ActivationMemoryEstimator, ActivationPolicy, row_tokens
+from vidllm.compat import patched
+from vidllm.compat.transformers import attention_implementation, generating, set_attention_implementation
+from vidllm.model.activations.checkpointing import apply_activation_checkpointing
+from vidllm.model.activations.policy import ActivationPolicy
+from vidllm.model.connectors.base import Connector
 from vidllm.model.connectors.chunked import ChunkedConnector
+from vidllm.model.fast_path import FastPath
 from vidllm.model.llm import decoder_layers
-from vidllm.model.ops import kernels
-from vidllm.model.ops.attention import PACKED, AttentionLayout, can_pack
-from vidllm.model.ops.log_probs import TiledHead, token_losses
-from vidllm.model.ops.router_loss import RouterLoss
+from vidllm.model.ops.attention import PACKED
+from vidllm.model.ops.log_probs import chunked_log_probs, token_log_probs
+from vidllm.model.ops.router_loss import router_losses
 from vidllm.model.ops.transfer import to_device
-from vidllm.types import MicroBatch, VisualTokenLayout
+from vidllm.types import MicroBatch
+
+Features = Sequence[torch.Tensor]
+"""The tower's output for each visual input of a micro-batch: [frames, patches, vision_dim]."""
+ChoosePolicy = Callable[[MicroBatch, Features], ActivationPolicy]
+
+
+class ModelOutput(NamedTuple):
+    """What an objective computes its loss from."""
+
+    log_probs: torch.Tensor  # [label tokens], in fp32
+    router_losses: torch.Tensor | None = None  # [sequences]; only in training, and with train.router_aux_loss
 
 
 class VideoLLM(nn.Module):
-    """Each method enters the same modules the same number of times for any row, given the same `chunks`."""
+    """A connector and an LLM, which together turn a micro-batch and its features into log-probabilities or answers.
 
-    def __init__(
-        self, connector: Any, llm: Any, train: TrainConfig | None = None, fused: bool = False, gathered: float = 0
-    ) -> None:
-        """`train` says how to save memory and whether to take the fast path. `fused` puts in GPU kernels.
+    Under ZeRO-3 every method is collective. Each enters the same sharded modules equally often for any micro-batch.
+    """
 
-        `gathered` is the most weights that ZeRO-3 holds whole at a time, which activations must leave room for.
-        """
+    def __init__(self, chunked: ChunkedConnector, llm: PreTrainedModel, fast_path: FastPath) -> None:
         super().__init__()
-        self.chunked, self.llm, self._train = ChunkedConnector(connector), llm, train or TrainConfig()
-        self.layout: VisualTokenLayout = connector.layout
-        fast, text = self._train.kernels == "fast", llm.config.get_text_config()
-        self.packed = fast and can_pack(llm.config, type(llm))
-        self.max_tokens = row_tokens(self._train, text.hidden_size) if self.packed else 1
-        """The limit for a row of several samples."""
-        self.context: int | None = getattr(text, "max_position_embeddings", None)
+        self.chunked, self.llm, self.fast_path = chunked, llm, fast_path
+        self._layers = decoder_layers(llm)
+        self._llm_arguments = set(inspect.signature(llm.forward).parameters)
         # transformers' SDPA leaves out the cap on attention scores.
-        capped = getattr(text, "attn_logit_softcapping", None)
-        self._own_attention = "eager" if capped else llm.config._attn_implementation
-        llm.config._attn_implementation = PACKED if self.packed else self._own_attention
-        if fused:
-            kernels.fuse(llm)
-        self._router_loss = RouterLoss(llm) if self._train.router_aux_loss else None
-        # The routers' loss needs each router to see the whole row in one call.
-        tileable = fast and kernels.can_tile(llm.config) and not self._router_loss
-        head_trains = self._train.lr.llm is not None and not hasattr(llm, "peft_config")
-        self._estimator = ActivationMemoryEstimator.of(llm.config, llm.dtype.itemsize, fused, tileable, head_trains)
-        self._gathered, self._weights = gathered, list(self.parameters()) if gathered else []
-        self._layers = Layers(decoder_layers(llm), tileable)
-        tile = min(self._train.tile_tokens or sys.maxsize, self._estimator.loss_tile)
-        self._head = TiledHead(llm.get_output_embeddings(), tile, fused) if tileable else None
+        capped = getattr(llm.config.get_text_config(), "attn_logit_softcapping", None)
+        self._unpacked_attention = "eager" if capped else attention_implementation(llm)
+        set_attention_implementation(llm, PACKED if fast_path.packing else self._unpacked_attention)
 
     @property
-    def connector(self) -> Any:
+    def connector(self) -> Connector:
+        """The connector itself, without its chunking."""
         return self.chunked.connector
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes. Its weights may be offloaded elsewhere."""
+        return self.chunked.dummy_features.device
 
     def leaves(self) -> list[nn.Module]:
         """Return the modules that ZeRO-3 should fetch in one piece."""
-        return [self.chunked, *decoder_layers(self.llm)]
+        return [self.chunked, *self._layers]
 
-    def forward(
-        self,
-        row: MicroBatch,
-        features: torch.Tensor,
-        chunks: int,
-        generation: dict[str, Any] | None = None,
-        with_router_loss: bool = False,
-    ) -> Any:
-        """Return the loss of each labelled token, or with `generation` its answers.
+    def forward(self, batch: MicroBatch, features: Features, choose_policy: ChoosePolicy | None = None) -> ModelOutput:
+        """Return the log-probability of each of `batch.target_ids`.
 
-        With `with_router_loss`, also return the sum of the samples' load-balancing losses.
-        All enter here because ZeRO-3 starts its record of module calls at the outermost forward.
+        `choose_policy` is asked how to save activation memory, after the connector has run. By default all is kept.
         """
-        if generation is not None:
-            return self._generate(row, features, chunks, **generation)
-        targets = to_device(row.targets, features)
-        if with_router_loss and self._router_loss:
-            logits, outputs = self._decode(row, features, chunks, output_router_logits=True)
-            return token_losses(logits, targets), self._router_loss(outputs.router_logits, row.lengths) * bool(
-                row.samples
-            )
-        if self._head is None:
-            return token_losses(self.logits(row, features, chunks), targets)
-        with self._head.against(targets):
-            return self.logits(row, features, chunks)
+        embeds = self.embed(batch, features)
+        policy = choose_policy(batch, features) if choose_policy else ActivationPolicy()
+        target_ids = to_device(batch.target_ids, self.device)
+        if self.fast_path.router_loss and self.training:
+            logits, outputs = self._run_llm(batch, embeds, policy, output_router_logits=True)
+            balance = router_losses(self.llm, outputs.router_logits, batch.attention.lengths)
+            return ModelOutput(token_log_probs(logits, target_ids), balance)
+        if not (tile := self.fast_path.loss_tile_tokens):
+            return ModelOutput(token_log_probs(self._run_llm(batch, embeds, policy)[0], target_ids))
+        # For this pass the head returns log-probabilities in place of logits. Its tiles are then inside its one call,
+        # so their number makes no collective call and may differ between ranks.
+        head, compiled = self.llm.get_output_embeddings(), self.fast_path.fused_kernels
+        tiled = partial(chunked_log_probs, head.forward, target_ids=target_ids, tile_tokens=tile, compiled=compiled)
+        with patched(head, "forward", tiled):
+            return ModelOutput(self._run_llm(batch, embeds, policy)[0])
 
-    def logits(self, row: MicroBatch, features: torch.Tensor, chunks: int = 1) -> torch.Tensor:
-        """Return [labelled, vocabulary]: the head runs on no other position."""
-        return self._decode(row, features, chunks)[0]
+    def logits(self, batch: MicroBatch, features: Features) -> torch.Tensor:
+        """Return [len(batch.logit_positions), vocabulary]."""
+        return self._run_llm(batch, self.embed(batch, features), ActivationPolicy())[0]
 
-    def _decode(self, row: MicroBatch, features: torch.Tensor, chunks: int, **options: Any) -> tuple[torch.Tensor, Any]:
-        """Return the logits of the labelled positions, and all of the LLM's outputs."""
-        positions = np.concatenate([np.arange(length) for length in row.lengths])
-        logit_positions = to_device(row.logit_positions, features)
-        inputs: dict[str, Any] = {"inputs_embeds": self._embed(row, features, chunks)[None], "use_cache": False}
-        policy = self._policy(row, features, inputs["inputs_embeds"])
-        if self.packed:
-            inputs |= {"position_ids": to_device(positions, features)[None], "segments": AttentionLayout(row.lengths)}
-        with self._layers.row(policy, logit_positions):
-            if not self.llm._supports_logits_to_keep():
-                outputs = self.llm(**inputs, **options)
-                return outputs.logits[0, logit_positions], outputs
-            outputs = self.llm(**inputs, **options, logits_to_keep=logit_positions)
-            return outputs.logits[0], outputs
-
-    def _policy(self, row: MicroBatch, features: torch.Tensor, embeds: torch.Tensor) -> ActivationPolicy:
-        # A partitioned weight is empty. The footprint counts the embeddings, as the first layer's input.
-        to_gather = max(self._gathered - sum(weight.numel() for weight in self._weights), 0)
-        to_come = to_gather * embeds.itemsize + 2 * features.nbytes * features.requires_grad
-        train, room = self._train, free_memory(features.device) + embeds.nbytes - to_come
-        settings = train.recompute, train.offload_activations, train.tile_tokens
-        return self._estimator.choose(len(row.ids), len(row.targets), room, *settings)
-
-    def _embed(self, row: MicroBatch, features: torch.Tensor, chunks: int) -> torch.Tensor:
-        """Return [tokens, hidden], with the connector's tokens in their slots."""
-        anchor = features.new_zeros((), requires_grad=torch.is_grad_enabled())
-        tokens = self.chunked(anchor, features, row, chunks).flatten(0, 1)
+    def embed(self, batch: MicroBatch, features: Features) -> torch.Tensor:
+        """Return [tokens, llm_dim]: the text's embeddings, with the connector's tokens at their positions."""
+        anchor = self.chunked.dummy_features.new_zeros((), requires_grad=torch.is_grad_enabled())
+        tokens = self.chunked(anchor, features, batch)
         # Unused tokens, such as the newline after any frame but the last, go to a spare position past the end.
-        embeds = self.llm.get_input_embeddings()(to_device(np.append(row.ids, 0), features))
-        return embeds.index_copy(0, to_device(row.slots.ravel() % len(embeds), features), tokens)[:-1]
+        embeds = self.llm.get_input_embeddings()(to_device(np.append(batch.input_ids, 0), self.device))
+        return embeds.index_copy(0, to_device(batch.visual_positions % len(embeds), self.device), tokens)[:-1]
 
-    def _generate(
-        self,
-        row: MicroBatch,
-        features: torch.Tensor,
-        chunks: int,
-        stop_ids: list[int],
-        max_new_tokens: int,
-        **options: Any,
+    @torch.no_grad()
+    def generate(
+        self, batch: MicroBatch, features: Features, config: GenerationConfig, **options: Any
     ) -> list[list[int]]:
-        """Answer each sample of the row greedily, in one batch with a key-value cache."""
-        prompts = list(self._embed(row, features, chunks).split(row.lengths))
-        mask = pad_sequence([p.new_ones(len(p), dtype=torch.long) for p in prompts], True, padding_side="left")
-        # The model's own defaults, such as a repetition penalty, would make this something other than greedy.
-        self.llm.generation_config = GenerationConfig(
-            do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=stop_ids[0]
-        )
-        with self._unpacked(), self._layers.row(ActivationPolicy(), logit_positions=None):
-            embeds = pad_sequence(prompts, batch_first=True, padding_side="left")
-            answers = self.llm.generate(inputs_embeds=embeds, attention_mask=mask, use_cache=True, **options).tolist()
-        return [ids[: next((i for i, id_ in enumerate(ids) if id_ in stop_ids), len(ids))] for ids in answers]
+        """Return the tokens of an answer to each prompt, without its stop token. `options` go to transformers."""
+        lengths = list(batch.attention.lengths)
+        prompts = self.embed(batch, features).split(lengths)
+        mask = _pad_left([prompt.new_ones(len(prompt), dtype=torch.long) for prompt in prompts])
+        if "position_ids" in self._llm_arguments:
+            positions = to_device(batch.position_ids, self.device).movedim(-1, 0).split(lengths)
+            options["position_ids"] = _pad_left(positions).movedim((0, 1), (-2, -1))  # [..., prompts, tokens]
+        with generating(self.llm, self._unpacked_attention):
+            answers = self.llm.generate(
+                inputs_embeds=_pad_left(prompts), attention_mask=mask, generation_config=config, **options
+            )
+        return [list(takewhile(lambda id_: id_ not in config.eos_token_id, ids)) for ids in answers.tolist()]
 
-    @contextmanager
-    def _unpacked(self) -> Iterator[None]:
-        before, self.llm.config._attn_implementation = self.llm.config._attn_implementation, self._own_attention
-        try:
-            yield
-        finally:
-            self.llm.config._attn_implementation = before
+    def _run_llm(
+        self, batch: MicroBatch, embeds: torch.Tensor, policy: ActivationPolicy, **options: Any
+    ) -> tuple[torch.Tensor, Any]:
+        """Return what the head gives at `batch.logit_positions`, and all of the LLM's outputs."""
+        positions = to_device(batch.logit_positions, self.device)
+        options |= {"inputs_embeds": embeds[None], "use_cache": False}
+        if "position_ids" in self._llm_arguments:
+            options["position_ids"] = to_device(batch.position_ids, self.device).unsqueeze(-2)
+        if self.fast_path.packing:
+            options["attention_layout"] = batch.attention
+        used_positions = positions if self.fast_path.tiling else None
+        with apply_activation_checkpointing(self._layers, policy, self.device, used_positions):
+            if "logits_to_keep" in self._llm_arguments:
+                outputs = self.llm(**options, logits_to_keep=positions)
+                return outputs.logits[0], outputs
+            outputs = self.llm(**options)
+            return outputs.logits[0, positions], outputs
+
+
+def greedy_decoding(stop_ids: list[int], max_new_tokens: int) -> GenerationConfig:
+    """Return the settings for always taking the likeliest token."""
+    return GenerationConfig(
+        do_sample=False, use_cache=True, max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=stop_ids[0]
+    )
+
+
+def _pad_left(sequences: Sequence[torch.Tensor]) -> torch.Tensor:
+    return pad_sequence(list(sequences), batch_first=True, padding_side="left")

@@ -12,14 +12,14 @@ from vidllm.errors import printable_lines
 
 
 class EscapingFormatter(logging.Formatter):
-    """Keeps a path or an id in a message from steering the terminal of whoever reads the log."""
+    """A formatter that escapes control characters, so that a path or an id cannot steer a reader's terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
         return printable_lines(super().format(record))
 
 
 class Console(logging.Handler):
-    """Shows vidllm's log records once, on rank 0, without tearing the progress bar."""
+    """A log handler that shows vidllm's records once, on rank 0, without tearing the progress bar."""
 
     def __init__(self, out: TextIO, err: TextIO, speaks: bool) -> None:
         super().__init__(logging.INFO)
@@ -28,7 +28,7 @@ class Console(logging.Handler):
 
     @classmethod
     def capture(cls, log_file: Path, speaks: bool) -> "Console":
-        """Point this process's stdout and stderr at the log, for native code and child processes too."""
+        """Return a console, and point this process's stdout and stderr at the log, for native code and children too."""
         sys.stdout.flush()
         out, err = (os.fdopen(os.dup(number), "w", buffering=1, errors="backslashreplace") for number in (1, 2))
         with log_file.open("ab") as file:
@@ -43,26 +43,25 @@ class Console(logging.Handler):
         return console
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._speaks:
-            warns = record.levelno >= logging.WARNING
-            self.write("Warning: " * warns + printable_lines(record.getMessage()), self.err if warns else self.out)
+        """Show a record. One that has `progress`, as the trainer logs after each step, moves the bar on a terminal."""
+        if not self._speaks:
+            return
+        text = printable_lines(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            self._write(f"Warning: {text}", self.err)
+        elif (progress := getattr(record, "progress", None)) and self.err.isatty():
+            self._show_bar(*progress)
+        else:
+            self._write(text, self.out)
 
-    def write(self, text: str, stream: TextIO) -> None:
+    def _write(self, text: str, stream: TextIO) -> None:
         if self._bar:
             self._bar.clear()
         print(text, file=stream)
         if self._bar:
             self._bar.refresh()
 
-    def progress(self, step: int, steps: int, figures: str) -> None:
-        """Show a bar on a terminal, and otherwise a line for each update."""
-        line = f"step {step}/{steps}  {figures}"
-        logging.getLogger(__name__).debug(line)
-        if not self._speaks:
-            return
-        if not self.err.isatty():
-            print(line, file=self.out)
-            return
+    def _show_bar(self, step: int, steps: int, figures: str) -> None:
         if self._bar is None:
             layout = "{percentage:3.0f}%|{bar}| {n}/{total}  {desc}"
             self._bar = tqdm(
@@ -72,6 +71,7 @@ class Console(logging.Handler):
         self._bar.set_description_str(figures)
 
     def end_progress(self) -> None:
+        """Close the progress bar, if there is one."""
         if self._bar:
             self._bar.close()
         self._bar = None

@@ -19,13 +19,16 @@ from vidllm.errors import format_list, printable_lines
 from vidllm.runtime.console import Console
 
 STOP_SIGNAL = signal.SIGUSR1
-"""A scheduler's warning: finish the update, save a checkpoint and stop."""
+"""A scheduler's warning: finish the step, save a checkpoint and stop."""
 _TICK = 0.25
 _REPORT_SECONDS = 2.0
 
 
 class Watchdog:
-    """A thread on each rank. Ranks talk through files in the run's folder, since their collectives may be stuck."""
+    """A thread on each rank that ends the process, with a report, on a stall, a death, an error or a signal.
+
+    The ranks talk through files in the run's folder, since their collectives may be stuck.
+    """
 
     def __init__(self, heartbeat: Heartbeat, ranks: int, console: Console) -> None:
         self._heartbeat, self._ranks, self._console = heartbeat, ranks, console
@@ -49,11 +52,12 @@ class Watchdog:
         threading.Thread(target=self._watch, name="vidllm-watchdog", daemon=True).start()
 
     def joined(self, job: str, count_calls: Callable[[], int]) -> None:
-        """Every rank has its own file now, so what the folder says is about this job. `job` is unique to it."""
+        """Start watching the other ranks, whose files are now known to be this job's. `job` is a name unique to it."""
         self._alarm = self._failure.with_name(f"failure-{job}")
         self._count_calls = count_calls
 
     def stop(self) -> None:
+        """Stop watching."""
         self._stopped.set()
         faulthandler.cancel_dump_traceback_later()
 
@@ -79,7 +83,7 @@ class Watchdog:
                 self._end(lambda: "The launcher is gone, so the run ends. The same command continues it.")
             self._look_at_transfer()
             idle = time.monotonic() - heartbeat.moved
-            if idle > 1 and flushed != heartbeat.moved:  # Other machines see a note only once it is flushed.
+            if idle > 1 and flushed != heartbeat.moved:  # Other machines see a status only once it is flushed.
                 flushed = heartbeat.moved
                 with suppress(OSError):
                     os.fsync(heartbeat.descriptor)

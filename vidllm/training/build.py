@@ -1,62 +1,108 @@
-"""Build the tower whole, and the connector and LLM sharded."""
+"""Build the model for training: the tower replicated on every rank, and the connector and LLM sharded."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 
 import torch
 from transformers.initialization import no_init_weights
 
-from vidllm.artifacts.tensors import DTYPES
+from vidllm.compat.liger import apply_liger_kernels
 from vidllm.config import Config
-from vidllm.distributed import collectives
-from vidllm.distributed.zero.config import gathered_weights
-from vidllm.distributed.zero.engine import partitioning, size_swap_buffers
-from vidllm.distributed.zero.weights import load_weights
-from vidllm.families.composed import Assembly, seeded
+from vidllm.config.connectors import PluginConnectorConfig
+from vidllm.distributed.zero.engine import Engine, partitioning, size_swap_buffers
+from vidllm.distributed.zero.setup import memory_limit
+from vidllm.distributed.zero.weights import count_weights, load_weights
+from vidllm.families.base import ModelFamily
+from vidllm.families.building import build_on_meta, in_chunks, seeded
 from vidllm.model import lora
-from vidllm.model.llm import decoder_layers, empty_llm
-from vidllm.model.ops import kernels
-from vidllm.model.ops.router_loss import RouterLoss
+from vidllm.model.activations.policy import PolicyChooser, free_memory
+from vidllm.model.connectors.base import check_connector
+from vidllm.model.llm import decoder_layers
 from vidllm.model.video_llm import VideoLLM
+from vidllm.training.optim import adam_settings, freeze, parameter_groups, tower_optimizer
+from vidllm.training.strategy import Strategy
+from vidllm.vision.features import FeaturePrefetcher, FeatureSource, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
 
 
-def build_encoder(assembly: Assembly, config: Config, device: torch.device) -> StreamingEncoder:
-    """Call this before anything is sharded."""
-    tower = assembly.tower(DTYPES[config.train.precision]).to(device)
-    compiled = device.type == "cuda" and config.train.kernels == "fast"
-    return StreamingEncoder(tower, config.video.chunk_frames, compiled)
+@dataclass(frozen=True, kw_only=True)
+class TrainingModel:
+    """All that a run holds on its device."""
+
+    encoder: StreamingEncoder
+    feature_source: FeatureSource
+    prefetcher: FeaturePrefetcher | None
+    model: VideoLLM
+    engine: Engine
+    choose_policy: PolicyChooser
 
 
-def build_model(assembly: Assembly, config: Config, settings: dict[str, Any], device: torch.device) -> VideoLLM:
-    """Collective. Only rank 0 ever holds a whole copy of the weights, on the host."""
-    spec, dtype = assembly.spec, DTYPES[config.train.precision]
+@contextmanager
+def training_model(
+    config: Config, family: ModelFamily, strategy: Strategy, device: torch.device
+) -> Iterator[TrainingModel]:
+    """Collective. Load the model and start DeepSpeed's engine, for the length of the block."""
+    train, sharding = config.train, strategy.sharding
+    with ExitStack() as stack:
+        stack.enter_context(memory_limit(device, train.gpu_memory))
+        # The tower comes first: whatever is built under zero.Init is sharded.
+        tower = family.load_tower(strategy.dtype).to(device)
+        encoder = StreamingEncoder(tower, config.video.chunk_frames, strategy.compiled_tower)
+        replicated = tower_optimizer(encoder, train) if strategy.trainable.tower == "full" else None
+        model = build_model(family, strategy, config.seed, config.video.connector_frames, device)
+        parts = {"connector": model.connector, "llm": model.llm}
+        gathered = sharding.gathered_weights(count_weights(model))
+        choose_policy = PolicyChooser(strategy.activations, train, device, gathered, list(model.parameters()))
+        groups = parameter_groups(parts, train.weight_decay)
+        engine = Engine(model, parts, model.leaves(), groups, adam_settings(train), sharding, replicated)
+        stack.callback(engine.close)
+        prefetcher = None
+        if strategy.prefetch_bytes:
+            stepping = 4 * sharding.stepped_weights  # The optimizer's step holds these gradients in fp32.
+            prefetcher = FeaturePrefetcher(encoder, strategy.prefetch_bytes, lambda: free_memory(device) - stepping)
+            stack.enter_context(closing(prefetcher))
+        yield TrainingModel(
+            encoder=encoder,
+            feature_source=prefetcher or TowerFeatures(encoder),
+            prefetcher=prefetcher,
+            model=model,
+            engine=engine,
+            choose_policy=choose_policy,
+        )
+
+
+def build_model(
+    family: ModelFamily, strategy: Strategy, seed: int, chunk_frames: int, device: torch.device
+) -> VideoLLM:
+    """Collective. Return the sharded connector and LLM. Only rank 0 ever holds all weights, on the CPU."""
+    spec, dtype, sharding = family.spec, strategy.dtype, strategy.sharding
+    if isinstance(spec.connector, PluginConnectorConfig):
+        with seeded(seed):
+            check_connector(family.new_connector(), family.dims)
     # This also imports the LLM's classes now: zero.Init would strip the decorators of classes defined inside it.
-    build_on_meta = torch.nn.ModuleList(assembly.build_on_meta())
-    if config.train.router_aux_loss:
-        RouterLoss(build_on_meta[1])  # It refuses an LLM that has none, before any weight is read.
-    size_swap_buffers(settings, [build_on_meta[0], *decoder_layers(build_on_meta[1])], build_on_meta, dtype)
-    with partitioning(settings, dtype):
+    shapes = build_on_meta(family)
+    size_swap_buffers(sharding, [shapes[0], *decoder_layers(shapes[1])], torch.nn.ModuleList(shapes), dtype)
+    with partitioning(sharding, dtype):
         with no_init_weights():
-            connector = assembly.new_connector()
-        llm = empty_llm(assembly.llm_config, dtype)
-    if settings["zero_optimization"]["stage"] < 3:
+            connector = family.new_connector()
+        llm = family.empty_llm(dtype)
+    if sharding.zero.stage < 3:
         connector.to(dtype)
 
     def pretrained() -> dict[str, torch.Tensor]:
-        whole = assembly.llm(dtype)
-        return whole.state_dict() | dict(whole.named_buffers())
+        unsharded = family.load_llm(dtype)
+        return unsharded.state_dict() | dict(unsharded.named_buffers())
 
     load_weights(llm, pretrained, spec.llm.name)
-    source = spec.connector_weights or spec.bert
-    load_weights(
-        connector, lambda: assembly.connector_weights(config.seed), source.name if source else "a new connector"
-    )
+    source = spec.connector_weights or spec.connector_source
+    load_weights(connector, lambda: family.connector_weights(seed), source.name if source else "a new connector")
     if spec.lora:
-        with seeded(config.seed):
+        with seeded(seed):
             lora.add_adapters(llm, spec.lora)
         if adapter := spec.adapter:
             load_weights(llm, lambda: lora.read_adapters(adapter.files()), adapter.name, only=lora.adapter_names(llm))
-    fused = device.type == "cuda" and config.train.kernels == "fast" and kernels.can_fuse(llm.config)
-    weights = sum(weight.numel() for weight in build_on_meta.parameters())
-    gathered = gathered_weights(config.zero, collectives.world_size(), weights, settings["zero_optimization"])
-    return VideoLLM(connector, llm, config.train, fused, gathered)
+    freeze(connector, llm, strategy.trainable)
+    if strategy.fast_path.fused_kernels:
+        apply_liger_kernels(llm)
+    return VideoLLM(in_chunks(connector, family.dims, chunk_frames, device, dtype), llm, strategy.fast_path)

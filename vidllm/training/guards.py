@@ -11,13 +11,16 @@ from vidllm.errors import pluralize
 
 log = logging.getLogger(__name__)
 
-# How unlikely the drops so far must be, if the true share were within the limit, to stop before all data are seen.
+# How unlikely the drops so far must be, if the true fraction were within the limit, to stop before all data are seen.
 _P_VALUE = 1e-3
 _WARNINGS = 3
 
 
 class FailureCounters(BaseModel):
-    """A method returns the reason to stop, if there is one. Saved with each checkpoint, so counts outlive a job."""
+    """Counts dropped samples and non-finite steps, and says when there are too many.
+
+    It is saved with each checkpoint, so the counts outlive a job. The fields are JSON keys of format 1.
+    """
 
     drawn: int = 0
     drawn_before_stop: int = 0
@@ -31,6 +34,7 @@ class FailureCounters(BaseModel):
     warned_of_removal: bool = False
 
     def note_dropped(self, drawn: int, dropped: Sequence[Dropped], size: int, limit: float) -> str | None:
+        """Count a step's samples, out of a dataset of `size`. Return the reason to stop, if too many were dropped."""
         self.drawn += drawn
         for sample in dropped:
             key = f"{sample.location} {sample.id}"
@@ -42,7 +46,7 @@ class FailureCounters(BaseModel):
         seen, bad = min(judged, size), len(self.dropped)
         due = dropped or judged - drawn < size <= judged
         if due and too_many(bad, seen, limit, all_seen=judged >= size):
-            self.dropped.clear()  # The next job may find their files mended.
+            self.dropped.clear()  # The next job may find their files repaired.
             self.drawn_before_stop = self.drawn
             return (
                 f"{bad:,} of {pluralize(seen, 'sample')} were dropped, more than data.max_skipped ({limit:g}) allows. "
@@ -53,25 +57,28 @@ class FailureCounters(BaseModel):
         return None
 
     def note_gradient(self, step: int, norm: float | None, limit: int) -> str | None:
+        """Count a step's gradient norm. Return the reason to stop, if too many in a row were not finite."""
         if norm is None:
             return None
         self.nonfinite_in_a_row = 0 if math.isfinite(norm) else self.nonfinite_in_a_row + 1
         if self.nonfinite_in_a_row:
             self.nonfinite += 1
-            log.warning(f"Update {step} had non-finite gradients and was skipped ({self.nonfinite} so far).")
+            log.warning(f"Step {step} had non-finite gradients and was skipped ({self.nonfinite} so far).")
         if self.nonfinite_in_a_row >= limit:
             return (
-                f"{pluralize(limit, 'update')} in a row had non-finite gradients (train.max_nonfinite). "
+                f"{pluralize(limit, 'step')} in a row had non-finite gradients (train.max_nonfinite). "
                 "Lower train.lr, or use bf16 in place of fp16. The checkpoints are unharmed."
             )
         return None
 
     def note_removal(self, warning: str) -> None:
+        """Pass on the first warning that the chat template removes text."""
         if warning and not self.warned_of_removal:
             self.warned_of_removal = True
             log.warning(f"{warning} `vidllm check` counts such samples.")
 
     def note_length(self, longest: int, context: int | None) -> None:
+        """Warn, once, of a sample that is longer than the LLM's context."""
         if context and longest > context and not self.warned_of_length:
             self.warned_of_length = True
             log.warning(
@@ -81,12 +88,12 @@ class FailureCounters(BaseModel):
 
 
 def too_many(bad: int, seen: int, limit: float, all_seen: bool) -> bool:
-    """Say whether the share of bad samples is surely past the limit. One alone never is, unless the limit is 0."""
+    """Say whether the fraction of bad samples is surely past the limit. One alone never is, unless the limit is 0."""
     if bad <= limit * seen or (bad == 1 and limit > 0 and not (all_seen and seen == 1)):
         return False
     if all_seen or limit == 0:
         return True
     # Chernoff's bound on the chance of drawing so many.
-    share = min(bad / seen, 1 - 1e-12)
-    divergence = share * math.log(share / limit) + (1 - share) * math.log((1 - share) / (1 - limit))
+    fraction = min(bad / seen, 1 - 1e-12)
+    divergence = fraction * math.log(fraction / limit) + (1 - fraction) * math.log((1 - fraction) / (1 - limit))
     return math.exp(-seen * divergence) < _P_VALUE

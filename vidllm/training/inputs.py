@@ -8,8 +8,9 @@ from vidllm.data.dataset import Dataset
 from vidllm.data.processing.prompt_check import prompt_warnings
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError
-from vidllm.families.composed import Assembly
-from vidllm.training.checkpoint.save import TrainState
+from vidllm.families.base import ModelFamily
+from vidllm.families.building import check_vocabulary
+from vidllm.training.checkpoint.state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +37,15 @@ def index_data(config: Config, saved: TrainState | None) -> tuple[Dataset, Datas
     return dataset, eval_dataset
 
 
-def check_prompts(assembly: Assembly, dataset: Dataset, resuming: bool) -> None:
+def check_prompts(family: ModelFamily, dataset: Dataset, resuming: bool) -> None:
+    """Refuse a tokenizer that the LLM cannot embed, and warn where training and inference would have other prompts."""
     try:
-        assembly.check_vocabulary()
+        check_vocabulary(family)
     except VidllmError as error:
         if not resuming:
             raise
         log.warning(f"{error} This run goes on, and drops the samples that have such a token.")
-    for warning in prompt_warnings(assembly.chat, dataset.spread()) if collectives.rank() == 0 else ():
+    for warning in prompt_warnings(family.chat, dataset.spread()) if collectives.rank() == 0 else ():
         log.warning(warning)
 
 
@@ -78,5 +80,5 @@ def _as_it_began(key: str, old: Dataset, new: Dataset | None, refusal: VidllmErr
         f"The release of vidllm that began this run read some records of {key} differently"
         + (f", the first at {changed}" if changed else "")
         + ". The run goes on with the samples that it began with. A new run would correct them"
-        + (f", once this is mended: {refusal}" if refusal else ".")
+        + (f", once this is fixed: {refusal}" if refusal else ".")
     )

@@ -1,43 +1,48 @@
-"""Which parameters train, and at what rate in each update."""
+"""Parameter groups, and the learning rates of each step."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import get_scheduler
 
-from vidllm.config import TrainConfig
+from vidllm.config import TrainableParts, TrainConfig
 from vidllm.distributed.replicated_optimizer import ReplicatedOptimizer
 from vidllm.distributed.zero.weights import full_shape
-from vidllm.model.video_llm import VideoLLM
+from vidllm.model.lora import is_adapter
 from vidllm.vision.streaming import StreamingEncoder
 
 
-def parameter_groups(model: VideoLLM, train: TrainConfig, lora: bool) -> list[dict[str, Any]]:
-    """Freeze what has no rate. Return two groups for each other part: with weight decay, and without."""
-    groups = []
-    for part in ("connector", "llm"):
-        rate, module = getattr(train.lr, part), getattr(model, part)
+def freeze(connector: nn.Module, llm: nn.Module, trainable: TrainableParts) -> None:
+    """Turn off the gradients of all that does not train. What a connector has frozen itself stays frozen."""
+    for module, mode in [(connector, trainable.connector), (llm, trainable.llm)]:
         for name, parameter in module.named_parameters():
-            if rate is None or (part == "llm" and lora and ".lora_" not in name):
+            if mode == "frozen" or (mode == "lora" and not is_adapter(name)):
                 parameter.requires_grad_(False)
+
+
+def parameter_groups(parts: Mapping[str, nn.Module], weight_decay: float) -> list[dict[str, Any]]:
+    """Return the optimizer's groups: for each part that trains, one with weight decay and one without."""
+    groups = []
+    for part, module in parts.items():
+        trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
         for decays in (True, False):
-            named = module.named_parameters()
-            members = [p for name, p in named if p.requires_grad and _decays(name, p) == decays]
-            if members:
-                groups.append({"params": members, "part": part, "weight_decay": train.weight_decay * decays})
+            if members := [parameter for name, parameter in trained.items() if _decays(name, parameter) == decays]:
+                groups.append({"params": members, "part": part, "weight_decay": weight_decay if decays else 0.0})
     return groups
 
 
-def tower_optimizer(encoder: StreamingEncoder, train: TrainConfig) -> ReplicatedOptimizer | None:
-    if train.lr.tower is None:
-        return None
+def tower_optimizer(encoder: StreamingEncoder, train: TrainConfig) -> ReplicatedOptimizer:
+    """Let the tower train, and return its optimizer."""
     parameters = encoder.unfreeze()
-    decay = {name: train.weight_decay * _decays(name, parameter) for name, parameter in parameters.items()}
+    decay = {name: train.weight_decay if _decays(name, weight) else 0.0 for name, weight in parameters.items()}
     return ReplicatedOptimizer(parameters, decay, adam_settings(train))
 
 
 def adam_settings(train: TrainConfig) -> dict[str, Any]:
+    """Return AdamW's arguments, other than the rate and the weight decay."""
     return {"betas": train.betas, "eps": train.eps}
 
 
@@ -46,7 +51,10 @@ def _decays(name: str, parameter: torch.Tensor) -> bool:
 
 
 class LRSchedule:
-    """A function of the step alone, so there is no state to lose on resuming. The shapes are transformers'."""
+    """The learning rate of each part at each step, with transformers' warm-up and decay.
+
+    It is a function of the step alone, so there is no state to lose on resuming.
+    """
 
     def __init__(self, train: TrainConfig, steps: int) -> None:
         self._peaks: dict[str, float] = train.lr.model_dump(exclude_none=True)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from vidllm.compat.torch import linear_gelu
 from vidllm.vision.tower import Tower
 from vidllm.vision.transformers_tower import TransformersTower
 
@@ -26,8 +27,7 @@ def fused_forward(tower: Any, pixels: torch.Tensor) -> torch.Tensor:
     for block in tower.blocks:
         hidden += _attend(block.self_attn, _norm(block.layer_norm1, hidden), len(pixels))
         first, normed = block.mlp.fc1, _norm(block.layer_norm2, hidden)
-        # On a GPU this GELU is the tanh form, and part of the matrix product's kernel.
-        hidden += _linear(block.mlp.fc2, torch._addmm_activation(first.bias, normed, first.weight.T, use_gelu=True))
+        hidden += _linear(block.mlp.fc2, linear_gelu(normed, first.weight, first.bias))
     return hidden.unflatten(0, (len(pixels), -1))
 
 
@@ -49,7 +49,7 @@ def _attend(attention: Any, hidden: torch.Tensor, frames: int) -> torch.Tensor:
 
 
 def _linear(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """DeepSpeed replaces `F.linear` with a slower one, in the whole process."""
+    """While ZeRO-3 is at work, DeepSpeed replaces `F.linear` with a slower one."""
     return torch.addmm(layer.bias, hidden, layer.weight.T)
 
 

@@ -1,48 +1,46 @@
-"""Load a tower by name."""
-
-from pathlib import Path
+"""Load a tower, from transformers or from open_clip."""
 
 import torch
 from transformers import AutoModel
 
-from vidllm.artifacts.hub import OPEN_CLIP, WeightsRef, find_tower
+from vidllm.artifacts.hub import OPEN_CLIP, WeightsRef
 from vidllm.errors import VidllmError
-from vidllm.vision.tower import Preprocessing, Tower, layers_to_run
-from vidllm.vision.transformers_tower import TransformersTower, count_patches, describe, tower_part
+from vidllm.vision.tower import Preprocessing, Tower, TowerSource, layers_to_run
+from vidllm.vision.transformers_tower import TransformersTower, count_patches, describe
 
 
-def load_tower(name: str | Path | WeightsRef, layer: int = -2, dtype: torch.dtype = torch.float32) -> Tower:
-    """Return a frozen tower on the CPU. Call this before `zero.Init` or `HfDeepSpeedConfig`, which would shard it."""
-    ref = name if isinstance(name, WeightsRef) else find_tower(str(name))
-    if _is_open_clip(ref):
-        tower = _open_clip(ref, layer, dtype, weights=True)
+def read_tower(source: TowerSource, layer: int, dtype: torch.dtype) -> Tower:
+    """Return a frozen tower on the CPU."""
+    if _is_open_clip(source.weights):
+        tower = _open_clip(source.weights, layer, dtype, weights=True)
     else:
-        tower = TransformersTower(ref.files(part=tower_part(ref.files(weights=False)) or ()), layer, dtype)
+        tower = TransformersTower(source, layer, dtype)
     require_unsharded(tower)
     return tower.eval().requires_grad_(False)
 
 
-def describe_tower(ref: WeightsRef, layer: int = -1) -> tuple[Preprocessing, int, int]:
+def describe_tower(source: TowerSource, layer: int) -> tuple[Preprocessing, int, int]:
     """Return a tower's preprocessing, patch count and width, without reading its weights."""
-    if _is_open_clip(ref):
-        tower = _open_clip(ref, layer, torch.float32, weights=False)
+    if _is_open_clip(source.weights):
+        tower = _open_clip(source.weights, layer, torch.float32, weights=False)
         return tower.preprocessing, tower.patches, tower.width
-    preprocessing, config = describe(ref.files(weights=False))
+    preprocessing, config = describe(source)
     layers_to_run(layer, config.num_hidden_layers)  # Refuses a layer that is not there.
     return preprocessing, count_patches(preprocessing, config), config.hidden_size
 
 
-def count_tower_weights(ref: WeightsRef) -> int:
-    """Count them without reading them."""
-    if _is_open_clip(ref):
-        tower: torch.nn.Module = _open_clip(ref, -1, torch.float32, weights=False)
+def count_tower_weights(source: TowerSource) -> int:
+    """Return the number of a tower's weights, without reading them."""
+    if _is_open_clip(source.weights):
+        tower: torch.nn.Module = _open_clip(source.weights, -1, torch.float32, weights=False)
     else:
         with torch.device("meta"):
-            tower = AutoModel.from_config(describe(ref.files(weights=False))[1])
+            tower = AutoModel.from_config(describe(source)[1])
     return sum(parameter.numel() for parameter in tower.parameters())
 
 
 def require_unsharded(tower: torch.nn.Module) -> None:
+    """Raise a `VidllmError` if ZeRO-3 has partitioned the tower."""
     if any(hasattr(parameter, "ds_id") for parameter in tower.parameters()):
         raise VidllmError(
             "The tower is partitioned by ZeRO-3, so its weights are empty and each call is a collective. Load it "

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain, groupby, islice
 
 import numpy as np
 import torch
@@ -19,9 +20,10 @@ _ANY_SIZE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 
 class StreamingEncoder:
-    """Makes no collective call, so each rank may encode any number of frames, or none.
+    """Runs a tower over videos `chunk_frames` frames at a time, without keeping a graph.
 
-    It is no `nn.Module` on purpose: a model that holds one does not hand the tower to DeepSpeed.
+    It makes no collective call, so each rank may encode any number of frames, or none. It is not an `nn.Module` on
+    purpose: a model that holds one does not hand the tower to DeepSpeed. `compiled` turns on fused or compiled kernels.
     """
 
     def __init__(self, tower: Tower, chunk_frames: int = 16, compiled: bool = False) -> None:
@@ -36,30 +38,63 @@ class StreamingEncoder:
     def __call__(self, *videos: np.ndarray) -> torch.Tensor:
         """Map uint8 frames [n, height, width, 3], already at the tower's size, to features [all n, patches, width].
 
-        No graph is kept. After `unfreeze` the features collect their gradient, for `backward`.
+        After `unfreeze` the features collect their gradient, for `backward`.
         """
-        weight = next(self.tower.parameters())
-        features = weight.new_empty(sum(len(video) for video in videos), self.tower.patches, self.tower.width)
-        with torch.no_grad():
-            for start, pixels in self._chunks(videos):
-                features[start : start + len(pixels)] = self._encode(pixels)
-        return features.requires_grad_(self._trains and torch.is_grad_enabled() and len(features) > 0)
+        resize = self.tower.preprocessing.resize
+        shape = (resize.height, resize.width, 3)
+        for video in videos:
+            if video.shape[1:] != shape or video.dtype != np.uint8:
+                raise VidllmError(
+                    f"The tower takes uint8 frames of shape {shape}, not {video.dtype} {video.shape[1:]}."
+                )
+        if not any(map(len, videos)):
+            return next(self.tower.parameters()).new_empty(0, self.tower.patches, self.tower.width)
+        return self._as_leaf(self._encode_same_size(videos))
+
+    def encode_each(self, videos: Sequence[np.ndarray]) -> list[torch.Tensor]:
+        """Return features [n, patches, width] for each video. The videos may have any sizes that the tower can take."""
+        features: list[torch.Tensor] = []
+        for _, same_size in groupby(videos, lambda video: video.shape[1:]):
+            run = list(same_size)
+            features += self._encode_same_size(run).split([len(video) for video in run])
+        return [self._as_leaf(own) for own in features]
 
     def backward(self, features: torch.Tensor, *videos: np.ndarray) -> None:
-        """Encode each chunk again, now with a graph, and push its share of the features' gradient through."""
-        if features.grad is not None:
-            for start, pixels in self._chunks(videos):
-                self._encode(pixels).backward(features.grad[start : start + len(pixels)])
+        """Push the gradient of what a call returned through the tower, by encoding each chunk again with a graph."""
+        self.backward_each([features], videos)
+
+    def backward_each(self, features: Sequence[torch.Tensor], videos: Sequence[np.ndarray]) -> None:
+        """Do what `backward` does, for the result of `encode_each`."""
+        if gradients := [own.grad for own in features if own.grad is not None]:
+            of_frames = chain.from_iterable(gradients)
+            for pixels in self._chunks(videos):
+                self._encode(pixels).backward(torch.stack(list(islice(of_frames, len(pixels)))))
 
     def unfreeze(self) -> dict[str, nn.Parameter]:
         """Let the weights train that the features depend on, and return them. Later layers and heads stay frozen."""
         self._trains, resize = True, self.tower.preprocessing.resize
-        [(_, pixels)] = self._chunks([np.zeros((1, resize.height, resize.width, 3), np.uint8)])
+        [pixels] = self._chunks([np.zeros((1, resize.height, resize.width, 3), np.uint8)])
         self.tower.requires_grad_(True)
         self._encode(pixels).sum().backward()
         for parameter in self.tower.parameters():
             parameter.requires_grad_(parameter.grad is not None).grad = None
         return {name: parameter for name, parameter in self.tower.named_parameters() if parameter.requires_grad}
+
+    @torch.no_grad()
+    def _encode_same_size(self, videos: Sequence[np.ndarray]) -> torch.Tensor:
+        features, start = None, 0
+        for pixels in self._chunks(videos):
+            chunk = self._encode(pixels)
+            if features is None:
+                features = chunk.new_empty(sum(map(len, videos)), *chunk.shape[1:])
+            features[start : start + len(chunk)] = chunk
+            start += len(chunk)
+            del chunk  # Else it would stay in memory while the next one is encoded.
+        assert features is not None
+        return features
+
+    def _as_leaf(self, features: torch.Tensor) -> torch.Tensor:
+        return features.detach().requires_grad_(self._trains and torch.is_grad_enabled())
 
     def _encode(self, pixels: torch.Tensor) -> torch.Tensor:
         forward = partial(fused_forward, self.tower) if self._fused and not self._trains else self.tower
@@ -69,24 +104,19 @@ class StreamingEncoder:
         with torch.compiler.set_stance("force_eager"), sdpa_kernel(_ANY_SIZE):
             return forward(pixels)
 
-    def _chunks(self, videos: Sequence[np.ndarray]) -> Iterator[tuple[int, torch.Tensor]]:
-        """Chunks run across videos, so that only the last is short. Frames travel as bytes."""
+    def _chunks(self, videos: Sequence[np.ndarray]) -> Iterator[torch.Tensor]:
+        """Yield normalised pixels. A chunk runs on into the next video if that has the same size, so few are short."""
         preprocessing, weight = self.tower.preprocessing, next(self.tower.parameters())
-        shape = (preprocessing.resize.height, preprocessing.resize.width, 3)
-        for video in videos:
-            if video.shape[1:] != shape or video.dtype != np.uint8:
-                raise VidllmError(
-                    f"The tower takes uint8 frames of shape {shape}, not {video.dtype} {video.shape[1:]}."
-                )
-        frames, pinned = [frame for video in videos for frame in video], weight.is_cuda
-        statistics = torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32, pin_memory=pinned)
-        mean, std = statistics.to(weight.device, non_blocking=True)
-        for start in range(0, len(frames), self.chunk_frames):
-            chunk = frames[start : start + self.chunk_frames]
-            staged = torch.empty(len(chunk), *shape, dtype=torch.uint8, pin_memory=pinned)
-            np.stack(chunk, out=staged.numpy())
-            pixels = (self._upload(staged, weight.device) * preprocessing.rescale - mean) / std
-            yield start, pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)
+        statistics = [preprocessing.mean, preprocessing.std]
+        mean, std = torch.tensor(statistics, dtype=torch.float32, pin_memory=weight.is_cuda).to(
+            weight.device, non_blocking=True
+        )
+        for shape, frames in groupby(chain.from_iterable(videos), lambda frame: frame.shape):
+            while chunk := list(islice(frames, self.chunk_frames)):
+                staged = torch.empty(len(chunk), *shape, dtype=torch.uint8, pin_memory=weight.is_cuda)
+                np.stack(chunk, out=staged.numpy())  # Frames travel to the device as bytes.
+                pixels = (self._upload(staged, weight.device) * preprocessing.rescale - mean) / std
+                yield pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)
 
     def _upload(self, staged: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Copy on a stream of its own, while the GPU still works on the chunk before."""

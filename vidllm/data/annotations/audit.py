@@ -47,9 +47,9 @@ class Audit:
     def __init__(self, mapping: FieldMapping) -> None:
         self._mapping, self.findings = mapping, Findings()
 
-    def note_present(self, record: Any) -> None:
-        if isinstance(record, dict) and (missing := self._mapping.named - self.findings.present):
-            record = Record(record)
+    def note_present(self, raw: Any) -> None:
+        if isinstance(raw, dict) and (missing := self._mapping.named - self.findings.present):
+            record = Record(raw)
             self.findings.present |= {
                 name for name in missing if name in record.fields or record.peek(name) is not None
             }

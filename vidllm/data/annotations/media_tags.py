@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Sequence
+from typing import TypeVar
 
 from vidllm.errors import BadSample, NoMedia, pluralize
-from vidllm.types import Media, Message
+from vidllm.types import Message
+
+T = TypeVar("T")
 
 TAG = "<video>"
 ANY_TAG = re.compile("<video>|<image>")
 
 
 def place_media(
-    messages: Sequence[Message], videos: Sequence[Media], images: Sequence[Media]
-) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
+    messages: Sequence[Message], videos: Sequence[T], images: Sequence[T]
+) -> tuple[tuple[Message, ...], tuple[T, ...]]:
     """Return the messages with one TAG for each medium, and the media in that order. In answers, tags are text."""
     tags = [tag for message in messages if message.role != "assistant" for tag in ANY_TAG.findall(message.content)]
     media = [*videos, *images]

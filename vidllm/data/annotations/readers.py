@@ -1,12 +1,13 @@
 """Read the records of an annotation file, by the reader that its suffix calls for."""
 
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path, PurePath
 from typing import Any
 
 from vidllm.data.annotations.json_reader import read_json
 from vidllm.data.annotations.table_reader import read_csv, read_parquet
 from vidllm.errors import VidllmError
+from vidllm.plugins import RecordReader
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
@@ -29,3 +30,21 @@ def read_records(
         raise VidllmError(f"{path}:{line}: the text is not UTF-8. Save the file as UTF-8.") from None
     except OSError as error:
         raise VidllmError(f"Cannot read {path}: {error}.") from None
+
+
+def read_with_plugin(path: Path, read: RecordReader) -> Iterator[tuple[int, Any]]:
+    """Yield each record that a user's reader gives, with its number in place of a line."""
+    try:
+        for number, record in enumerate(read(path), 1):
+            yield number, _as_json_values(record)
+    except OSError as error:
+        raise VidllmError(f"Cannot read {path}: {error}.") from None
+
+
+def _as_json_values(value: Any) -> Any:
+    """Turn the mappings, tuples and paths that Python code gives into what a JSON file would have."""
+    if isinstance(value, Mapping):
+        return {key: _as_json_values(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json_values(inner) for inner in value]
+    return str(value) if isinstance(value, PurePath) else value

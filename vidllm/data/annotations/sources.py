@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from braceexpand import braceexpand
 from pydantic import ValidationError
 
+from vidllm import plugins
 from vidllm.config import SourceConfig
 from vidllm.config.loading import is_text_setting
 from vidllm.config.yaml_files import parse_yaml
@@ -18,7 +19,7 @@ from vidllm.data.annotations import format_1
 from vidllm.data.annotations.audit import Audit
 from vidllm.data.annotations.field_mapping import FieldMapping
 from vidllm.data.annotations.join import Join
-from vidllm.data.annotations.readers import SUFFIXES, read_records
+from vidllm.data.annotations.readers import SUFFIXES, read_records, read_with_plugin
 from vidllm.data.annotations.samples import SourceOptions, to_samples
 from vidllm.data.annotations.tar_reader import read_shard, shard_samples
 from vidllm.data.media.file_names import natural_order
@@ -47,7 +48,12 @@ class Source:
 
     @property
     def is_sharded(self) -> bool:
-        return _suffix(self.files[0]) == ".tar"
+        return _suffix(self.files[0]) == ".tar" and not self.config.format
+
+    @property
+    def plugin_reader(self) -> plugins.RegisteredReader | None:
+        """The user's own reader for the files, if `format` names one."""
+        return plugins.READERS.get(self.config.format, f"{self.key}.format") if self.config.format else None
 
     @cached_property
     def mapping(self) -> FieldMapping:
@@ -61,9 +67,14 @@ class Source:
         count, join = 0, self.config.join and Join(self.config.join)
         for number, path in enumerate(self.files):
             source_options, before = self.source_options(path), 0
-            records = read_records(Path(path), self.config.records, self.mapping.columns, self.format_1)
+            if self.plugin_reader:
+                records = read_with_plugin(Path(path), self.plugin_reader.read)
+            else:
+                records = read_records(Path(path), self.config.records, self.mapping.columns, self.format_1)
             for nth, (line, record) in enumerate(records, 1):
-                location = f"{path}:{line}" + f" (row {nth})" * (line == before)  # JSON is often all on one line.
+                location = f"{path}:{line}" + (
+                    f" (row {nth})" if line == before else ""
+                )  # JSON is often all on one line.
                 if self.format_1:
                     yield (
                         number,
@@ -105,9 +116,13 @@ def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list
     ):
         raise VidllmError(f"{key}.media_root: {root} is no folder.{suggest_path(root)}")
     files = _expand(config.path, key)
-    if _suffix(files[0]) in (".yaml", ".yml"):
+    if config.format:
+        plugins.READERS.get(config.format, f"{key}.format")
+        if config.records or any(map(is_url, files)):
+            raise VidllmError(f"{key}.format is for local files, and does not go with `records`. Remove one.")
+    elif _suffix(files[0]) in (".yaml", ".yml"):
         return [source for file in files for source in _read_mixture(Path(file), config, format_1)]
-    for file in files:
+    for file in () if config.format else files:
         if _suffix(file) not in (*SUFFIXES, ".tar") or (_suffix(file) == ".tar") != (_suffix(files[0]) == ".tar"):
             raise VidllmError(
                 f"{key}.path: cannot read {file}. A source is files of the kinds {', '.join(SUFFIXES)}; a mixture "
@@ -117,7 +132,7 @@ def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list
             raise VidllmError(f"{key}.path: only shards are read from a URL. Download {file}.")
         if config.records and _suffix(file) != ".json":
             raise VidllmError(f"{key}.records is for a .json file, not for {file}. Remove it.")
-    if config.join and _suffix(files[0]) == ".tar":
+    if config.join and not config.format and _suffix(files[0]) == ".tar":
         raise VidllmError(f"{key}.join is for annotation files, not for shards. Remove it.")
     if config.join and not (
         (other := Path(config.join.path).expanduser()).is_file() and other.suffix.lower() in SUFFIXES

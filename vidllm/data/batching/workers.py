@@ -1,8 +1,8 @@
-"""Make examples in workers, ahead of the step that needs them."""
+"""Prepare samples in worker threads, ahead of the step that needs them."""
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -10,13 +10,15 @@ from typing import Any, Self, TypeVar
 from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.processing.processor import MediaReader, Processor, SizeEstimate
 from vidllm.errors import BadSample
-from vidllm.types import Example, Sample
+from vidllm.types import Sample
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Dropped:
+    """A sample that cannot be used, and why."""
+
     id: str | int
     location: str
     reason: str
@@ -26,41 +28,8 @@ class Dropped:
         return {"id": self.id, "place": self.location, "reason": self.reason}
 
 
-@dataclass(frozen=True)
-class PendingBatch:
-    """One rank's share of an update."""
-
-    samples: Sequence[Sample]
-    futures: Sequence[Future[Example | Dropped]]
-    rows: Sequence[int]
-    """The row that each sample was dealt to."""
-    waited: float = 0
-    """Seconds that the trainer has spent on getting it."""
-    following: "PendingBatch | None" = None
-    """The next update's, if it has been dealt."""
-
-    def is_ready(self) -> bool:
-        """An error is not raised here: it belongs to the batch's own update."""
-        return all(future.done() and not future.exception() for future in self.futures)
-
-    def wait(
-        self, on_wait: Callable[[Sample], None] = lambda _: None
-    ) -> tuple[list[Example], list[int], list[Dropped]]:
-        """Return the usable examples, their rows, and the rest."""
-        examples, rows, dropped = [], [], []
-        for sample, future, row in zip(self.samples, self.futures, self.rows, strict=True):
-            if not future.done():
-                on_wait(sample)
-            if isinstance(result := future.result(), Dropped):
-                dropped.append(result)
-            else:
-                examples.append(result)
-                rows.append(row)
-        return examples, rows, dropped
-
-
 class WorkerPool:
-    """Threads that each drive one decoder process. They do the light work, such as tokenising, themselves."""
+    """A pool of threads that each drive one decoder process. They do the light work, such as tokenising, themselves."""
 
     def __init__(self, count: int, backend: str, timeout: float) -> None:
         self.count = count
@@ -75,9 +44,11 @@ class WorkerPool:
         self._threads = ThreadPoolExecutor(max(count, 1), "vidllm-worker", start)
 
     def submit(self, work: Callable[[Sample, MediaReader], T], sample: Sample) -> Future[T | Dropped]:
+        """Start `work` on a sample. A bad sample's result is `Dropped`."""
         return self._threads.submit(_or_dropped, work, sample, lambda *request: self._decoder().read(*request))
 
-    def measure(self, processor: Processor, sample: Sample) -> Future[SizeEstimate | Dropped]:
+    def estimate_size(self, processor: Processor, sample: Sample) -> Future[SizeEstimate | Dropped]:
+        """Start estimating a sample's size from its files' headers."""
         return self._threads.submit(
             _or_dropped, processor.estimate_size, sample, lambda *ask: self._decoder().duration(*ask)
         )

@@ -55,8 +55,15 @@ class ChatFormat:
         self._marker_ids = set(markers.values())
         self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
 
-    def encode(self, messages: Sequence[Message], prompt: bool = False, tools: str = "", enough: int = 0) -> Tokens:
-        """With `prompt`, open an assistant's turn at the end and label nothing.
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a generated answer: the template's end of turn, and the tokenizer's end of sequence."""
+        return [id_ for id_ in dict.fromkeys([self.end_of_turn, self.tokenizer.eos_token_id]) if id_ is not None]
+
+    def encode(
+        self, messages: Sequence[Message], prompt: bool = False, tools: str = "", enough: int | None = None
+    ) -> Tokens:
+        """Return a conversation's tokens. With `prompt`, open an assistant's turn at the end and label nothing.
 
         With `enough`, a very long text is tokenised only to a little past that many tokens.
         """
@@ -114,7 +121,7 @@ class ChatFormat:
             last += 1
         return last if last < len(ids) and ids[last] in self._control_ids else None
 
-    def _tokenize(self, text: str, enough: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    def _tokenize(self, text: str, enough: int | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
         """Return the ids, where each token starts and ends, and how much of the text they cover."""
         length = min(8 * (enough + _SPARE_TOKENS), len(text)) if enough else len(text)
         while True:
@@ -122,7 +129,7 @@ class ChatFormat:
                 encoded = self._splitter(
                     text[:length], add_special_tokens=False, return_offsets_mapping=True, verbose=False
                 )
-            if length == len(text) or len(encoded["input_ids"]) > enough + _SPARE_TOKENS:
+            if not enough or length == len(text) or len(encoded["input_ids"]) > enough + _SPARE_TOKENS:
                 break
             length = min(2 * length, len(text))
         starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T.copy()
@@ -135,7 +142,7 @@ class ChatFormat:
             with suppress(BadSample):  # Some templates take no system prompt.
                 history += self.template.render([*opening, *_PROBE, Message("user", STAND_IN)]).partition(STAND_IN)[0]
         tokenizer = self.tokenizer
-        ids = {*self._tokenize(history, 0)[0].tolist(), self.end_of_turn}
+        ids = {*self._tokenize(history)[0].tolist(), self.end_of_turn}
         ids |= {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
         markers = {
             token.content: id_
@@ -145,7 +152,7 @@ class ChatFormat:
             and not token.content.isalnum()
             and not _ABOUT_REASONING.search(token.content)
         }
-        return dict.fromkeys(["<video>", "<image>"] * self.template.wants_parts, -1) | markers
+        return dict.fromkeys(["<video>", "<image>"] if self.template.wants_parts else [], -1) | markers
 
     def _escaped(self, message: Message) -> Message:
         texts = {key: self._escape(getattr(message, key)) for key in ("content", "reasoning_content", "tool_use")}

@@ -1,30 +1,108 @@
-"""Keep DeepSpeed from idling a GPU. None of this changes a result, and all of it reaches into its ZeRO-3 optimizer.
-
-`overlap_comm` would do some of it, but also moves the gradients' reduction to another stream.
-"""
+"""Every patch and private attribute of DeepSpeed that vidllm relies on. They are why its minor version is pinned."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
+import deepspeed
 import torch
+import torch.distributed as dist
+from deepspeed.comm import comm
+from deepspeed.utils import groups, nvtx
 from torch import nn
+
+from vidllm.compat import patched
+from vidllm.distributed import collectives
+from vidllm.distributed.adam_state import MOMENTS
+
+_ALLGATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
+
+
+@contextmanager
+def configured_for_training() -> Iterator[None]:
+    """Set DeepSpeed's process-wide switches for the block, and undo what it changes in torch."""
+    shared_memory = deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"]
+    # On CPUs DeepSpeed would compile this for a minute, though only its inference engine calls it.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    try:
+        with (
+            patched(nvtx, "enable_nvtx", False),  # These labels for profilers cost the host time in every layer.
+            patched(torch.nn.functional, "linear", torch.nn.functional.linear),  # zero.Init replaces it for good.
+        ):
+            yield
+    finally:
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = shared_memory
+
+
+def forget_destroyed_groups() -> None:
+    """Make DeepSpeed drop its process groups if torch has destroyed them, so that it can start again."""
+    try:
+        dist.get_backend(groups._WORLD_GROUP)
+    except (ValueError, RuntimeError):
+        groups._release_process_group_references(group=None)
+        comm.cdb = None
+
+
+def restart_parameter_ids() -> None:
+    """Number the next partitioned parameters from 0. Swap files are named by these numbers."""
+    assert hasattr(deepspeed.zero.Init, "param_id"), "DeepSpeed has renamed its parameter counter."
+    deepspeed.zero.Init.param_id = 0
+
+
+def loss_scaler(engine: Any) -> Any:
+    """Return the object whose `cur_scale` is fp16's loss scale."""
+    return engine.optimizer.loss_scaler if engine.zero_optimization() else engine.optimizer.loss_scale_config
+
+
+def without_module_state(engine: Any) -> AbstractContextManager[None]:
+    """Keep the model's weights out of the checkpoints that the engine saves inside the block."""
+    return patched(engine, "module_state_dict", lambda **_: {})
+
+
+def link_moments(engine: Any) -> None:
+    """At stages 1 and 2, link every group's parameters to their moments. DeepSpeed links only the first group's."""
+    engine.optimizer._relink_hp_params_optimizer_state()
+
+
+def swap_file_names(engine: Any) -> list[str]:
+    """Return the name of one NVMe swap file for each group of weights that is swapped."""
+    infos = engine.optimizer.optimizer_swapper.swap_params_info.values()
+    return [Path(info.get_swap_paths()[0]).name for info in infos]
+
+
+@torch.no_grad()
+def load_unswapped_groups(engine: Any, folder: Path) -> None:
+    """Load the groups that are too small for NVMe, such as the norms. DeepSpeed saves them, but does not load them."""
+    saved = engine._get_all_zero_checkpoints(str(folder.parent), folder.name)[collectives.rank()]
+    for number, master in enumerate(engine.optimizer.fp32_partitioned_groups_flat):
+        if not engine.optimizer._swappable_optimizer_subgroup(number):
+            master.copy_(saved["fp32_flat_groups"][number])
+            for key in MOMENTS:
+                engine.basic_optimizer.state[master][key].copy_(saved["optimizer_state_dict"]["state"][number][key])
 
 
 def remove_single_gpu_waits(optimizer: Any, sharding: dict[str, Any]) -> None:
-    """For a single GPU, where the host would wait for the computing stream in every layer and after every row."""
+    """Keep the host from waiting for the compute stream in every layer. This is safe only on a single GPU.
+
+    `overlap_comm` would do some of it, but also moves the gradients' reduction to another stream.
+    """
     if sharding["overlap_comm"]:
         return
     if sharding.get("offload_param", {}).get("device") == "cpu":
         _fetch_aside(optimizer.parameter_offload.get_param_coordinator())
-    if "offload_optimizer" not in sharding:  # It is the computing stream, and only kernels on it read the gradients.
-        optimizer.reduce_and_partition_stream.synchronize = lambda: None
+    # Only kernels on the compute stream read the gradients. On any other stream, not waiting would be a race.
+    stream = optimizer.reduce_and_partition_stream
+    if "offload_optimizer" not in sharding and stream == torch.cuda.current_stream():
+        stream.synchronize = lambda: None
 
 
 def skip_speculative_step(optimizer: Any) -> None:
-    """Have the overlapped optimizer leave this update's weights alone until their gradient's norm is known.
+    """Disable Reflow's speculative CPU Adam step during backward, for this step.
 
-    What it computes during backward is thrown away if the gradient is clipped, and delays the pass that counts.
-    It does the same by itself for weights that were used without a graph, so they are all marked as such.
+    Reflow discards that result when gradients are clipped, so it only adds delay. It skips weights that were used
+    without a graph, so all are marked as such.
     """
     weights = (optimizer.get_param_id(weight) for group in optimizer.fp16_groups for weight in group)
     optimizer._reflow_checkpoint_visits.update(dict.fromkeys(weights, (0, False)))
@@ -32,11 +110,12 @@ def skip_speculative_step(optimizer: Any) -> None:
 
 def _fetch_aside(coordinator: Any) -> None:
     """Copy offloaded weights on a stream of their own, while the layer before them computes."""
-    coordinator._PartitionedParameterCoordinator__allgather_stream = torch.cuda.Stream()
+    assert hasattr(coordinator, _ALLGATHER_STREAM), "DeepSpeed has renamed the stream on which it gathers weights."
+    setattr(coordinator, _ALLGATHER_STREAM, torch.cuda.Stream())
     fetch, launched = coordinator.fetch_sub_module, deque[torch.cuda.Event]()
 
     def paced_fetch(module: nn.Module, forward: bool) -> None:
-        """Keep the host two layers ahead. Further, it would fetch weights faster than the GPU lets go of them."""
+        """Keep the host two layers ahead. Further, it would fetch weights faster than the GPU releases them."""
         launched.append(torch.cuda.current_stream().record_event())
         if len(launched) > 2:
             launched.popleft().synchronize()

@@ -1,37 +1,89 @@
 """Turn the experiment's settings into DeepSpeed's."""
 
+import copy
 import hashlib
 import logging
 import os
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.op_builder.cpu.reflow_cpu_adam import ReflowCPUAdamBuilder
 
-from vidllm.config import Config, ZeroConfig
+from vidllm.config import Config, TrainableParts, ZeroConfig
 from vidllm.distributed.zero.user_config import read_user_file
 from vidllm.errors import VidllmError
 
 log = logging.getLogger(__name__)
 
-BUCKET = 200_000_000
+_BUCKET = 200_000_000
 _SUB_GROUP = 1_000_000_000  # DeepSpeed's default for `sub_group_size`.
 _LIVE = 1_000_000_000  # DeepSpeed's default for `stage3_max_live_parameters`.
 _OFFLOAD_KEYS = {"offload_optimizer": "offload_optimizer", "offload_params": "offload_param"}
 
 
-def resolve(config: Config) -> tuple[ZeroConfig, dict[str, Any]]:
-    """Return the `zero` section as it is in force, and DeepSpeed's config."""
+@dataclass(frozen=True)
+class ZeroSettings:
+    """DeepSpeed's config for a run, and the sizes that follow from it. Only this package reads the config itself."""
+
+    zero: ZeroConfig
+    deepspeed: dict[str, Any]
+    gathers: bool
+    """Whether ZeRO-3 copies weights to use them, which one rank without offload need not do."""
+    swap_folder: Path | None
+    """Where this run's NVMe swap files are, if it has any."""
+
+    @property
+    def sharding(self) -> dict[str, Any]:
+        """The `zero_optimization` block."""
+        return self.deepspeed["zero_optimization"]
+
+    @property
+    def overlaps_optimizer(self) -> bool:
+        """Whether the CPU optimizer runs during backward, which DeepSpeed calls Reflow."""
+        return "reflow" in self.sharding
+
+    @property
+    def reduce_bucket(self) -> int:
+        """How many gradients are held for one reduction."""
+        return self.sharding["reduce_bucket_size"] if self.zero.stage else 0
+
+    @property
+    def stepped_weights(self) -> int:
+        """The most weights that the optimizer steps at a time."""
+        return self.sharding.get("sub_group_size", _SUB_GROUP)
+
+    @property
+    def offloaded_fraction(self) -> float:
+        """How much of the optimizer's state is off the GPU. Only stage 3 can split it."""
+        if self.zero.offload_optimizer == "none":
+            return 0
+        return self.sharding["offload_optimizer"].get("ratio", 1) if self.zero.stage == 3 else 1
+
+    def gathered_weights(self, weights: int) -> int:
+        """Return how many of a model's weights ZeRO-3 holds unsharded at a time, beside their shards."""
+        limit = self.sharding.get("stage3_max_live_parameters", _LIVE) + self.sharding["stage3_prefetch_bucket_size"]
+        return min(weights, limit) if self.zero.stage == 3 and self.gathers else 0
+
+
+def with_user_file(config: Config) -> tuple[Config, dict[str, Any]]:
+    """Return the config with the stage and offload of its DeepSpeed file, and the rest of that file's settings."""
     user = read_user_file(config.zero.config, config) if config.zero.config else {}
-    zero = _with_file(config.zero, user.get("zero_optimization", {}))
-    if config.train.precision == "fp16" and not on_gpu():
-        raise VidllmError("train.precision: fp16 needs a GPU, and there is none here. Use bf16 or fp32.")
-    bucket = BUCKET if on_gpu() else 5_000_000  # A CPU gains nothing from large ones, and faults in each anew.
-    # One rank without offload has every weight whole. DeepSpeed would still fetch it, and wait for the GPU each time.
+    return config.model_copy(update={"zero": _with_file(config.zero, user.get("zero_optimization", {}))}), user
+
+
+def zero_settings(
+    config: Config, user: dict[str, Any], trainable: TrainableParts, ranks: int, gpu: bool
+) -> ZeroSettings:
+    """Return DeepSpeed's settings for this hardware. `config` and `user` are what `with_user_file` returns."""
+    zero, swap_folder = config.zero, _swap_folder(config.zero, config.output_dir)
+    bucket = _BUCKET if gpu else 5_000_000  # A CPU gains nothing from large ones, and has page faults in each.
+    # One rank without offload has every weight already. DeepSpeed would still fetch it, and wait for the GPU each time.
     # Its sequential gather, though, makes a copy of each.
     sequential = user.get("zero_optimization", {}).get("stage3_allgather_sequential", False)
-    gathers = _gathers(zero, int(os.environ.get("WORLD_SIZE", "1"))) or bool(sequential)
+    gathers = ranks > 1 or zero.offload_params != "none" or bool(sequential)
     defaults = {
         "zero_optimization": {
             # Overlapped reduction has given NaN gradients in the field, so it is the user's choice.
@@ -39,14 +91,14 @@ def resolve(config: Config) -> tuple[ZeroConfig, dict[str, Any]]:
             "reduce_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
             "stage3_param_persistence_threshold": 100_000 if gathers else 10**12,
-            "memory_efficient_linear": gathers,  # It is slower, and lets go of gathered weights.
+            "memory_efficient_linear": gathers,  # It is slower, and releases gathered weights.
         },
         # Else DeepSpeed keeps some layers in fp32 as transformers would, but only without parameter offload.
         "data_types": {"keep_in_fp32_modules": []},
         "timers": {"throughput": {"enabled": False}},  # It waits for the GPU in every step.
     }
     owned: dict[str, Any] = {
-        # The loop says where an update ends, so DeepSpeed's batch arithmetic is not used.
+        # The loop says where a step ends, so DeepSpeed's batch arithmetic is not used.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": config.train.clip,
@@ -56,76 +108,59 @@ def resolve(config: Config) -> tuple[ZeroConfig, dict[str, Any]]:
     }
     for ours, theirs in _OFFLOAD_KEYS.items():
         block: dict[str, Any] = {"device": getattr(zero, ours)}
-        if not on_gpu():
+        if not gpu:
             block["pin_memory"] = False
         if block["device"] == "nvme":
-            block["nvme_path"] = str(swap_folder(zero, config.output_dir))
+            block["nvme_path"] = str(swap_folder)
         owned["zero_optimization"][theirs] = block
     if zero.offload_params == "nvme":  # A weight holds one of the few swap buffers for as long as it is gathered.
         owned["zero_optimization"] |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
-    settings = _merge(_merge(defaults, user), owned)
+    settings = _merge(_merge(defaults, copy.deepcopy(user)), owned)
     sharding = settings["zero_optimization"]
     for ours, theirs in _OFFLOAD_KEYS.items():
         if getattr(zero, ours) == "none":
             del sharding[theirs]
-    if _can_overlap(config, zero, settings):
+    if gpu and _can_overlap(config, trainable, settings):
         # Reflow shares a machine's cores out among its ranks only if they pin their main threads, as is its default.
-        alone = (
-            os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", os.environ.get("WORLD_SIZE", "1"))) == "1"
-        )
+        alone = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or ranks) == 1
         sharding["reflow"] = {"pin_main_thread": not alone} | sharding.get("reflow", {})
     else:
         sharding.pop("reflow", None)
-    return zero, settings
+    return ZeroSettings(zero, settings, gathers, swap_folder)
 
 
-def zero_in_force(config: Config) -> tuple[ZeroConfig, dict[str, Any]]:
-    """Return the `zero` section in force, and the user's `zero_optimization`, whatever this machine can run."""
-    user = read_user_file(config.zero.config, config) if config.zero.config else {}
-    sharding = user.get("zero_optimization", {})
-    return _with_file(config.zero, sharding), sharding
+def on_gpu() -> bool:
+    """Say whether DeepSpeed runs on a GPU in this process."""
+    return get_accelerator().device_name() != "cpu"
 
 
-def gathered_weights(zero: ZeroConfig, ranks: int, weights: int, sharding: dict[str, Any]) -> int:
-    """Return how many of a model's weights ZeRO-3 holds whole, beside their shards. It fetches ahead up to a limit."""
-    limit = sharding.get("stage3_max_live_parameters", _LIVE) + sharding.get("stage3_prefetch_bucket_size", BUCKET)
-    return min(weights, limit) if zero.stage == 3 and _gathers(zero, ranks) else 0
-
-
-def stepped_weights(sharding: dict[str, Any]) -> int:
-    """Return the most weights that DeepSpeed steps at a time."""
-    return sharding.get("sub_group_size", _SUB_GROUP)
-
-
-def swap_folder(zero: ZeroConfig, run: Path) -> Path:
+def _swap_folder(zero: ZeroConfig, run: Path) -> Path | None:
     """Each run has its own. DeepSpeed's file names would let two jobs on one disk overwrite each other's weights."""
+    if "nvme" not in (zero.offload_optimizer, zero.offload_params):
+        return None
     if zero.nvme_path is None:
         return run / "swap"
     return zero.nvme_path / f"vidllm-{hashlib.sha256(bytes(run)).hexdigest()[:12]}"
 
 
-def on_gpu() -> bool:
-    return get_accelerator().device_name() != "cpu"
-
-
-def _gathers(zero: ZeroConfig, ranks: int) -> bool:
-    return ranks > 1 or zero.offload_params != "none"
-
-
-def _can_overlap(config: Config, zero: ZeroConfig, settings: dict[str, Any]) -> bool:
-    """Reflow repays its threads only for an LLM, and a trained tower's norm would come too late for it."""
-    rates, offload = config.train.lr, settings["zero_optimization"].get("offload_optimizer", {})
+def _can_overlap(config: Config, trainable: TrainableParts, settings: dict[str, Any]) -> bool:
+    """Reflow repays its threads only if the full LLM trains, and a trained tower's norm would come too late for it."""
+    zero, offload = config.zero, settings["zero_optimization"].get("offload_optimizer", {})
     return (
         zero.overlap_optimizer
-        and on_gpu()
         and (zero.stage, zero.offload_optimizer, config.train.precision) == (3, "cpu", "bf16")
         and zero.offload_params != "nvme"
-        and (rates.llm is not None and rates.tower is None)
+        and (trainable.llm, trainable.tower) == ("full", "frozen")
         and offload.get("ratio", 1) == 1
         and settings["data_types"].get("grad_accum_dtype", "bf16") == "bf16"
         and not any(settings["bf16"].get(key) for key in ("bf16_master_weights_and_grads", "bf16_optimizer_states"))
-        and ReflowCPUAdamBuilder().is_compatible()
+        and _cpu_supports_reflow()
     )
+
+
+@cache
+def _cpu_supports_reflow() -> bool:
+    return ReflowCPUAdamBuilder().is_compatible()
 
 
 def _with_file(zero: ZeroConfig, file: dict[str, Any]) -> ZeroConfig:

@@ -10,28 +10,30 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.reflow.reflow_cpu_adam import ReflowCPUAdam
 from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
+from vidllm.artifacts.checkpoints import OPTIMIZER_FOLDER
 from vidllm.distributed import collectives
 from vidllm.distributed.replicated_optimizer import ReplicatedOptimizer
-from vidllm.distributed.zero import compat, optimizer_state, setup
-from vidllm.distributed.zero.config import on_gpu
+from vidllm.distributed.zero import compat, optimizer_state
+from vidllm.distributed.zero.config import ZeroSettings, on_gpu
 
 _SWAPPED_FROM_BYTES = 1 << 20
 
 
-def partitioning(settings: dict[str, Any], dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Collective. At stage 3, modules built in this context are sharded as they are born."""
-    if settings["zero_optimization"]["stage"] < 3:
+def partitioning(settings: ZeroSettings, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Collective. At stage 3, modules built in this context are sharded as they are built."""
+    if settings.zero.stage < 3:
         return nullcontext()
-    offload = settings["zero_optimization"].get("offload_param", {})
-    deepspeed.zero.Init.param_id = 0  # Swap files are named by it, so it must not depend on what was built before.
+    offload = settings.sharding.get("offload_param", {})
+    compat.restart_parameter_ids()
     return deepspeed.zero.Init(
-        config_dict_or_path=settings,
+        config_dict_or_path=settings.deepspeed,
         dtype=dtype,
         remote_device=offload.get("device"),
         pin_memory=offload.get("pin_memory", bool(offload)),
@@ -39,10 +41,10 @@ def partitioning(settings: dict[str, Any], dtype: torch.dtype) -> AbstractContex
 
 
 def size_swap_buffers(
-    settings: dict[str, Any], leaves: Sequence[nn.Module], model: nn.Module, dtype: torch.dtype
+    settings: ZeroSettings, leaves: Sequence[nn.Module], model: nn.Module, dtype: torch.dtype
 ) -> None:
     """With parameters on NVMe, give DeepSpeed buffers for the largest weight and for the most that a leaf fetches."""
-    offload = settings["zero_optimization"].get("offload_param", {})
+    offload = settings.sharding.get("offload_param", {})
     if offload.get("device") != "nvme":
         return
 
@@ -55,7 +57,7 @@ def size_swap_buffers(
 
 
 class Engine:
-    """Every method is collective."""
+    """A DeepSpeed engine and, if the tower trains, its optimizer, which step as one. Every method is collective."""
 
     def __init__(
         self,
@@ -64,17 +66,23 @@ class Engine:
         leaves: Sequence[nn.Module],
         groups: list[dict[str, Any]],
         adam: dict[str, Any],
-        settings: dict[str, Any],
+        settings: ZeroSettings,
         tower: ReplicatedOptimizer | None = None,
     ) -> None:
-        """ZeRO-3 fetches each of `leaves` in one piece, with no hooks inside it. `groups` are the optimizer's."""
-        self.model, self.stage, self._tower = model, settings["zero_optimization"]["stage"], tower
+        """ZeRO-3 fetches each of `leaves` in one piece, with no hooks inside it.
+
+        `groups` are the optimizer's, each with the name of one of the `parts`. Checkpoints rely on their order.
+        """
+        self.model, self.stage, self._tower = model, settings.zero.stage, tower
         self._settings, self._steps, self._clipped = settings, 0, False
+        self._max_norm: float = settings.deepspeed["gradient_clipping"]
         self._rates: Mapping[str, float] = {}
         if tower:
             # This one weight gets the tower's gradient norm as its gradient. So DeepSpeed's norm, clipping and
             # overflow check take in the tower, which it never sees.
-            self._proxy = nn.Parameter(torch.zeros(1, dtype=next(model.parameters()).dtype, device=setup.device()))
+            self._proxy = nn.Parameter(
+                torch.zeros(1, dtype=next(model.parameters()).dtype, device=get_accelerator().current_device_name())
+            )
             model.tower_proxy = nn.ParameterList([self._proxy])
             parts = {**parts, "tower": model.tower_proxy}
             groups = [*groups, {"params": [self._proxy], "part": "tower", "weight_decay": 0.0}]
@@ -86,80 +94,79 @@ class Engine:
         if self.stage == 3:
             for leaf in leaves:
                 set_z3_leaf_module(leaf, True)
-        optimizer = _optimizer(groups, adam, settings["zero_optimization"])
+        optimizer = _optimizer(groups, adam, settings.sharding)
         cores = os.sched_getaffinity(0)
-        self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=copy.deepcopy(settings))[0]
-        if not settings["zero_optimization"].get("reflow", {}).get("enable_cpu_affinity"):
-            os.sched_setaffinity(
-                0, cores
-            )  # Decoder processes would inherit the few cores that Reflow pins this thread to.
+        self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=copy.deepcopy(settings.deepspeed))[
+            0
+        ]
+        if not settings.sharding.get("reflow", {}).get("enable_cpu_affinity"):
+            os.sched_setaffinity(0, cores)  # Else decoder processes inherit the few cores that Reflow pins us to.
         if self.stage == 0:  # In 16 bits DeepSpeed has just taken a dummy step, which Adam must not count.
             optimizer.state.clear()
         if on_gpu() and collectives.world_size() == 1 and self.stage == 3:
-            compat.remove_single_gpu_waits(self._engine.optimizer, settings["zero_optimization"])
+            compat.remove_single_gpu_waits(self._engine.optimizer, settings.sharding)
         self._engine.train()
 
     def begin(self, rates: Mapping[str, float]) -> None:
-        """Give an update its rates, one for each `part`. They come first: the optimizer may start in backward."""
+        """Begin a step, with a learning rate for each part. They come first: the optimizer may start in backward."""
         self._rates = rates
         for group, part in zip(self._engine.basic_optimizer.param_groups, self._parts, strict=True):
             group["lr"] = rates[part]
-        if self._clipped and "reflow" in self._settings["zero_optimization"]:  # The next is likely to be clipped too.
+        if self._clipped and self._settings.overlaps_optimizer:  # The next is likely to be clipped too.
             compat.skip_speculative_step(self._engine.optimizer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model's forward pass."""
         return self._engine(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
-        """Add the gradient of the sum of all ranks' losses. `last` marks the update's final call."""
+        """Add the gradient of the sum of all ranks' losses. `last` marks the step's final call."""
         if self._tower and self.stage < 3:  # These stages fail on a backward pass that reaches none of their weights.
             loss = loss + 0 * self._proxy.sum()
         self._backward(loss, last and not self._tower)
 
     def step(self) -> float:
-        """Update, and return the gradient's norm before clipping. If that is not finite, nothing changes anywhere."""
+        """Take the optimizer step, and return the gradient norm before clipping. If not finite, nothing changes."""
         if not self._tower:
             return self._step()
         own = self._tower.reduce(scale=collectives.world_size() * self.loss_scale)
         with GatheredParameters(self._proxy):
             self._backward(self._proxy.float().sum() * own / collectives.world_size(), last=True)
-        norm, clip = self._step(), self._settings["gradient_clipping"] or math.inf
+        norm, clip = self._step(), self._max_norm or math.inf
         if math.isfinite(norm):
             self._tower.step(self._rates["tower"], min(clip / (norm + 1e-6), 1))
         self._tower.zero_grad()
         return norm
 
     def save(self, folder: Path) -> None:
+        """Write the optimizer's state into a checkpoint."""
         optimizer_state.save(self._engine, self._names, self._metadata(), folder)
         if self._tower:
-            self._tower.save(folder / optimizer_state.FOLDER / "tower")
+            self._tower.save(folder / OPTIMIZER_FOLDER / "tower")
 
-    def load(self, folder: Path, idle_update: Callable[[], None]) -> None:
-        """Restore the optimizer. `idle_update` must run a backward pass of zero gradients."""
+    def load(self, folder: Path, zero_gradient_step: Callable[[], None]) -> None:
+        """Restore the optimizer. `zero_gradient_step` must run a backward pass of zero gradients."""
 
         def create_state() -> None:
             self.begin(dict.fromkeys(self._parts, 0.0))
-            idle_update()
+            zero_gradient_step()
             self.step()
 
         saved = optimizer_state.load(self._engine, self._names, self._metadata(), folder, create_state)
         self._steps = saved.steps
         if self._engine.fp16_enabled():
-            self._scaler.cur_scale = saved.loss_scale
+            compat.loss_scaler(self._engine).cur_scale = saved.loss_scale
         if self._tower:
-            self._tower.load(folder / optimizer_state.FOLDER / "tower", saved.steps)
+            self._tower.load(folder / OPTIMIZER_FOLDER / "tower", saved.steps)
 
     def close(self) -> None:
+        """Remove DeepSpeed's hooks, and free its buffers."""
         self._engine.destroy()
 
     @property
     def loss_scale(self) -> float:
-        """Not collective."""
-        return self._scaler.cur_scale if self._engine.fp16_enabled() else 1.0
-
-    @property
-    def _scaler(self) -> Any:
-        return self._engine.optimizer.loss_scaler if self.stage else self._engine.optimizer.loss_scale_config
+        """The factor by which fp16 scales the loss, or 1. Not collective."""
+        return compat.loss_scaler(self._engine).cur_scale if self._engine.fp16_enabled() else 1.0
 
     def _backward(self, loss: torch.Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -177,7 +184,7 @@ class Engine:
             return math.nan
         self._steps += 1
         norm = float(self._engine.get_global_grad_norm()) if norm is None else norm
-        self._clipped = 0 < self._settings["gradient_clipping"] < norm
+        self._clipped = 0 < self._max_norm < norm
         return norm
 
     def _metadata(self) -> optimizer_state.OptimizerStateMetadata:

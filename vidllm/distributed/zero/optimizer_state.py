@@ -22,13 +22,15 @@ from deepspeed.utils import (
 )
 from pydantic import BaseModel
 
+from vidllm.artifacts.checkpoints import OPTIMIZER_FOLDER
 from vidllm.artifacts.tensors import read_tensors, write_tensors
 from vidllm.distributed import collectives
+from vidllm.distributed.adam_state import MOMENTS, named_adam_state
+from vidllm.distributed.zero import compat
+from vidllm.distributed.zero.config import ZeroSettings
 from vidllm.distributed.zero.weights import full_shape
 from vidllm.errors import VidllmError
 
-FOLDER = "engine"
-MOMENTS = ("exp_avg", "exp_avg_sq")
 # The settings that decide which rank holds which numbers, in which order.
 _DECISIVE = ("stage", "sub_group_size", "round_robin_gradients", "parameter_alignment", "zero_hpz_partition_size")
 
@@ -37,27 +39,32 @@ Read = Callable[[str, str], torch.Tensor]
 
 
 class OptimizerStateMetadata(BaseModel):
+    """How a saved optimizer state is sharded and named. It is stored as engine/layout.json."""
+
     ranks: int
     sharding: dict[str, Any]
     steps: int
-    """Adam's own count, which skipped updates do not advance."""
+    """Adam's own count, which skipped steps do not advance."""
     loss_scale: float
     prefixes: dict[str, str] = {"connector": "chunked.connector.", "llm": "llm.", "tower": "tower_proxy."}
     """How the names of each part's parameters began when they were saved. The first release did not record it."""
 
     @classmethod
-    def of(cls, settings: dict[str, Any], steps: int = 0, loss_scale: float = 1) -> "OptimizerStateMetadata":
-        zero = settings["zero_optimization"]
+    def of(cls, settings: ZeroSettings, steps: int = 0, loss_scale: float = 1) -> "OptimizerStateMetadata":
+        """Return the metadata for an optimizer on the present ranks."""
+        zero = settings.sharding
         sharding = {key: zero[key] for key in _DECISIVE if key in zero}
         sharding["offload_optimizer"] = zero.get("offload_optimizer", {}).get("device", "none")
-        sharding["grad_accum_dtype"] = settings["data_types"].get("grad_accum_dtype")
+        sharding["grad_accum_dtype"] = settings.deepspeed["data_types"].get("grad_accum_dtype")
         return cls(ranks=collectives.world_size(), sharding=sharding, steps=steps, loss_scale=loss_scale)
 
     @classmethod
     def read(cls, checkpoint: Path) -> "OptimizerStateMetadata":
-        return cls.model_validate_json((checkpoint / FOLDER / "layout.json").read_bytes())
+        """Return a checkpoint's metadata."""
+        return cls.model_validate_json((checkpoint / OPTIMIZER_FOLDER / "layout.json").read_bytes())
 
     def matches(self, other: "OptimizerStateMetadata") -> bool:
+        """Say whether every rank holds the same numbers in both."""
         return (self.ranks, self.sharding) == (other.ranks, other.sharding)
 
     def name_in(self, saved: "OptimizerStateMetadata", name: str) -> str:
@@ -67,19 +74,21 @@ class OptimizerStateMetadata(BaseModel):
 
     @property
     def on_nvme(self) -> bool:
+        """Whether the state is in NVMe swap files."""
         return self.sharding["offload_optimizer"] == "nvme"
 
 
-def check_loadable(checkpoint: Path, settings: dict[str, Any]) -> None:
-    if not (checkpoint / FOLDER).exists():
+def check_loadable(checkpoint: Path, settings: ZeroSettings) -> None:
+    """Raise a `VidllmError` if the checkpoint's optimizer cannot be resumed on these ranks with these settings."""
+    if not (checkpoint / OPTIMIZER_FOLDER).exists():
         raise VidllmError(
-            f"{checkpoint} has no optimizer to go on with. Start anew, with model.init_from={checkpoint}."
+            f"{checkpoint} has no optimizer state to resume from. Start a new run, with model.init_from={checkpoint}."
         )
     saved = OptimizerStateMetadata.read(checkpoint)
     if saved.on_nvme and not saved.matches(OptimizerStateMetadata.of(settings)):
         raise VidllmError(
-            f"{checkpoint} has its optimizer in NVMe swap files, which DeepSpeed cannot share out anew. Continue it on "
-            f"{saved.ranks} ranks with zero.offload_optimizer=nvme. Or start anew from its weights, with "
+            f"{checkpoint} has its optimizer in NVMe swap files, which DeepSpeed cannot reshard. Continue it on "
+            f"{saved.ranks} ranks with zero.offload_optimizer=nvme. Or start a new run from its weights, with "
             f"model.init_from={checkpoint} and another output_dir."
         )
 
@@ -91,21 +100,25 @@ def missing_shards(names: Collection[str], stage: int) -> bool:
 
 
 def save(engine: Any, parameters: Parameters, metadata: OptimizerStateMetadata, checkpoint: Path) -> None:
-    """Collective."""
+    """Collective. Write the optimizer's state into a checkpoint."""
     if metadata.sharding["stage"]:
         # The checkpoint has the weights already. Below stage 3 DeepSpeed would add them again, with a frozen tied head.
-        engine.module_state_dict = lambda **_: {}
-        engine.save_checkpoint(str(checkpoint), FOLDER, save_latest=False, exclude_frozen_parameters=True)
+        with compat.without_module_state(engine):
+            engine.save_checkpoint(str(checkpoint), OPTIMIZER_FOLDER, save_latest=False, exclude_frozen_parameters=True)
     elif collectives.rank() == 0:
-        write_tensors(checkpoint / FOLDER, _unsharded_state(engine.basic_optimizer, parameters))
+        state = named_adam_state(engine.basic_optimizer, _masters(engine.basic_optimizer, parameters))
+        write_tensors(checkpoint / OPTIMIZER_FOLDER, ((name, tensor.cpu()) for name, tensor in state))
     if collectives.rank() == 0:
-        (checkpoint / FOLDER / "layout.json").write_text(metadata.model_dump_json())
+        (checkpoint / OPTIMIZER_FOLDER / "layout.json").write_text(metadata.model_dump_json())
 
 
 def load(
     engine: Any, parameters: Parameters, now: OptimizerStateMetadata, checkpoint: Path, create_state: Callable[[], None]
 ) -> OptimizerStateMetadata:
-    """Collective. `create_state` takes a step that changes nothing, since optimizers make their state on first use."""
+    """Collective. Restore the optimizer's state, resharding it if need be, and return its saved metadata.
+
+    `create_state` takes a step that changes nothing, since optimizers make their state on first use.
+    """
     saved = OptimizerStateMetadata.read(checkpoint)
     as_it_was = saved.matches(now) and saved.sharding["stage"] > 0
     parameters = {now.name_in(saved, name): parameter for name, parameter in parameters.items()}
@@ -113,18 +126,18 @@ def load(
         create_state()
     if as_it_was:
         if now.on_nvme:
-            _check_swap_files(engine, checkpoint / FOLDER)
+            _check_swap_files(engine, checkpoint / OPTIMIZER_FOLDER)
         with _plainly_named(checkpoint) as link:
-            engine.load_checkpoint(str(link), FOLDER, load_module_strict=False)
+            engine.load_checkpoint(str(link), OPTIMIZER_FOLDER, load_module_strict=False)
             if now.on_nvme:
-                _load_unswapped(engine, link / FOLDER)
+                compat.load_unswapped_groups(engine, link / OPTIMIZER_FOLDER)
     elif saved.sharding["stage"] == 0:
-        tensors = read_tensors(checkpoint / FOLDER)
+        tensors = read_tensors(checkpoint / OPTIMIZER_FOLDER)
         _set(engine, parameters, lambda name, key: tensors[f"{name}/{key}"])
     else:
         # DeepSpeed's own loader of this format would give all groups the first one's rate and decay, and knows
         # neither stage 0 nor a change of stage. So only its files are used.
-        work = collectives.run_on_rank0(lambda: _to_universal(checkpoint / FOLDER), "converting a checkpoint")
+        work = collectives.run_on_rank0(lambda: _to_universal(checkpoint / OPTIMIZER_FOLDER), "converting a checkpoint")
         _set(engine, parameters, lambda name, key: _read_universal(work / "state" / "zero" / name / f"{key}.pt"))
         collectives.all_gather_object(None, "reading a converted checkpoint")
         if collectives.rank() == 0:
@@ -146,30 +159,11 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 def _check_swap_files(engine: Any, folder: Path) -> None:
     """DeepSpeed copies them back by name, and would go on with a new optimizer if the names were others."""
     saved = {file.name for file in folder.glob("offloaded_tensors/*/*.swp")}
-    needed = [info.get_swap_paths() for info in engine.optimizer.optimizer_swapper.swap_params_info.values()]
-    if any(Path(paths[0]).name not in saved for paths in needed):
+    if not saved.issuperset(compat.swap_file_names(engine)):
         raise VidllmError(
-            f"The NVMe swap files in {folder} are not those of this model. Start anew from the checkpoint's weights, "
-            f"with model.init_from={folder.parent} and another output_dir."
+            f"The NVMe swap files in {folder} are not those of this model. Start a new run from the checkpoint's "
+            f"weights, with model.init_from={folder.parent} and another output_dir."
         )
-
-
-@torch.no_grad()
-def _load_unswapped(engine: Any, folder: Path) -> None:
-    """Groups too small for NVMe, such as the norms, stay in memory. DeepSpeed saves them, but does not load them."""
-    saved = engine._get_all_zero_checkpoints(str(folder.parent), folder.name)[collectives.rank()]
-    for number, master in enumerate(engine.optimizer.fp32_partitioned_groups_flat):
-        if not engine.optimizer._swappable_optimizer_subgroup(number):
-            master.copy_(saved["fp32_flat_groups"][number])
-            for key in MOMENTS:
-                engine.basic_optimizer.state[master][key].copy_(saved["optimizer_state_dict"]["state"][number][key])
-
-
-def _unsharded_state(optimizer: torch.optim.Optimizer, parameters: Parameters) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, master in _masters(optimizer, parameters).items():
-        yield f"{name}/fp32", master.detach().cpu()
-        for key in MOMENTS:
-            yield f"{name}/{key}", optimizer.state[master].get(key, torch.zeros_like(master)).cpu()
 
 
 def _masters(optimizer: torch.optim.Optimizer, parameters: Parameters) -> dict[str, torch.Tensor]:
@@ -183,8 +177,8 @@ def _masters(optimizer: torch.optim.Optimizer, parameters: Parameters) -> dict[s
 def _set(engine: Any, parameters: Parameters, read: Read) -> None:
     optimizer = engine.basic_optimizer
     masters = {} if engine.zero_optimization() else _masters(optimizer, parameters)
-    if engine.zero_optimization_stage() in (1, 2):  # DeepSpeed has linked only the first group to its moments.
-        engine.optimizer._relink_hp_params_optimizer_state()
+    if engine.zero_optimization_stage() in (1, 2):
+        compat.link_moments(engine)
     for name, parameter in parameters.items():
         shape = full_shape(parameter)
         for key in ("fp32", *MOMENTS):

@@ -1,30 +1,33 @@
-"""Join the process group, and build DeepSpeed's native code before any model loads."""
+"""Get DeepSpeed ready before any model loads: its process groups, and its native code."""
 
 import os
 import shutil
 import subprocess
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
 from deepspeed.ops.op_builder.cpu.reflow_cpu_adam import ReflowCPUAdamBuilder
-from deepspeed.utils import nvtx
-from torch.distributed import distributed_c10d
-from torch.utils import cpp_extension
 
-from vidllm.config import ZeroConfig
-from vidllm.distributed import collectives, network
+from vidllm.compat.torch import default_group_timeout, folder_with_plain_lock
+from vidllm.config import Config
+from vidllm.distributed.process_group import environment, process_group
+from vidllm.distributed.zero import compat
 from vidllm.distributed.zero.build_lock import building_in
-from vidllm.distributed.zero.config import on_gpu
+from vidllm.distributed.zero.config import ZeroSettings, on_gpu
 from vidllm.errors import VidllmError
 
 
-def check_tools(zero: ZeroConfig) -> None:
-    """Name what to install. DeepSpeed would fail minutes later, with an error about something else."""
+def check_machine(config: Config) -> None:
+    """Raise a `VidllmError` if this machine lacks what the run needs. DeepSpeed would fail later, and less clearly."""
+    zero = config.zero
+    if config.train.precision == "fp16" and not on_gpu():
+        raise VidllmError("train.precision: fp16 needs a GPU, and there is none here. Use bf16 or fp32.")
     compiler = os.environ.get("CXX", "c++")
     nvme = "nvme" in (zero.offload_optimizer, zero.offload_params)
     if not nvme and zero.offload_optimizer == "none":
@@ -40,43 +43,49 @@ def check_tools(zero: ZeroConfig) -> None:
             raise VidllmError("NVMe offload needs libaio and its headers. Run `apt-get install libaio-dev`.")
 
 
-def join() -> torch.device:
-    """Collective. Connect to the other ranks, and return this one's device."""
-    if on_gpu():
-        local, present = int(os.environ["LOCAL_RANK"]), get_accelerator().device_count()
-        if local >= present:
-            raise VidllmError(f"More ranks were launched on this machine than its {present} GPUs. Launch fewer.")
-        get_accelerator().set_device(local)
-    # On CPUs DeepSpeed would compile this for a minute, though only its inference engine calls it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    nvtx.enable_nvtx = False  # These labels for profilers cost the host time in every layer.
-    # DeepSpeed reduces gradients in groups that it makes with torch's default timeout, which is 10 minutes on NCCL.
-    distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = collectives.COLLECTIVE_TIMEOUT
-    with network.connecting():
-        deepspeed.init_distributed(auto_mpi_discovery=False, timeout=collectives.COLLECTIVE_TIMEOUT)
-        collectives.all_gather_object(None, "connecting")
-    return device()
+@contextmanager
+def deepspeed_session(timeout: timedelta, shared_folder: Path) -> Iterator[torch.device]:
+    """Collective. Have a process group and DeepSpeed ready inside the block, and yield this rank's device.
+
+    All that this changes in the process is undone afterwards, but for a process group that a launcher's ranks share.
+    """
+    # DeepSpeed builds with ninja, which pip put beside this Python even if its environment was never activated.
+    path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    with ExitStack() as stack:
+        compat.forget_destroyed_groups()
+        stack.callback(compat.forget_destroyed_groups)
+        device = stack.enter_context(process_group(on_gpu(), timeout, shared_folder))
+        stack.enter_context(environment({"PATH": path}))
+        stack.enter_context(compat.configured_for_training())
+        stack.enter_context(default_group_timeout(timeout))  # DeepSpeed reduces gradients in groups of its own.
+        deepspeed.init_distributed(auto_mpi_discovery=False, timeout=timeout)
+        yield device
 
 
-def device() -> torch.device:
-    return torch.device(get_accelerator().current_device_name())
+@contextmanager
+def memory_limit(device: torch.device, gib: float | None) -> Iterator[None]:
+    """Let tensors take at most so many GiB of a GPU inside the block."""
+    if device.type != "cuda" or not gib:
+        yield
+        return
+    before, total = torch.cuda.get_per_process_memory_fraction(), torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction(min(gib * 2**30 / total, 1.0))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before)
 
 
-def limit_memory(gib: float | None) -> None:
-    if on_gpu():
-        total = torch.cuda.get_device_properties().total_memory
-        torch.cuda.set_per_process_memory_fraction(min(gib * 2**30 / total, 1.0) if gib else 1.0)
-
-
-def build_ops(zero: ZeroConfig, settings: dict[str, Any]) -> None:
+def build_ops(settings: ZeroSettings) -> None:
     """Compile what offloading needs. It takes minutes the first time, and is cached."""
-    adam = ReflowCPUAdamBuilder if "reflow" in settings["zero_optimization"] else CPUAdamBuilder
-    builders = [adam] if zero.offload_optimizer != "none" else []
-    if "nvme" in (zero.offload_optimizer, zero.offload_params):
+    adam = ReflowCPUAdamBuilder if settings.overlaps_optimizer else CPUAdamBuilder
+    builders = [adam] if settings.zero.offload_optimizer != "none" else []
+    if settings.swap_folder:
         builders.append(AsyncIOBuilder)
     for builder in builders:
         try:
-            with _without_stale_lock(builder.NAME):
+            folder = folder_with_plain_lock(builder.NAME)
+            with building_in(folder) if folder else nullcontext():
                 builder().load()
         except (RuntimeError, ImportError, OSError) as error:
             cause = next((line for line in str(error).splitlines() if "error:" in line), str(error)[:300])
@@ -84,9 +93,3 @@ def build_ops(zero: ZeroConfig, settings: dict[str, Any]) -> None:
                 f"DeepSpeed could not build its {builder.NAME} extension: {cause}\n"
                 "It needs g++, OpenMP and Python's headers: `apt-get install build-essential python3-dev`."
             ) from None
-
-
-def _without_stale_lock(extension: str) -> AbstractContextManager[None]:
-    if not hasattr(cpp_extension, "FileBaton"):  # Later versions of torch use a real lock.
-        return nullcontext()
-    return building_in(Path(cpp_extension._get_build_directory(extension, verbose=False)))

@@ -1,5 +1,6 @@
 """Put weights into modules, and take them out, whether or not ZeRO-3 has partitioned them."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
@@ -15,7 +16,13 @@ Weights = Mapping[str, torch.Tensor]
 
 
 def full_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Return a tensor's shape, or the one that it had before ZeRO-3 partitioned it."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def count_weights(module: nn.Module) -> int:
+    """Return the number of a module's weights, whether or not they are partitioned."""
+    return sum(math.prod(full_shape(parameter)) for parameter in module.parameters())
 
 
 @torch.no_grad()
@@ -54,18 +61,18 @@ def load_weights(
 
 
 def stream_weights(module: nn.Module, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-    """Collective, so every rank must exhaust it. Yield whole CPU tensors on rank 0, a tied one once."""
+    """Collective, so every rank must exhaust it. Yield unsharded CPU tensors on rank 0, a tied one once."""
     saved = module.state_dict().keys()
     for tensor, names in _tensors(module, only).items():
         if names[0] in saved:
             with GatheredParameters(tensor):
-                whole = tensor.detach().to("cpu", copy=True) if collectives.rank() == 0 else None
-            if whole is not None:
-                yield names[0], whole
+                unsharded = tensor.detach().to("cpu", copy=True) if collectives.rank() == 0 else None
+            if unsharded is not None:
+                yield names[0], unsharded
 
 
 def gather_weights(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Collective. Return a whole state dict on rank 0, and an empty one elsewhere."""
+    """Collective. Return the unsharded state dict on rank 0, and an empty one elsewhere."""
     return dict(stream_weights(module))
 
 

@@ -1,69 +1,82 @@
-"""Run the decoder layers in as little memory as a row needs: recomputed, in tiles, with their inputs on the host.
+"""Run the decoder layers under an activation policy: checkpointed, in tiles, or with their inputs on the CPU.
 
-All of it happens inside a layer's `forward`, and so inside its ZeRO-3 hooks. No count here makes a collective call,
-so each rank may decide for itself, row by row.
+transformers and DeepSpeed have their own ways to do this, but those checkpoint outside the ZeRO-3 hooks and copy on the
+compute stream. Here all of it happens inside a layer's `forward`, so it makes no collective call, and each rank may
+have its own policy for each micro-batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from vidllm.compat import patched
 from vidllm.model.activations.offload import ActivationOffloader
 from vidllm.model.activations.policy import ActivationPolicy
 
 Forward = Callable[..., Any]
 
 
-class Layers:
-    def __init__(self, layers: Sequence[Any], tileable: bool) -> None:
-        self._policy, self._depth = ActivationPolicy(), len(layers)
-        self._predictors: torch.Tensor | None = None
-        self._offloader: ActivationOffloader | None = None
+@contextmanager
+def apply_activation_checkpointing(
+    layers: Sequence[nn.Module], policy: ActivationPolicy, device: torch.device, used_positions: torch.Tensor | None
+) -> Iterator[None]:
+    """Apply a policy to the forward pass inside the block. With `used_positions`, the last MLP runs only on those.
+
+    The layers are as before once the block ends. Each checkpoint holds the function that recomputes it, with the policy
+    and the positions bound in, so other forward passes may come before this one's backward.
+    """
+    offloader = ActivationOffloader() if policy.offloaded_layers and device.type == "cuda" else None
+    with ExitStack() as stack:
         for index, layer in enumerate(layers):
-            layer.forward = partial(self._layer, index, layer.forward)
-            if tileable:
-                layer.mlp.forward = partial(self._mlp, index, layer.mlp.forward)
+            forward: Forward = layer.forward
+            positions = used_positions if index == len(layers) - 1 else None
+            if policy.mlp_tile_tokens or positions is not None:
+                mlp = layer.get_submodule("mlp")
+                mlp_forward = partial(_run_mlp, mlp.forward, policy.mlp_tile_tokens, positions)
+                forward = partial(_with_mlp, forward, mlp, mlp_forward)
+            if index < policy.checkpointed_layers and torch.is_grad_enabled():
+                forward = partial(_checkpointed, forward, offloader, index < policy.offloaded_layers)
+            if isinstance(forward, partial):
+                stack.enter_context(patched(layer, "forward", forward))
+        if offloader:
+            stack.callback(offloader.finish_forward)
+        yield
 
-    @contextmanager
-    def row(self, policy: ActivationPolicy, logit_positions: torch.Tensor | None) -> Iterator[None]:
-        """The forward pass of a row, of which only `predictors` are used, or with None all positions.
 
-        The choice stays in force afterwards, for recomputing in backward.
-        """
-        self._policy, self._predictors = policy, logit_positions
-        if policy.offloaded_layers and not self._offloader and logit_positions is not None and logit_positions.is_cuda:
-            self._offloader = ActivationOffloader()
-        try:
-            yield
-        finally:
-            if self._offloader:
-                self._offloader.end_row()
+def _checkpointed(
+    forward: Forward,
+    offloader: ActivationOffloader | None,
+    offload: bool,
+    hidden: torch.Tensor,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if offloader:
+        offloader.wait_for_copy()
+    with offloader.offload(hidden) if offloader and offload else nullcontext():
+        return checkpoint(forward, hidden, *args, use_reentrant=False, **kwargs)
 
-    def _layer(self, index: int, forward: Forward, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if index >= self._policy.checkpointed_layers or not torch.is_grad_enabled():
-            return forward(hidden, *args, **kwargs)
-        if self._offloader:
-            self._offloader.wait_for_copy()
-        with (
-            self._offloader.offload(hidden)
-            if self._offloader and index < self._policy.offloaded_layers
-            else nullcontext()
-        ):
-            return checkpoint(forward, hidden, *args, use_reentrant=False, **kwargs)
 
-    def _mlp(self, index: int, forward: Forward, hidden: torch.Tensor) -> torch.Tensor:
-        if index == self._depth - 1 and self._predictors is not None:  # Nothing reads the other positions' outputs.
-            used = self._tiled(forward, hidden.index_select(1, self._predictors))
-            return torch.zeros_like(hidden).index_copy_(1, self._predictors, used)
-        return self._tiled(forward, hidden)
+def _with_mlp(forward: Forward, mlp: nn.Module, mlp_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with patched(mlp, "forward", mlp_forward):
+        return forward(*args, **kwargs)
 
-    def _tiled(self, forward: Forward, hidden: torch.Tensor) -> torch.Tensor:
-        tile = self._policy.mlp_tile
-        if not tile or hidden.shape[1] <= tile:
-            return forward(hidden)
-        run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
-        return torch.cat([run(part) for part in hidden.split(tile, dim=1)], dim=1)
+
+def _run_mlp(forward: Forward, tile: int | None, positions: torch.Tensor | None, hidden: torch.Tensor) -> torch.Tensor:
+    if positions is None:
+        return _in_tiles(forward, tile, hidden)
+    used = _in_tiles(forward, tile, hidden.index_select(1, positions))
+    return torch.zeros_like(hidden).index_copy_(1, positions, used)  # Nothing reads the other positions' outputs.
+
+
+def _in_tiles(forward: Forward, tile: int | None, hidden: torch.Tensor) -> torch.Tensor:
+    if not tile or hidden.shape[1] <= tile:
+        return forward(hidden)
+    run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
+    return torch.cat([run(part) for part in hidden.split(tile, dim=1)], dim=1)

@@ -1,4 +1,4 @@
-"""Keep layers' inputs on the host between forward and backward, copying while the GPU computes."""
+"""Keep layers' inputs on the CPU between forward and backward, copying while the GPU computes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
-# The pinned allocator rounds up to a power of two. Blocks of one such size waste nothing and serve rows of any length.
+# The pinned allocator rounds up to a power of two. Blocks of one such size waste nothing and serve any length.
 _BLOCK_BYTES = 1 << 26
 
 
 class ActivationOffloader:
-    """Each copy runs on a side stream, and the main stream waits for it one layer later."""
+    """Offloads the activations of one forward pass to the CPU, and fetches them back for its backward pass.
+
+    Each copy runs on a side stream, and the compute stream waits for it one layer later.
+    """
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
@@ -33,12 +36,16 @@ class ActivationOffloader:
             yield
 
     def wait_for_copy(self) -> None:
-        """Let go of the last tensor sent. Unlike `record_stream`, this frees its memory for the next kernel."""
+        """Make the compute stream wait for the pending copy to the CPU, then drop the reference to the GPU tensor.
+
+        The allocator can reuse that memory at once, which `record_stream` would delay.
+        """
         if self._leaving is not None:
             torch.cuda.current_stream().wait_stream(self._stream)
             self._leaving = None
 
-    def end_row(self) -> None:
+    def finish_forward(self) -> None:
+        """Wait for the last copy. From here on, only the autograd graph holds the offloaded tensors."""
         self.wait_for_copy()
         self._last = None
 

@@ -1,98 +1,140 @@
-"""How much memory a row's activations take, and the cheapest way to make them fit. Arithmetic only."""
+"""Estimate the memory of a micro-batch's activations, and choose the cheapest way to make them fit."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+import torch
+from transformers import PreTrainedConfig
 
 from vidllm.config import TrainConfig
+from vidllm.model.fast_path import TILE_ELEMENTS, FastPath
+from vidllm.model.llm import head_dim
+from vidllm.types import MicroBatch
 
-# A tile's widest tensor has about this many elements: half a GiB in 16 bits, and enough to fill a GPU.
-_TILE_ELEMENTS = 1 << 28
 MEMORY_FRACTION = 0.9
-"""The share of a GPU's memory that is planned for. The rest is for the allocator's gaps and for errors here."""
+"""The fraction of a GPU's memory that is planned for. The rest is for the allocator's gaps and for errors here."""
 
 
 class ActivationPolicy(NamedTuple):
-    """What a row gives up for memory. It is always the first layers, whose backward pass comes last."""
+    """How one micro-batch saves activation memory. Layers count from the first, whose activations live longest."""
 
     checkpointed_layers: int = 0
+    """How many decoder layers use activation checkpointing."""
     offloaded_layers: int = 0
-    """Recomputed layers whose input waits on the host."""
-    mlp_tile: int | None = None
+    """How many of those offload their input to the CPU."""
+    mlp_tile_tokens: int | None = None
+    """How many tokens each MLP takes at a time, if not all."""
 
 
 @dataclass(frozen=True)
 class ActivationMemoryEstimator:
+    """Estimates an LLM's activation memory by arithmetic on its sizes. The constants were fitted to Qwen2.5."""
+
     depth: int
     hidden: int
-    keys: int
-    """Width of all key heads together."""
-    inner: int
+    query_dim: int
+    """The width of all query heads together."""
+    key_dim: int
+    """The width of all key heads together."""
+    mlp_dim: int
     vocabulary: int
-    element: int
-    fused: bool
-    tileable: bool
+    element_bytes: int
+    fused_kernels: bool
+    tiling: bool
     head_trains: bool
 
     @classmethod
     def of(
-        cls, config: Any, element: int, fused: bool, tileable: bool, head_trains: bool = True
+        cls, llm_config: PreTrainedConfig, fast_path: FastPath, element_bytes: int, head_trains: bool
     ) -> "ActivationMemoryEstimator":
-        config = config.get_text_config()
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        keys = (getattr(config, "head_dim", None) or hidden // heads) * (
-            getattr(config, "num_key_value_heads", 0) or heads
+        """Return the estimator for an LLM whose activations have `element_bytes` bytes each."""
+        text = llm_config.get_text_config()
+        dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+        experts = getattr(text, "moe_intermediate_size", dense) * getattr(text, "num_experts_per_tok", 1)
+        return cls(
+            depth=text.num_hidden_layers,
+            hidden=text.hidden_size,
+            query_dim=head_dim(text) * text.num_attention_heads,
+            key_dim=head_dim(text) * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads),
+            mlp_dim=max(dense, experts),
+            vocabulary=text.vocab_size,
+            element_bytes=element_bytes,
+            fused_kernels=fast_path.fused_kernels,
+            tiling=fast_path.tiling,
+            head_trains=head_trains,
         )
-        inner = getattr(config, "intermediate_size", None) or 4 * hidden
-        inner = max(inner, getattr(config, "moe_intermediate_size", inner) * getattr(config, "num_experts_per_tok", 1))
-        depth = config.num_hidden_layers
-        return cls(depth, hidden, keys, inner, config.vocab_size, element, fused, tileable, head_trains)
 
-    @property
-    def loss_tile(self) -> int:
-        return _TILE_ELEMENTS // self.vocabulary
-
-    def peak(self, tokens: int, labelled: int, policy: ActivationPolicy) -> float:
-        """Return bytes, at the highest of three moments in backward: the head, the top layer, a recomputed layer."""
-        state = tokens * self.hidden
+    def peak_bytes(self, tokens: int, label_tokens: int, policy: ActivationPolicy) -> float:
+        """Return the highest of three moments in backward: the head, the top layer, and a recomputed layer."""
+        state, fused = tokens * self.hidden, self.fused_kernels
         # Attention saves its inputs and outputs; unfused norms also save theirs in fp32.
-        attention = (6.2 if self.fused else 14) * state + 2.2 * tokens * self.keys
-        mlp = (3 if self.fused else 4) * self.inner
+        attention = (4.2 if fused else 12) * state + tokens * (2 * self.query_dim + 2.2 * self.key_dim)
+        mlp = (3 if fused else 4) * self.mlp_dim
         kept, inputs = self.depth - policy.checkpointed_layers, policy.checkpointed_layers - policy.offloaded_layers
-        unused = tokens - labelled if self.tileable and kept else 0  # Positions that the last MLP skips.
-        held = inputs * state + kept * attention + (kept * tokens - unused) * mlp
+        skipped = tokens - label_tokens if self.tiling and kept else 0  # Positions that the last MLP leaves out.
+        held = inputs * state + kept * attention + (kept * tokens - skipped) * mlp
 
-        logits = min(labelled, self.loss_tile) if self.tileable else labelled
-        moments = [held + 3 * state + logits * self.vocabulary * (2.2 if self.fused else 7)]
-        tile = min(policy.mlp_tile or tokens, tokens)
+        logits = min(label_tokens, TILE_ELEMENTS // self.vocabulary) if self.tiling else label_tokens
+        moments = [held + 3 * state + logits * self.vocabulary * (2.2 if fused else 7)]
+        tile = min(policy.mlp_tile_tokens or tokens, tokens)
         if kept:
-            freed = attention * self.tileable  # Then the top whole MLP is the last but one.
-            moments.append(held + max(6 * state, 3 * state + 2 * tile * self.inner - freed))
+            freed = attention if self.tiling else 0  # Then the top MLP that runs on all positions is the last but one.
+            moments.append(held + max(6 * state, 3 * state + 2 * tile * self.mlp_dim - freed))
         if policy.checkpointed_layers:
-            work = max(6 * state, 2 * state + tile * (mlp + 2 * self.inner))
+            work = max(6 * state, 2 * state + tile * (mlp + 2 * self.mlp_dim))
             moments.append(max(inputs - 1, 1) * state + attention + work)
-        return self.element * (max(moments) + 2 * self.vocabulary * self.hidden * self.head_trains)
+        head_gradient = 2 * self.vocabulary * self.hidden if self.head_trains else 0
+        return self.element_bytes * (max(moments) + head_gradient)
 
-    def choose(
-        self,
-        tokens: int,
-        labelled: int,
-        room: float,
-        recompute: bool | Literal["auto"] = "auto",
-        offload: bool | Literal["auto"] = "auto",
-        tile: int | None = None,
-    ) -> ActivationPolicy:
-        """Return the cheapest that these settings allow and that fits in `room` bytes, or else the thriftiest."""
-        depth = self.depth
-        counts = {True: [depth], False: [0], "auto": range(depth + 1)}
-        tile = tile if self.tileable else None
-        options = [ActivationPolicy(count, 0, tile) for count in counts[offload is True or recompute]]
-        if options[-1].checkpointed_layers:
-            tile = tile or (_TILE_ELEMENTS // self.inner if self.tileable else None)
-            thriftier = [ActivationPolicy(depth, count, tile) for count in counts[offload]]
-            options = thriftier if offload is True else options + thriftier
-        return next((policy for policy in options if self.peak(tokens, labelled, policy) <= room), options[-1])
+    def cheapest(self, tokens: int, label_tokens: int, budget_bytes: float, train: TrainConfig) -> ActivationPolicy:
+        """Return the fastest policy that the settings allow and that fits the budget, or else the smallest."""
+        policies = self._policies(train)
+        return next((p for p in policies if self.peak_bytes(tokens, label_tokens, p) <= budget_bytes), policies[-1])
+
+    def _policies(self, train: TrainConfig) -> list[ActivationPolicy]:
+        """Return the allowed policies, from the fastest to the one that saves most."""
+        tile = train.tile_tokens if self.tiling else None
+        checkpointing = [ActivationPolicy(count, 0, tile) for count in self._layer_counts(train.recompute)]
+        tile = tile or (TILE_ELEMENTS // self.mlp_dim if self.tiling else None)
+        offloading = [ActivationPolicy(self.depth, n, tile) for n in self._layer_counts(train.offload_activations)]
+        if train.offload_activations is True:
+            return offloading
+        return checkpointing if train.recompute is False else checkpointing + offloading
+
+    def _layer_counts(self, setting: bool | Literal["auto"]) -> Sequence[int]:
+        if setting == "auto":
+            return range(self.depth + 1)
+        return [self.depth if setting else 0]
 
 
-def row_tokens(train: TrainConfig, hidden: int) -> int:
-    """The host's work for a row does not depend on its length, so a narrow LLM needs long rows to keep a GPU busy."""
-    return train.max_tokens or (32768 if hidden <= 2048 else 16384)
+@dataclass(frozen=True)
+class PolicyChooser:
+    """Chooses each micro-batch's policy from the memory that is free on this rank. It makes no collective call."""
+
+    estimator: ActivationMemoryEstimator
+    train: TrainConfig
+    device: torch.device
+    gathered_weights: int = 0
+    """The most weights that ZeRO-3 holds unsharded at a time, which activations must leave room for."""
+    sharded_parameters: Sequence[torch.Tensor] = ()
+
+    def __call__(self, batch: MicroBatch, features: Sequence[torch.Tensor]) -> ActivationPolicy:
+        """Return the policy. Call this once the batch's embeddings are in memory."""
+        element, tokens = self.estimator.element_bytes, len(batch.input_ids)
+        present = sum(weight.numel() for weight in self.sharded_parameters) if self.gathered_weights else 0
+        weights_to_come = element * max(self.gathered_weights - present, 0)  # A weight that is not gathered is empty.
+        gradients_to_come = 2 * sum(own.nbytes for own in features if own.requires_grad)
+        embeddings = element * tokens * self.estimator.hidden  # The estimate counts them, as the first layer's input.
+        budget = free_memory(self.device) + embeddings - weights_to_come - gradients_to_come
+        return self.estimator.cheapest(tokens, len(batch.target_ids), budget, self.train)
+
+
+def free_memory(device: torch.device) -> float:
+    """Return how many more bytes this process can count on, within `train.gpu_memory`. It does not wait for the GPU."""
+    if device.type != "cuda":
+        return math.inf
+    cap = torch.cuda.get_per_process_memory_fraction() * torch.cuda.get_device_properties().total_memory
+    available = min(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved(), cap)
+    return MEMORY_FRACTION * available - torch.cuda.memory_allocated()

@@ -1,23 +1,35 @@
-"""What a connector must fit."""
+"""The interface of a connector, and the sizes that it must fit."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
+from torch import nn
+
+from vidllm.artifacts.hub import WeightsRef
+from vidllm.config import ConnectorConfig
+from vidllm.errors import VidllmError, format_list
+from vidllm.types import FrameGroup, VisualTokenLayout
 
 
 @dataclass(frozen=True)
 class ConnectorDims:
+    """The sizes on either side of a connector."""
+
     patches: int
+    """The tower's features for one frame. They form a square grid."""
     vision_dim: int
-    """Of the tower's features."""
     llm_dim: int
-    """Of the LLM."""
     source: Path | None = None
+    """For a connector with pretrained weights: a folder with the config and tokenizer of their model."""
 
     @property
     def side(self) -> int:
+        """The number of patches along each side of the grid."""
         return math.isqrt(self.patches)
 
     def to_grid(self, features: torch.Tensor) -> torch.Tensor:
@@ -26,4 +38,72 @@ class ConnectorDims:
 
 
 def from_grid(grid: torch.Tensor) -> torch.Tensor:
+    """View [frames, width, rows, columns] as [frames, rows * columns, width]."""
     return grid.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+class Connector(nn.Module, ABC):
+    """The module that turns a tower's features into the LLM's visual tokens. It is built as `Class(config, dims)`.
+
+    Every call must use every trainable parameter, whatever the data: under ZeRO, ranks that differ in that hang or mix
+    up their gradients. Each frame group's tokens must depend on that group alone, since chunks may cut anywhere.
+    """
+
+    config_class: ClassVar[type[ConnectorConfig]] = ConnectorConfig
+    """The class of its settings, which are the keys under `model.connector`."""
+    layout: VisualTokenLayout
+    """How many tokens it makes of how many frames."""
+
+    @abstractmethod
+    def forward(self, features: torch.Tensor, groups: Sequence[FrameGroup]) -> torch.Tensor:
+        """Map features [groups, frames_per_group, patches, vision_dim] to tokens [groups, tokens, llm_dim].
+
+        A group's tokens are `tokens_per_group`, followed by `num_separator_tokens`.
+        """
+
+    def pretrained_weights(self, source: WeightsRef) -> Mapping[str, torch.Tensor]:
+        """Return the weights that a new connector takes from its pretrained source, by this module's names."""
+        return {}
+
+    def save_source(self, folder: Path) -> None:
+        """Write the files that `__init__` reads from `dims.source`, so that a saved model does not need the source."""
+
+
+def check_connector(connector: Connector, dims: ConnectorDims) -> None:
+    """Raise a `VidllmError` if a connector, on the CPU and in fp32, breaks a rule that training relies on."""
+    name, layout = type(connector).__name__, getattr(connector, "layout", None)
+    if not isinstance(layout, VisualTokenLayout):
+        raise VidllmError(f"The connector {name} must set self.layout to a vidllm.VisualTokenLayout.")
+    shape = (2, layout.frames_per_group, dims.patches, dims.vision_dim)
+    features = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    frames = tuple(range(layout.frames_per_group))
+    groups = [FrameGroup(0, frames, "What happens?"), FrameGroup(1, frames, "Why?")]
+    trainable = {key: weight for key, weight in connector.named_parameters() if weight.requires_grad}
+    expected = (layout.tokens_per_group + layout.num_separator_tokens, dims.llm_dim)
+
+    with torch.enable_grad():
+        for inputs, own in [(features, groups), (torch.zeros(1, *shape[1:]), [FrameGroup(0, frames)])]:
+            tokens = connector(inputs.requires_grad_(), own)
+            if tokens.shape != (len(own), *expected):
+                raise VidllmError(
+                    f"The connector {name} returns {list(tokens.shape)} for features {list(inputs.shape)}, but its "
+                    f"layout and the LLM's width call for {[len(own), *expected]}."
+                )
+            if not tokens.isfinite().all():
+                raise VidllmError(f"The connector {name} returns NaN or infinity. It must take features of zeros too.")
+            gradients = torch.autograd.grad(tokens.sum(), [inputs, *trainable.values()], allow_unused=True)[1:]
+            if unused := [key for key, gradient in zip(trainable, gradients, strict=True) if gradient is None]:
+                raise VidllmError(
+                    f"The connector {name} does not always use {format_list(unused)}, so ranks could hang or mix up "
+                    "gradients. Use every parameter in every call, or freeze those that are unused."
+                )
+
+    was_training = connector.training
+    with torch.no_grad():
+        together, alone = connector.eval()(features, groups)[:1], connector(features[:1], groups[:1])
+    connector.train(was_training)
+    if (together - alone).norm() > 1e-3 * alone.norm():
+        raise VidllmError(
+            f"The connector {name} mixes frame groups, so its tokens would depend on other samples and on "
+            "video.connector_frames. To combine frames, raise frames_per_group in its layout."
+        )

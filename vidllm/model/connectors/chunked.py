@@ -1,47 +1,56 @@
-"""Run any connector over a row in chunks, so that its activations do not grow with the video."""
+"""Run any connector over a micro-batch in chunks, so that its activations do not grow with the video."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from vidllm.model.ops.transfer import to_device
-from vidllm.types import MicroBatch
+from vidllm.model.connectors.base import Connector
+from vidllm.types import FrameGroup, MicroBatch
 
 
 class ChunkedConnector(nn.Module):
-    """A ZeRO-3 leaf: the connector's weights are fetched once for all chunks, and stay while those are recomputed."""
+    """Calls a connector on a few frame groups at a time, and recomputes the calls in backward if there are several.
 
-    def __init__(self, connector: Any) -> None:
+    It is a ZeRO-3 leaf: the connector's weights are fetched once for all chunks. So the number of chunks makes no
+    collective call, and may differ between ranks.
+    """
+
+    dummy_features: torch.Tensor
+
+    def __init__(self, connector: Connector, dummy_features: torch.Tensor, chunk_frames: int) -> None:
+        """`dummy_features` are one frame group's, [frames, patches, vision_dim], for a micro-batch of text alone."""
         super().__init__()
-        self.connector = connector
+        self.connector, self.chunk_frames = connector, chunk_frames
+        self.register_buffer("dummy_features", dummy_features, persistent=False)
 
-    def forward(self, anchor: torch.Tensor, features: torch.Tensor, row: MicroBatch, chunks: int) -> torch.Tensor:
-        """Return [units, tokens, hidden].
+    def forward(self, anchor: torch.Tensor, features: Sequence[torch.Tensor], batch: MicroBatch) -> torch.Tensor:
+        """Return [visual tokens, llm_dim], in the order of `batch.visual_positions`.
 
         DeepSpeed reduces a leaf's gradients when its inputs get theirs. Frozen features get none, so `anchor`, a zero
-        that wants one, stands in for them.
+        that requires a gradient, stands in for them.
         """
-        tokens = []
-        for part in np.array_split(np.arange(len(row.units)), chunks):
-            if len(part):
-                units, questions = row.units[part], row.questions[part[0] : part[-1] + 1]
-                frames = features[units.min() : units.max() + 1]
-            else:  # Text-only rows run the connector too: a weight that gets a gradient on one rank must on all.
-                units, questions = np.zeros((1, row.units.shape[1]), np.int64), ("",)
-                frames = features.new_zeros(1, *features.shape[1:])
-            inputs = frames, to_device(units - units.min(), features), questions
-            recompute = chunks > 1 and torch.is_grad_enabled()
+        if not batch.frame_groups:  # The connector still runs: a weight that gets a gradient on one rank must on all.
+            dummy = FrameGroup(0, tuple(range(len(self.dummy_features))))
+            return self._connect(self.dummy_features.unbind(), [dummy])[:0] + anchor
+        frames = [own.unbind() for own in features]
+        chunks, tokens = list(self._chunks(batch.frame_groups, features)), []
+        recompute = len(chunks) > 1 and torch.is_grad_enabled()
+        for groups in chunks:
+            inputs = [frames[group.input][frame] for group in groups for frame in group.frames], groups
             output = checkpoint(self._connect, *inputs, use_reentrant=False) if recompute else self._connect(*inputs)
-            tokens.append(output[: len(part)])
+            tokens.append(output)
         return torch.cat(tokens) + anchor
 
-    def _connect(self, frames: torch.Tensor, units: torch.Tensor, questions: tuple[str, ...]) -> torch.Tensor:
-        return self.connector(frames[units], questions)
+    def _chunks(self, groups: Sequence[FrameGroup], features: Sequence[torch.Tensor]) -> Iterator[list[FrameGroup]]:
+        """Yield runs of groups that have one shape, cut evenly into chunks of about `chunk_frames` frames."""
+        for (frames, _), same in groupby(groups, lambda group: (len(group.frames), features[group.input].shape[1:])):
+            run = list(same)
+            count = min(-(-len(run) * frames // self.chunk_frames), len(run))
+            yield from (run[part[0] : part[-1] + 1] for part in np.array_split(np.arange(len(run)), count))
 
-
-def connector_calls(row: MicroBatch, frames_per_call: int) -> int:
-    """Return the `chunks` that this row needs."""
-    return max(-(-row.units.size // frames_per_call), 1)
+    def _connect(self, frames: Sequence[torch.Tensor], groups: Sequence[FrameGroup]) -> torch.Tensor:
+        return self.connector(torch.stack(list(frames)).unflatten(0, (len(groups), -1)), groups).flatten(0, 1)

@@ -7,13 +7,17 @@ import torch.nn.functional as F
 from torch import nn
 
 from vidllm.config import PerceiverConfig
-from vidllm.model.connectors.base import ConnectorDims
-from vidllm.types import VisualTokenLayout
+from vidllm.model.connectors.base import Connector, ConnectorDims
+from vidllm.types import FrameGroup, VisualTokenLayout
 
 HEAD_WIDTH = 64
 
 
-class Perceiver(nn.Module):
+class Perceiver(Connector):
+    """A perceiver resampler: a fixed number of tokens for each clip of a few frames."""
+
+    config_class = PerceiverConfig
+
     def __init__(self, config: PerceiverConfig, dims: ConnectorDims) -> None:
         super().__init__()
         hidden = dims.llm_dim
@@ -25,7 +29,7 @@ class Perceiver(nn.Module):
         self.blocks = nn.ModuleList(_Block(hidden, config.heads) for _ in range(config.layers))
         self.out = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, hidden))
 
-    def forward(self, features: torch.Tensor, questions: Sequence[str]) -> torch.Tensor:
+    def forward(self, features: torch.Tensor, groups: Sequence[FrameGroup]) -> torch.Tensor:
         patches = (self.project(features) + self.frame_positions).flatten(1, 2)  # [clips, frames * patches, hidden]
         latents = self.latents.repeat(len(patches), 1, 1)
         for block in self.blocks:

@@ -1,6 +1,7 @@
-"""Causal attention that stays inside each sample of a packed row, with no mask and no wasted blocks."""
+"""Causal attention that stays inside each sample of a micro-batch, with no mask and no wasted blocks."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -10,41 +11,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from vidllm.errors import VidllmError
+from vidllm.types import AttentionLayout
+
 PACKED = "vidllm_packed"
 # Below this length one variable-length call for all samples beats a faster kernel for each.
 _LONG = 1024
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-class AttentionLayout:
-    """The samples of a row. Passed to the LLM as `segments=`, and by it to each attention layer."""
-
-    def __init__(self, lengths: Sequence[int]) -> None:
-        self.lengths = list(lengths)
-        self._bounds: dict[int, torch.Tensor] = {}
-
-    def bounds(self, first: int, device: torch.device) -> torch.Tensor:
-        """Where the samples from `first` on begin and end. Copied to the GPU once for all layers."""
-        if first not in self._bounds:
-            ends = torch.tensor([0, *accumulate(self.lengths[first:])], dtype=torch.int32, pin_memory=True)
-            self._bounds[first] = ends.to(device, non_blocking=True)
-        return self._bounds[first]
-
-
-def can_pack(config: Any, model_class: Any) -> bool:
-    """Say whether attention is all that joins tokens in this LLM, and is of the kind computed here."""
-    text = config.get_text_config()
-    rope = str(getattr(text, "rope_parameters", None))
-    return (
-        model_class._supports_attention_backend
-        and model_class._supports_sdpa
-        and not getattr(model_class, "_is_stateful", False)
-        and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-        and not getattr(text, "attn_logit_softcapping", None)
-        # These choose their frequencies by the longest position in the call, which would be another sample's.
-        and "dynamic" not in rope
-        and "longrope" not in rope
-    )
 
 
 def packed_attention(
@@ -52,17 +26,27 @@ def packed_attention(
     query: torch.Tensor,  # [1, heads, tokens, head width]
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None,
+    attention_mask: torch.Tensor | None,
     *,
-    segments: AttentionLayout,
+    attention_layout: AttentionLayout,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
-    **_: Any,
+    **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    lengths, flash = segments.lengths, _has_flash(query, value)
+    """Return the attention output [1, tokens, heads, head width], as one of transformers' attention functions.
+
+    The LLM passes `attention_layout` on to each layer. What the layout cannot express is refused, never ignored.
+    """
+    is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
+    if attention_mask is not None or not is_causal or any(options.get(name) is not None for name in _UNSUPPORTED):
+        raise VidllmError(
+            f"{type(module).__name__} is not plain causal attention, so its samples cannot be packed. "
+            "Set train.kernels=plain."
+        )
+    lengths, flash = attention_layout.lengths, _has_flash(query, value)
     window = sliding_window if sliding_window and sliding_window < max(lengths) else None
-    # Rows are packed longest first, so the samples that suit the variable-length kernel are a tail.
+    # Samples are packed longest first, so the samples that suit the variable-length kernel are a tail.
     alone = len(lengths)
     if flash and not dropout:
         alone = 0 if window else next((i for i, length in enumerate(lengths) if length < _LONG), alone)
@@ -74,21 +58,28 @@ def packed_attention(
     if sizes[-1]:
         q, k, v = tail
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
-        bounds, longest = segments.bounds(alone, q.device), max(lengths[alone:])
+        cu_seqlens, longest = _cu_seqlens(lengths[alone:], q.device), max(lengths[alone:])
         reach = (window - 1 if window else -1, 0)
-        output = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scaling, window_size=reach)
+        output = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, scale=scaling, window_size=reach)
         assert isinstance(output, torch.Tensor)
         outputs.append(output)
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
 
 
 def padded_length(length: int) -> int:
-    """Round up to one of eight sizes per doubling: cuDNN spends about 0.2 s on each length that it has not seen.
+    """Return a length rounded up to one of eight sizes per doubling.
 
-    For the longest samples, more padding would cost more than that.
+    cuDNN spends about 0.2 s on each length that it has not seen. For the longest samples, more padding would cost
+    more than that.
     """
     step = min(max(1 << max(length.bit_length() - 4, 0), 256), 2048)
     return -(-length // step) * step
+
+
+@lru_cache(maxsize=4)
+def _cu_seqlens(lengths: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Return where the sequences begin and end. The cache makes it one copy to the GPU for all layers."""
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, pin_memory=True).to(device, non_blocking=True)
 
 
 def _one_sample(

@@ -1,9 +1,7 @@
-"""The loss of each labelled token, without ever holding all their logits."""
+"""The log-probability of each target token, without ever holding the logits of all of them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -12,38 +10,32 @@ from torch.utils.checkpoint import checkpoint
 from vidllm.types import IGNORE_INDEX
 
 
-def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE_INDEX, reduction="none")
+def token_log_probs(logits: torch.Tensor, target_ids: torch.Tensor) -> torch.Tensor:
+    """Return [tokens] in fp32, from logits [tokens, vocabulary]. A target of IGNORE_INDEX gives 0."""
+    return -F.cross_entropy(logits.float(), target_ids, ignore_index=IGNORE_INDEX, reduction="none")
 
 
-class TiledHead:
-    """Makes the LLM's head return losses in place of logits.
+def chunked_log_probs(
+    head: Callable[[torch.Tensor], torch.Tensor],
+    hidden: torch.Tensor,
+    *,
+    target_ids: torch.Tensor,
+    tile_tokens: int,
+    compiled: bool,
+) -> torch.Tensor:
+    """Return [1, tokens] from hidden states [1, tokens, hidden], with the logits of `tile_tokens` at a time."""
+    log_probs = _compiled_log_probs() if compiled else token_log_probs
 
-    The tiles run inside the head's one call, so their number makes no collective call and may differ between ranks.
-    """
+    def one_tile(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return log_probs(head(states), targets)
 
-    def __init__(self, head: Any, tile: int, fused: bool) -> None:
-        self._logits, self._tile = head.forward, tile
-        # Compiled, it is one kernel each way, and makes no fp32 copy of the logits.
-        self._losses: Callable[..., torch.Tensor] = torch.compile(token_losses, dynamic=True) if fused else token_losses
-        self._targets: torch.Tensor | None = None
-        head.forward = self._forward
+    tiles = list(zip(hidden[0].split(tile_tokens), target_ids.split(tile_tokens), strict=True))
+    recompute = len(tiles) > 1 and torch.is_grad_enabled()
+    run = partial(checkpoint, one_tile, use_reentrant=False) if recompute else one_tile
+    return torch.cat([run(*tile) for tile in tiles])[None]
 
-    @contextmanager
-    def against(self, targets: torch.Tensor) -> Iterator[None]:
-        self._targets = targets
-        try:
-            yield
-        finally:
-            self._targets = None
 
-    def _forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        if self._targets is None:
-            return self._logits(hidden)
-        tiles = list(zip(hidden[0].split(self._tile), self._targets.split(self._tile), strict=True))
-        recompute = len(tiles) > 1 and torch.is_grad_enabled()
-        run = partial(checkpoint, self._one_tile, use_reentrant=False) if recompute else self._one_tile
-        return torch.cat([run(*tile) for tile in tiles])[None]
-
-    def _one_tile(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return self._losses(self._logits(hidden), targets)
+@cache
+def _compiled_log_probs() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Compiled, it is one kernel each way, and makes no fp32 copy of the logits."""
+    return torch.compile(token_log_probs, dynamic=True)

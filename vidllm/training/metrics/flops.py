@@ -1,4 +1,4 @@
-"""Useful floating-point work: what the maths needs, without recomputation, padding or filler."""
+"""Useful floating-point work: what the maths needs, without recomputation, padding or dummy micro-batches."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from vidllm.config import TrainableParts
 from vidllm.distributed.zero.weights import full_shape
-from vidllm.model.llm import decoder_layers
+from vidllm.model.llm import decoder_layers, head_dim
+from vidllm.model.lora import is_adapter
 from vidllm.model.video_llm import VideoLLM
 from vidllm.vision.tower import Tower
 
@@ -26,13 +28,16 @@ _PEAKS = {
 
 @dataclass(frozen=True)
 class Flops:
+    """The FLOPs of a training step, per unit of each kind of work."""
+
     per_frame: float
     per_token: float
     per_label_token: float
     per_squared_length: float
 
     @classmethod
-    def of(cls, tower: Tower, model: VideoLLM, whole_llm_trains: bool, tower_trains: bool) -> "Flops":
+    def of(cls, tower: Tower, model: VideoLLM, trainable: TrainableParts) -> "Flops":
+        """Return the counts for a model."""
         config = model.llm.config.get_text_config()
         layers = decoder_layers(model.llm)
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
@@ -41,21 +46,22 @@ class Flops:
             math.prod(full_shape(parameter)) * (used if "experts." in name else 1)
             for layer in layers
             for name, parameter in layer.named_parameters()
-            if ".lora_" not in name
+            if not is_adapter(name)
         )
         tower_weights = sum(parameter.numel() for block in tower.blocks for parameter in block.parameters())
         frame = 2 * tower.patches * tower_weights + 4 * len(tower.blocks) * tower.patches**2 * tower.width
-        per_weight = 6 if whole_llm_trains else 4
+        per_weight = 6 if trainable.llm == "full" else 4
         return cls(
-            per_frame=frame * (3 if tower_trains else 1),
+            per_frame=frame * (3 if trainable.tower == "full" else 1),
             per_token=per_weight * weights,
             per_label_token=per_weight * config.hidden_size * config.vocab_size,
-            per_squared_length=6 * len(layers) * config.hidden_size,
+            per_squared_length=6 * len(layers) * config.num_attention_heads * head_dim(config),
         )
 
-    def count(self, frames: int, lengths: Sequence[int], labelled: int) -> float:
+    def count(self, frames: int, lengths: Sequence[int], label_tokens: int) -> float:
+        """Return the FLOPs for so many frames, for sequences of these lengths, and for so many label tokens."""
         llm = sum(self.per_token * length + self.per_squared_length * length**2 for length in lengths)
-        return self.per_frame * frames + llm + self.per_label_token * labelled
+        return self.per_frame * frames + llm + self.per_label_token * label_tokens
 
 
 def peak_rate(device: torch.device) -> float | None:

@@ -1,22 +1,26 @@
-"""What a run writes down: its settings, metrics, skipped samples and predictions. Rank 0 only."""
+"""What a run writes down: its settings, metrics, skipped samples and predictions."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vidllm.artifacts.json_lines import append_lines, json_line, write_lines, writing
 from vidllm.config import Config
 from vidllm.config.loading import to_yaml
-from vidllm.errors import VidllmError
+from vidllm.data.batching.workers import Dropped
+from vidllm.evaluation.evaluator import Evaluation
 from vidllm.training.metrics.trackers import Trackers
 
 
 class MetricsLogger:
+    """Writes the files in a run's folder, and passes the metrics on to the trackers. Only rank 0 has one."""
+
     def __init__(self, config: Config, deepspeed: dict[str, Any], done: int, trackers: Trackers) -> None:
-        """Forget whatever an earlier job wrote after update `done`, since those updates run again."""
+        """Forget whatever an earlier job wrote after step `done`, since those steps run again."""
         self._folder, self._trackers = config.output_dir, trackers
-        with _writing(self._folder):
+        with writing(self._folder):
             (self._folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
             (self._folder / "deepspeed.json").write_text(json.dumps(deepspeed, indent=2) + "\n")
             _keep_until(self._folder / "skipped.jsonl", done)
@@ -26,45 +30,40 @@ class MetricsLogger:
                     file.unlink()
 
     def metrics(self, values: Mapping[str, Any]) -> None:
-        with _writing(file := self._folder / "metrics.jsonl"), file.open("ab") as stream:
+        """Add a step's line to metrics.jsonl."""
+        with writing(file := self._folder / "metrics.jsonl"), file.open("ab") as stream:
             self._last = stream.tell(), dict(values)
-            stream.write(_line(values))
+            stream.write(json_line(values))
         self._trackers.log(values["step"], values)
 
-    def evaluation(self, step: int, values: Mapping[str, Any], predictions: Iterable[Mapping[str, Any]]) -> None:
-        """Add to the last update's line. The predictions' file comes last, and shows that all is written."""
-        with _writing(file := self._folder / "metrics.jsonl"), file.open("r+b", buffering=0) as stream:
+    def evaluation(self, step: int, evaluation: Evaluation) -> None:
+        """Add an evaluation to the last step's line. The predictions' file comes last, to show that all is written."""
+        with writing(file := self._folder / "metrics.jsonl"), file.open("r+b", buffering=0) as stream:
             stream.seek(self._last[0])
-            stream.write(_line(self._last[1] | dict(values)))
+            stream.write(json_line(self._last[1] | evaluation))
             stream.truncate()
-        write_lines(partial := self._folder / "eval" / ".partial", predictions, "w")
-        partial.replace(partial.with_name(f"step-{step}.jsonl"))
-        self._trackers.log(step, values)
+        write_lines(self._folder / "eval" / f"step-{step}.jsonl", evaluation.predictions)
+        self.skipped(step, "eval", evaluation.dropped)
+        self._trackers.log(step, evaluation)
 
-    def skipped(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        write_lines(self._folder / "skipped.jsonl", rows, "a")
-
-
-def write_lines(file: Path, rows: Iterable[Mapping[str, Any]], mode: str) -> None:
-    with _writing(file):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open(f"{mode}b") as stream:
-            stream.writelines(map(_line, rows))
+    def skipped(self, step: int, split: str, dropped: Iterable[Dropped]) -> None:
+        """List dropped samples in skipped.jsonl."""
+        if lines := [{"step": step, "split": split} | sample.to_json() for sample in dropped]:
+            append_lines(self._folder / "skipped.jsonl", lines)
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise VidllmError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _line(row: Mapping[str, Any]) -> bytes:
-    return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+def recorded_metrics(run: Path, step: int) -> dict[str, Any]:
+    """Return a step's line of metrics.jsonl, or nothing if it has none."""
+    with suppress(OSError), (run / "metrics.jsonl").open("rb") as stream:
+        for line in stream:
+            with suppress(ValueError, KeyError, TypeError):
+                if (values := json.loads(line))["step"] == step:
+                    return values
+    return {}
 
 
 def was_evaluated(run: Path, step: int) -> bool:
+    """Say whether the evaluation at this step is on record."""
     return (run / "eval" / f"step-{step}.jsonl").exists()
 
 
@@ -75,10 +74,10 @@ def _keep_until(file: Path, step: int) -> tuple[int, dict[str, Any]]:
         end, last, is_ended = 0, (0, {"step": step}), True
         for line in stream:
             try:
-                row = json.loads(line)
-                if row["step"] > step:
+                values = json.loads(line)
+                if values["step"] > step:
                     break
-                last = end, row
+                last = end, values
             except (ValueError, KeyError, TypeError):
                 if not line.endswith(b"\n"):  # A kill can leave half a line. Any other is the user's, and stays.
                     break

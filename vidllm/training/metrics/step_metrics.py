@@ -1,4 +1,4 @@
-"""The figures of one update."""
+"""The figures of one step."""
 
 import resource
 from collections import deque
@@ -14,31 +14,33 @@ from vidllm.training.step import StepResult
 
 
 class StepMetrics:
+    """Turns each step's result into its metrics: losses, counts, speed and memory."""
+
     def __init__(self, flops: Flops, device: torch.device) -> None:
         self._flops, self._device, self._peak = flops, device, peak_rate(device)
         self._recent: deque[float] = deque(maxlen=20)
 
-    def measure(self, step: int, outcome: StepResult, rates: Mapping[str, float], seconds: float) -> dict[str, Any]:
-        """Collective."""
-        shares = outcome.shares
-        lengths = [length for share in shares for length in share.lengths]
-        frames, labelled = sum(share.frames for share in shares), sum(share.labelled for share in shares)
-        rate = self._flops.count(frames, lengths, labelled) / seconds / len(shares)
+    def measure(self, step: int, result: StepResult, rates: Mapping[str, float], seconds: float) -> dict[str, Any]:
+        """Collective. Return the step's line of metrics.jsonl."""
+        stats = result.stats
+        lengths = [length for rank in stats for length in rank.lengths]
+        frames, label_tokens = sum(rank.frames for rank in stats), sum(rank.label_tokens for rank in stats)
+        rate = self._flops.count(frames, lengths, label_tokens) / seconds / len(stats)
         self._recent.append(seconds)
         return {
             "step": step,
-            "loss": outcome.loss,
-            "grad_norm": outcome.grad_norm,
-            **({} if outcome.router_loss is None else {"router_aux_loss": outcome.router_loss}),
+            "loss": None,
+            "grad_norm": result.grad_norm,
+            **result.losses,
             **{f"lr_{part}": value for part, value in rates.items()},
             "samples": len(lengths),
-            "skipped": sum(len(share.dropped) for share in shares),
+            "skipped": sum(len(rank.dropped) for rank in stats),
             "frames": frames,
             "tokens": sum(lengths),
-            "labelled_tokens": labelled,
-            "rows": max(share.rows for share in shares),
+            "labelled_tokens": label_tokens,
+            "rows": max(rank.micro_batches for rank in stats),
             "seconds": seconds,
-            "data_wait": min(max(share.data_wait for share in shares), seconds),  # Another rank may have begun sooner.
+            "data_wait": min(max(rank.data_wait for rank in stats), seconds),  # Another rank may have begun sooner.
             "tokens_per_second": sum(lengths) / seconds,
             "peak_memory_gib": collectives.largest(self._peak_memory()) / 2**30,
             "tflops": rate / 1e12,
@@ -46,13 +48,14 @@ class StepMetrics:
         }
 
     def summary(self, values: Mapping[str, Any], steps: int) -> str:
+        """Return the loss, the speed and the time left, for the progress line."""
         loss = "none" if values["loss"] is None else f"{values['loss']:.4f}"
         typical = sorted(self._recent)[(len(self._recent) - 1) // 2]
         left = tqdm.format_interval(typical * (steps - values["step"]))
         return f"loss {loss}  {values['tokens_per_second']:,.0f} tokens/s  {left} left"
 
     def _peak_memory(self) -> int:
-        """On a GPU, the most that tensors took in this update. On the CPU, the process's peak so far."""
+        """On a GPU, the most that tensors took in this step. On the CPU, the process's peak so far."""
         if self._device.type != "cuda":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peak = torch.cuda.max_memory_allocated()

@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 
 
 class Trackers:
-    """Does nothing until it is started, which only rank 0 does."""
+    """The TensorBoard writer and the Weights & Biases run. It does nothing until it is started, on rank 0."""
 
     def __init__(self) -> None:
         self._board: SummaryWriter | None = None
         self._wandb: Any = None
 
     def start(self, config: Config, done: int) -> None:
-        """Call this before the models load, so that a missing key costs no time. `done` updates are behind the run."""
+        """Start the trackers, for a run that has taken `done` steps. A missing key is found here."""
         try:
             if config.log.tensorboard:
                 self._board = SummaryWriter(config.output_dir / "tensorboard", purge_step=done + 1)
@@ -32,6 +32,7 @@ class Trackers:
             self._wandb = _start_wandb(config)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
+        """Send the numbers among these values."""
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float) and key != "step"}
         try:
             for key, value in numbers.items():
@@ -44,6 +45,7 @@ class Trackers:
             self._wandb.log(numbers, step=step)
 
     def close(self) -> None:
+        """Flush and end the trackers."""
         with suppress(OSError):
             if self._board:
                 self._board.close()

@@ -1,30 +1,44 @@
-"""Write a stock transformers LlavaOnevision folder, which needs none of vidllm's code to be served."""
+"""LLaVA-OneVision: read the parts out of transformers' LlavaOnevision format, and export to it."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import (
     MODEL_MAPPING,
+    AutoProcessor,
     GenerationConfig,
     LlavaOnevisionConfig,
     LlavaOnevisionForConditionalGeneration,
     LlavaOnevisionImageProcessor,
     LlavaOnevisionProcessor,
     LlavaOnevisionVideoProcessor,
+    PreTrainedConfig,
 )
 
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import Manifest, ModelSpec
-from vidllm.artifacts.tensors import DTYPES
-from vidllm.config import MlpConfig
+from vidllm.artifacts.tensors import DTYPES, read_config
+from vidllm.config import MlpConfig, Precision, SamplingConfig
 from vidllm.data.processing.chat_template import DEFAULT_ARGUMENTS, ChatTemplate
-from vidllm.errors import format_list
-from vidllm.export.bundle import merged_llm
-from vidllm.families.composed import Assembly
+from vidllm.errors import VidllmError, format_list
+from vidllm.families.base import CHECKED_POSITIONS, ModelFamily, ReleasedFamily, UnsupportedModel
+from vidllm.families.building import load_merged_llm
+from vidllm.families.composed import Composed
+from vidllm.vision.tower import TowerSource
 from vidllm.vision.transformers_tower import processor_settings
 
+MODEL_TYPE = "llava_onevision"
+# For each part: how the names of its weights start, in old and in new files, and what replaces that start.
+_KEY_MAPS = {
+    "tower": {r"(model\.)?vision_tower\.(vision_model\.)?": ""},
+    "connector": {r"(model\.)?multi_modal_projector\.": "", r"(model\.)?image_newline": "newline"},
+    "llm": {r"(language_model\.)?lm_head\.": "lm_head.", r"(model\.)?language_model\.(model\.)?": "model."},
+}
+_PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16"}
 # Put before the LLM's template, which knows only strings: it writes typed content as training's prompts have it.
 _FLATTEN = """\
 {%- set flat = namespace(messages=[], text='') -%}
@@ -52,13 +66,70 @@ _FLATTEN = """\
 _CHANGES_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling", "lm_head_multiplier")
 
 
-class UnsupportedModel(Exception):
-    """The stock class cannot express the model. Nothing has been written."""
+class LlavaOnevision(Composed, ReleasedFamily):
+    """LLaVA-OneVision: a composed model of which some or all parts are in one transformers folder."""
+
+    @classmethod
+    def describe_pretrained(cls, weights: WeightsRef, config: Mapping[str, Any]) -> Manifest:
+        layer = config.get("vision_feature_layer", -1)
+        if not isinstance(layer, int) or config.get("projector_hidden_act", "gelu") != "gelu":
+            raise VidllmError(
+                f"{weights.name} has a projector with several input layers or no GELU, which vidllm lacks."
+            )
+        spec = ModelSpec(
+            llm=weights,
+            tower=weights,
+            tower_layer=layer,
+            connector=MlpConfig(),
+            connector_weights=weights,
+            origins={"llm": weights, "tower": weights},
+        )
+        precision = _PRECISIONS.get(config.get("dtype") or config.get("torch_dtype", ""), "fp32")
+        return Manifest(kind="onevision", model=spec, video=SamplingConfig(), precision=precision)
+
+    @classmethod
+    def tower_source(cls, weights: WeightsRef) -> TowerSource:
+        key_map = cls._key_map("tower", weights)
+        return TowerSource(weights, key_map, has_video_processor=key_map is not None)
+
+    @classmethod
+    def export(cls, model: ModelFamily, manifest: Manifest, folder: Path) -> Manifest:
+        return _export(model, manifest, folder)
+
+    @classmethod
+    @torch.no_grad()
+    def transformers_logits(cls, folder: Path, dtype: torch.dtype, frames: np.ndarray, question: str) -> torch.Tensor:
+        processor = AutoProcessor.from_pretrained(folder)
+        model, report = LlavaOnevisionForConditionalGeneration.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True
+        )
+        if lost := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+            raise VidllmError(f"transformers does not load {format_list(lost)} from the export, so it was not written.")
+        turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": question}]}
+        text = processor.apply_chat_template([turn], add_generation_prompt=True)
+        # The frames are at the tower's size already.
+        pixels = {"do_resize": False, "do_center_crop": False, "input_data_format": "channels_last"}
+        inputs = processor(
+            text=text, videos=[frames], videos_kwargs=pixels, add_special_tokens=False, return_tensors="pt"
+        )
+        inputs.pop("token_type_ids", None)
+        return model(**inputs.to(model.dtype), logits_to_keep=CHECKED_POSITIONS).logits[0]
+
+    @classmethod
+    def _key_map(cls, part: str, weights: WeightsRef) -> Mapping[str, str] | None:
+        return _KEY_MAPS[part] if weights.stored_config().get("model_type") == MODEL_TYPE else None
+
+    def _stored_llm_config(self, folder: Path) -> PreTrainedConfig:
+        config = read_config(folder)
+        if config.model_type != MODEL_TYPE:
+            return config
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings
+        return config.text_config
 
 
-def _unsupported_reason(assembly: Assembly) -> str | None:
-    """Say why the stock class cannot express this model, if it cannot."""
-    connector, config = assembly.spec.connector, assembly.llm_config
+def _unsupported_reason(family: ModelFamily) -> str | None:
+    """Say why LlavaOnevision cannot express this model, if it cannot."""
+    connector, config = family.spec.connector, family.llm_config
     if not isinstance(connector, MlpConfig):
         return f"the connector is {connector.type}"
     if connector.stride != 2:
@@ -67,28 +138,28 @@ def _unsupported_reason(assembly: Assembly) -> str | None:
         getattr(config, key, None) not in (None, 1) for key in _CHANGES_LOGITS
     ):
         return f"LlavaOnevision cannot hold a {config.model_type} model"
-    if assembly.preprocessing.resize.mode == "longest":
-        return "the tower pads its pictures, which LlavaOnevision's processor cannot do"
-    if assembly.tower(torch.float32).to_transformers() is None:
+    if family.preprocessing.resize.mode == "longest":
+        return "the tower pads its images, which LlavaOnevision's processor cannot do"
+    if family.load_tower(torch.float32).to_transformers() is None:
         return "transformers' CLIP and SigLIP cannot express the tower"
     return None
 
 
-def write(assembly: Assembly, manifest: Manifest, folder: Path) -> Manifest:
+def _export(family: ModelFamily, manifest: Manifest, folder: Path) -> Manifest:
     """Write the model, or raise UnsupportedModel."""
-    if obstacle := _unsupported_reason(assembly):
-        raise UnsupportedModel(obstacle)
+    if reason := _unsupported_reason(family):
+        raise UnsupportedModel(reason)
     dtype = DTYPES[manifest.precision]
-    tower = assembly.tower(dtype)
-    vision, llm = tower.to_transformers(), merged_llm(assembly, manifest)
+    tower = family.load_tower(dtype)
+    vision, llm = tower.to_transformers(), load_merged_llm(family, dtype)
     assert vision is not None
-    _require_whole_llm(llm)
-    tokenizer = copy.deepcopy(assembly.chat.tokenizer)
+    _require_plain_llm(llm)
+    tokenizer = copy.deepcopy(family.chat.tokenizer)
     tokenizer.add_tokens(["<image>", "<video>"], special_tokens=True)
     image_id, video_id = tokenizer.convert_tokens_to_ids(["<image>", "<video>"])
     _grow(llm, max(image_id, video_id) + 1)
-    tokenizer.chat_template = _stock_template(assembly.chat.template)
-    edge = assembly.preprocessing.resize.height
+    tokenizer.chat_template = _exported_template(family.chat.template)
+    edge = family.preprocessing.resize.height
     tiles = [[edge * rows, edge * columns] for rows in range(1, 7) for columns in range(1, 7)]
     strategy = "default" if vision.config.model_type == "clip_vision_model" else "full"
     config = LlavaOnevisionConfig(
@@ -101,18 +172,18 @@ def write(assembly: Assembly, manifest: Manifest, folder: Path) -> Manifest:
         image_grid_pinpoints=tiles,
         tie_word_embeddings=llm.config.tie_word_embeddings,
     )
-    model = _put_together(config, vision, dict(assembly.connector_weights(seed=0)), llm, dtype)
+    model = _assemble(config, vision, dict(family.connector_weights(seed=0)), llm, dtype)
     model.generation_config = GenerationConfig(
-        eos_token_id=assembly.stop_ids, pad_token_id=assembly.stop_ids[0], suppress_tokens=[image_id, video_id]
+        eos_token_id=family.chat.stop_ids, pad_token_id=family.chat.stop_ids[0], suppress_tokens=[image_id, video_id]
     )
     model.save_pretrained(folder, max_shard_size="2GB")
 
-    pictures = processor_settings(assembly.preprocessing)
+    images = processor_settings(family.preprocessing)
     LlavaOnevisionProcessor(
         image_processor=LlavaOnevisionImageProcessor(
-            **pictures | {"size": pictures["crop_size"], "do_center_crop": False}, image_grid_pinpoints=tiles
+            **images | {"size": images["crop_size"], "do_center_crop": False}, image_grid_pinpoints=tiles
         ),
-        video_processor=LlavaOnevisionVideoProcessor(**pictures),
+        video_processor=LlavaOnevisionVideoProcessor(**images),
         tokenizer=tokenizer,
         num_image_tokens=tower.patches,
         vision_feature_select_strategy="full",  # The count above has no class token to take off.
@@ -135,8 +206,8 @@ def write(assembly: Assembly, manifest: Manifest, folder: Path) -> Manifest:
 
 
 @torch.no_grad()
-def _require_whole_llm(llm: Any) -> None:
-    """The stock class has a bare decoder and a head with no bias. Rounding would hide a loss from the logits' check."""
+def _require_plain_llm(llm: Any) -> None:
+    """LlavaOnevision has a bare decoder and a head with no bias. Rounding would hide a loss from the logits' check."""
     kind, decoder, head = llm.config.model_type, llm.base_model, llm.get_output_embeddings()
     if type(llm.config) not in MODEL_MAPPING or type(decoder) is not MODEL_MAPPING[type(llm.config)]:
         raise UnsupportedModel(f"LlavaOnevision cannot hold a {kind} model")
@@ -152,7 +223,7 @@ def _require_whole_llm(llm: Any) -> None:
         raise UnsupportedModel(f"a {kind} model scales or caps its logits, which LlavaOnevision does not")
 
 
-def _stock_template(template: ChatTemplate) -> str:
+def _exported_template(template: ChatTemplate) -> str:
     """Return the template with training's arguments as its defaults, and able to take typed content."""
     arguments = {
         name: value for name, value in (DEFAULT_ARGUMENTS | template.arguments).items() if template.mentions(name)
@@ -163,17 +234,17 @@ def _stock_template(template: ChatTemplate) -> str:
 
 
 @torch.no_grad()
-def _grow(llm: Any, rows: int) -> None:
-    """Add rows for new tokens, unless there are spare ones. As means of the rest they never have the top logit."""
+def _grow(llm: Any, size: int) -> None:
+    """Add embeddings for new tokens, unless there are spare ones. As means, they never have the top logit."""
     before = llm.get_input_embeddings().num_embeddings
-    if rows > before:
-        llm.resize_token_embeddings(rows, mean_resizing=False)
+    if size > before:
+        llm.resize_token_embeddings(size, mean_resizing=False)
         for module in (llm.get_input_embeddings(), llm.get_output_embeddings()):
             for parameter in module.parameters():
                 parameter[before:] = parameter[:before].mean(0)
 
 
-def _put_together(config: Any, vision: Any, connector: dict[str, torch.Tensor], llm: Any, dtype: torch.dtype) -> Any:
+def _assemble(config: Any, vision: Any, connector: dict[str, torch.Tensor], llm: Any, dtype: torch.dtype) -> Any:
     """The parts go in as they are, so that there is one copy of the weights."""
     with torch.device("meta"):
         model = LlavaOnevisionForConditionalGeneration(config)

@@ -1,0 +1,57 @@
+"""vidllm's model, processor and objective in this process, without DeepSpeed."""
+
+import torch
+
+from support.runs import family_and_strategy
+from vidllm import StreamingEncoder
+from vidllm.data.batching.packing import collate, pack
+from vidllm.data.dataset import Dataset
+from vidllm.data.media.read import read_media
+from vidllm.families.building import in_chunks, seeded
+from vidllm.model.activations.policy import PolicyChooser
+from vidllm.model.lora import add_adapters
+from vidllm.model.video_llm import VideoLLM
+from vidllm.training.objectives import build_objective
+from vidllm.training.objectives.base import StepTotals
+from vidllm.training.optim import freeze
+from vidllm.vision.features import TowerFeatures
+
+CPU = torch.device("cpu")
+
+
+class Unsharded:
+    def __init__(self, config):
+        self.config = config
+        family, strategy = family_and_strategy(config)
+        connector, llm = family.new_connector(), family.load_llm(torch.float32)
+        connector.load_state_dict(family.connector_weights(config.seed))
+        if config.model.lora:
+            with seeded(config.seed):
+                add_adapters(llm, config.model.lora)
+        freeze(connector, llm, strategy.trainable)
+        chunked = in_chunks(connector, family.dims, config.video.connector_frames, CPU, torch.float32)
+        self.model = VideoLLM(chunked, llm, strategy.fast_path).train()
+        self.source = TowerFeatures(StreamingEncoder(family.load_tower(torch.float32), config.video.chunk_frames))
+        self.choose_policy = PolicyChooser(strategy.activations, config.train, CPU)
+        processor = family.processor(config.video, config.data.max_sample_tokens)
+        self.examples = [processor(sample, read_media) for sample in Dataset(config.data.train, 0, "data.train")]
+
+    def backward(self):
+        """Run all the samples as one step. Return the loss and the number of micro-batches."""
+        batches = [collate(group) for group in pack(self.examples, self.model.fast_path.max_tokens)]
+        totals, total = StepTotals(len(self.examples), sum(e.num_label_tokens for e in self.examples)), 0
+        for batch in batches:
+            output = self.model(batch, self.source.features(batch.visual_inputs), self.choose_policy)
+            (loss := build_objective(self.config.train).loss(output, batch, totals)).value.backward()
+            total += loss.metrics["loss"].item()
+        return total, len(batches)
+
+
+def assert_same_gradients(found, expected):
+    """Compare two modules, weight by weight."""
+    expected = {name: weight.grad for name, weight in expected.named_parameters() if weight.requires_grad}
+    assert {name for name, weight in found.named_parameters() if weight.requires_grad} == expected.keys()
+    scale = max((gradient.norm() for gradient in expected.values() if gradient is not None), default=0)
+    for name, gradient in expected.items():
+        difference = found.get_parameter(name).grad - (0 if gradient is None else gradient)
+        assert difference.norm() <= 1e-3 * (0 if gradient is None else gradient.norm()) + 1e-5 * scale, name

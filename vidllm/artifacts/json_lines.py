@@ -1,0 +1,42 @@
+"""Write JSON Lines files, with a clear error if the disk refuses."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from vidllm.artifacts.atomic import atomic_file
+from vidllm.errors import VidllmError
+
+
+def write_lines(file: Path, objects: Iterable[Mapping[str, Any]]) -> None:
+    """Write a file that is complete or absent."""
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        is_special = file.is_symlink() or (file.exists() and not file.is_file())  # Such as /dev/stdout.
+        with (
+            nullcontext(file) if is_special else atomic_file(file, shared=True) as partial,
+            partial.open("wb") as stream,
+        ):
+            stream.writelines(map(json_line, objects))
+
+
+def append_lines(file: Path, objects: Iterable[Mapping[str, Any]]) -> None:
+    """Add lines to the end of a file."""
+    with writing(file), file.open("ab") as stream:
+        stream.writelines(map(json_line, objects))
+
+
+def json_line(values: Mapping[str, Any]) -> bytes:
+    """Return one object as a line of UTF-8."""
+    return json.dumps(values, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an `OSError` inside the block into a `VidllmError` that names this path."""
+    try:
+        yield
+    except OSError as error:
+        raise VidllmError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,33 @@
+"""Apply Liger's fused kernels to one model. Its own functions patch transformers for the whole process."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from vidllm.compat import patched
+
+_ROPE = "apply_rotary_pos_emb"
+
+
+def apply_liger_kernels(llm: PreTrainedModel) -> None:
+    """Give this LLM fused norms, rotary embeddings and gated activations, and leave every other model as it is."""
+    from liger_kernel import transformers as liger  # Needs Triton, and so a GPU.
+
+    modeling = sys.modules[type(llm).__module__]
+    originals = dict(vars(modeling))
+    apply = getattr(liger, f"apply_liger_kernel_to_{llm.config.model_type}")
+    apply(model=llm, swiglu=llm.config.hidden_act == "silu", fused_linear_cross_entropy=False)
+    fused_rope = getattr(modeling, _ROPE)
+    vars(modeling).update(originals)
+    for layer in llm.get_decoder().layers:
+        layer.self_attn.forward = partial(_with_rope, modeling, fused_rope, layer.self_attn.forward)
+
+
+def _with_rope(modeling: ModuleType, rope: object, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Attention looks its rotary function up in the module, so that is replaced for the length of the call."""
+    with patched(modeling, _ROPE, rope):
+        return forward(*args, **kwargs)

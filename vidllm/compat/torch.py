@@ -1,0 +1,46 @@
+"""Patches and private attributes of torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import Store, distributed_c10d
+
+from vidllm.compat import patched
+
+
+def linear_gelu(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Return a linear layer's output after GELU. On a GPU that is the tanh form, inside the product's kernel."""
+    return torch._addmm_activation(bias, inputs, weight.T, use_gelu=True)
+
+
+def collectives_begun(group: Any) -> int:
+    """Return how many collectives this rank has begun in a process group."""
+    return group._get_sequence_number_for_group()
+
+
+def default_store() -> Store:
+    """Return the key-value store through which the ranks of the default process group met."""
+    return distributed_c10d._get_default_store()
+
+
+@contextmanager
+def default_group_timeout(timeout: timedelta) -> Iterator[None]:
+    """Set the timeout of the process groups that are made without one. torch's own is 10 minutes on NCCL."""
+    with (
+        patched(distributed_c10d, "default_pg_timeout", timeout),
+        patched(distributed_c10d, "default_pg_nccl_timeout", timeout),
+    ):
+        yield
+
+
+def folder_with_plain_lock(extension: str) -> Path | None:
+    """Return where a native extension is built, if torch guards that with a file that outlives a killed build."""
+    from torch.utils import cpp_extension  # Slow to import.
+
+    if not hasattr(cpp_extension, "FileBaton"):  # Later versions of torch use a real lock.
+        return None
+    return Path(cpp_extension._get_build_directory(extension, verbose=False))

@@ -1,0 +1,38 @@
+"""Patches and private attributes of transformers."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from transformers import GenerationConfig, PreTrainedModel
+
+from vidllm.compat import patched
+
+
+def decoder_layer_class_names(llm: PreTrainedModel) -> Collection[str]:
+    """Return the names of the classes that the model declares as its repeated blocks."""
+    return llm._no_split_modules or ()
+
+
+def attention_implementation(llm: PreTrainedModel) -> str:
+    """Return the name of the attention function that the model calls."""
+    return llm.config._attn_implementation
+
+
+def set_attention_implementation(llm: PreTrainedModel, name: str) -> None:
+    """Choose the attention function. The model's own method for this only warns where it does nothing."""
+    llm.config._attn_implementation = name
+
+
+@contextmanager
+def generating(llm: PreTrainedModel, attention: str) -> Iterator[None]:
+    """Set up `generate` for the block: with this attention function, and without the model's own sampling defaults.
+
+    `generate` fills the unset keys of the config that it is given from the model's, such as a repetition penalty.
+    """
+    before = attention_implementation(llm)
+    set_attention_implementation(llm, attention)
+    try:
+        with patched(llm, "generation_config", GenerationConfig()):
+            yield
+    finally:
+        set_attention_implementation(llm, before)

@@ -1,0 +1,78 @@
+"""Put a family's parts together, without DeepSpeed. This is the same for every family."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from transformers import PreTrainedModel
+
+from vidllm.config import TrainConfig, VideoConfig
+from vidllm.errors import VidllmError, format_list
+from vidllm.families.base import ModelFamily
+from vidllm.model import lora
+from vidllm.model.connectors.base import Connector, ConnectorDims
+from vidllm.model.connectors.chunked import ChunkedConnector
+from vidllm.model.fast_path import FastPath
+from vidllm.model.video_llm import VideoLLM
+
+
+def build_on_meta(family: ModelFamily) -> tuple[Connector, PreTrainedModel]:
+    """Return the connector and the LLM, with its adapters, on the meta device: as shapes without memory."""
+    with torch.device("meta"):
+        connector, llm = family.new_connector(), family.empty_llm(torch.float32)
+        if family.spec.lora:
+            lora.add_adapters(llm, family.spec.lora)
+    return connector, llm
+
+
+def in_chunks(
+    connector: Connector, dims: ConnectorDims, chunk_frames: int, device: torch.device, dtype: torch.dtype
+) -> ChunkedConnector:
+    """Return the connector wrapped so that it takes `chunk_frames` frames at a time."""
+    shape = (connector.layout.frames_per_group, dims.patches, dims.vision_dim)
+    return ChunkedConnector(connector, torch.zeros(shape, device=device, dtype=dtype), chunk_frames)
+
+
+def load_for_inference(family: ModelFamily, device: torch.device, dtype: torch.dtype) -> VideoLLM:
+    """Return the trained connector and LLM, unsharded and frozen."""
+    spec, connector, llm = family.spec, family.new_connector(), family.load_llm(dtype)
+    try:
+        connector.load_state_dict(family.connector_weights(seed=0))
+        if spec.lora and spec.adapter:
+            lora.add_adapters(llm, spec.lora)
+            base = {name: tensor for name, tensor in llm.state_dict().items() if not lora.is_adapter(name)}
+            llm.load_state_dict(base | dict(lora.read_adapters(spec.adapter.files())))
+    except RuntimeError as error:
+        raise VidllmError(f"The saved weights do not fit the model: {' '.join(str(error).split())[:600]}") from None
+    chunked = in_chunks(connector.to(dtype), family.dims, VideoConfig().connector_frames, device, dtype)
+    fast_path = FastPath.choose(family.llm_config, TrainConfig(), gpu_kernels=False)
+    return VideoLLM(chunked, llm, fast_path).to(device).eval().requires_grad_(False)
+
+
+def load_merged_llm(family: ModelFamily, dtype: torch.dtype) -> PreTrainedModel:
+    """Return the trained LLM on the CPU, with its adapters merged in."""
+    llm = family.load_llm(dtype)
+    return lora.merge_adapters(llm, family.spec.adapter.files()) if family.spec.adapter else llm
+
+
+def check_vocabulary(family: ModelFamily) -> None:
+    """Raise a `VidllmError` if the tokenizer has tokens for which the LLM has no embedding."""
+    tokenizer, embeddings = family.chat.tokenizer, family.llm_config.get_text_config().vocab_size
+    # No user added these: a tokenizer's class adds its default tokens, and a text-only Gemma 3 has an image token.
+    defaults = (argument.default for argument in inspect.signature(type(tokenizer)).parameters.values())
+    unused = [getattr(tokenizer, "image_token", None), *defaults]
+    if beyond := sorted(t for t, id_ in tokenizer.get_vocab().items() if id_ >= embeddings and t not in unused):
+        raise VidllmError(
+            f"The tokenizer of {family.spec.llm.name} has {len(tokenizer):,} tokens, but the LLM has an "
+            f"embedding for only {embeddings:,}, and none for {format_list(beyond)}. Call "
+            "`model.resize_token_embeddings(len(tokenizer))` and save the model again, or remove those tokens."
+        )
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the CPU's random numbers for the block, and restore their state afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

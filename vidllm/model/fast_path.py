@@ -1,0 +1,80 @@
+"""Decide which optimisations apply to an LLM. Training, inference and `vidllm plan` all ask here."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from transformers import PreTrainedConfig
+
+from vidllm.config import TrainConfig
+from vidllm.errors import VidllmError
+from vidllm.model.llm import llm_class
+from vidllm.model.ops.router_loss import load_balancing_function
+
+# Liger's kernels are written for each architecture. These are the ones checked against the plain path.
+_FUSED = {"llama", "mistral", "qwen2", "qwen3"}
+# In these each layer has an `mlp` that takes tokens one by one, and nothing changes the logits after the head.
+_TILEABLE = {*_FUSED, "mixtral"}
+PACKABLE = {*_TILEABLE}
+"""The architectures in which plain causal attention is all that joins tokens. tests/unit/test_packing.py tries each."""
+TILE_ELEMENTS = 1 << 28
+"""The size of a tile's widest tensor: half a GiB in 16 bits, and enough to fill a GPU."""
+
+
+@dataclass(frozen=True)
+class FastPath:
+    """The optimisations that an LLM runs with. They change speed, memory and rounding, and nothing else."""
+
+    max_tokens: int | None
+    """The limit for a micro-batch of several samples. None if samples cannot be packed."""
+    loss_tile_tokens: int | None
+    """How many tokens' logits are held at a time. None if neither the loss nor the MLPs can run in tiles."""
+    fused_kernels: bool
+    router_loss: bool
+    """Whether training also needs the load-balancing loss of a mixture of experts."""
+
+    @property
+    def packing(self) -> bool:
+        """Whether a micro-batch may hold several samples."""
+        return self.max_tokens is not None
+
+    @property
+    def tiling(self) -> bool:
+        """Whether the MLPs and the loss may run on a part of the tokens at a time."""
+        return self.loss_tile_tokens is not None
+
+    @classmethod
+    def choose(cls, llm_config: PreTrainedConfig, train: TrainConfig, gpu_kernels: bool) -> "FastPath":
+        """Return all that the architecture and these settings allow."""
+        fast, text, kind = train.kernels == "fast", llm_config.get_text_config(), llm_config.model_type
+        router_loss = train.router_aux_loss is not None
+        if router_loss and not (
+            load_balancing_function(llm_class(llm_config)) and hasattr(text, "num_experts_per_tok")
+        ):
+            raise VidllmError(
+                f"train.router_aux_loss is set, but transformers has no load-balancing loss for {kind} models. "
+                "Remove the setting."
+            )
+        # The host's work for a micro-batch is the same at any length, so a narrow LLM needs long ones to fill a GPU.
+        max_tokens = train.max_tokens or (32768 if text.hidden_size <= 2048 else 16384)
+        loss_tile = min(train.tile_tokens or TILE_ELEMENTS, TILE_ELEMENTS // text.vocab_size)
+        return cls(
+            max_tokens=max_tokens if fast and can_pack(llm_config) else None,
+            # The routers' loss needs each router to see the whole micro-batch in one call.
+            loss_tile_tokens=loss_tile if fast and kind in _TILEABLE and not router_loss else None,
+            fused_kernels=fast and gpu_kernels and kind in _FUSED and find_spec("liger_kernel") is not None,
+            router_loss=router_loss,
+        )
+
+
+def can_pack(llm_config: PreTrainedConfig) -> bool:
+    """Say whether packed samples get exactly the outputs that they would get alone."""
+    text = llm_config.get_text_config()
+    rope = str(getattr(text, "rope_parameters", None))
+    return (
+        text.model_type in PACKABLE
+        and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        and not getattr(text, "attn_logit_softcapping", None)
+        # These choose their frequencies by the longest position in the call, which would be another sample's.
+        and "dynamic" not in rope
+        and "longrope" not in rope
+    )

@@ -1,0 +1,157 @@
+"""The connectors, record readers and scorers that users register from modules of their own.
+
+A module is imported only when the user names it, under `plugins` in a config or with `--plugin`. A model's folder
+records just the name of its connector, and never causes an import.
+"""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import marshal
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+from vidllm.errors import VidllmError, did_you_mean, suggest_path
+from vidllm.types import Prediction
+
+if TYPE_CHECKING:
+    from vidllm.model.connectors.base import Connector
+
+T = TypeVar("T")
+ConnectorClass = TypeVar("ConnectorClass", bound="type[Connector]")
+
+
+class RecordReader(Protocol):
+    """A function that reads an annotation file."""
+
+    def __call__(self, path: Path, /) -> Iterable[Mapping[str, Any]]:
+        """Yield the file's records, always in the same order. They are then treated as a JSON file's would be."""
+
+
+class Scorer(Protocol):
+    """A function that judges a generated answer."""
+
+    def __call__(self, prediction: Prediction, /) -> float:
+        """Return the answer's score. Evaluation reports the mean."""
+
+
+class RegisteredReader(NamedTuple):
+    """A record reader, and a text that changes when its code does, so that no cached index outlives the code."""
+
+    read: RecordReader
+    version: str
+
+
+class Registry(Generic[T]):
+    """One kind of plug-in, by name. Registering a name again replaces the entry, as when a notebook's cell is rerun."""
+
+    def __init__(self, kind: str, built_in: tuple[str, ...] = (), reserved: tuple[str, ...] = ()) -> None:
+        self._kind, self.built_in, self._taken = kind, built_in, built_in + reserved
+        self._entries: dict[str, T] = {}
+
+    def add(self, name: str, entry: T) -> None:
+        """Register an entry."""
+        if not isinstance(name, str) or not name.isidentifier() or name in self._taken:
+            raise VidllmError(f"A {self._kind} cannot be registered as {name!r}. Give it a new name, such as 'mine'.")
+        self._entries[name] = entry
+
+    def get(self, name: str, key: str) -> T:
+        """Return the entry that the setting `key` names."""
+        if name not in self._entries:
+            known = [*self.built_in, *self._entries]
+            listed = f" The known ones are {', '.join(known)}." if known else ""
+            raise VidllmError(
+                f"{key}: there is no {self._kind} {name!r}.{did_you_mean(name, known)}{listed} If it is your own, name "
+                "its module under `plugins` in the config or with --plugin, or import it in Python."
+            )
+        return self._entries[name]
+
+
+CONNECTORS: Registry["type[Connector]"] = Registry("connector", built_in=("mlp", "perceiver", "llama_vid"))
+READERS: Registry[RegisteredReader] = Registry("record reader")
+SCORERS: Registry[Scorer] = Registry("scorer", reserved=("accuracy", "loss", "samples", "skipped"))
+
+
+def register_connector(name: str) -> Callable[[ConnectorClass], ConnectorClass]:
+    """Return a class decorator that makes a subclass of `Connector` available as `model.connector: {type: NAME}`."""
+
+    def register(connector: ConnectorClass) -> ConnectorClass:
+        if not hasattr(connector, "config_class"):
+            raise VidllmError(f"The {name} connector must be a subclass of vidllm.Connector.")
+        CONNECTORS.add(name, connector)
+        return connector
+
+    return register
+
+
+def register_reader(name: str, version: int = 1) -> Callable[[RecordReader], RecordReader]:
+    """Return a decorator that makes a `RecordReader` available to sources, as `format: NAME`.
+
+    Files are read again when the reader's module changes. Raise `version` if something else changes what it yields.
+    """
+
+    def register(reader: RecordReader) -> RecordReader:
+        READERS.add(name, RegisteredReader(reader, f"{version} {_digest_of_code(reader)}"))
+        return reader
+
+    return register
+
+
+def register_scorer(name: str) -> Callable[[Scorer], Scorer]:
+    """Return a decorator that makes a `Scorer` available as `eval.scorers: [NAME]`."""
+
+    def register(scorer: Scorer) -> Scorer:
+        SCORERS.add(name, scorer)
+        return scorer
+
+    return register
+
+
+def import_plugins(names: Iterable[str]) -> None:
+    """Import each module, once. A name is a `.py` file's path, or a module in sys.path or the working folder."""
+    for name in names:
+        if name.endswith(".py"):
+            _import_file(Path(name).expanduser())
+        else:
+            _import_module(name)
+
+
+def _import_module(name: str) -> None:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise VidllmError(f"plugins: {name} is neither a module's name nor the path of a .py file.")
+    sys.path.append(folder := str(Path.cwd()))  # A console script does not have it there.
+    try:
+        importlib.invalidate_caches()
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # The plug-in is there, but one of its own imports fails.
+            raise
+        raise VidllmError(f"plugins: there is no module {name}, in {folder} or on Python's path.") from None
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+
+
+def _import_file(path: Path) -> None:
+    if not path.is_file():
+        raise VidllmError(f"plugins: {path} is not a file.{suggest_path(path)}")
+    name = f"vidllm_plugin_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    if name in sys.modules:
+        return
+    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+
+
+def _digest_of_code(function: RecordReader) -> str:
+    """Hash the function's whole module if that is a file, and in a notebook the function alone."""
+    file = getattr(inspect.getmodule(function), "__file__", None)
+    code = Path(file).read_bytes() if file and Path(file).is_file() else marshal.dumps(getattr(function, "__code__", 0))
+    return hashlib.sha256(code).hexdigest()

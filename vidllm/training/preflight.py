@@ -1,0 +1,35 @@
+"""Refuse, in a moment, a run that can be seen to be wrong without importing torch."""
+
+from importlib.util import find_spec
+
+from vidllm.artifacts import hub
+from vidllm.artifacts.checkpoints import list_checkpoints
+from vidllm.config import Config
+from vidllm.config.checks import check_trainable
+from vidllm.config.connectors import validated_connector
+from vidllm.data.annotations.sources import find_sources
+from vidllm.errors import VidllmError, suggest_path
+
+
+def check_run(config: Config) -> None:
+    """Raise a `VidllmError` if a setting, a path or a package that the run needs is missing."""
+    check_trainable(config)
+    model = config.model
+    names = {"llm": model.llm, "tower": model.tower, "init_from": model.init_from}
+    if source := validated_connector(model.connector).pretrained_source():
+        names[f"connector.{source[0]}"] = source[1]
+    for key, name in names.items():
+        if name and not name.startswith(hub.OPEN_CLIP):
+            hub.check_name(name, f"model.{key}")
+    for key, file in {"model.chat_template": model.chat_template, "zero.config": config.zero.config}.items():
+        if file and not file.is_file():
+            raise VidllmError(f"{key}: {file} is not a file.{suggest_path(file)}")
+    # What only today's reading refuses is left for later, lest it stop the resume of an earlier release's run.
+    resuming = bool(list_checkpoints(config.output_dir))
+    for split, sources in {"train": config.data.train, "eval": config.data.eval}.items():
+        for number, data_source in enumerate(sources):
+            find_sources(data_source, f"data.{split}.{number}", format_1=resuming)
+    if not config.data.train:
+        raise VidllmError("data.train names no source. Add one, such as `train: [{path: train.json}]`.")
+    if config.log.wandb and not find_spec("wandb"):
+        raise VidllmError("log.wandb needs the wandb package. Run `pip install wandb`.")

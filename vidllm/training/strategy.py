@@ -1,0 +1,49 @@
+"""Decide how a run is carried out. Training and `vidllm plan` both take every such decision from here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vidllm.artifacts.tensors import DTYPES
+from vidllm.config import Config, TrainableParts
+from vidllm.distributed.zero.config import ZeroSettings, zero_settings
+from vidllm.families.base import ModelFamily
+from vidllm.model.activations.policy import ActivationMemoryEstimator
+from vidllm.model.fast_path import FastPath
+
+_PREFETCH_BYTES = 1 << 29
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """What trains, how it is sharded and which optimisations apply, for one config, model and kind of hardware."""
+
+    dtype: torch.dtype
+    trainable: TrainableParts
+    sharding: ZeroSettings
+    fast_path: FastPath
+    activations: ActivationMemoryEstimator
+    compiled_tower: bool
+    prefetch_bytes: int
+    """How many bytes of the next step's features may be encoded ahead. A trained tower's would be out of date."""
+
+    @classmethod
+    def choose(
+        cls, config: Config, user_file: dict[str, Any], family: ModelFamily, ranks: int, gpu: bool
+    ) -> "Strategy":
+        """Return the strategy. `config` and `user_file` are what `with_user_file` returns."""
+        train, dtype = config.train, DTYPES[config.train.precision]
+        trainable = TrainableParts.of(train.lr, lora=family.spec.lora is not None)
+        fast_path, fast_on_gpu = FastPath.choose(family.llm_config, train, gpu), gpu and train.kernels == "fast"
+        return cls(
+            dtype=dtype,
+            trainable=trainable,
+            sharding=zero_settings(config, user_file, trainable, ranks, gpu),
+            fast_path=fast_path,
+            activations=ActivationMemoryEstimator.of(
+                family.llm_config, fast_path, dtype.itemsize, trainable.llm == "full"
+            ),
+            compiled_tower=fast_on_gpu,
+            prefetch_bytes=_PREFETCH_BYTES if fast_on_gpu and trainable.tower == "frozen" else 0,
+        )

@@ -1,0 +1,93 @@
+"""Where a micro-batch's features come from: from the tower at once, or encoded ahead of time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from vidllm.types import VisualInput, count_frames
+from vidllm.vision.streaming import LAYER_WORK, StreamingEncoder
+
+Inputs = tuple[VisualInput, ...]
+
+
+class FeatureSource(Protocol):
+    """Gives the tower's features for visual inputs. No method is collective."""
+
+    def features(self, inputs: Inputs) -> list[torch.Tensor]:
+        """Return [frames, patches, vision_dim] for each input, with no graph behind them."""
+
+    def backward(self, features: Sequence[torch.Tensor], inputs: Inputs) -> None:
+        """Pass the gradients that these features have collected on to the tower, if it trains."""
+
+
+@dataclass(frozen=True)
+class TowerFeatures(FeatureSource):
+    """Runs the tower whenever features are asked for."""
+
+    encoder: StreamingEncoder
+
+    def features(self, inputs: Inputs) -> list[torch.Tensor]:
+        return self.encoder.encode_each([visual.pixels for visual in inputs])
+
+    def backward(self, features: Sequence[torch.Tensor], inputs: Inputs) -> None:
+        self.encoder.backward_each(features, [visual.pixels for visual in inputs])
+
+
+class FeaturePrefetcher(FeatureSource):
+    """Encodes the next step's frames while the optimizer steps, which is mostly work for the host.
+
+    It is for a frozen tower, whose features are the same whenever they are made.
+    """
+
+    def __init__(self, encoder: StreamingEncoder, budget_bytes: int, spare_memory: Callable[[], float]) -> None:
+        """`budget_bytes` limits the features that are held ahead. `spare_memory` is what the optimizer leaves."""
+        tower, weight = encoder.tower, next(encoder.tower.parameters())
+        frame_bytes = tower.patches * tower.width * weight.itemsize
+        self._live, self._spare_memory, self._max_frames = (
+            TowerFeatures(encoder),
+            spare_memory,
+            budget_bytes // frame_bytes,
+        )
+        self._needed_bytes = budget_bytes + 2 * LAYER_WORK * encoder.chunk_frames * frame_bytes  # Two layers at work.
+        # The optimizer waits for its own stream several times, and must not wait for the tower.
+        self._stream = torch.cuda.Stream() if weight.is_cuda else None
+        self._thread = ThreadPoolExecutor(1, "vidllm-tower")
+        self._ready: dict[Inputs, list[torch.Tensor]] = {}
+
+    def features(self, inputs: Inputs) -> list[torch.Tensor]:
+        return self._ready.pop(inputs) if inputs in self._ready else self._live.features(inputs)
+
+    def backward(self, features: Sequence[torch.Tensor], inputs: Inputs) -> None:
+        self._live.backward(features, inputs)
+
+    @contextmanager
+    def prefetching(self, upcoming: Sequence[Inputs]) -> Iterator[None]:
+        """While the block runs, encode the inputs of as many micro-batches, from the first on, as there is room for."""
+        self._ready = {}
+        upcoming = list(upcoming) if self._spare_memory() >= self._needed_bytes else []
+        while sum(map(count_frames, upcoming)) > self._max_frames:
+            upcoming.pop()
+        if self._stream:  # Earlier features may still be in use, and their memory will be this stream's again.
+            self._stream.wait_stream(torch.cuda.current_stream())
+        encoded = self._thread.submit(self._encode, upcoming)
+        yield
+        self._ready = encoded.result()
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def close(self) -> None:
+        """End the thread."""
+        self._thread.shutdown()
+
+    def _encode(self, upcoming: Sequence[Inputs]) -> dict[Inputs, list[torch.Tensor]]:
+        if self._stream:
+            torch.cuda.set_stream(self._stream)  # For this thread alone.
+        ready = {}
+        with suppress(torch.OutOfMemoryError):  # The rest are left to their own step, so that this one is not lost.
+            for inputs in upcoming:
+                ready[inputs] = self._live.features(inputs)
+        return ready
