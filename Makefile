@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: setup demo test test-nvme test-gpu bench lint
+.PHONY: setup demo test test-fast test-exhaustive test-nvme test-gpu test-oldest bench lint
 
 setup: .venv/.ready
 
@@ -15,15 +15,33 @@ setup: .venv/.ready
 demo: setup
 	.venv/bin/python scripts/demo.py
 
-# Two files at a time: one fills the cores while the other's ranks start or wait.
+PYTEST = .venv/bin/pytest --numprocesses 2 --dist worksteal
+
 test: setup
-	.venv/bin/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --durations 20 -m 'not (nvme or exhaustive or benchmarks)'
+
+# The unit tests, and a few runs on real ranks that compile nothing.
+test-fast: setup
+	$(PYTEST) -m 'smoke or not (distributed or e2e or gpu or nvme or exhaustive or benchmarks)'
+
+# What `make test` leaves out: the other combinations of settings, and the benchmark's scripts.
+test-exhaustive: setup
+	$(PYTEST) -m '(exhaustive or benchmarks) and not nvme'
 
 test-nvme: setup
 	.venv/bin/pytest -m nvme
 
+# The GPU's own tests, and the multi-rank ones over NCCL. Ranks share a GPU if there are too few.
+GPU_WORKERS ?= 4
 test-gpu: setup
-	VIDLLM_TEST_GPU=1 .venv/bin/pytest tests/test_gpu.py
+	VIDLLM_TEST_GPU=1 .venv/bin/pytest --numprocesses $(GPU_WORKERS) --dist worksteal \
+		-m '(gpu or distributed) and not (e2e or nvme or exhaustive)' tests/gpu tests/distributed
+
+# The fast tests on the oldest versions that pyproject.toml allows, in an environment of their own.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable '.[dev]' 'torch==2.11.*' 'transformers==5.17.*' 'peft==0.21.*'
+	.venv-oldest/bin/pytest --numprocesses 2 -m 'smoke or not (distributed or e2e or gpu or nvme or exhaustive)'
 
 bench: setup
 	.venv/bin/python scripts/benchmarks/bench.py

@@ -120,5 +120,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("e2e", "gpu", "benchmarks"):
             item.add_marker(item.path.parent.name)
-        if "ranks" in item.fixturenames:
+        if "ranks" in item.fixturenames or item.path.parent.name == "distributed":
             item.add_marker("distributed")

@@ -29,7 +29,9 @@ def released(request, tmp_path):
     return about["losses"]
 
 
-@pytest.mark.parametrize(("run", "count"), [("full", 2), ("full", 1), ("lora", 2), ("connector", 1)])
+@pytest.mark.parametrize(
+    ("run", "count"), [("full", 2), ("full", 1), pytest.param("lora", 2, marks=pytest.mark.smoke), ("connector", 1)]
+)
 def test_a_run_continues_from_its_config_checkpoint_and_shards(train, released, tmp_path, run, count):
     assert (tmp_path / run / "checkpoint-2").is_dir()
     before = (tmp_path / run / "metrics.jsonl").read_text()

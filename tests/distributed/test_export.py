@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import vidllm
 from support.data import ROWS
 from support.reference import stock_loss
-from support.runs import LORA, OFFLOAD
+from support.runs import LORA, OFFLOAD, exhaustive
 from vidllm.export import export_model
 from vidllm.families import llava_onevision
 
@@ -22,10 +22,10 @@ from vidllm.families import llava_onevision
     [
         ("llama", "siglip", []),
         ("qwen2", "clip", ["model.llm_config={rope_scaling: {rope_type: linear, factor: 4.0}}"]),
-        ("mistral-untied", "clip-vision", ["model.tower_layer=-1", "train.lr.llm=null"]),
+        *exhaustive(("mistral-untied", "clip-vision", ["model.tower_layer=-1", "train.lr.llm=null"])),
         ("qwen3-untied", "siglip", [LORA]),
         ("mixtral", "siglip", []),
-        ("llama", "open_clip-squash", []),
+        *exhaustive(("llama", "open_clip-squash", [])),
         ("llama", "open_clip-timm", ["model.tower_layer=1"]),
     ],
 )
@@ -51,12 +51,12 @@ def test_stock_transformers_gives_the_trainers_loss(train, configure, model, dat
     ("tower", "more", "kind"),
     [
         ("siglip", [], "onevision"),
-        ("siglip", ["model.connector.stride=3", "train.lr.llm=null"], "bundle"),
+        *exhaustive(("siglip", ["model.connector.stride=3", "train.lr.llm=null"], "bundle")),
         ("dinov2", [LORA], "bundle"),
         ("open_clip-longest", [], "bundle"),
         ("clip", ["model.connector={type: perceiver, tokens: 3, heads: 1, clip_frames: 2}"], "bundle"),
         ("clip", ["model.connector={type: llama_vid, bert: BASES/bert}", "video.timestamps=true"], "bundle"),
-        ("clip", ["model.connector={type: llama_vid, bert: BASES/instructblip}"], "bundle"),
+        *exhaustive(("clip", ["model.connector={type: llama_vid, bert: BASES/instructblip}"], "bundle")),
     ],
 )
 def test_an_export_stands_alone_and_continues_the_training(train, configure, model, data, tmp_path, tower, more, kind):
@@ -87,7 +87,7 @@ def test_an_export_stands_alone_and_continues_the_training(train, configure, mod
     assert again[0]["loss"] == pytest.approx(expected, rel=2e-3 if kind == "onevision" else 1e-5)
 
 
-@pytest.mark.parametrize("start", ["", "checkpoint-2"])
+@pytest.mark.parametrize("start", ["", *exhaustive("checkpoint-2")])
 def test_stage_two_starts_from_stage_ones_weights(train, configure, start):
     shared = "train.batch_size=8", *OFFLOAD
     unbroken = train(2, configure(*shared, "train.lr={connector: 1e-2}", "train.steps=3"))
@@ -129,6 +129,7 @@ def test_an_export_with_other_logits_is_not_written(trained, tmp_path, monkeypat
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.smoke
 def test_the_cards_examples_run_and_agree(trained, data, tmp_path, capsys):
     export_model(trained, tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()

@@ -1,4 +1,4 @@
-"""F1 to F5 of the manual: each through the trainer, and each fix as the manual prints it."""
+"""The five failures of docs/zero3.md: each through the trainer, and each fix as the manual prints it."""
 
 import contextlib
 import json
@@ -17,7 +17,8 @@ from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run, built_weights, read_lines
 
 
-def test_f1_one_chunk_against_many(train, configure, data, tmp_path):
+@pytest.mark.exhaustive
+def test_one_chunk_against_many(train, configure, data, tmp_path):
     config = configure(source(tmp_path, [ROWS[0], ROWS[5]], data), "video.chunk_frames=1", "train.steps=2", *OFFLOAD)
     metrics = train(2, config)
     assert metrics[0]["frames"] == 8 + 1
@@ -39,12 +40,12 @@ def load_tower_under_zero(name, precision):
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "float32"])
-def test_f2_the_patch_convolution_is_whole(ranks, model, precision):
+def test_the_patch_convolution_is_whole(ranks, model, precision):
     found = ranks(2).run(load_tower_under_zero, model("siglip"), precision)
     assert found == [([24, 3, 8, 8], [3, 25, 24], True)] * 2
 
 
-def test_f3_the_partitioned_qformer_holds_berts_weights(ranks, configure, model):
+def test_the_partitioned_qformer_holds_berts_weights(ranks, configure, model):
     config = configure(f"model.connector={{type: llama_vid, bert: {model('bert')}}}", *OFFLOAD)
     built = ranks(2).run(built_weights, config)[0][0]["connector"]
     qformer = {name.partition("qformer.")[2]: tensor for name, tensor in built.items() if "qformer." in name}
@@ -56,7 +57,8 @@ def test_f3_the_partitioned_qformer_holds_berts_weights(ranks, configure, model)
         assert torch.equal(torch.as_tensor(qformer[ours]), tensor), name
 
 
-def test_f4_llama_vid_with_video_on_one_rank_only(train, configure, model, data, tmp_path):
+@pytest.mark.exhaustive
+def test_llama_vid_with_video_on_one_rank_only(train, configure, model, data, tmp_path):
     rows = [ROWS[0], ROWS[1], ROWS[2], ROWS[3], ROWS[1], ROWS[6]]
     connector = f"model.connector={{type: llama_vid, bert: {model('bert')}, queries: 2}}"
     config = configure(source(tmp_path, rows, data), connector, "video.connector_frames=1", "train.steps=3", *OFFLOAD)
@@ -75,7 +77,7 @@ def rank_one_ends_at_once():
         yield
 
 
-def test_f5_one_rank_ends_first_then_all_save(train, configure, data, tmp_path):
+def test_one_rank_ends_first_then_all_save(train, configure, data, tmp_path):
     evaluation = source(tmp_path, ROWS[:2], data, "eval"), "eval={every: 1, max_new_tokens: 20}"
     config = configure(*evaluation, "train.steps=1", "train.lr={connector: 0, llm: 0}", *OFFLOAD)
     train(2, config, rank_one_ends_at_once)

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 import vidllm
 from support.data import ROWS, source
 from support.faults import stopping_after
-from support.runs import LORA, NVME, OFFLOAD, RUN, assert_same_run, in_three_jobs, read_lines
+from support.runs import LORA, NVME, OFFLOAD, RUN, assert_same_run, exhaustive, in_three_jobs, read_lines
 from vidllm.cli.pack import pack
 from vidllm.errors import VidllmError
 from vidllm.export import export_model
@@ -34,7 +34,7 @@ STAGE = {number: (f"zero.stage={number}",) for number in range(4)}
         (("train.lr={connector: 1e-2}",), [(2, STAGE[3]), (2, STAGE[3]), (1, STAGE[2])]),
         # By default one rank keeps all its weights whole, and these tests' own DeepSpeed file keeps none so.
         ((), [(2, STAGE[3]), (1, ["zero.config=null"]), (1, ["zero.config=null"])]),
-        ((LORA,), [(1, STAGE[3]), (1, ["zero.config=null"]), (1, STAGE[3])]),
+        *exhaustive(((LORA,), [(1, STAGE[3]), (1, ["zero.config=null"]), (1, STAGE[3])])),
     ],
 )
 def test_any_ranks_and_stage_continue_the_run(train, configure, unbroken, tmp_path, settings, jobs):
@@ -44,6 +44,7 @@ def test_any_ranks_and_stage_continue_the_run(train, configure, unbroken, tmp_pa
     assert (tmp_path / "checkpoint-6/llm").exists() == (not settings)
 
 
+@pytest.mark.smoke
 def test_a_folder_with_pattern_characters_resumes_on_any_ranks(train, configure, unbroken, tmp_path):
     metrics = in_three_jobs(train, configure, tmp_path / "qwen+siglip [1]", (), [(2, ()), (2, ()), (1, ())])
     assert_same_run(metrics, unbroken(), 1e-4)

@@ -18,6 +18,7 @@ from support.runs import (
     LORA,
     OFFLOAD,
     assert_same_run,
+    exhaustive,
     in_three_jobs,
 )
 from vidllm.export import export_model
@@ -49,7 +50,7 @@ def test_uneven_ranks_under_offload_equal_stock_onevision(train, configure, data
 @pytest.mark.parametrize(
     ("tower", "more"),
     [
-        ("clip", ["zero.stage=0"]),
+        pytest.param("clip", ["zero.stage=0"], marks=pytest.mark.smoke),
         ("dinov2", ["zero.stage=1", "train.clip=0"]),
         ("open_clip", ["zero.stage=2", OFFLOAD[0]]),
         ("open_clip-timm", ["model.connector={type: perceiver, tokens: 3, heads: 1, clip_frames: 2}"]),
@@ -87,7 +88,7 @@ def test_replicas_stay_identical_in_bf16_and_skip_with_the_engine(train, configu
     assert math.isnan(skipped["grad_norm"]) and first["loss"] > skipped["loss"] == same["loss"] > last["loss"]
 
 
-@pytest.mark.parametrize("tower", ["siglip", "open_clip-squash"])
+@pytest.mark.parametrize("tower", ["siglip", *exhaustive("open_clip-squash")])
 def test_it_is_saved_resumed_and_exported(train, configure, unbroken, model, data, tmp_path, tower):
     settings = RATES, f"model.tower={model(tower)}"
     jobs = [(2, OFFLOAD), (2, OFFLOAD), (1, ["zero.stage=2"])] if tower == "siglip" else [(1, ()), (1, ()), (1, ())]

@@ -137,7 +137,7 @@ def test_one_rank_holds_its_weights_once(train, configure, model, tmp_path, sequ
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("zero", [["zero.stage=0"], ["zero.stage=1"], ["zero.stage=2", OFFLOAD[0]], OFFLOAD])
-def test_a_non_finite_update_is_skipped_by_all_ranks(train, configure, zero, precision):
+def test_a_non_finite_step_is_skipped_by_all_ranks(train, configure, zero, precision):
     shared = "train.batch_size=8", "train.steps=3", f"train.precision={precision}", *zero
     metrics = train(2, configure(*shared), functools.partial(poisoned, [2]))
     assert [row["nonfinite_updates"] for row in metrics] == [0, 1, 1] and math.isnan(metrics[1]["grad_norm"])
@@ -145,7 +145,7 @@ def test_a_non_finite_update_is_skipped_by_all_ranks(train, configure, zero, pre
     assert metrics[2]["loss"] == metrics[1]["loss"] < metrics[0]["loss"]
 
 
-def test_many_non_finite_updates_stop_the_run(train, configure):
+def test_many_non_finite_steps_stop_the_run(train, configure):
     config = configure("train.max_nonfinite=2", "checkpoint.every=1")
     with pytest.raises(VidllmError, match="2 steps in a row had non-finite gradients"):
         train(2, config, functools.partial(poisoned, [2, 3]))

@@ -13,7 +13,9 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import vidllm
+from support.data import ROWS, source
 from support.launching import ROOT, command, run
+from support.ranks import free_port
 from support.runs import OFFLOAD, assert_same_run, read_lines
 
 
@@ -65,18 +67,67 @@ def test_a_terminal_gets_a_progress_bar(config_file, expected, tmp_path):
     assert_same_run(read_lines(tmp_path / "metrics.jsonl"), expected)
 
 
-def test_a_wheel_trains_exports_and_answers_outside_the_checkout(config_file, expected, data, tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT / "vidllm", source / "vidllm")
+PROGRAM = """
+import json, sys
+import vidllm
+
+config = vidllm.load_config(sys.argv[1], sys.argv[2:])
+with vidllm.Trainer(config) as trainer:
+    next(trainer.steps())
+    trainer.save()
+result = vidllm.train(config)
+vidllm.export_model(result.checkpoint, "out")
+with open("figures.jsonl", "a") as file:
+    file.write(json.dumps(vidllm.evaluate("out", config)) + "\\n")
+"""
+
+
+def test_a_program_under_a_launcher_trains_and_exports_from_the_wheel(config_file, expected, data, tmp_path):
+    checkout = tmp_path / "source"
+    shutil.copytree(ROOT / "vidllm", checkout / "vidllm")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, source])
+        shutil.copy(ROOT / name, checkout)
+    run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, checkout])
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
     away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    assert (tmp_path / "site/vidllm/py.typed").is_file()
     assert str(tmp_path) in run([sys.executable, "-c", "import vidllm; print(vidllm.__file__)"], **away).stdout
 
-    run(command("torchrun", config_file, "output_dir=run"), **away)
-    assert_same_run(read_lines(tmp_path / "run/metrics.jsonl"), expected)
-    run([sys.executable, ROOT / "scripts/export.py", "run", "out"], **away)
+    (tmp_path / "program.py").write_text(PROGRAM)
+    overrides = "output_dir=run", source(tmp_path, ROWS[:3], data, "eval"), "eval.max_new_tokens=0"
+    launcher = ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    run([*launcher, "program.py", config_file, *overrides], **away)
+    metrics, figures = read_lines(tmp_path / "run/metrics.jsonl"), read_lines(tmp_path / "figures.jsonl")
+    assert_same_run(metrics, expected)
+    assert figures == [figures[0]] * 2 and figures[0]["eval_loss"] == pytest.approx(metrics[-1]["eval_loss"], rel=2e-3)
     said = run(["vidllm", "chat", "out", "--video", data / "3s.mp4", "--prompt", "why?", "--max-new-tokens", 9], **away)
     assert (said.stdout, said.stderr) == (vidllm.load(tmp_path / "run").chat(data / "3s.mp4", "why?", 9) + "\n", "")
+
+
+@pytest.mark.exhaustive
+def test_the_export_script(train, configure, tmp_path):
+    train(1, config := configure("train.steps=1"))
+    said = run([sys.executable, ROOT / "scripts/export.py", config.output_dir, tmp_path / "out"])
+    assert (said.stdout, said.stderr) == (f"Wrote {tmp_path / 'out'}, a transformers LlavaOnevision model.\n", "")
+
+
+@pytest.mark.exhaustive
+def test_the_python_pages_examples_run_in_a_notebook(config_file, data, tmp_path):
+    import nbclient
+    import nbformat
+
+    page = (ROOT / "docs/python.md").read_text()
+    plugin, *_ = blocks = re.findall(r"```python\n(.*?)```", page.partition("## Plug-ins")[2], re.DOTALL)
+    (tmp_path / "my_plugins.py").write_text("\n".join(blocks))
+    (tmp_path / "train.txt").write_text("1s.mp4|why?|red\n3s.mp4|what moves?|a ball\n")
+    (tmp_path / "videos").symlink_to(data)
+    settings = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    settings |= {"base": str(config_file), "output_dir": "runs/mine", "eval": settings["eval"] | {"max_new_tokens": 3}}
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(settings))
+    cells = re.findall(
+        r"```python\n(.*?)```", page.partition("## Plug-ins")[0].replace("steps=100", "steps=3"), re.DOTALL
+    )
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3")
+    assert "register_connector" in plugin and "eval_word_recall" in read_lines(tmp_path / "runs/mine/metrics.jsonl")[-1]
+    assert len(read_lines(tmp_path / "runs/second/metrics.jsonl")) > 1 and (tmp_path / "my-model/vidllm.json").is_file()

@@ -1,5 +1,6 @@
-"""Real launcher runs, ended as schedulers and people end them."""
+"""Whole jobs, ended as schedulers and people end them."""
 
+import contextlib
 import os
 import random
 import signal
@@ -8,6 +9,7 @@ import time
 import uuid
 
 import psutil
+import pytest
 
 from support.launching import command
 from support.ranks import TIMEOUT, Job, marked
@@ -16,33 +18,46 @@ from support.runs import OFFLOAD, assert_same_run, read_lines
 RUN = "train.steps=14", "train.batch_size=3", "data.shuffle=true", "train.schedule=cosine", "checkpoint.every=2"
 
 
-def wait_for(condition, process):
+def wait_for(condition, is_alive):
     deadline = time.monotonic() + TIMEOUT
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, process.stderr.read()
+        assert is_alive() and time.monotonic() < deadline
         time.sleep(0.002)
 
 
-def test_kills_at_random_moments_on_changing_ranks(train, configure, config_file, tmp_path):
-    chance, mark, settings = random.Random(0), uuid.uuid4().hex, (*RUN, *OFFLOAD, f"output_dir={tmp_path}")
-    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    options["env"] = os.environ | {"VIDLLM_TEST_JOB": mark}
+def test_kills_at_random_moments_on_changing_ranks(train, configure, tmp_path):
+    chance, config = random.Random(0), configure(*RUN, *OFFLOAD, f"output_dir={tmp_path}")
     for count, saved, moment in [(2, 2, "training"), (1, 4, "saving"), (3, 8, "Ctrl-C")]:
-        with subprocess.Popen(command("deepspeed", config_file, *settings, count=count), **options) as launcher:
-            wait_for((tmp_path / f"checkpoint-{saved}").exists, launcher)
-            if count == 1:
-                wait_for(lambda: any(tmp_path.glob(".checkpoint.partial*/engine")), launcher)
-            else:
-                time.sleep(chance.uniform(0, 0.3))
-            if moment == "Ctrl-C":
-                os.killpg(launcher.pid, signal.SIGINT)
-            else:
-                for process in [*psutil.Process(launcher.pid).children(recursive=True)[::-1], launcher]:
-                    process.kill()
-        assert launcher.returncode and marked(mark) == [] and not (tmp_path / "checkpoint-14").exists()
-    subprocess.run(command("deepspeed", config_file, *settings), check=True, **options)
-    assert_same_run(read_lines(tmp_path / "metrics.jsonl"), train(1, configure(*RUN)), 1e-4)
+        job = Job(count, config)
+        wait_for((tmp_path / f"checkpoint-{saved}").exists, job.processes[0].is_alive)
+        if moment == "saving":
+            wait_for(lambda: any(tmp_path.glob(".checkpoint.partial*/engine")), job.processes[0].is_alive)
+        else:
+            time.sleep(chance.uniform(0, 0.3))
+        for process in job.processes:
+            os.kill(process.pid, signal.SIGINT if moment == "Ctrl-C" else signal.SIGKILL)
+        assert all(job.wait()) and job.leftovers() == [] and not (tmp_path / "checkpoint-14").exists()
+    assert_same_run(train(2, config), train(1, configure(*RUN)), 1e-4)
     assert sorted(path.name for path in tmp_path.glob("*checkpoint*")) == ["checkpoint-12", "checkpoint-14"]
+
+
+@contextlib.contextmanager
+def training_under_deepspeed(config_file, folder):
+    """Yield the launcher once a step is done, and the mark of its processes."""
+    mark, settings = uuid.uuid4().hex, ("train.steps=100000", f"output_dir={folder}")
+    options = {"stdout": subprocess.DEVNULL, "env": os.environ | {"VIDLLM_TEST_JOB": mark}, "start_new_session": True}
+    with subprocess.Popen(command("deepspeed", config_file, *settings), **options) as launcher:
+        wait_for(
+            lambda: (file := folder / "metrics.jsonl").exists() and file.stat().st_size, lambda: launcher.poll() is None
+        )
+        yield launcher, mark
+
+
+@pytest.mark.exhaustive
+def test_ctrl_c_on_the_launcher_leaves_no_process(config_file, tmp_path):
+    with training_under_deepspeed(config_file, tmp_path) as (launcher, mark):
+        os.killpg(launcher.pid, signal.SIGINT)
+    assert launcher.returncode and marked(mark) == []
 
 
 def test_a_second_job_in_the_folder_is_refused(configure):
@@ -59,10 +74,7 @@ def test_a_second_job_in_the_folder_is_refused(configure):
 
 
 def test_a_warning_signal_to_the_launcher_and_its_ranks_leaves_a_checkpoint(config_file, tmp_path):
-    mark, settings = uuid.uuid4().hex, ("train.steps=100000", f"output_dir={tmp_path}")
-    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "env": os.environ | {"VIDLLM_TEST_JOB": mark}}
-    with subprocess.Popen(command("deepspeed", config_file, *settings), **options) as launcher:
-        wait_for(lambda: (file := tmp_path / "metrics.jsonl").exists() and file.stat().st_size, launcher)
+    with training_under_deepspeed(config_file, tmp_path) as (launcher, mark):
         for process in [*psutil.Process(launcher.pid).children(recursive=True)[::-1], launcher]:
             process.send_signal(signal.SIGUSR1)
         assert marked(mark, patience=120) == []

@@ -4,11 +4,14 @@ import contextlib
 import subprocess
 from unittest import mock
 
+import pytest
+
 from support.launching import SCRIPT
 from support.ranks import TIMEOUT, Job, free_port
 from support.runs import assert_same_run, read_lines
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_train_and_resume(train, configure, config_file, tmp_path):
     for limit, done in [("0.001", 1), ("null", 4)]:
         launcher = [

@@ -1,15 +1,21 @@
 """Every shipped recipe runs, with tiny models and data put in by override."""
 
-import math
-
 import open_clip
 import pytest
 
 from support.launching import ROOT
+from support.runs import assert_same_run
 from vidllm.config.loading import load_config
-from vidllm.errors import VidllmError
 from vidllm.export import export_model
 
+SMALL = "train.steps=2", "train.batch_size=4", "log.tensorboard=false"
+PLAIN = (
+    "zero={stage: 0}",
+    "train.precision=fp32",
+    "train.kernels=plain",
+    "train.recompute=false",
+    "train.offload_activations=false",
+)
 # In each chain, a recipe starts from the one before it.
 CHAINS = [
     ["llava_stage1", "llava_stage2"],
@@ -29,7 +35,7 @@ def onevision(train, configure, tmp_path_factory):
 @pytest.mark.parametrize(
     "chain", [pytest.param(c, marks=[pytest.mark.nvme] * (c == ["nvme"]), id=c[-1]) for c in CHAINS]
 )
-def test_two_updates(train, model, onevision, data, tmp_path, chain):
+def test_two_steps_equal_those_of_one_plain_process(train, model, onevision, data, tmp_path, chain):
     start, before = onevision, None
     for name in chain:
         recipe = load_config(file := ROOT / f"configs/{name}.yaml")
@@ -45,10 +51,11 @@ def test_two_updates(train, model, onevision, data, tmp_path, chain):
                 f"model.tower={model('open_clip' if from_open_clip else 'clip')}",
             ]
             overrides += [f"model.connector.bert={model('instructblip')}"] * ("llama_vid" in name)
-        metrics = train(
-            2, load_config(file, [*overrides, "train.steps=2", "train.batch_size=4", "log.tensorboard=false"])
-        )
-        assert [(row["samples"], math.isfinite(row["loss"] + row["grad_norm"])) for row in metrics] == [(4, True)] * 2
+        config = load_config(file, [*overrides, *SMALL])
+        metrics = train(2, config)
+        # The recipe's precision, sharding and memory settings give what one plain process in fp32 does.
+        alone = load_config(file, [*overrides, *SMALL, *PLAIN, f"output_dir={tmp_path / 'plain' / name}"])
+        assert_same_run(metrics, train(1, alone), 5e-2)
         assert {key[3:] for key in metrics[0] if key[:3] == "lr_"} == set(recipe.train.lr.model_dump(exclude_none=True))
         start, before = tmp_path / name, recipe
 
@@ -56,15 +63,3 @@ def test_two_updates(train, model, onevision, data, tmp_path, chain):
 def test_no_recipe_is_left_out():
     names = {file.stem for file in (ROOT / "configs").glob("*.yaml")}
     assert names == {"base", "demo", *(name for chain in CHAINS for name in chain)}
-
-
-def test_a_config_changes_its_base(tmp_path):
-    (tmp_path / "a.yaml").write_text(
-        "train: {batch_size: 3, clip: 2, lr: {connector: 1, llm: 1}}\nseed: ${train.batch_size}"
-    )
-    (tmp_path / "b.yaml").write_text("base: a.yaml\ntrain: {batch_size: 5, lr: {llm: 0.5}}")
-    config = load_config(tmp_path / "b.yaml")
-    assert (config.seed, config.train.clip, config.train.lr.connector, config.train.lr.llm) == (5, 2, None, 0.5)
-    (tmp_path / "a.yaml").write_text("base: b.yaml")
-    with pytest.raises(VidllmError, match="circle"):
-        load_config(tmp_path / "b.yaml")

@@ -14,6 +14,7 @@ SIZES |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", 
 SIZES |= {
     "num_experts_per_tok": 2,
     "moe_k": 2,
+    "n_shared_experts": 1,
     "moe_topk": 2,
     "n_group": 1,
     "topk_group": 1,

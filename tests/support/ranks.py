@@ -13,6 +13,7 @@ import tempfile
 import time
 import traceback
 import uuid
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -148,8 +149,8 @@ def _become(rank, count, port):
     import cpuinfo
     import torch
 
-    if count > torch.cuda.device_count() > 0:  # NCCL lets ranks share a GPU if it takes them for different machines.
-        os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo")
+    if count > (gpus := torch.cuda.device_count()) > 0:  # NCCL lets ranks share a GPU if they seem to be on two hosts.
+        os.environ.update(LOCAL_RANK=str(rank % gpus), NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo")
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # It takes a second, for each new optimizer.
@@ -180,3 +181,9 @@ def train(config, patch=None):
     with (patch or nullcontext)():
         vidllm.train(config)
     return said.getvalue()
+
+
+def in_new_process(function, *args):
+    """Return what a function gives in a process that has no process group and no launcher's variables."""
+    with ProcessPoolExecutor(1, _context()) as pool:
+        return pool.submit(function, *args).result(TIMEOUT)

@@ -1,10 +1,15 @@
 """Packed attention against a dense mask. With VIDLLM_TEST_GPU, test_gpu.py runs this on the GPU's kernels too."""
 
 import pytest
+import transformers as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.architectures import assert_packing_changes_nothing, tiny_config
 from support.attention import check_attention
+from support.runs import exhaustive
+from vidllm.errors import VidllmError
+from vidllm.model.fast_path import PACKABLE, can_pack
 from vidllm.model.ops.attention import padded_length
 
 
@@ -21,3 +26,22 @@ def test_padding_is_small(length):
 
 def test_padding_leaves_few_lengths():
     assert len({padded_length(length) for length in range(1, 16385)}) == 32
+
+
+USUAL = ["gemma3_text", "gpt2", "olmo2", "phi3", "qwen3_moe", "deepseek_v3"]
+
+
+@pytest.mark.parametrize("model_type", [*USUAL, *exhaustive(*sorted(PACKABLE - {*USUAL}))])
+def test_each_packable_architecture_gives_packed_samples_their_own_logits(model_type):
+    if model_type not in tf.CONFIG_MAPPING or not can_pack(config := tiny_config(model_type)):
+        assert model_type not in USUAL
+        pytest.skip("this version of transformers lacks the architecture, or gives it no attention function")
+    assert_packing_changes_nothing(config)
+
+
+@pytest.mark.parametrize("model_type", ["doge", "bert"], ids=["a mask of its own", "not causal"])
+def test_other_attention_is_never_packed_and_never_made_causal(model_type):
+    config = tiny_config(model_type)
+    assert not can_pack(config)
+    with pytest.raises(VidllmError, match="not plain causal attention"):
+        assert_packing_changes_nothing(config)

@@ -78,3 +78,9 @@ def test_a_template_that_refuses_a_sample_costs_that_sample():
 def test_unusable_templates_are_refused(template, message):
     with pytest.raises(VidllmError, match=message):
         ChatFormat(tiny.tokenizer(template))
+
+
+def test_an_end_of_sequence_token_with_the_id_zero_stops_generation():
+    tokenizer = tiny.tokenizer(specials=("<eos>", "<|im_end|>", "<|im_start|>"))
+    tokenizer.eos_token = "<eos>"
+    assert ChatFormat(tokenizer).stop_ids == [1, 0]

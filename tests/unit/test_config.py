@@ -96,7 +96,7 @@ def test_a_windows_editor_changes_nothing(load):
         ("data: {train: [{path: a, mediaroot: b}]}", [], "Did you mean data.train.0.media_root?"),
         ("model: {connector: {strid: 3}}", [], "Did you mean model.connector.stride?"),
         ("model: {connector: {type: perceiver, stride: 3}}", [], "belongs to another connector type"),
-        ("model: {connector: {type: qformer}}", [], "The types are 'mlp', 'perceiver', 'llama_vid'"),
+        ("model: {connector: {type: qformer}}", [], "The known ones are mlp, perceiver, llama_vid"),
         ("train: {steps: many}", [], "train.steps should be a valid integer, not 'many'"),
         ("train: {steps: true}", [], "train.steps should be a number, not True"),
         ("train: {batch_size: 0}", [], "train.batch_size should be greater than 0"),
@@ -120,7 +120,7 @@ def test_a_windows_editor_changes_nothing(load):
         ("", ["output_dir=${{ a }}"], "write \\${ for those characters"),
         ("a: &a [*a]", [], "nested over 64 levels"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30)), [], "aliases"),
-        ("model: {chat_template_kwargs: {tokenize: true}}", [], "no argument that you can set"),
+        ("model: {chat_template_kwargs: {tokenize: true}}", [], "not an argument that you can set"),
         ("seed: !!python/object/apply:os.getpid []", [], "not valid YAML"),
         ("seed: ${nowhere}", [], "nowhere"),
         ("- a", [], "holds a list"),
@@ -161,3 +161,15 @@ def test_a_mistake_is_reported_before_torch_is_imported(config_file, tmp_path, o
     assert (done.returncode, len(said)) == (1, 1)
     assert " torch" not in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_config_changes_its_base(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "train: {batch_size: 3, clip: 2, lr: {connector: 1, llm: 1}}\nseed: ${train.batch_size}"
+    )
+    (tmp_path / "b.yaml").write_text("base: a.yaml\ntrain: {batch_size: 5, lr: {llm: 0.5}}")
+    config = load_config(tmp_path / "b.yaml")
+    assert (config.seed, config.train.clip, config.train.lr.connector, config.train.lr.llm) == (5, 2, None, 0.5)
+    (tmp_path / "a.yaml").write_text("base: b.yaml")
+    with pytest.raises(VidllmError, match="circle"):
+        load_config(tmp_path / "b.yaml")

@@ -108,3 +108,25 @@ def test_a_larger_sub_group_needs_its_gradients_in_fp32(plan, tmp_path):
 def test_a_layer_that_the_tower_lacks_is_refused(plan):
     with pytest.raises(VidllmError, match="the tower has 12 layers"):
         plan(8, 80, "model.tower_layer=40")
+
+
+def test_it_plans_for_unpacked_samples_where_training_cannot_pack(plan, model):
+    def tokens(llm):
+        said = plan(1, 80, f"model.llm={model(llm)}", "video.max_frames=8")[1]
+        return int(re.search(r"A micro-batch has ([\d,]+) tokens", said)[1].replace(",", ""))
+
+    assert tokens("gemma2") == 8 * 49 + 512 < tokens("llama") / 10
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["model.lora={}", "train.lr={connector: 1e-3}"], "the adapters would not train"),
+        (["train.router_aux_loss=1"], "no load-balancing loss"),
+        (["model.connector={type: perceiver, clip_frames: 64}"], "less than one clip"),
+        (["zero.stage=2", "zero.offload_params=cpu"], "needs zero.stage 3"),
+    ],
+)
+def test_it_refuses_what_training_refuses(plan, settings, message):
+    with pytest.raises(VidllmError, match=message):
+        plan(8, 80, *settings)

@@ -1,7 +1,7 @@
 """Patches and private attributes of transformers."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from transformers import GenerationConfig, PreTrainedModel
 
@@ -13,6 +13,11 @@ def decoder_layer_class_names(llm: PreTrainedModel) -> Collection[str]:
     return llm._no_split_modules or ()
 
 
+def takes_attention_function(llm_class: type[PreTrainedModel]) -> bool:
+    """Say whether, in this version of transformers, the model passes its arguments on to a registered attention."""
+    return llm_class._supports_attention_backend and llm_class._supports_sdpa
+
+
 def attention_implementation(llm: PreTrainedModel) -> str:
     """Return the name of the attention function that the model calls."""
     return llm.config._attn_implementation
@@ -21,6 +26,11 @@ def attention_implementation(llm: PreTrainedModel) -> str:
 def set_attention_implementation(llm: PreTrainedModel, name: str) -> None:
     """Choose the attention function. The model's own method for this only warns where it does nothing."""
     llm.config._attn_implementation = name
+
+
+def saving_on_any_rank() -> AbstractContextManager[None]:
+    """Let `save_pretrained` write on this rank inside the block. Otherwise only rank 0 of a process group does."""
+    return patched(PreTrainedModel, "should_save_on_this_rank", lambda _, is_main_process: is_main_process)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from vidllm.artifacts.atomic import commit_folder
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES, set_ordinary_permissions
+from vidllm.compat.transformers import saving_on_any_rank
 from vidllm.distributed.collectives import run_once
 from vidllm.errors import VidllmError
 from vidllm.export import verify
@@ -48,7 +49,8 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent.absolute()) as work:
             (folder := Path(work, "export")).mkdir()
             family, expected = family_of(manifest.model), verify.vidllm_logits(manifest)
-            written, found = _write(family, manifest, folder, adapter)
+            with saving_on_any_rank():
+                written, found = _write(family, manifest, folder, adapter)
             verify.require_equal(found, expected, manifest.precision)
             write_card(written, folder)
             set_ordinary_permissions(folder)

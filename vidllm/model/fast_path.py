@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from transformers import PreTrainedConfig
 
+from vidllm.compat.transformers import takes_attention_function
 from vidllm.config import TrainConfig
 from vidllm.errors import VidllmError
 from vidllm.model.llm import llm_class
@@ -14,8 +15,18 @@ from vidllm.model.ops.router_loss import load_balancing_function
 _FUSED = {"llama", "mistral", "qwen2", "qwen3"}
 # In these each layer has an `mlp` that takes tokens one by one, and nothing changes the logits after the head.
 _TILEABLE = {*_FUSED, "mixtral"}
-PACKABLE = {*_TILEABLE}
-"""The architectures in which plain causal attention is all that joins tokens. tests/unit/test_packing.py tries each."""
+_PACKABLE = """
+    afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2 cohere2_moe cwm
+    deepseek_v2 deepseek_v3 diffllama dory dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo
+    gemma gemma3_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite gpt2 gpt_bigcode gpt_neox gptj granite
+    granitemoe granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3
+    iquestcoder jais2 jetmoe kolibri1 laguna llama longcat_flash mellum minicpm3 minicpm5_moe minimax_m2
+    minimax_m3_vl_text ministral ministral3 mistral mixtral modernbert-decoder moshi nanochat olmo olmo2 olmo3 olmoe
+    opt param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe sarvam_mla sarvam_moe seed_oss smollm3
+    solar_open starcoder2 youtu
+"""
+PACKABLE = frozenset(_PACKABLE.split())
+"""The architectures in which plain causal attention is all that joins tokens. The tests try each one."""
 TILE_ELEMENTS = 1 << 28
 """The size of a tile's widest tensor: half a GiB in 16 bits, and enough to fill a GPU."""
 
@@ -73,7 +84,9 @@ def can_pack(llm_config: PreTrainedConfig) -> bool:
     return (
         text.model_type in PACKABLE
         and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        and takes_attention_function(llm_class(llm_config))
         and not getattr(text, "attn_logit_softcapping", None)
+        and not getattr(text, "use_bidirectional_attention", None)
         # These choose their frequencies by the longest position in the call, which would be another sample's.
         and "dynamic" not in rope
         and "longrope" not in rope

@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -49,7 +50,7 @@ class Watchdog:
         signal.set_wakeup_fd(writer)
         for number in (signal.SIGTERM, signal.SIGINT, STOP_SIGNAL):
             signal.signal(number, lambda *_: None)
-        threading.Thread(target=self._watch, name="vidllm-watchdog", daemon=True).start()
+        threading.Thread(target=self._watch_or_fail, name="vidllm-watchdog", daemon=True).start()
 
     def joined(self, job: str, count_calls: Callable[[], int]) -> None:
         """Start watching the other ranks, whose files are now known to be this job's. `job` is a name unique to it."""
@@ -67,6 +68,12 @@ class Watchdog:
             time.sleep(_TICK)  # A dying rank's sockets can close before its lock is free.
             self._check_deaths(range(self._ranks))
         self._end(lambda: message)
+
+    def _watch_or_fail(self) -> None:
+        try:
+            self._watch()
+        except Exception:  # Without this thread the run would be deaf to signals and stalls, and nothing would say so.
+            self.fail(f"{traceback.format_exc()}The watchdog failed on {self._heartbeat.status}.")
 
     def _watch(self) -> None:
         """An error of the file system costs one look, never this thread."""
@@ -208,7 +215,7 @@ def _launchers() -> list[psutil.Process]:
 
 def _alive(process: psutil.Process) -> bool:
     try:
-        return process.is_running() and process.heartbeat() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from jinja2 import TemplateSyntaxError, Undefined, meta
+from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from vidllm.data.annotations.record import field_name, parse_list
@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 class _Absent(Undefined):
     """A field that the record lacks. A template may test for it, but not write it."""
 
-    __str__ = __iter__ = Undefined._fail_with_undefined_error
+    __str__, __iter__ = StrictUndefined.__str__, StrictUndefined.__iter__
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -22,7 +22,8 @@ class StepMetrics:
 
     def measure(self, step: int, result: StepResult, rates: Mapping[str, float], seconds: float) -> dict[str, Any]:
         """Collective. Return the step's line of metrics.jsonl."""
-        stats = result.stats
+        stats, by_rank = result.stats, collectives.all_gather_object((seconds, self._peak_memory()), "a step's metrics")
+        seconds = by_rank[0][0]  # So that every rank has the same figures.
         lengths = [length for rank in stats for length in rank.lengths]
         frames, label_tokens = sum(rank.frames for rank in stats), sum(rank.label_tokens for rank in stats)
         rate = self._flops.count(frames, lengths, label_tokens) / seconds / len(stats)
@@ -42,7 +43,7 @@ class StepMetrics:
             "seconds": seconds,
             "data_wait": min(max(rank.data_wait for rank in stats), seconds),  # Another rank may have begun sooner.
             "tokens_per_second": sum(lengths) / seconds,
-            "peak_memory_gib": collectives.largest(self._peak_memory()) / 2**30,
+            "peak_memory_gib": max(peak for _, peak in by_rank) / 2**30,
             "tflops": rate / 1e12,
             "mfu": rate / self._peak if self._peak else None,
         }
