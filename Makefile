@@ -34,8 +34,7 @@ test-nvme: setup
 # The GPU's own tests, and the multi-rank ones over NCCL. Ranks share a GPU if there are too few.
 GPU_WORKERS ?= 4
 test-gpu: setup
-	VIDLLM_TEST_GPU=1 .venv/bin/pytest --numprocesses $(GPU_WORKERS) --dist worksteal \
-		-m '(gpu or distributed) and not (e2e or nvme or exhaustive)' tests/gpu tests/distributed
+	VIDLLM_TEST_GPU=1 .venv/bin/pytest --numprocesses $(GPU_WORKERS) --dist worksteal -m '(gpu or nccl) and not exhaustive'
 
 # The fast tests on the oldest versions that pyproject.toml allows, in an environment of their own.
 test-oldest:

@@ -1,4 +1,4 @@
-# Stage 1 with a tower from open_clip. It exports to stock LlavaOnevision.
+# Stage 1 with a tower from open_clip. It exports to transformers' LlavaOnevision.
 # Departs from LLaVA-1.5's paper: another tower and LLM, and patches pooled 2 x 2 as in OneVision.
 base: llava_stage1.yaml
 output_dir: runs/open-clip

@@ -1,4 +1,4 @@
-"""Errors that a user can mend. Each says where, what and the way out, and is shown without a traceback."""
+"""Errors that a user can fix. Each says where, what and the way out, and is shown without a traceback."""
 
 import difflib
 import json
@@ -7,15 +7,15 @@ from pathlib import Path
 
 
 class VidllmError(Exception):
-    """The command cannot go on."""
+    """An error in the settings, the data or the machine, which the user can fix. Its message says how."""
 
 
 class BadSample(VidllmError):
-    """One sample cannot be used. Training drops it, lists it and goes on."""
+    """An error in one sample. Training drops the sample, lists it and goes on."""
 
 
 class NoMedia(BadSample):
-    """A sample speaks of a video or an image, but names none."""
+    """An error in a sample that speaks of a video or an image, but names none."""
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
@@ -37,6 +37,7 @@ def format_list(names: Iterable[object], most: int = 5) -> str:
 
 
 def pluralize(count: int, noun: str) -> str:
+    """Return a count with its noun, such as `1 sample` or `2 samples`."""
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 

@@ -12,6 +12,8 @@ from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run, built_weights
 from vidllm.export import export_model
 
+pytestmark = pytest.mark.nccl
+
 CONNECTORS = {
     "mlp": "{type: mlp}",
     "perceiver": "{type: perceiver, tokens: 3, heads: 1, clip_frames: 2}",

@@ -6,6 +6,8 @@ import pytest
 
 from support.runs import OFFLOAD, assert_same_run, exhaustive
 
+pytestmark = pytest.mark.nccl
+
 MODES = {
     "stage0": ["zero.stage=0"],
     "stage1": ["zero.stage=1"],

@@ -11,6 +11,8 @@ from support.runs import LORA, OFFLOAD, assert_same_run, read_lines
 from vidllm.cli import app
 from vidllm.export import export_model
 
+pytestmark = pytest.mark.nccl
+
 
 @pytest.mark.parametrize(
     ("count", "rows", "more"),

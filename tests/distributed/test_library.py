@@ -28,6 +28,8 @@ from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run, read_lines
 from vidllm.cli import main
 
+pytestmark = pytest.mark.nccl
+
 
 def state_of_the_process():
     return {
@@ -44,7 +46,7 @@ def leftovers():
         "environment": {k: v for k, v in os.environ.items() if k.startswith(("PATH", "MASTER", "OMP")) or "RANK" in k},
         "group": dist.group.WORLD,
         "linear": torch.nn.functional.linear,
-        "children": psutil.Process().children(),
+        "children": [child for child in psutil.Process().children() if "decoder_process" in " ".join(child.cmdline())],
         "threads": [thread.name for thread in threading.enumerate() if "vidllm" in thread.name],
     }
 

@@ -15,6 +15,8 @@ from support.runs import LORA, OFFLOAD, assert_same_run
 from vidllm.errors import VidllmError
 from vidllm.model.activations.policy import ActivationPolicy, PolicyChooser
 
+pytestmark = pytest.mark.nccl
+
 
 @pytest.mark.parametrize(
     ("llm", "more"),

@@ -10,6 +10,8 @@ from support.faults import prefetching
 from support.reference import Reference
 from support.runs import assert_same_run
 
+pytestmark = pytest.mark.nccl
+
 
 @pytest.mark.parametrize(("count", "room"), [(1, 100), (2, 9)])
 def test_micro_batches_encoded_ahead_give_the_same_run(train, configure, data, tmp_path, count, room):

@@ -37,6 +37,7 @@ STAGE = {number: (f"zero.stage={number}",) for number in range(4)}
         *exhaustive(((LORA,), [(1, STAGE[3]), (1, ["zero.config=null"]), (1, STAGE[3])])),
     ],
 )
+@pytest.mark.nccl
 def test_any_ranks_and_stage_continue_the_run(train, configure, unbroken, tmp_path, settings, jobs):
     metrics, expected = in_three_jobs(train, configure, tmp_path, settings, jobs), unbroken(*settings)
     assert_same_run(metrics, expected, 1e-4)

@@ -23,6 +23,8 @@ from support.runs import (
 )
 from vidllm.export import export_model
 
+pytestmark = pytest.mark.nccl
+
 RATES = "train.lr={connector: 1e-2, llm: 3e-3, tower: 5e-3}"
 UNEVEN = "train.batch_size=5", "train.max_tokens=90", "train.steps=3"
 

@@ -336,7 +336,7 @@ def test_a_record_that_cannot_be_read_rightly_says_why(index, row, settings, pro
 def test_blanks_and_spare_names(index, tmp_path):
     blank = index("video,question,answer\n9s.mp4,why,red\n,and then?,blue\n", "a.csv")
     assert "a.csv:3) have a blank video" in blank.warnings[0]
-    assert "description is learnt as the answer" in index([CLIP | {"question": "q", "description": "d"}]).warnings[0]
+    assert "description is used as the answer" in index([CLIP | {"question": "q", "description": "d"}]).warnings[0]
     empty = index([{"messages": [*turns("", "q"), *turns("a", "q")]}])
     assert [m.is_trained_on for m in empty[0].messages] == [
         False,

@@ -103,7 +103,7 @@ def find_tower(name: str) -> WeightsRef:
 
 
 def check_name(name: str, key: str) -> None:
-    """Without the network, refuse a name that is neither on disk nor likely to be a hub id."""
+    """Raise a `VidllmError` for a name that is neither on disk nor likely to be a hub id. It needs no network."""
     path = Path(name).expanduser()
     if not path.exists() and not _HUB_ID.fullmatch(name):
         raise VidllmError(f"{key}: {name} does not exist.{suggest_path(path)}")
@@ -206,7 +206,7 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
         raise _NotCached(
             f"{name} is not a local folder, {reach}, and the cache lacks {lacking}.{suggest_path(Path(name))}{why}"
         ) from None
-    except Exception as error:  # Those of its HTTP library are no OSError.
+    except Exception as error:  # Those of its HTTP library are not OSErrors.
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
             raise VidllmError(
                 f"Cannot download {name} to {constants.HF_HUB_CACHE}: {_one_line(error)} Make room, or set HF_HOME."

@@ -1,4 +1,4 @@
-"""Weight files, to and from ordinary, unpartitioned memory. A missing or misshapen weight is an error."""
+"""Read and write weight files, in unsharded memory. A missing or misshapen weight is an error."""
 
 import json
 import pickle
@@ -20,8 +20,9 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
+    """Return the transformers config in a folder, without running any code from it."""
     if not (folder / "config.json").is_file():
-        raise VidllmError(f"{folder} has no config.json, so it is no transformers model.")
+        raise VidllmError(f"{folder} has no config.json, so it is not a transformers model.")
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -97,7 +98,9 @@ def load_model(
             output_loading_info=True,
         )
     if report["missing_keys"]:
-        raise VidllmError(f"{folder} lacks weights: {format_list(sorted(report['missing_keys']))}. Get a whole copy.")
+        raise VidllmError(
+            f"{folder} lacks weights: {format_list(sorted(report['missing_keys']))}. Get a complete copy."
+        )
     if report["mismatched_keys"]:
         wrong = (f"{name} is {list(has)}, not {list(wants)}" for name, has, wants in sorted(report["mismatched_keys"]))
         raise VidllmError(f"{folder} has weights of other shapes than its config says: {format_list(wrong)}.")

@@ -26,7 +26,7 @@ class MlpConfig(ConnectorConfig):
 
     type: Literal["mlp"] = "mlp"
     stride: PositiveInt = 2
-    """Each side of the patch grid shrinks by this factor. Only 2 exports to stock LlavaOnevision."""
+    """Each side of the patch grid shrinks by this factor. Only 2 exports to transformers' LlavaOnevision."""
 
 
 class PerceiverConfig(ConnectorConfig):

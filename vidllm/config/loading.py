@@ -132,14 +132,16 @@ def _override(tree: DictConfig, override: str) -> None:
     try:
         OmegaConf.update(tree, key, _override_value(override, names, text), merge=False)
     except IndexError:
-        raise VidllmError(f"Cannot apply {override}: the list is shorter. Give it whole, as in key=[a, b].") from None
+        raise VidllmError(
+            f"Cannot apply {override}: the list is shorter. Give the full list, as in key=[a, b]."
+        ) from None
     except (OmegaConfBaseException, ValueError, TypeError) as error:
         raise VidllmError(f"Cannot apply {override}: {_cause(error)}") from None
 
 
 def _cause(error: Exception) -> str:
     hint = ". ${ begins a reference to another setting; write \\${ for those characters themselves."
-    return str(error).splitlines()[0] + hint * isinstance(error, GrammarParseError)
+    return str(error).splitlines()[0] + (hint if isinstance(error, GrammarParseError) else "")
 
 
 def _override_value(override: str, key: Key, text: str) -> Any:

@@ -76,7 +76,7 @@ class SourceConfig(Section):
     name: str | None = None
     """What evaluation results call this source. Default: the file's name."""
     weight: PositiveFloat = 1
-    """How often each of its samples comes in an epoch. A fraction is drawn anew in each."""
+    """How often each of its samples comes in an epoch. A fraction is drawn again in each."""
     sampling_strategy: Annotated[str, Field(pattern=r"^(all|(first|end|random):\d+%?)$")] = "all"
     """Use part of it: `first:N`, `end:N` or `random:N`, where N is a count or a percentage."""
     caption_prompt: str | None = None

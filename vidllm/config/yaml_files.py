@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar
 
 import yaml
@@ -30,32 +31,37 @@ _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?\d[\d_]*(\.[\d_]
 def parse_yaml(text: str | bytes, name: str, is_text: Callable[[Key], bool], repeats_allowed: bool = False) -> Any:
     """Return the value of a YAML document. `name` is what errors call it.
 
-    Where `is_text` holds for a key, its value stays as it was typed: `0123` is no number and `no` is no flag.
+    Where `is_text` holds for a key, its value stays as it was typed: `0123` is not a number, and `no` not a flag.
     Elsewhere a leading zero does not make a number octal. A repeated key is an error, unless `repeats_allowed`.
     """
-    seen = 0
 
-    def visit(node: yaml.Node, key: Key, depth: int) -> yaml.Node:
-        """Return a copy, since an alias may stand for a number in one place and for text in another."""
-        nonlocal seen
-        seen += 1
+    @cache
+    def count(node: yaml.Node, depth: int) -> int:
+        """Return how many values a node has once its aliases are expanded, without expanding them."""
         if depth > MAX_DEPTH:
             raise RecursionError
-        if seen > MAX_VALUES:
-            raise VidllmError(f"{name} has over {MAX_VALUES:,} values once its aliases are expanded.")
+        if isinstance(node, yaml.ScalarNode):
+            return 1
+        children = node.value if isinstance(node, yaml.SequenceNode) else [value for _, value in node.value]
+        return 1 + sum(count(child, depth + 1) for child in children)
+
+    def visit(node: yaml.Node, key: Key) -> yaml.Node:
+        """Return a copy, since an alias may stand for a number in one place and for text in another."""
         if isinstance(node, yaml.ScalarNode):
             return _retag(node, is_text(key))
         if isinstance(node, yaml.SequenceNode):
-            return yaml.SequenceNode(node.tag, [visit(item, key, depth + 1) for item in node.value], node.start_mark)
+            return yaml.SequenceNode(node.tag, [visit(item, key) for item in node.value], node.start_mark)
         if not repeats_allowed:
             _refuse_repeats(node, name)
-        pairs = [(k, visit(v, key if k.value == "<<" else (*key, str(k.value)), depth + 1)) for k, v in node.value]
+        pairs = [(k, visit(v, key if k.value == "<<" else (*key, str(k.value)))) for k, v in node.value]
         return yaml.MappingNode(node.tag, pairs, node.start_mark)
 
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
-        return None if root is None else loader.construct_document(visit(root, (), 0))
+        if root is not None and count(root, 0) > MAX_VALUES:
+            raise VidllmError(f"{name} has over {MAX_VALUES:,} values once its aliases are expanded.")
+        return None if root is None else loader.construct_document(visit(root, ()))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise VidllmError(f"{name}{line}: not valid YAML: {_cause(error)}.") from None

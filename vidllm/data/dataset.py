@@ -23,6 +23,8 @@ _PROBES = 50
 
 
 class Dataset:
+    """The samples of some sources, by index. They stay in memory-mapped files, which a machine's ranks share."""
+
     def __init__(
         self, configs: Sequence[SourceConfig], seed: int, key: str, resuming: bool = False, format_1: bool = False
     ) -> None:
@@ -64,7 +66,7 @@ class Dataset:
 
 
 class _Selection:
-    """The rows of one source that its sampling strategy keeps."""
+    """The samples of one source that its sampling strategy keeps."""
 
     def __init__(self, source: Source, table: pa.Table, seed: int) -> None:
         self._texts = table["sample"]
@@ -85,7 +87,7 @@ class _Selection:
         return [self[int(number)] for number in np.unique(np.linspace(0, self.part.size - 1, count).astype(int))]
 
     def _check(self, source: Source) -> None:
-        """Look at a few samples for what is wrong with all: the form of the rows, or the media root."""
+        """Look at a few samples for what is wrong with all: the form of the records, or the media root."""
         probes = self.spread(_PROBES)
         if all(sample.error for sample in probes):
             raise VidllmError(
@@ -101,6 +103,7 @@ class _Selection:
 
 
 def select(size: int, strategy: str, seed: int) -> np.ndarray:
+    """Return the indices that a `sampling_strategy` keeps, out of `size`."""
     kind, _, amount = strategy.partition(":")
     count = min(math.ceil(size * int(amount[:-1]) / 100) if amount.endswith("%") else int(amount or size), size)
     if kind == "random":

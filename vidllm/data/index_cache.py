@@ -19,7 +19,7 @@ from vidllm.errors import VidllmError
 from vidllm.types import FileRef, Media, Message, Sample
 
 INDEX_VERSION = 2
-"""Raise this whenever a record would be read or stored differently, so that cached indexes are built anew."""
+"""Raise this whenever a record would be read or stored differently, so that cached indexes are built again."""
 _SCHEMA = pa.schema([("sample", pa.large_string()), ("file", pa.int32()), ("digest", pa.int64())])
 _BATCH_SAMPLES, _BATCH_CHARACTERS = 16384, 1 << 25
 
@@ -40,6 +40,7 @@ def open_index(source: Source) -> tuple[pa.Table, Findings]:
 
 
 def decode(text: str) -> Sample:
+    """Return the sample that a row of the index holds."""
     id_, location, source, messages, media, *rest = json.loads(text)
     media = tuple(Media(kind, tuple(FileRef(*ref) for ref in files), *times) for kind, files, *times in media)
     return Sample(id_, location, source, tuple(Message(*message) for message in messages), media, *rest)

@@ -29,16 +29,21 @@ _HEADER = 512
 
 
 def cache_folder() -> Path:
+    """Return the folder for indexes and downloaded shards."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vidllm"
     return Path(os.environ.get("VIDLLM_CACHE") or default)
 
 
 def is_url(path: str) -> bool:
+    """Say whether a path is a URL."""
     return re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://|pipe:|data:", path) is not None
 
 
 def open_file(ref: FileRef) -> IO[bytes]:
-    """A remote blob is fetched whole, in as few requests as memory allows, since a decoder seeks all over it."""
+    """Return a seekable stream of a file or a shard's member, or raise `BadSample`.
+
+    A remote one is fetched completely, in as few requests as memory allows, since a decoder seeks all over it.
+    """
     try:
         size = ref.size if ref.offset else size_of(ref.path)
         if size == 0:
@@ -69,6 +74,7 @@ def open_span(path: str, offset: int, size: int) -> IO[bytes]:
 
 
 def size_of(path: str) -> int:
+    """Return the size in bytes of a local or remote file."""
     if not is_url(path):
         return Path(path).stat().st_size
     size = _with_retries(path, lambda system, inner: system.size(inner))
@@ -100,6 +106,7 @@ def fetch(url: str, start: int, end: int) -> bytes:
 
 
 def kept_copy(url: str) -> Path:
+    """Return where a remote file is cached if its server cannot send ranges."""
     return cache_folder() / "files" / hashlib.sha256(url.encode()).hexdigest()
 
 

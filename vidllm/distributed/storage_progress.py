@@ -13,7 +13,7 @@ _LEAST_BYTES_PER_SECOND = 1 << 18
 
 
 class StorageProgress:
-    """Compares the folders' sizes, and what this process has read and written, with the last time that it looked."""
+    """A watch on whether bytes still move: the size of some folders, and what this process reads and writes."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self._folders = list(folders)
@@ -21,7 +21,7 @@ class StorageProgress:
         self.looked = time.monotonic()
 
     def has_moved(self) -> bool:
-        """The first look counts as progress, since there is nothing to compare it with."""
+        """Say whether bytes have moved since the last call. The first call counts as progress."""
         seconds, self.looked = time.monotonic() - self.looked, time.monotonic()
         last, self._last = self._last, (sum(map(_size, self._folders)), _transferred())
         return not last or self._last[0] != last[0] or self._last[1] - last[1] > _LEAST_BYTES_PER_SECOND * seconds

@@ -18,9 +18,9 @@ _VERDICT = re.compile(
 
 
 def is_correct(prediction: str, reference: str, question: str) -> bool:
-    """Compare the chosen options for multiple choice, and otherwise the texts, whatever their spelling.
+    """Say whether a prediction is right: by the chosen options for multiple choice, and otherwise by its text.
 
-    Reasoning is passed over. A prediction that hedges, or gives two different answers, is wrong.
+    Spelling and reasoning are passed over. A prediction that hedges, or gives two different answers, is wrong.
     """
     said, right, options = _final(prediction), _final(reference), options_in(question.translate(_ORDINARY_SIGNS))
     if not said or not right:

@@ -21,7 +21,7 @@ _PACKABLE = """
     gemma gemma3_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite gpt2 gpt_bigcode gpt_neox gptj granite
     granitemoe granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3
     iquestcoder jais2 jetmoe kolibri1 laguna llama longcat_flash mellum minicpm3 minicpm5_moe minimax_m2
-    minimax_m3_vl_text ministral ministral3 mistral mixtral modernbert-decoder moshi nanochat olmo olmo2 olmo3 olmoe
+    minimax_m3_vl_text ministral ministral3 mistral mixtral modernbert-decoder nanochat olmo olmo2 olmo3 olmoe
     opt param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe sarvam_mla sarvam_moe seed_oss smollm3
     solar_open starcoder2 youtu
 """

@@ -102,6 +102,8 @@ def build_model(
             lora.add_adapters(llm, spec.lora)
         if adapter := spec.adapter:
             load_weights(llm, lambda: lora.read_adapters(adapter.files()), adapter.name, only=lora.adapter_names(llm))
+    for buffer in connector.buffers():  # DeepSpeed moves nothing that was built under zero.Init.
+        buffer.data = buffer.data.to(device)
     freeze(connector, llm, strategy.trainable)
     if strategy.fast_path.fused_kernels:
         apply_liger_kernels(llm)

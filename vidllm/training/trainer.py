@@ -165,7 +165,7 @@ class Trainer:
         self._has_failed = False
 
     def _release(self) -> None:
-        """Let go of the model, so that the process can train another."""
+        """Drop the model, so that the process can train another."""
         self._result = self.result
         if self._run:
             vars(self._run).clear()  # An unfinished `steps()` or a traceback may still refer to the run.

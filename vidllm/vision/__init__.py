@@ -1,1 +1,1 @@
-"""Towers: whole on every rank, and never part of the sharded model."""
+"""Vision encoders, or towers: replicated on every rank, and never part of the sharded model."""

@@ -12,6 +12,7 @@ from vidllm.vision.transformers_tower import TransformersTower
 
 
 def can_fuse(tower: Tower) -> bool:
+    """Say whether `fused_forward` can stand in for this tower."""
     return (
         isinstance(tower, TransformersTower)
         and tower.model.config.model_type == "siglip_vision_model"

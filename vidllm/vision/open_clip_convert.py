@@ -1,4 +1,4 @@
-"""Rewrite an open_clip vision transformer as transformers' CLIP or SigLIP, where one of them computes the same."""
+"""Convert an open_clip vision transformer to transformers' CLIP or SigLIP, where one of them computes the same."""
 
 from typing import Any
 

@@ -21,6 +21,8 @@ _NO_TEXT = {"context_length": 1, "vocab_size": 1, "width": 1, "heads": 1, "layer
 
 
 class OpenClipTower(Tower):
+    """A tower that runs one of open_clip's vision transformers."""
+
     def __init__(self, name: str, layer: int, dtype: torch.dtype, weights: bool = True) -> None:
         """`name` is a folder, `open_clip:ARCHITECTURE/TAG` or `open_clip:ARCHITECTURE:FILE`."""
         super().__init__()
@@ -71,16 +73,16 @@ class OpenClipTower(Tower):
 
     @torch.no_grad()
     def to_transformers(self) -> Any | None:
-        """open_clip has more options than names can tell apart, so equal features decide."""
+        """Return the equal transformers model, if any. open_clip has many options, so equal features decide."""
         edge, dtype = self.preprocessing.resize.height, next(self.parameters()).dtype
-        stock = rewrite(self.float().visual, edge)
-        if stock is not None:
+        converted = rewrite(self.float().visual, edge)
+        if converted is not None:
             pixels = torch.randn(1, 3, edge, edge, generator=torch.Generator().manual_seed(0))
             ours = self(pixels)
-            theirs = stock(pixels, output_hidden_states=True).hidden_states[len(self.blocks)][:, -self.patches :]
-            stock = stock.to(dtype) if (theirs - ours).norm() <= 1e-4 * ours.norm() else None
+            theirs = converted(pixels, output_hidden_states=True).hidden_states[len(self.blocks)][:, -self.patches :]
+            converted = converted.to(dtype) if (theirs - ours).norm() <= 1e-4 * ours.norm() else None
         self.to(dtype)
-        return stock
+        return converted
 
 
 def _split(name: str) -> tuple[str, str | None]:
@@ -90,8 +92,8 @@ def _split(name: str) -> tuple[str, str | None]:
     architecture, _, pretrained = rest.partition(":" if ":" in rest else "/")
     if architecture not in (known := open_clip.list_models()):
         raise VidllmError(
-            f"model.tower: {architecture} is no folder or open_clip architecture.{did_you_mean(architecture, known)} "
-            "For a hub model write open_clip:hf-hub:ORG/NAME."
+            f"model.tower: {architecture} is neither a folder nor an open_clip architecture."
+            f"{did_you_mean(architecture, known)} For a hub model write open_clip:hf-hub:ORG/NAME."
         )
     tags = open_clip.list_pretrained_tags_by_model(architecture)
     if pretrained not in tags and not Path(pretrained).is_file():
@@ -107,13 +109,13 @@ def _blocks(visual: Any, name: str) -> list[torch.nn.Module]:
         return list(visual.transformer.resblocks)
     if hasattr(getattr(visual, "trunk", None), "blocks") and hasattr(visual.trunk, "patch_embed"):
         return list(visual.trunk.blocks)
-    raise VidllmError(f"model.tower: {name} is no vision transformer, so it has no patch tokens.")
+    raise VidllmError(f"model.tower: {name} is not a vision transformer, so it has no patch tokens.")
 
 
 def _preprocessing(config: dict[str, Any]) -> Preprocessing:
     height, width = (config["size"],) * 2 if isinstance(config["size"], int) else config["size"]
     if height != width:
-        raise VidllmError(f"model.tower takes {width}x{height} pictures. Connectors need a square grid of patches.")
+        raise VidllmError(f"model.tower takes {width}x{height} images. Connectors need a square grid of patches.")
     resample = Image.Resampling.BILINEAR if config["interpolation"] == "bilinear" else Image.Resampling.BICUBIC
     resize = Resize(height, width, config["resize_mode"], None, int(resample), config["fill_color"], round_crop=True)
     return Preprocessing(resize, tuple(config["mean"]), tuple(config["std"]))

@@ -42,12 +42,13 @@ class Findings(BaseModel):
 
 
 class Audit:
-    """Collects the findings while a source is indexed."""
+    """The collector of a source's findings, such as unread fields, while it is indexed."""
 
     def __init__(self, mapping: FieldMapping) -> None:
         self._mapping, self.findings = mapping, Findings()
 
     def note_present(self, raw: Any) -> None:
+        """Record which of the fields that the source's settings name are in this record."""
         if isinstance(raw, dict) and (missing := self._mapping.named - self.findings.present):
             record = Record(raw)
             self.findings.present |= {
@@ -55,6 +56,7 @@ class Audit:
             }
 
     def note(self, record: Record, sample: Sample) -> None:
+        """Record a record's unread fields, and what they suggest is wrong with its sample."""
         found = self.findings
         self.note_present(record.fields)
         found.has_media |= bool(sample.media)
@@ -76,6 +78,7 @@ class Audit:
             _count(found.possible_options, "\n".join(names), sample)
 
     def note_without_media(self, record: Record, sample: Sample) -> None:
+        """Record the texts of a record that has no media, in case one of them names a media file."""
         found, unread = self.findings, dict(record.unread())
         # An id may be all that names the video. A short number names a file by chance.
         if "id" not in self._mapping.fields and record.find(("id",)) and not re.fullmatch(r"\d{0,4}", str(sample.id)):
@@ -90,7 +93,7 @@ class Audit:
 
 
 def refusals(findings: Findings, mapping: FieldMapping, media_root: str) -> list[str]:
-    """Return why the source's samples would surely be wrong, each with the config lines that would mend it."""
+    """Return why the source's samples would surely be wrong, each with the config lines that would fix it."""
     found = [_about(finding, fault) for fault, finding in findings.faults.items()]
     for joined, finding in findings.possible_options.items():
         names = joined.split("\n")
@@ -117,7 +120,7 @@ def unread_warning(key: str, names: list[str]) -> str:
     """Name each unread field once, in the line that would silence the warning."""
     hints = {
         r"start|begin|(\b|_)end|time|span|segment|bound": " If some are clip bounds, the whole video is used.",
-        r"reject|negative": " A rejected answer is not learnt from.",
+        r"reject|negative": " A rejected answer is not trained on.",
     }
     return (
         f"{key} has {pluralize(len(names), 'field')} that no sample uses."

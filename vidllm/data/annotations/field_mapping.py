@@ -23,7 +23,7 @@ DEFAULT_FIELDS = {
     "id": ("id",),
 }
 """The fields that are read where a source names none. The list is closed: any other field is reported."""
-# What a template takes over by using its field. A `start` that is written into the answer is no clip bound.
+# What a template takes over by using its field. A `start` that is written into the answer is not a clip bound.
 _TAKEN_BY = {
     "prompt": ("start", "end", "system"),
     "answer": ("start", "end"),

@@ -40,6 +40,7 @@ _UNREADABLE = (BadSample, ValueError, KeyError, RecursionError)
 def to_sample(
     record: Any, default_id: str | int, location: str, source_options: SourceOptions, in_table: bool = False
 ) -> Sample:
+    """Return the sample that the first release made of a record."""
     fields = _fields(record) if isinstance(record, dict) else {}
     for name in fields.keys() & {*_CONVERSATION, *_VIDEO, *_IMAGE} if in_table else ():
         with suppress(ValueError, RecursionError):
@@ -54,6 +55,7 @@ def to_sample(
 
 
 def shard_sample(key: str, members: Members, location: str, source_options: SourceOptions) -> Sample:
+    """Return the sample that the first release made of a shard's members."""
     files = {field: ref for field, ref, _ in sorted(members, key=lambda member: natural_order(member[0]))}
     texts = {field: text for field, _, text in members}
     try:

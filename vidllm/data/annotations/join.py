@@ -10,7 +10,7 @@ from vidllm.errors import BadSample, VidllmError, format_list
 
 
 class Join:
-    """Holds the second file in memory, by the value of the field that both files have."""
+    """A second annotation file, held in memory by the value of the field that both files have."""
 
     def __init__(self, config: JoinConfig) -> None:
         self._path, self._by = Path(config.path).expanduser(), field_name(config.by)

@@ -1,4 +1,4 @@
-"""Read the rows of a JSON list or a JSON Lines file, each with its line number."""
+"""Read the records of a JSON list or a JSON Lines file."""
 
 import json
 import re
@@ -15,9 +15,9 @@ _SPACE = re.compile("[ \t\r\n\ufeff]*")  # Files that were joined keep their byt
 
 
 def read_json(path: Path, within: str | None = None, format_1: bool = False) -> Iterator[tuple[int, Any]]:
-    """The content decides which of the two it is. Only about a block of the file is in memory at a time.
+    """Yield each record with its line number.
 
-    With `within`, the file is one object, which has the list under that key.
+    The content decides which of the two formats it is. Only about a block of the file is in memory at a time.
     """
     with path.open(encoding="utf-8-sig") as file:
         text = _Text(file, path, format_1)

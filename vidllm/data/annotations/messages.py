@@ -31,7 +31,10 @@ def as_flag(value: Any) -> bool | None:
 
 
 def read_turns(record: Record, mapping: FieldMapping, caption_prompt: str | None) -> tuple[list[Message], Inline]:
-    """`caption_prompt` is the question for a caption, or None if the record has no media to ask it about."""
+    """Return a record's messages, and the media that stand inside them.
+
+    `caption_prompt` is the question for a caption, or None if the record has no media to ask it about.
+    """
     reader = _TurnReader(record, mapping)
     messages = [Message("system", reader.text(system, "system"))] if (system := mapping.read(record, "system")) else []
     name = mapping.name_of(record, "conversation")
@@ -111,7 +114,7 @@ class _TurnReader:
             answer = mapping.templates["answer"].render(value_of)
         elif "answer" not in mapping.fields and isinstance(answer, str) and _is_list_of_texts(parse_list(answer)):
             record.notes.append(
-                f"have a list written as text as their answer, which is learnt as it stands. If that is right, say so: "
+                f"have a list written as text as their answer, which is trained on as it is. If that is right, say: "
                 f"`fields: {{answer: {said}}}`. For a sample of each entry, add `for_each: {said}`."
             )
         if is_blank(answer):
@@ -178,7 +181,7 @@ class _TurnReader:
             if record.fields.keys() & set(DEFAULT_FIELDS["answer"]):
                 return None
             record.notes.append(
-                f"have a question but no answer, so their {caption} is learnt as the answer. If that is right, say "
+                f"have a question but no answer, so their {caption} is used as the answer. If that is right, say "
                 f"so: `fields: {{answer: {caption}}}`."
             )
         return caption
@@ -209,7 +212,7 @@ class _TurnReader:
         if content is None:
             raise BadSample(f"turn {number} has no content.")
         for key in [key for key, value in turn.fields.items() if as_flag(value) is not None]:
-            # Only answers are learnt, whatever the flags of other turns say.
+            # Only answers are trained on, whatever the flags of other turns say.
             turn.get(key)
         origin = {key: turn.get(key) for key in ("tool_call_id", "name") if role == "tool" and turn.find((key,))}
         return [Message(role, self.text(turn.get(content), content, turn), tool_use=_as_json(origin))]
@@ -220,7 +223,7 @@ class _TurnReader:
         calls = _tool_calls(turn.first(("tool_calls",)), number)
         learn = self._is_to_be_learnt(turn, number)
         if learn and not text.strip() and not calls:
-            turn.notes.append("have an empty answer, which is shown to the model but not learnt.")
+            turn.notes.append("have an empty answer, which is shown to the model but not trained on.")
         return Message("assistant", text, learn, reasoning, _as_json({"tool_calls": calls} if calls else {}))
 
     def _is_to_be_learnt(self, turn: Record, number: int) -> bool:
@@ -230,7 +233,7 @@ class _TurnReader:
         for name, weight in weights.items():
             if as_flag(weight) is None:
                 raise BadSample(
-                    f"turn {number} has a {name} of {weight!r:.20}, but an answer is either learnt (1) or not (0). "
+                    f"turn {number} has a {name} of {weight!r:.20}, but an answer is either trained on (1) or not (0). "
                     f"To learn every answer alike, add `ignore: [{turn.path_of(name)}]`."
                 )
         return all(map(as_flag, weights.values()))

@@ -14,6 +14,8 @@ _NUMBER = re.compile(r"(\d{1,3})(\.0)?")
 
 
 class Option(NamedTuple):
+    """One option of a multiple-choice question."""
+
     letter: str
     text: str
     line: str

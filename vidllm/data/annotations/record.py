@@ -14,7 +14,7 @@ _LONGEST_LIST_CELL = 100_000
 
 
 class Repeated:
-    """Stands for the value of a key that a record has twice, with different values. Reading it is an error."""
+    """A placeholder for the value of a key that a record has twice, with different values. Reading it is an error."""
 
 
 @lru_cache(maxsize=4096)
@@ -24,6 +24,7 @@ def field_name(key: object) -> str:
 
 
 def is_blank(value: Any) -> bool:
+    """Say whether a value is null, an empty text or an empty list."""
     return value is None or value == "" or value == []
 
 

@@ -25,7 +25,7 @@ _TIME_KEYS = ("start", "end", "duration", "frame_rate")
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """What a source's records leave unsaid."""
+    """The settings of a source that reading its records needs."""
 
     source: str
     media_root: str
@@ -48,7 +48,7 @@ def to_samples(
 def to_sample(
     raw: Any, default_id: str | int, location: str, source_options: SourceOptions, audit: Audit | None = None
 ) -> Sample:
-    """A record that cannot be used, or a BadSample in its place, becomes a sample that says why."""
+    """Return a record's sample. If the record cannot be used, or is a `BadSample`, the sample's `error` says why."""
     if not isinstance(raw, dict):
         problem = str(raw) if isinstance(raw, BadSample) else f"it is {raw!r:.40}, not an object."
         return Sample(default_id, location, source_options.source, error=problem)
@@ -85,7 +85,7 @@ def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message,
     placed, media = place_media(messages, videos, images)
     last = max(turn for turn, message in enumerate(placed) if message.is_trained_on)
     if any(TAG in message.content and message.role != "assistant" for message in placed[last:]):
-        raise BadSample("a video or image comes after its last answer, where nothing is learnt from it. Move its tag.")
+        raise BadSample("a video or image comes after its last answer, where it affects no loss. Move its tag.")
     return placed, media
 
 
@@ -100,7 +100,7 @@ def _named_media(record: Record, mapping: FieldMapping) -> tuple[dict[str, Any],
             subject and (still or record.peek(name) == named["image"])
         ):  # Else it only says what the image is called.
             named["video"], subject = record.get(name), "image" if still else "video"
-    # A list of pictures where one video belongs is that video's frames.
+    # A list of images where one video belongs is that video's frames.
     frames = named["video"] if "video" in mapping.fields or mapping.name_of(record, "video") == "video" else None
     if isinstance(frames, list) and len(frames) > 1 and all(is_image(_path_in(frame)) for frame in frames):
         named["video"] = [frames]
@@ -115,7 +115,9 @@ def _note_blank_media(record: Record, mapping: FieldMapping) -> None:
     """A null is how tables mark a text-only sample. An empty cell is also what merged cells leave."""
     for kind in ("video", "image"):
         if mapping.sets(kind) or any(record.fields.get(name) == "" for name in DEFAULT_FIELDS[kind]):
-            record.notes.append(f"have a blank {kind}, and are learnt as text alone. Merged cells leave such blanks.")
+            record.notes.append(
+                f"have a blank {kind}, and are trained on as text alone. Merged cells leave such blanks."
+            )
             return
 
 

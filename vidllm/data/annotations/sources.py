@@ -39,6 +39,8 @@ _MIXTURE_HINTS = ("media_type", "video_read_type", "data_type")  # The files the
 
 @dataclass(frozen=True)
 class Source:
+    """The files of one source, with the settings by which they are read."""
+
     config: SourceConfig
     files: list[str]
     key: str
@@ -48,6 +50,7 @@ class Source:
 
     @property
     def is_sharded(self) -> bool:
+        """Whether the files are WebDataset shards."""
         return _suffix(self.files[0]) == ".tar" and not self.config.format
 
     @property
@@ -57,6 +60,7 @@ class Source:
 
     @cached_property
     def mapping(self) -> FieldMapping:
+        """How the fields of a record map to the parts of a sample."""
         return FieldMapping(self.config, self.key)
 
     def read(self, audit: Audit) -> Iterator[tuple[int, Sample]]:
@@ -90,6 +94,7 @@ class Source:
                 count, before = count + 1, line
 
     def source_options(self, path: str) -> SourceOptions:
+        """Return the options for the records in one of the files."""
         config = self.config
         root = config.media_root or (path.rpartition("/")[0] if is_url(path) else str(Path(path).parent))
         name = config.name or PurePosixPath(config.path).name
@@ -114,7 +119,7 @@ def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list
         and not is_url(config.media_root)
         and not (root := Path(config.media_root).expanduser()).is_dir()
     ):
-        raise VidllmError(f"{key}.media_root: {root} is no folder.{suggest_path(root)}")
+        raise VidllmError(f"{key}.media_root: {root} is not a folder.{suggest_path(root)}")
     files = _expand(config.path, key)
     if config.format:
         plugins.READERS.get(config.format, f"{key}.format")
@@ -138,7 +143,7 @@ def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list
         (other := Path(config.join.path).expanduser()).is_file() and other.suffix.lower() in SUFFIXES
     ):
         raise VidllmError(
-            f"{key}.join.path: {other} is no file of the kinds {', '.join(SUFFIXES)}.{suggest_path(other)}"
+            f"{key}.join.path: {other} is not a file of the kinds {', '.join(SUFFIXES)}.{suggest_path(other)}"
         )
     return [Source(config, [_absolute(file) if _suffix(file) == ".tar" else file for file in files], key, format_1)]
 
@@ -164,7 +169,7 @@ def _expand(pattern: str, key: str) -> list[str]:
             files += sorted(matches, key=natural_order)
         else:
             raise VidllmError(
-                f"{key}.path: {one} {'matches' if '*' in one else 'is'} no file.{suggest_path(Path(one))}"
+                f"{key}.path: {one} {'matches no' if '*' in one else 'is not a'} file.{suggest_path(Path(one))}"
             )
     return files
 

@@ -21,7 +21,10 @@ _SUFFIXES = "|".join(map(re.escape, VIDEO_SUFFIXES + IMAGE_SUFFIXES))
 
 
 def read_csv(path: Path, columns: Collection[str] = (), format_1: bool = False) -> Iterator[tuple[int, Any]]:
-    """The header is the first line with the usual columns or any of `columns`. The separator is what shows them."""
+    """Yield each row of a CSV or TSV file as a record, with its line number.
+
+    The header is the first line with the usual columns or any of `columns`. The separator is what shows them.
+    """
     csv.field_size_limit(1 << 26 if format_1 else MAX_RECORD_CHARACTERS)
     with path.open(encoding="utf-8-sig") as file:
         skipped, separator, names = _find_header(path, list(islice(file, _HEADER_WITHIN)), columns)
@@ -44,13 +47,14 @@ def read_csv(path: Path, columns: Collection[str] = (), format_1: bool = False) 
 
 
 def read_parquet(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each row of a Parquet file as a record, with its number."""
     import pyarrow.parquet  # Slow to import, and a config error should be instant.
 
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
     except pyarrow.ArrowException as error:
-        raise VidllmError(f"{path} is no Parquet file, or is cut off: {error}") from None
+        raise VidllmError(f"{path} is not a Parquet file, or is cut off: {error}") from None
 
 
 def _quotes_are_text(lines: Iterable[str], columns: int) -> bool:

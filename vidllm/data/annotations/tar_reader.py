@@ -39,6 +39,7 @@ def read_shard(path: str, links: bool = True) -> dict[str, Members]:
 def shard_samples(
     key: str, members: Members, location: str, source_options: SourceOptions, audit: Audit
 ) -> Iterator[Sample]:
+    """Yield the samples of the members that share one key in a shard."""
     files = {field: ref for field, ref, _ in sorted(members, key=lambda member: natural_order(member[0]))}
     try:
         if len(files) < len(members):

@@ -36,7 +36,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _AnyField:
-    """Gives `record["Start (s)"]`, for a field whose name is no identifier."""
+    """Gives `record["Start (s)"]`, for a field whose name is not an identifier."""
 
     def __init__(self, value_of: Callable[[str], Any]) -> None:
         self._value_of = value_of
@@ -84,7 +84,7 @@ class Template:
         self.fields = {field_name(name) for name in self._variables} - {"record"}
 
     def render(self, value_of: Callable[[str], Any]) -> str:
-        """`value_of` gives a field's value by its normalised name, or None."""
+        """Return the filled template. `value_of` gives a field's value by its normalised name, or None."""
         values = {name: value for name in self._variables if (value := value_of(field_name(name))) is not None}
         try:
             return self._template.render({"record": _AnyField(value_of)} | values)

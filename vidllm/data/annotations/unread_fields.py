@@ -45,17 +45,17 @@ def faults(unread: Sequence[tuple[str, Any]], sample: Sample) -> Iterator[str]:
     for path, value in unread:
         if _forbids_learning(path, value, sample):
             way = {"fields": {"turn_weight": path.partition(".")[2]}} if "." in path else {"exclude": {path: value}}
-            mend = f"To honour it, add to the source:\n{_lines(way)}"
+            advice = f"To honour it, add to the source:\n{_lines(way)}"
             if path.count(".") > 1 or ("." in path and as_flag(value)):
-                mend = "Give such turns a weight of 0 in its place. "
-            yield f"have {path}: {value}, which marks an answer as not to be learnt. {mend}{_or_ignore(path)}"
+                advice = "Give such turns a weight of 0 in its place. "
+            yield f"have {path}: {value}, which marks an answer as not to be trained on. {advice}{_or_ignore(path)}"
         elif sample.messages[-1].role == "user" and field_name(path) in (*DEFAULT_FIELDS["answer"], "chosen"):
             lines = _lines({"fields": {"answer": path}})
             yield f"end with a question, whose answer is in {path}. Add to the source:\n{lines}{_or_ignore(path)}"
 
 
 def possible_options(unread: Mapping[str, Any], sample: Sample) -> Iterator[list[str]]:
-    """If the answer is a letter or a number, yield each field or series of fields that it could choose from."""
+    """Yield each field or series of fields that the answer could choose from, if it is a letter or a number."""
     last = max(turn for turn, message in enumerate(sample.messages) if message.is_trained_on)
     if not (choice := _CHOICE.fullmatch(sample.messages[last].content.strip()[-200:])):
         return
@@ -74,11 +74,15 @@ def possible_options(unread: Mapping[str, Any], sample: Sample) -> Iterator[list
 
 
 def are_options(names: Sequence[str], fitting: int, having: int) -> bool:
-    """A list of tags fits an answer now and then. Options fit most of the records that have them."""
+    """Say whether these fields hold options, given how many of the records that have them fit their answer.
+
+    A list of tags fits an answer now and then. Options fit most of the records that have them.
+    """
     return 2 * fitting > having or _CALLED_OPTIONS.search(names[0]) is not None
 
 
 def options_fault(names: Sequence[str]) -> str:
+    """Return the message for options that the prompt lacks, with the settings that would add them."""
     lines = _lines({"fields": {"options": list(names) if len(names) > 1 else names[0]}})
     return (
         "have a letter or a number as their answer, but the options to choose from are not in the prompt. Add to the "
@@ -118,7 +122,7 @@ def media_faults(values: Mapping[str, Mapping[str, str]], root: str) -> Iterator
 
 
 def _holds_frames(name: str, value: str, folder: str) -> bool:
-    """A `split` or a `source` may well be the name of a folder of pictures too."""
+    """A `split` or a `source` may well be the name of a folder of images too."""
     return ("/" in value or re.search("vid|clip|frame", name.lower()) is not None) and has_images(folder)
 
 
@@ -143,6 +147,7 @@ def _or_ignore(*paths: str) -> str:
 
 
 def as_yaml(value: Any) -> str:
+    """Return a value as a user would write it in a config."""
     return yaml.safe_dump(value, default_flow_style=True, width=1 << 30, allow_unicode=True).strip()
 
 

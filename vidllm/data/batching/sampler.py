@@ -1,4 +1,4 @@
-"""Which samples make up each update. A pure function of the seed, the step and the data."""
+"""Choose the samples of each step, as a pure function of the seed, the step and the data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ SHARDS_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class SourceInfo:
-    """The samples of one source, numbered on from the part before."""
+    """What the sampler needs to know of one source. Its samples are numbered on from the source before it."""
 
     size: int
     weight: float = 1
@@ -20,7 +20,10 @@ class SourceInfo:
 
 
 class GlobalBatchSampler:
-    """Epochs follow one another without a gap, so every update has `batch_size` samples but perhaps the last."""
+    """The order of the samples, cut into global batches. It has no state, so any step can be asked for.
+
+    Epochs follow one another without a gap, so every step has `batch_size` samples, but perhaps the last.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class GlobalBatchSampler:
         self._epoch = lru_cache(maxsize=1)(self._order)
 
     def indices(self, step: int) -> list[int]:
-        """Return the numbers of the samples in update `step`, which counts from 1."""
+        """Return the indices of the samples in a step, which counts from 1."""
         draws = range((step - 1) * self.batch_size, min(step * self.batch_size, self._draws))
         return [int(self._epoch(draw // self.epoch_size)[draw % self.epoch_size]) for draw in draws]
 

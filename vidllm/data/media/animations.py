@@ -1,4 +1,4 @@
-"""Read an animated WebP, PNG or AVIF picture as a video."""
+"""Read an animated WebP, PNG or AVIF image as a video."""
 
 from typing import IO
 
@@ -10,18 +10,18 @@ from vidllm.data.media.images import opened_image, resize_image, to_rgb
 from vidllm.types import Resize
 
 SUFFIXES = (".webp", ".png", ".avif")
-_FORMATS = ("WEBP", "PNG", "AVIF")  # The further pictures in a JPEG or TIFF are previews or pages.
+_FORMATS = ("WEBP", "PNG", "AVIF")  # The further images in a JPEG or TIFF are previews or pages.
 _USUAL_MILLISECONDS = 100  # What browsers give a frame that has no length.
 
 
 def read(
     file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
 ) -> tuple[np.ndarray, np.ndarray, float] | None:
-    """Return the frames, their times and the duration, or None if the picture is a still one."""
+    """Return the frames, their times and the duration, or None if the image is a still one."""
     with opened_image(file) as image:
         if image.format not in _FORMATS or getattr(image, "n_frames", 1) < 2:
             return None
-        first = int(bool(image.info.get("default_image")))  # A PNG may begin with a picture for other readers.
+        first = int(bool(image.info.get("default_image")))  # A PNG may begin with an image for other readers.
         lengths = []
         for frame in ImageSequence.Iterator(image):
             frame.load()

@@ -30,9 +30,11 @@ class DecoderProcess:
         self._process: subprocess.Popen[bytes] | None = None
 
     def read(self, media: Media, sampling: Sampling, resize: Resize | None) -> Video:
+        """Return the frames that `read_media` gives in the decoder's process."""
         return self._call(read_media, media, sampling, resize, self._backend)
 
     def duration(self, media: Media, fps: float) -> float | None:
+        """Return the duration that `read_duration` gives in the decoder's process."""
         return self._call(read_duration, media, fps)
 
     def _call(self, function: Callable[..., Any], media: Media, *arguments: Any) -> Any:

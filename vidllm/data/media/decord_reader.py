@@ -23,7 +23,10 @@ _TURNS = {None, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Tra
 def read(
     file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """decord counts packets and calls them frames, so PyAV gives the timeline and says when to trust decord."""
+    """Return the chosen frames, their times and the video's duration.
+
+    decord counts packets and calls them frames, so PyAV gives the timeline and says when to trust decord.
+    """
     try:
         import decord  # Never in the trainer: its libraries can crash CUDA's start.
     except ImportError:
@@ -75,7 +78,7 @@ def _why_not(container: InputContainer, stream: VideoStream, packets: PacketInde
         return "the file has open groups of pictures"
     container.seek(0)
     if orientation(next(container.decode(stream))) not in _TURNS:
-        return "the picture is mirrored"
+        return "the video is mirrored"
     return None
 
 

@@ -22,10 +22,12 @@ _TIME_IN_NAME = re.compile(r"(.*?)(?<![\d.])(\d+(?:\.\d+)?)(\D*\.\w+)")
 
 
 def is_image(name: str) -> bool:
+    """Say whether a name has an image's suffix."""
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def has_images(folder: str) -> bool:
+    """Say whether this is a folder with an image in it."""
     with suppress(OSError), os.scandir(folder) as entries:
         return any(is_image(entry.name) for entry in entries)
     return False
@@ -52,7 +54,7 @@ def with_suffixes(media: Media) -> Media:
 
 
 def natural_order(name: str) -> list[str | int]:
-    """A sort key that puts frame2 before frame10."""
+    """Return a sort key that puts frame2 before frame10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
@@ -62,7 +64,7 @@ def in_frame_order(names: Iterable[str]) -> list[str]:
     parts = [found for name in names if (found := _TIME_IN_NAME.fullmatch(name))]
     start = max((found[1] for found in parts), key=Counter(found[1] for found in parts).__getitem__, default="")
     times = {found[0]: float(found[2]) for found in parts if found[1] == start}
-    # With both 1.1 and 1.10, or with only clip.mp4.2 and clip.mp4.11, the numbers are no decimals.
+    # With both 1.1 and 1.10, or with only clip.mp4.2 and clip.mp4.11, the numbers are not decimals.
     seconds = {int(time) for time in times.values()}
     if len({*times.values()}) < len(times) or (len(seconds) == 1 and 0 not in seconds):
         return names

@@ -44,6 +44,7 @@ def settings_from_json(stored: dict[str, Any]) -> tuple[Sampling, Resize]:
 
 
 def write(frames: np.ndarray, times: np.ndarray, duration: float, sampling: Sampling, resize: Resize) -> bytes:
+    """Return the bytes of an archive of these frames."""
     import pyarrow  # Slow to import, and most decoder processes never need it.
 
     times, first = np.unique(times, return_index=True)
@@ -63,7 +64,10 @@ def write(frames: np.ndarray, times: np.ndarray, duration: float, sampling: Samp
 def read(
     file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """With the sampling that packed them, these are the video's own frames. With fewer, the nearest before each."""
+    """Return an archive's frames, their times and the video's duration.
+
+    With the sampling that packed them, these are the video's own frames. With fewer, the nearest before each.
+    """
     import pyarrow
 
     try:

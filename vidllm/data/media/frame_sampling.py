@@ -13,6 +13,8 @@ _TIE = 1e-6
 
 
 class Timeline(NamedTuple):
+    """The times of a video's frames, and its duration in seconds."""
+
     starts: np.ndarray
     """When each shown frame appears, ascending, in seconds from the first."""
     duration: float
@@ -20,6 +22,8 @@ class Timeline(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
+    """The rule for which frames to take: about `fps` a second, at most `max_frames`, in clips of `clip_frames`."""
+
     fps: float = 1.0
     max_frames: int = 32
     clip_frames: int = 1

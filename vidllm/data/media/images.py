@@ -1,4 +1,4 @@
-"""Still pictures: read one, and bring one to a tower's size as the tower's own preprocessing would."""
+"""Read still images, and resize images and frames as a tower's own preprocessing would."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,29 +18,29 @@ _NEARLY_WHITE = 240
 
 
 def check_size(width: int, height: int) -> None:
+    """Raise `BadSample` for a size that is too large or too narrow to decode safely."""
     if width * height > MAX_PIXELS or max(width, height) > MAX_ASPECT * min(width, height):
         raise BadSample(
-            f"its picture is {width}x{height}, past the limit of {MAX_PIXELS:,} pixels and {MAX_ASPECT}:1. "
-            "Scale it down."
+            f"its image is {width}x{height}, past the limit of {MAX_PIXELS:,} pixels and {MAX_ASPECT}:1. Scale it down."
         )
 
 
 def read_image(stream: IO[bytes]) -> Image.Image:
-    """Return an upright RGB picture."""
+    """Return an upright RGB image."""
     with opened_image(stream) as image:
         return to_rgb(image)
 
 
 @contextmanager
 def opened_image(stream: IO[bytes]) -> Iterator[Image.Image]:
-    """Open a picture, and turn Pillow's errors while it is read into the reason to drop the sample."""
+    """Open an image, and turn Pillow's errors while it is read into the reason to drop the sample."""
     try:
         stream.seek(0)
         image = Image.open(stream, formats=_FORMATS)
         check_size(*image.size)
         yield image
     except Image.DecompressionBombError:
-        raise BadSample(f"its picture is past the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
+        raise BadSample(f"its image is past the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
         raise BadSample(f"it is not an image in one of the formats {', '.join(_FORMATS)}.") from None
     except (OSError, SyntaxError, EOFError) as error:
@@ -48,7 +48,7 @@ def opened_image(stream: IO[bytes]) -> Iterator[Image.Image]:
 
 
 def to_rgb(stored: Image.Image) -> Image.Image:
-    """Return the picture as a viewer shows it: upright, in 8 bits, and with no transparency."""
+    """Return the image as a viewer shows it: upright, in 8 bits, and with no transparency."""
     image = ImageOps.exif_transpose(stored)
     if image.mode.startswith(("I", "F")):  # convert() would clip these to white or black.
         values = np.nan_to_num(np.asarray(image))
@@ -64,7 +64,7 @@ def to_rgb(stored: Image.Image) -> Image.Image:
 
 
 def on_background(image: Image.Image) -> Image.Image:
-    """Lay an RGBA picture on white, or on black if all that it shows is white."""
+    """Lay an RGBA image on white, or on black if all that it shows is white."""
     if not image.getchannel("A").getbbox():  # Some writers leave an unused alpha channel at zero.
         return image.convert("RGB")
     on_white, on_black = (Image.new("RGBA", image.size, colour) for colour in ("white", "black"))

@@ -44,6 +44,7 @@ class PacketIndex:
 
 
 def open_video(file: IO[bytes]) -> tuple[InputContainer, VideoStream]:
+    """Return a file's container and its video stream, or raise `BadSample` with the reason that it has none."""
     file.seek(0)
     try:
         # An empty whitelist keeps a playlist that poses as a video from opening other files or the network.
@@ -106,7 +107,7 @@ def scan(file: IO[bytes], container: InputContainer, stream: VideoStream, until:
     cut_off = damaged or _ends_early(container, stream, packets, reached) or is_cut_off(file, container.format.name)
     file.seek(at)
     if cut_off:
-        raise BadSample(f"the file is cut off after {packets.timeline.duration:.1f} s. Get a whole copy.")
+        raise BadSample(f"the file is cut off after {packets.timeline.duration:.1f} s. Get a complete copy.")
     return packets
 
 
@@ -137,7 +138,7 @@ class _Clock:
         if not self._may_jump or packet.dts is None:
             return self._shift
         step = 0 if self._last is None else packet.dts - self._last
-        # A slide show's long steps are no jumps.
+        # A slide show's long steps are not jumps.
         if step * self._tick < -_JUMP_BACK or (step - self._step) * self._tick > _JUMP_AHEAD:
             self._shift += self._step - step
         else:

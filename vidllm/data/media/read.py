@@ -20,6 +20,8 @@ _DECODERS = {"pyav": pyav_reader.read, "decord": decord_reader.read}
 
 @dataclass(frozen=True)
 class Video:
+    """The sampled frames of a video, with their times. An image is one frame with a duration of 0."""
+
     frames: np.ndarray
     """uint8 [n, height, width, 3], upright RGB."""
     times: np.ndarray
@@ -46,6 +48,7 @@ def read_video(
 
 
 def read_media(media: Media, sampling: Sampling, resize: Resize | None, decoder: str = "pyav") -> Video:
+    """Return the sampled and resized frames of a video, an image, a folder of frames or a frame archive."""
     media = with_suffixes(media)
     ref = media.files[0]
     if media.kind != "image" and len(media.files) == 1 and str(ref).lower().endswith(animations.SUFFIXES):
@@ -85,9 +88,10 @@ def read_duration(media: Media, fps: float) -> float | None:
 
 
 def list_frames(folder: Path) -> tuple[FileRef, ...]:
+    """Return the images in a folder, in the order of their numbers."""
     names = [path.name for path in folder.iterdir() if is_image(path.name) and not path.name.startswith(".")]
     if not names:
-        raise BadSample("it is a folder, and holds no pictures that could be a video's frames.")
+        raise BadSample("it is a folder, and holds no images that could be a video's frames.")
     return tuple(FileRef(str(folder / name), name) for name in in_frame_order(names))
 
 

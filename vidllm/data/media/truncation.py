@@ -12,7 +12,10 @@ _ASF_FILE_PROPERTIES = uuid.UUID("8CABDCA1-A947-11CF-8EE4-00C00C205365").bytes_l
 
 
 def is_cut_off(file: IO[bytes], container: str) -> bool:
-    """`container` is FFmpeg's name for it. An MPEG stream that was cut between two packets looks whole."""
+    """Say whether a video file ends too early.
+
+    `container` is FFmpeg's name for its format. An MPEG stream that was cut between two packets looks complete.
+    """
     if container not in ("asf", "mpegts", "mpeg", "ogg"):
         return False
     size = file.seek(0, io.SEEK_END)

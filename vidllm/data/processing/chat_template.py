@@ -42,7 +42,7 @@ class ChatTemplate:
         keys = (key for key in _REASONING_KEYS if re.search(rf"""\.{key}\b|['"]{key}['"]""", self.text))
         self._reasoning_key = next(keys, _REASONING_KEYS[0])
         self.wants_parts = STAND_IN not in self._try(STAND_IN)
-        """Whether it takes content only as a list of typed parts, as a stock LlavaOnevision's does."""
+        """Whether it takes content only as a list of typed parts, as LLaVA-OneVision's does."""
         before, video, after = {"type": "text", "text": ANCHOR}, {"type": "video"}, {"type": "text", "text": STAND_IN}
         self._keeps_order = self._order([before, video, after]) == [ANCHOR, SPAN, STAND_IN]
         self._writes_videos_first = self._order([video, after]) == [SPAN, STAND_IN]
@@ -62,6 +62,7 @@ class ChatTemplate:
         return ANY_TAG.sub(SPAN, text) if self.wants_parts else text
 
     def mentions(self, name: str) -> bool:
+        """Say whether the template's text has this name in it."""
         return re.search(rf"\b{re.escape(name)}\b", self.text) is not None
 
     def _turn(self, message: Message) -> dict[str, Any]:
@@ -77,7 +78,7 @@ class ChatTemplate:
         split = len(text) if self._keeps_order else opening.end()
         pieces = re.split(f"({SPAN})\n?", text[:split])
         parts = [{"type": "video"} if piece == SPAN else {"type": "text", "text": piece} for piece in pieces if piece]
-        return parts + [{"type": "text", "text": text[split:]}] * (split < len(text))
+        return [*parts, {"type": "text", "text": text[split:]}] if split < len(text) else parts
 
     def _apply(self, turns: list[dict[str, Any]], tools: str, prompt: bool, arguments: Mapping[str, Any]) -> str:
         given = DEFAULT_ARGUMENTS | self.arguments | dict(arguments) | {"chat_template": self.text}

@@ -33,6 +33,7 @@ def prompt_warnings(chat: ChatFormat, samples: Iterable[Sample]) -> Iterator[str
 
 
 def removal_warning(location: str, removed: str) -> str:
+    """Return the warning that the chat template removes this text from a sample."""
     return (
         f"The chat template removes {removed} in {location}, so the model never sees it. To keep such text, set "
         "model.chat_template to a template that writes it. Many keep only the last answer's reasoning."

@@ -23,6 +23,8 @@ _SPARE_TOKENS = 256
 
 
 class Tokens(NamedTuple):
+    """A conversation's token ids, and which of them are trained on."""
+
     ids: np.ndarray
     labelled: np.ndarray  # bool
     spans: np.ndarray  # bool; True at each SPAN
@@ -30,7 +32,10 @@ class Tokens(NamedTuple):
 
 
 class ChatFormat:
-    """Labels each answer and its end-of-turn token, with any template: it need not mark the answers itself."""
+    """A tokenizer with its chat template, which turns messages into token ids and labels.
+
+    It labels each answer and its end-of-turn token with any template, which need not mark the answers itself.
+    """
 
     def __init__(
         self, tokenizer: Any, arguments: Mapping[str, Any] | None = None, embeddings: int | None = None
@@ -166,7 +171,7 @@ class ChatFormat:
 
 
 def _private_copy(tokenizer: Any) -> Any:
-    """Return a tokenizer that drops BREAK, and splits around SPAN as a stock model's does around its `<video>`."""
+    """Return a tokenizer that drops BREAK, and splits around SPAN as an exported one does around its `<video>`."""
     private = copy.deepcopy(tokenizer)
     private.add_tokens([SPAN], special_tokens=True)
     backend = private.backend_tokenizer
@@ -176,4 +181,5 @@ def _private_copy(tokenizer: Any) -> Any:
 
 
 def without_tags(text: str) -> str:
+    """Return a text without its media tags."""
     return text.replace(TAG, "").strip()

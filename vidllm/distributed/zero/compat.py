@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -23,17 +24,13 @@ _ALLGATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
 @contextmanager
 def configured_for_training() -> Iterator[None]:
     """Set DeepSpeed's process-wide switches for the block, and undo what it changes in torch."""
-    shared_memory = deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"]
-    # On CPUs DeepSpeed would compile this for a minute, though only its inference engine calls it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    try:
-        with (
-            patched(nvtx, "enable_nvtx", False),  # These labels for profilers cost the host time in every layer.
-            patched(torch.nn.functional, "linear", torch.nn.functional.linear),  # zero.Init replaces it for good.
-        ):
-            yield
-    finally:
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = shared_memory
+    with (
+        # On CPUs DeepSpeed would compile this for a minute, though only its inference engine calls it.
+        patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False),
+        patched(nvtx, "enable_nvtx", False),  # These labels for profilers cost the host time in every layer.
+        patched(torch.nn.functional, "linear", torch.nn.functional.linear),  # zero.Init replaces it for good.
+    ):
+        yield
 
 
 def forget_destroyed_groups() -> None:

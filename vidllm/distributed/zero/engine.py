@@ -43,7 +43,7 @@ def partitioning(settings: ZeroSettings, dtype: torch.dtype) -> AbstractContextM
 def size_swap_buffers(
     settings: ZeroSettings, leaves: Sequence[nn.Module], model: nn.Module, dtype: torch.dtype
 ) -> None:
-    """With parameters on NVMe, give DeepSpeed buffers for the largest weight and for the most that a leaf fetches."""
+    """Give DeepSpeed NVMe buffers for the largest weight and for the most that a leaf fetches, if it needs any."""
     offload = settings.sharding.get("offload_param", {})
     if offload.get("device") != "nvme":
         return

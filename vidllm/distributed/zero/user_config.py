@@ -29,7 +29,7 @@ _PASSED = {
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler", "comms_logger"),
     *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "disable_python_gc"),
 }
-# These take over the optimizer or the end of an update, or make ranks' weights or norms differ from plain AdamW's.
+# These take over the optimizer or the end of a step, or make ranks' weights or norms differ from plain AdamW's.
 _UNSUPPORTED = {"zenflow", "super_offload", "compute_grad_norm", "elastic_checkpoint", "auto_cast"}
 _RENAMED = {"stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save"}
 _OLD_OFFLOAD = {
@@ -44,7 +44,7 @@ def read_user_file(path: Path, config: Config) -> dict[str, Any]:
     """Return the settings to pass on. An `"auto"` is left out, for vidllm's own value to fill."""
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise VidllmError(f"zero.config: {path} is over {MAX_BYTES:,} bytes, so it is no DeepSpeed config.")
+            raise VidllmError(f"zero.config: {path} is over {MAX_BYTES:,} bytes, so it is not a DeepSpeed config.")
         settings = json.loads(path.read_bytes(), object_pairs_hook=partial(_given_settings, path))
     except json.JSONDecodeError as error:
         raise VidllmError(f"zero.config: cannot read {path}:{error.lineno} as JSON: {json_cause(error)}.") from None
@@ -124,7 +124,7 @@ def _clean(block: dict[str, Any], schema: Any, where: str) -> dict[str, Any]:
             log.warning(f"{where}{key} is dropped: vidllm's loop does not support it.")
         elif key not in spellings:
             log.warning(
-                f"{where}{key} is dropped: it is no DeepSpeed setting that applies here.{did_you_mean(key, spellings)}"
+                f"{where}{key} is dropped: no such DeepSpeed setting applies here.{did_you_mean(key, spellings)}"
             )
         elif spellings[key] != key and spellings[key] in block:
             log.warning(

@@ -27,7 +27,7 @@ _FROM_BERT = (
 
 
 class LlamaVid(Connector):
-    """For each frame, one context token that the question guides through a Q-Former, and pooled content tokens."""
+    """A connector that gives each frame a context token, guided by the question, and pooled content tokens."""
 
     config_class = LlamaVidConfig
 
