@@ -122,7 +122,7 @@ def test_files_as_people_save_them(name, data, tmp_path):
         ("a.json", b'[{"clip": "a.mp4", "label": 3}]', "no answer to learn. Its fields are clip, label"),
         ("a.csv", b"clip,label\na.mp4,3", "no header names the columns"),
         ("a.csv", b'video,caption\na.mp4,"open\nb.mp4,x', r"a\.csv:2: .*Close each quoted cell"),
-        ("a.parquet", b"PAR1", "no Parquet file"),
+        ("a.parquet", b"PAR1", "not a Parquet file"),
         ("a.yaml", b"datasets: [{json_pth: a.json}]", "Did you mean json_path"),
         ("a.pkl", b"", "cannot read"),
         ("a.json", json.dumps(rows("llava")).encode(), "Set media_root"),
