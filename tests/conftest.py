@@ -12,6 +12,8 @@ os.environ.update(TRANSFORMERS_VERBOSITY="error")
 if not os.environ.get("VIDLLM_TEST_GPU"):
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
 
+import gc
+
 import hypothesis
 import pytest
 import yaml
@@ -122,3 +124,4 @@ def pytest_collection_modifyitems(items):
             item.add_marker(item.path.parent.name)
         if "ranks" in item.fixturenames or item.path.parent.name == "distributed":
             item.add_marker("distributed")
+    gc.freeze()  # Each export makes full collections, which would walk all that the libraries imported.

@@ -16,7 +16,8 @@ _PUBLIC = {
     "vidllm.export": ["export_model"],
     "vidllm.inference": ["load"],
     "vidllm.plugins": ["register_connector", "register_reader", "register_scorer"],
-    "vidllm.model.connectors.base": ["Connector", "ConnectorDims", "check_connector"],
+    "vidllm.model.connectors.base": ["Connector", "ConnectorDims"],
+    "vidllm.model.connectors.checks": ["check_connector"],
     "vidllm.types": ["FrameGroup", "Prediction", "VisualTokenLayout"],
     "vidllm.data.media.read": ["read_video"],
     "vidllm.vision.streaming": ["StreamingEncoder"],
@@ -56,7 +57,7 @@ if TYPE_CHECKING:
     from vidllm.inference import load as load
     from vidllm.model.connectors.base import Connector as Connector
     from vidllm.model.connectors.base import ConnectorDims as ConnectorDims
-    from vidllm.model.connectors.base import check_connector as check_connector
+    from vidllm.model.connectors.checks import check_connector as check_connector
     from vidllm.plugins import register_connector as register_connector
     from vidllm.plugins import register_reader as register_reader
     from vidllm.plugins import register_scorer as register_scorer

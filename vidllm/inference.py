@@ -14,7 +14,7 @@ from vidllm.data.batching.packing import collate
 from vidllm.data.media.read import read_media
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import VidllmError, pluralize
-from vidllm.families.building import load_for_inference
+from vidllm.families.building import load_for_inference, seeded
 from vidllm.families.loading import family_of, open_model
 from vidllm.model.video_llm import Features, greedy_decoding
 from vidllm.types import Example, FileRef, Media, Message, MicroBatch, Role, Sample, VisualInput
@@ -31,6 +31,8 @@ def load(path: str | Path, device: str | torch.device | None = None, dtype: torc
 
     By default it runs on a GPU in the precision of its training, or else on the CPU in fp32.
     """
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise VidllmError(f"dtype should be a torch.dtype, such as torch.bfloat16, not {dtype!r}.")
     manifest = open_model(path)
     target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     return Assistant(manifest, target, dtype or (torch.float32 if target.type == "cpu" else DTYPES[manifest.precision]))
@@ -43,9 +45,10 @@ class Assistant:
         manifest.model.check()
         self.family = family_of(manifest.model)
         self.processor = self.family.processor(manifest.video)
-        self.encoder = StreamingEncoder(self.family.load_tower(dtype).to(device))
+        with seeded(0):  # Modules draw their first weights, which must not move the caller's random numbers on.
+            self.encoder = StreamingEncoder(self.family.load_tower(dtype).to(device))
+            self.model = load_for_inference(self.family, device, dtype)
         self.feature_source: FeatureSource = TowerFeatures(self.encoder)
-        self.model = load_for_inference(self.family, device, dtype)
 
     def chat(
         self, video: VideoPath, prompt: str, max_new_tokens: int = MAX_NEW_TOKENS, system: str | None = None

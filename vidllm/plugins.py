@@ -4,6 +4,7 @@ A module is imported only when the user names it, under `plugins` in a config or
 records just the name of its connector, and never causes an import.
 """
 
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -52,10 +53,15 @@ class Registry(Generic[T]):
         self._kind, self.built_in, self._taken = kind, built_in, built_in + reserved
         self._entries: dict[str, T] = {}
 
-    def add(self, name: str, entry: T) -> None:
-        """Register an entry."""
+    def check_name(self, name: str) -> None:
+        """Raise a `VidllmError` if nothing can be registered under this name."""
+        if callable(name):
+            raise VidllmError(f"A {self._kind}'s decorator needs a name in parentheses, such as ('mine').")
         if not isinstance(name, str) or not name.isidentifier() or name in self._taken:
             raise VidllmError(f"A {self._kind} cannot be registered as {name!r}. Give it a new name, such as 'mine'.")
+
+    def add(self, name: str, entry: T) -> None:
+        """Register an entry."""
         self._entries[name] = entry
 
     def get(self, name: str, key: str) -> T:
@@ -77,10 +83,13 @@ SCORERS: Registry[Scorer] = Registry("scorer", reserved=("accuracy", "loss", "sa
 
 def register_connector(name: str) -> Callable[[ConnectorClass], ConnectorClass]:
     """Return a class decorator that makes a subclass of `Connector` available as `model.connector: {type: NAME}`."""
+    CONNECTORS.check_name(name)
 
     def register(connector: ConnectorClass) -> ConnectorClass:
         if not hasattr(connector, "config_class"):
             raise VidllmError(f"The {name} connector must be a subclass of vidllm.Connector.")
+        if not hasattr(connector.config_class, "pretrained_setting"):
+            raise VidllmError(f"The {name} connector's config_class must be a subclass of vidllm.ConnectorConfig.")
         CONNECTORS.add(name, connector)
         return connector
 
@@ -92,6 +101,7 @@ def register_reader(name: str, version: int = 1) -> Callable[[RecordReader], Rec
 
     Files are read again when the reader's module changes. Raise `version` if something else changes what it yields.
     """
+    READERS.check_name(name)
 
     def register(reader: RecordReader) -> RecordReader:
         READERS.add(name, RegisteredReader(reader, f"{version} {_digest_of_code(reader)}"))
@@ -102,6 +112,7 @@ def register_reader(name: str, version: int = 1) -> Callable[[RecordReader], Rec
 
 def register_scorer(name: str) -> Callable[[Scorer], Scorer]:
     """Return a decorator that makes a `Scorer` available as `eval.scorers: [NAME]`."""
+    SCORERS.check_name(name)
 
     def register(scorer: Scorer) -> Scorer:
         SCORERS.add(name, scorer)
@@ -152,6 +163,8 @@ def _import_file(path: Path) -> None:
 
 def _digest_of_code(function: RecordReader) -> str:
     """Hash the function's whole module if that is a file, and in a notebook the function alone."""
+    if isinstance(function, functools.partial):
+        return f"{_digest_of_code(function.func)} {function.args} {function.keywords}"
     file = getattr(inspect.getmodule(function), "__file__", None)
     code = Path(file).read_bytes() if file and Path(file).is_file() else marshal.dumps(getattr(function, "__code__", 0))
     return hashlib.sha256(code).hexdigest()

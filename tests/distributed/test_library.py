@@ -109,7 +109,7 @@ def test_errors_are_raised_and_the_process_can_go_on(configure, plain, data, tmp
 
 
 def stepping_by_hand(config, out):
-    group = dist.group.WORLD
+    group, random = dist.group.WORLD, torch.get_rng_state()
     with vidllm.Trainer(config) as trainer:
         untrained = trainer.evaluate()
         first = list(islice(trainer.steps(), 1))
@@ -120,8 +120,14 @@ def stepping_by_hand(config, out):
     with vidllm.Trainer(config) as finished:
         assert list(finished.steps()) == [] and finished.result == trainer.result
         assert finished.evaluate()["eval_loss"] == pytest.approx(rest[-1]["eval_loss"], rel=1e-5)
-    assert dist.group.WORLD is group
-    return untrained, first + rest, vidllm.evaluate(out, config)
+    vidllm.register_scorer("picky")(lambda _: float("nan") if dist.get_rank() else 1)
+    config.eval.scorers = ["picky"]
+    with pytest.raises(vidllm.VidllmError, match="picky gives nan"):
+        vidllm.evaluate(out, config)
+    config.eval.scorers = []
+    evaluation = vidllm.evaluate(out, config)
+    assert dist.group.WORLD is group and torch.equal(random, torch.get_rng_state())
+    return untrained, first + rest, evaluation
 
 
 def test_every_rank_of_a_users_group_steps_saves_exports_and_evaluates(ranks, configure, plain, model, data, tmp_path):

@@ -64,7 +64,7 @@ def flaky_file_system(trouble=None):
 
         return call
 
-    updates = in_step_four(trouble) if trouble else before_each_step(lambda _, step: time.sleep(3.2 * (step > 1)))
+    updates = in_step_four(trouble) if trouble else before_each_step(lambda _, step: time.sleep(2.4 * (step > 1)))
     with mock.patch("os.fsync", flaky(os.fsync)), mock.patch("os.stat", flaky(os.stat)), updates:
         yield
 
@@ -77,7 +77,7 @@ def slow_save(growing=True):
     real = optimizer_state.save
 
     def save(engine, parameters, layout, checkpoint):
-        for _ in range(24 if os.environ["RANK"] == "0" else 0):
+        for _ in range(16 if os.environ["RANK"] == "0" else 0):
             with (checkpoint / "slow").open("ab") as file:
                 file.write(b"." * growing)
             time.sleep(0.5)
@@ -91,7 +91,7 @@ def slow_save(growing=True):
     "patch", [locks_local_to_each_machine, locked_files_cannot_be_read, flaky_file_system, slow_save]
 )
 def test_the_run_goes_on(configure, expected, patch):
-    config = configure("train.timeout=8")
+    config = configure("train.timeout=6")
     job = Job(2, config, patch)
     assert job.wait() == [0, 0], job.errors()
     assert_same_run(read_lines(config.output_dir / "metrics.jsonl"), expected)
@@ -99,7 +99,7 @@ def test_the_run_goes_on(configure, expected, patch):
 
 @pytest.mark.parametrize("patch", [functools.partial(flaky_file_system, "sleeps"), functools.partial(slow_save, False)])
 def test_a_true_stall_is_still_reported(configure, patch):
-    job = Job(2, configure("train.timeout=8"), patch)
+    job = Job(2, configure("train.timeout=6"), patch)
     assert all(job.wait()) and job.errors().count("No progress within train.timeout") == 1
 
 
@@ -197,15 +197,19 @@ def test_a_missing_wandb_key_is_told_before_the_models_load(train, configure):
         train(2, configure("log.wandb=tests"), no_wandb_key)
 
 
-def gradient_groups_timeout():
-    import torch
-    from deepspeed.utils import groups
+def requiring_a_timeout_of_a_week():
+    def check(*_):
+        import torch
+        from deepspeed.utils import groups
 
-    return groups._clone_world_group()._get_backend(torch.device("cpu")).options._timeout.days
+        assert groups._clone_world_group()._get_backend(torch.device("cpu")).options._timeout.days == 7
+
+    return before_each_step(check)
 
 
-def test_deepspeeds_own_groups_leave_timeouts_to_the_watchdog(ranks):
-    assert ranks(2).run(gradient_groups_timeout) == [7, 7]
+def test_deepspeeds_own_groups_leave_timeouts_to_the_watchdog(configure):
+    job = Job(2, configure("train.steps=1"), requiring_a_timeout_of_a_week)
+    assert job.wait() == [0, 0], job.errors()
 
 
 def reflows_cores(config):

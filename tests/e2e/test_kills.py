@@ -73,6 +73,7 @@ def test_a_second_job_in_the_folder_is_refused(configure):
     assert not (config.output_dir / "metrics.jsonl").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_warning_signal_to_the_launcher_and_its_ranks_leaves_a_checkpoint(config_file, tmp_path):
     with training_under_deepspeed(config_file, tmp_path) as (launcher, mark):
         for process in [*psutil.Process(launcher.pid).children(recursive=True)[::-1], launcher]:

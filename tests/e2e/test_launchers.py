@@ -50,7 +50,7 @@ def wait_until(condition):
     deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.1)
+        time.sleep(0.3)
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
@@ -87,20 +87,18 @@ def slurm(tmp_path, monkeypatch):
 def test_the_slurm_script_trains_and_stops_at_its_warning_signal(slurm, train, configure, config_file, tmp_path):
     script = (ROOT / "scripts/slurm.sh").read_text()
     (tmp_path / "job.sh").write_text(script.replace("#SBATCH --gpus-per-node=8\n", ""))
-    submit = [
-        "sbatch",
-        "--wait",
-        "--nodes=1",
-        "--ntasks-per-node=2",
-        f"--output={tmp_path / 'out'}",
-        tmp_path / "job.sh",
-    ]
+    submit = ["sbatch", "--nodes=1", "--ntasks-per-node=2", f"--output={tmp_path / 'out'}", tmp_path / "job.sh"]
     metrics = tmp_path / "run/metrics.jsonl"
-    with subprocess.Popen([*submit, config_file, f"output_dir={metrics.parent}", "train.steps=100000"]) as job:
-        wait_until(lambda: job.poll() is not None or (metrics.exists() and len(metrics.read_bytes().splitlines()) > 3))
-        # As Slurm does when the time that the script asks for has come.
-        run(["scancel", "--me", "--signal", script.partition("--signal=")[2].partition("@")[0]])
-        assert job.wait(TIMEOUT) == 0, (tmp_path / "out").read_text()
+    run([*submit, config_file, f"output_dir={metrics.parent}", "train.steps=100000"])
+
+    def has_ended():  # `sbatch --wait` looks ever less often.
+        return not run(["squeue", "--noheader"]).stdout
+
+    wait_until(lambda: has_ended() or (metrics.exists() and len(metrics.read_bytes().splitlines()) > 3))
+    # As Slurm does when the time that the script asks for has come.
+    run(["scancel", "--me", "--signal", script.partition("--signal=")[2].partition("@")[0]])
+    wait_until(has_ended)
+    assert "ExitCode=0:0" in run(["scontrol", "show", "job"]).stdout, (tmp_path / "out").read_text()
     said, lines = (tmp_path / "out").read_text(), read_lines(metrics)
     assert said.count("2 CPU ranks") == 1 and f"Stopped at step {len(lines)}, as SIGUSR1 asked" in said
     assert (metrics.parent / f"checkpoint-{len(lines)}").is_dir()

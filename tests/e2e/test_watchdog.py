@@ -19,7 +19,7 @@ from support.ranks import Job
     ],
 )
 def test_a_stalled_or_dead_rank_ends_the_run(configure, trouble, cause):
-    config = configure("train.timeout=8")
+    config = configure("train.timeout=6")
     job = Job(2, config, functools.partial(in_step_four, trouble))
     assert all(job.wait())
     said = job.errors()

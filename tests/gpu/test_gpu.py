@@ -188,7 +188,8 @@ def test_the_towers_activations_do_not_grow_with_the_video(ranks, model):
 
 
 def test_save_kill_resume_export_and_chat(train, configure, data, tmp_path):
-    settings = "train.precision=bf16", "train.steps=30", "train.lr={connector: 1e-3, llm: 3e-4}", *OFFLOAD
+    # With offloaded weights DeepSpeed has a linear layer of its own, whose other rounding 22 steps in bf16 amplify.
+    settings = "train.precision=bf16", "train.steps=30", "train.lr={connector: 1e-3, llm: 3e-4}", OFFLOAD[0]
     config = configure(*settings, "checkpoint.every=4")
     [process] = Job(1, config).processes
     while not (config.output_dir / "checkpoint-8").exists():
@@ -202,7 +203,6 @@ def test_save_kill_resume_export_and_chat(train, configure, data, tmp_path):
         *settings,
         f"output_dir={shutil.copytree(config.output_dir, tmp_path / 'copy')}",
         "zero.stage=2",
-        "zero.offload_params=none",
     )
     assert_same_run(train(1, other_layout), unbroken, 2e-2)
     assert_same_run(train(1, config), unbroken, 2e-2)

@@ -18,6 +18,7 @@ class Mean(vidllm.Connector):
         super().__init__()
         self.layout = vidllm.VisualTokenLayout(tokens_per_group=dims.side, frames_per_group=config.clip_frames)
         self.dims, self.linear = dims, torch.nn.Linear(dims.vision_dim, dims.llm_dim)
+        self.project = self.linear  # One module under two names.
         self.register_buffer("gain", torch.tensor(config.gain))
 
     def forward(self, features, groups):

@@ -1,5 +1,6 @@
 """Real DeepSpeed ranks that stay up, so that many scenarios pay for one start."""
 
+import concurrent.futures
 import functools
 import gc
 import io
@@ -17,10 +18,12 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 import vidllm
+from vidllm.data.batching.workers import WorkerPool
 from vidllm.errors import VidllmError
 from vidllm.runtime.console import Console
 
@@ -156,12 +159,28 @@ def _become(rank, count, port):
     cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # It takes a second, for each new optimizer.
 
 
+class LastingWorkers(WorkerPool):
+    """Workers that outlive a run, since starting their decoder processes takes a third of a tiny run's time."""
+
+    def __enter__(self):
+        self.futures = []
+        return self
+
+    def submit(self, *arguments):
+        self.futures.append(super().submit(*arguments))
+        return self.futures[-1]
+
+    def __exit__(self, *_):
+        concurrent.futures.wait(self.futures)
+
+
 def _serve(pipe, rank, count, port):
     from vidllm.distributed.collectives import COLLECTIVE_TIMEOUT
     from vidllm.distributed.zero.setup import deepspeed_session
 
     _become(rank, count, port)
-    with deepspeed_session(COLLECTIVE_TIMEOUT, None):
+    lasting = mock.patch("vidllm.training.run.WorkerPool", functools.cache(LastingWorkers))
+    with lasting, deepspeed_session(COLLECTIVE_TIMEOUT, None):
         while True:
             function, args, kwargs = pipe.recv()
             gc.freeze()  # Each new engine makes a full collection, which would walk all that the libraries imported.

@@ -1,10 +1,12 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from vidllm.config.loading import load_config, to_yaml
+from vidllm.config import Config, PerceiverConfig
+from vidllm.config.loading import as_config, load_config, to_yaml
 from vidllm.errors import VidllmError
 from vidllm.training.preflight import check_run
 
@@ -173,3 +175,19 @@ def test_a_config_changes_its_base(tmp_path):
     (tmp_path / "a.yaml").write_text("base: b.yaml")
     with pytest.raises(VidllmError, match="circle"):
         load_config(tmp_path / "b.yaml")
+
+
+def test_a_config_that_was_changed_in_python_is_checked_and_keeps_what_was_left_unset():
+    config = Config(model={"connector": PerceiverConfig()})
+    config.output_dir, config.train.lr.tower, config.data.train = "runs/x", 1e-6, [{"path": "a.json"}]
+    checked = as_config(config)
+    assert checked.output_dir == Path("runs/x").absolute() and checked.data.train[0].path == "a.json"
+    assert checked.train.lr.model_dump() == {"connector": 1e-3, "llm": 1e-5, "tower": 1e-6}
+    assert checked.model.connector == PerceiverConfig(type="perceiver")
+    assert checked.model.model_fields_set == {"connector"} and not checked.video.model_fields_set
+    assert Config().train.lr.tower is None
+    config.train.lr.llm = -1
+    with pytest.raises(VidllmError, match=r"train\.lr\.llm should be greater than or equal to 0"):
+        as_config(config)
+    with pytest.raises(VidllmError, match=r"Did you mean train\.steps"):
+        as_config({"train": {"step": 1}})

@@ -1,7 +1,9 @@
 """Users' own connectors, record readers and scorers are found by name, and their mistakes are explained."""
 
+import functools
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from vidllm import plugins
 from vidllm.config import SourceConfig
 from vidllm.data.dataset import Dataset
 from vidllm.model.connectors import BUILT_IN, build_connector
+from vidllm.model.connectors.checks import check_reloading
 
 DIMS = vidllm.ConnectorDims(patches=25, vision_dim=24, llm_dim=32)
 READER = """
@@ -34,12 +37,15 @@ def test_the_built_in_connectors_pass_the_check_and_keep_their_names(configure):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda own, x, groups: Mean.forward(own, x, groups)[:, 1:], r"returns \[2, 4, 32\] .* call for \[2, 5, 32\]"),
+        (lambda own, x, groups: Mean.forward(own, x, groups)[:, 1:], r"returns \[3, 4, 32\] .* call for \[3, 5, 32\]"),
+        (lambda own, x, groups: (Mean.forward(own, x, groups),), "returns a tuple"),
+        (lambda own, x, groups: Mean.forward(own, x.cumsum(0), groups), "mixes frame groups"),
+        (lambda own, x, groups: Mean.forward(own, x - own.training * x.mean(0).detach(), groups), "mixes frame groups"),
         (lambda own, x, groups: Mean.forward(own, x / x.norm(dim=-1, keepdim=True), groups), "features of zeros"),
         (lambda own, x, groups: Mean.forward(own, x - x.mean(0), groups), "mixes frame groups"),
         (
             lambda own, x, groups: (
-                Mean.forward(own, x, groups) if groups[0].question else x.sum() + torch.ones(1, 5, 32)
+                Mean.forward(own, x, groups) if groups[0].question else x.sum() + torch.ones(len(x), 5, 32)
             ),
             r"does not always use linear\.weight, linear\.bias",
         ),
@@ -90,3 +96,47 @@ def test_a_changed_reader_is_not_answered_from_the_cached_index(data, tmp_path):
         plugins.import_plugins([str(file)])
         [sample] = read(tmp_path / "list.txt", format="changing", media_root=str(data))
         assert sample.messages[1].content == answer
+
+
+def test_dropout_passes_the_check_and_mixing_behind_a_closed_gate_does_not():
+    class Gated(Mean):
+        def __init__(self, mixes):
+            super().__init__(MeanConfig(type="mean"), DIMS)
+            self.mixes, self.gate, self.dropout = mixes, torch.nn.Parameter(torch.zeros(1)), torch.nn.Dropout()
+
+        def forward(self, x, groups):
+            return self.dropout(super().forward(x + self.gate * (x.mean(0) if self.mixes else x), groups))
+
+    vidllm.check_connector(Gated(mixes=False), DIMS)
+    with pytest.raises(vidllm.VidllmError, match="mixes frame groups"):
+        vidllm.check_connector(Gated(mixes=True), DIMS)
+
+
+def test_random_values_that_are_not_saved_are_refused():
+    connectors = [Mean(MeanConfig(type="mean"), DIMS) for _ in range(2)]
+    check_reloading(*connectors, DIMS)
+    for gain, connector in enumerate(connectors, 1):
+        connector.register_buffer("gain", torch.tensor(gain), persistent=False)
+    with pytest.raises(vidllm.VidllmError, match="not in its state_dict"):
+        check_reloading(*connectors, DIMS)
+
+
+@pytest.mark.parametrize("decorator", [vidllm.register_connector, vidllm.register_reader, vidllm.register_scorer])
+def test_a_decorator_without_its_name_is_refused(decorator):
+    with pytest.raises(vidllm.VidllmError, match="needs a name in parentheses"):
+        decorator(Mean)
+
+
+def test_a_reader_may_be_a_partial_and_yield_numpy_values(data, tmp_path):
+    def rows(path, answer):
+        yield {"video": np.str_("1s.mp4"), "question": "why", "answer": answer, "id": np.int64(7)}
+
+    (tmp_path / "list.txt").touch()
+    for answer in ("red", "blue"):
+        vidllm.register_reader("rows")(functools.partial(rows, answer=answer))
+        [sample] = read(tmp_path / "list.txt", format="rows", media_root=str(data))
+        assert (sample.id, sample.messages[1].content) == (7, answer)
+
+
+def test_a_connectors_own_settings_go_into_a_config():
+    assert vidllm.Config(model={"connector": MeanConfig(type="mean", gain=2)}).model.connector.gain == 2

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import logging as transformers_logging
 
 from vidllm.errors import VidllmError, format_list
 
@@ -88,7 +89,7 @@ def load_model(
     model_class: Any, folder: Path, config: PreTrainedConfig, dtype: torch.dtype, part: Mapping[str, str] | None = None
 ) -> PreTrainedModel:
     """Load a transformers model, with its key conversions. `part` picks it out of a larger one, as `renames` does."""
-    with _reading(folder):
+    with _reading(folder), _without_load_report():
         model, report = model_class.from_pretrained(
             None if part else folder,
             state_dict=read_tensors(folder, part) if part else None,
@@ -127,3 +128,14 @@ def _reading(path: Path) -> Iterator[None]:
         raise VidllmError(f"{path} holds more than tensors, and reading it would run its code.") from None
     except (OSError, EOFError, SafetensorError) as error:
         raise VidllmError(f"Cannot read the weights in {path}: {error}") from None
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers would list every unused weight, such as a CLIP's text half. Missing ones are an error here."""
+    before = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(before)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Discriminator, Tag, ValidationError
+from pydantic import ConfigDict, Discriminator, Tag, ValidationError, model_validator
 
 from vidllm import plugins
 from vidllm.config.fields import ByEffect, PositiveInt, Section
@@ -64,6 +64,11 @@ class PluginConnectorConfig(ConnectorConfig):
     # They stay plain values here, so that a manifest can be read without the plug-in.
     model_config = ConfigDict(extra="allow")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_own_class(cls, value: Any) -> Any:
+        return value.model_dump() if isinstance(value, ConnectorConfig) else value
+
 
 def _tag(value: Any) -> str:
     name = value.get("type", "mlp") if isinstance(value, dict) else getattr(value, "type", "mlp")
@@ -91,6 +96,8 @@ def validated_connector(config: ConnectorConfig) -> ConnectorConfig:
         key = ".".join(map(str, ("model.connector", *problem["loc"])))
         if problem["type"] == "extra_forbidden":
             hint = did_you_mean(str(problem["loc"][-1]), config_class.model_fields)
+            if config_class is ConnectorConfig:
+                hint = " Its class has no config_class that declares settings."
             raise VidllmError(f"{key} is not a setting of the {config.type} connector.{hint}") from None
         raise VidllmError(f"{key}: {problem['msg']}.") from None
 

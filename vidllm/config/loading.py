@@ -1,8 +1,9 @@
 """Read a YAML config with `key.path=value` overrides, and explain what is wrong with it."""
 
 import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -36,15 +37,9 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         _override(tree, override)
     try:
-        config = Config.model_validate(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+        config = _validated(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True), str(path))
     except OmegaConfBaseException as error:
         raise VidllmError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from None
-    except ValidationError as error:
-        problems: dict[str, str] = {}
-        for problem in error.errors():
-            key = _key(problem["loc"])
-            problems.setdefault(key, f"{path}: {key} {_explain(key, problem)}")
-        raise VidllmError("\n".join(problems.values())) from None
     if not had_rates:
         _warn_of_dropped_rates(config.train)
     try:
@@ -54,12 +49,18 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
-def as_config(config: Config | str | Path) -> Config:
-    """Return the config that a caller gave, as an object or by its path, with its plug-ins imported."""
-    if not isinstance(config, Config):
+def as_config(config: Config | Mapping[str, Any] | str | Path) -> Config:
+    """Return a checked copy of the config that a caller gave, as an object or by its path, and import its plug-ins.
+
+    An object is checked again, since its attributes may have been assigned to.
+    """
+    if isinstance(config, str | os.PathLike):
         return load_config(config)
-    _load_plugins(config)
-    return config
+    if not isinstance(config, Config | Mapping):
+        raise VidllmError(f"The config should be a vidllm.Config or a file's path, not a {type(config).__name__}.")
+    checked = _validated(_given(config), "The config")
+    _load_plugins(checked)
+    return checked
 
 
 def is_text_setting(key: Key) -> bool:
@@ -70,6 +71,28 @@ def is_text_setting(key: Key) -> bool:
 def to_yaml(config: Config) -> str:
     """Return every setting of a config as YAML."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _validated(settings: Any, source: str) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key = _key(problem["loc"])
+            problems.setdefault(key, f"{source}: {key} {_explain(key, problem)}")
+        raise VidllmError("\n".join(problems.values())) from None
+
+
+def _given(value: Any) -> Any:
+    """Return the settings that were given or changed, as plain values. What is left unset can matter."""
+    if isinstance(value, list):
+        return [_given(item) for item in value]
+    if not isinstance(value, BaseModel):
+        return value
+    fields, always = type(value).model_fields, {*value.model_fields_set, "type"}
+    settings = {name: _given(inner) for name, inner in value}
+    return {name: own for name, own in settings.items() if name in always or own != _given(fields[name].default)}
 
 
 def _load_plugins(config: Config) -> None:
@@ -200,6 +223,8 @@ def _suggestion(key: str) -> str:
     siblings = sorted(k.rpartition(".")[2] for k in known if k.rpartition(".")[0] == general)
     if name in siblings:
         return " It belongs to another connector type."
+    if tuple(key.split(".")[:2]) == CONNECTOR and not closest(name, siblings):
+        return " If the connector is your own, give its type too."
     if guess := closest(name, siblings):
         return f" Did you mean {section}{'.' if section else ''}{guess}?"
     if elsewhere := sorted(k for k in known if k.rpartition(".")[2] == name):

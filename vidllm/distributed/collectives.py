@@ -91,6 +91,19 @@ def run_on_rank0(work: Callable[[], T], about: str) -> T:
     return result
 
 
+def run_on_every_rank(work: Callable[[], T], about: str) -> list[T]:
+    """Collective. Return every rank's result of work that has no collective in it. One's error is raised on all."""
+    try:
+        result = work()
+    except Exception as error:
+        all_gather_object(VidllmError(f"Rank {rank()} failed in {about}: {error}"), about)
+        raise
+    results = all_gather_object(result, about)
+    if failure := next((own for own in results if isinstance(own, VidllmError)), None):
+        raise failure
+    return results
+
+
 def run_once(work: Callable[[], str], about: str) -> str:
     """Not collective. Of the ranks that make this call, the first does the work; the others get its result or error."""
     if world_size() == 1:

@@ -29,11 +29,11 @@ def process_group(gpu: bool, timeout: timedelta, shared_folder: Path) -> Iterato
     group stays until the process ends, since torch cannot reliably connect the same ranks twice.
     """
     is_alone = not dist.is_initialized() and launched_world_size() == 1
-    is_launchers = not dist.is_initialized() and not is_alone
-    if is_launchers:
+    is_launched = not dist.is_initialized() and not is_alone
+    if is_launched:
         complete_rank_variables(shared_folder)
     device, backend = _select_device(gpu), "nccl" if gpu else "gloo"
-    if is_launchers:
+    if is_launched:
         with network.connecting():
             dist.init_process_group(backend, timeout=timeout)
             collectives.open_control_group(timeout)
@@ -53,7 +53,7 @@ def process_group(gpu: bool, timeout: timedelta, shared_folder: Path) -> Iterato
     finally:
         if is_alone:
             dist.destroy_process_group()
-    if is_launchers:  # Not after an error: destroying a group waits for its collectives, which may never end.
+    if is_launched:  # Not after an error: destroying a group waits for its collectives, which may never end.
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 

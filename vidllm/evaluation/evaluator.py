@@ -1,10 +1,12 @@
 """Evaluate a model, sharded or not: its loss, its generated answers and their scores."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +35,13 @@ class EvalExample:
     prompt: Example
     question: str
     reference: str
+
+
+class _Result(NamedTuple):
+    """A sample's line of predictions.jsonl, and what scorers get."""
+
+    line: dict[str, Any]
+    prediction: Prediction
 
 
 class Evaluation(dict[str, float]):
@@ -75,7 +84,7 @@ class Evaluator:
         prepared = workers.map(
             self._prepare, (self.dataset[number] for number in range(rank, len(self.dataset), ranks))
         )
-        own: list[dict[str, Any] | Dropped] = []
+        own: list[_Result | Dropped] = []
         was_training = self.model.training
         self.model.eval()
         try:
@@ -83,14 +92,14 @@ class Evaluator:
                 set_activity("evaluating: reading samples", [])
                 ready = list(islice(prepared, batch_size))
                 groups = self._group([example for example in ready if isinstance(example, EvalExample)])
-                scored: list[dict[str, Any]] = []
+                scored: list[_Result] = []
                 for examples in collectives.pad_to_longest_rank(groups, []):
                     set_activity("evaluating", [example.full.sample for example in examples])
                     scored += self._score(examples)
                 own += [example if isinstance(example, Dropped) else scored.pop(0) for example in ready]
         finally:
             self.model.train(was_training)
-        by_rank = collectives.all_gather_object(own, "the evaluation's results")
+        by_rank = collectives.run_on_every_rank(lambda: list(map(self._with_scores, own)), "scoring the answers")
         results = [by_rank[number % ranks][number // ranks] for number in range(len(self.dataset))]
         predictions = [result for result in results if isinstance(result, dict)]
         if dropped := [result for result in results if isinstance(result, Dropped)]:
@@ -124,7 +133,7 @@ class Evaluator:
                 groups.append([example])
         return groups
 
-    def _score(self, examples: Sequence[EvalExample]) -> list[dict[str, Any]]:
+    def _score(self, examples: Sequence[EvalExample]) -> list[_Result]:
         """Collective. Return a line of predictions.jsonl for each example. With none, this rank runs a dummy."""
         full = collate([example.full for example in examples]) if examples else dummy_micro_batch()
         features = self.feature_source.features(full.visual_inputs)
@@ -140,7 +149,7 @@ class Evaluator:
             answers = [chat.decode(ids) for ids in generated]
         return [self._line(*result) for result in zip(examples, log_probs, answers, strict=False)]
 
-    def _line(self, example: EvalExample, log_probs: torch.Tensor, answer: str | None) -> dict[str, Any]:
+    def _line(self, example: EvalExample, log_probs: torch.Tensor, answer: str | None) -> _Result:
         sample = example.full.sample
         line: dict[str, Any] = {
             "id": sample.id,
@@ -151,17 +160,18 @@ class Evaluator:
             "loss": -log_probs.mean().item(),
             "labelled_tokens": len(log_probs),
         }
-        if answer is not None and self.settings.scorers:
-            prediction = Prediction(answer, example.reference, without_tags(example.question), sample)
-            line["scores"] = {name: _run_scorer(name, prediction) for name in self.settings.scorers}
-        return line
+        return _Result(line, Prediction(answer or "", example.reference, without_tags(example.question), sample))
+
+    def _with_scores(self, result: _Result | Dropped) -> dict[str, Any] | Dropped:
+        if isinstance(result, Dropped):
+            return result
+        scores = {name: _run_scorer(name, result.prediction) for name in self.settings.scorers}
+        return result.line | ({"scores": scores} if scores else {})
 
 
 def _run_scorer(name: str, prediction: Prediction) -> float:
     score = plugins.SCORERS.get(name, "eval.scorers")(prediction)
-    try:
-        return float(score)
-    except (TypeError, ValueError):
-        raise VidllmError(
-            f"The scorer {name} gives {score!r:.60} for {prediction.sample.location}, not a number."
-        ) from None
+    with suppress(TypeError, ValueError):
+        if math.isfinite(number := float(score)):
+            return number
+    raise VidllmError(f"The scorer {name} gives {score!r:.60} for {prediction.sample.location}, not a finite number.")

@@ -19,6 +19,7 @@ from vidllm.export import verify
 from vidllm.export.bundle import write_bundle
 from vidllm.export.model_card import write_card
 from vidllm.families.base import ModelFamily, UnsupportedModel
+from vidllm.families.building import seeded
 from vidllm.families.loading import RELEASED, family_of, open_model
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ export = export_model  # Its name in the first release.
 def _export(source: str | Path, out: Path, adapter: bool) -> str:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise VidllmError(f"{out} exists and is not empty. Remove it, or name another folder.")
-    manifest = open_model(source, "RUN_OR_CHECKPOINT")
+    manifest = open_model(source, "The model to export")
     if adapter and not manifest.model.adapter:
         raise VidllmError(f"{source} was not trained with model.lora, so it has no adapter. Leave out --adapter.")
     manifest.model.check()
@@ -49,7 +50,7 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent.absolute()) as work:
             (folder := Path(work, "export")).mkdir()
             family, expected = family_of(manifest.model), verify.vidllm_logits(manifest)
-            with saving_on_any_rank():
+            with saving_on_any_rank(), seeded(0):
                 written, found = _write(family, manifest, folder, adapter)
             verify.require_equal(found, expected, manifest.precision)
             write_card(written, folder)

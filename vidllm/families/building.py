@@ -1,10 +1,11 @@
 """Put a family's parts together, without DeepSpeed. This is the same for every family."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from vidllm.config import TrainConfig, VideoConfig
@@ -38,7 +39,7 @@ def load_for_inference(family: ModelFamily, device: torch.device, dtype: torch.d
     """Return the trained connector and LLM, unsharded and frozen."""
     spec, connector, llm = family.spec, family.new_connector(), family.load_llm(dtype)
     try:
-        connector.load_state_dict(family.connector_weights(seed=0))
+        connector.load_state_dict(_with_shared_names(connector, family.connector_weights(seed=0)))
         if spec.lora and spec.adapter:
             lora.add_adapters(llm, spec.lora)
             base = {name: tensor for name, tensor in llm.state_dict().items() if not lora.is_adapter(name)}
@@ -68,6 +69,13 @@ def check_vocabulary(family: ModelFamily) -> None:
             f"embedding for only {embeddings:,}, and none for {format_list(beyond)}. Call "
             "`model.resize_token_embeddings(len(tokenizer))` and save the model again, or remove those tokens."
         )
+
+
+def _with_shared_names(module: nn.Module, stored: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A checkpoint has a shared weight under one of its names only."""
+    tensors = module.state_dict(keep_vars=True)
+    values = {tensors[name]: value for name, value in stored.items() if name in tensors}
+    return {name: values[tensor] for name, tensor in tensors.items() if tensor in values} | dict(stored)
 
 
 @contextmanager

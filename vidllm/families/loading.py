@@ -1,5 +1,6 @@
 """Tell which family a model belongs to, and open a model or a tower by its name."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -24,11 +25,13 @@ def family_of(spec: ModelSpec) -> ModelFamily:
     return _family_class(*filter(None, [spec.llm, spec.tower, spec.connector_weights]))(spec)
 
 
-def open_model(name: str | Path, key: str = "MODEL") -> Manifest:
+def open_model(name: str | Path, key: str = "The model") -> Manifest:
     """Return the manifest of a run's newest checkpoint, a checkpoint, an export or a released model.
 
     `key` is what an error calls the name.
     """
+    if not isinstance(name, str | os.PathLike):
+        raise VidllmError(f"{key} should be a folder's path or a hub id, not a {type(name).__name__}.")
     weights = hub.find(str(name), key)
     folder = weights.files(weights=False)
     if (folder / MANIFEST).is_file():

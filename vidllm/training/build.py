@@ -17,7 +17,7 @@ from vidllm.families.base import ModelFamily
 from vidllm.families.building import build_on_meta, in_chunks, seeded
 from vidllm.model import lora
 from vidllm.model.activations.policy import PolicyChooser, free_memory
-from vidllm.model.connectors.base import check_connector
+from vidllm.model.connectors.checks import check_connector, check_reloading
 from vidllm.model.llm import decoder_layers
 from vidllm.model.video_llm import VideoLLM
 from vidllm.training.optim import adam_settings, freeze, parameter_groups, tower_optimizer
@@ -79,7 +79,8 @@ def build_model(
     spec, dtype, sharding = family.spec, strategy.dtype, strategy.sharding
     if isinstance(spec.connector, PluginConnectorConfig):
         with seeded(seed):
-            check_connector(family.new_connector(), family.dims)
+            check_connector(first := family.new_connector(), family.dims)
+            check_reloading(first, family.new_connector(), family.dims)
     # This also imports the LLM's classes now: zero.Init would strip the decorators of classes defined inside it.
     shapes = build_on_meta(family)
     size_swap_buffers(sharding, [shapes[0], *decoder_layers(shapes[1])], torch.nn.ModuleList(shapes), dtype)

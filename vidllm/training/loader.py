@@ -32,7 +32,7 @@ class RankBatchStats:
     lengths: list[int]
     frames: int
     dropped: list[Dropped]
-    removal: str
+    removed_text_warning: str
     """A warning, if the chat template removes text from one of the samples."""
     data_wait: float = 0
     """Seconds that the trainer waited for the batch."""
@@ -137,7 +137,9 @@ class DistributedLoader:
             lengths=[len(example.input_ids) for example in examples],
             frames=sum(example.num_frames for example in examples),
             dropped=[result for result in results if isinstance(result, Dropped)],
-            removal=next((removal_warning(e.sample.location, e.removed) for e in examples if e.removed), ""),
+            removed_text_warning=next(
+                (removal_warning(e.sample.location, e.removed) for e in examples if e.removed), ""
+            ),
         )
         return RankBatch(pending.samples, micro_batches, stats)
 

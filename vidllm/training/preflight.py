@@ -24,7 +24,7 @@ def check_run(config: Config) -> None:
     for key, file in {"model.chat_template": model.chat_template, "zero.config": config.zero.config}.items():
         if file and not file.is_file():
             raise VidllmError(f"{key}: {file} is not a file.{suggest_path(file)}")
-    # What only today's reading refuses is left for later, lest it stop the resume of an earlier release's run.
+    # A run that is resuming gets the first release's laxer checks here, since that release may have begun it.
     resuming = bool(list_checkpoints(config.output_dir))
     for split, sources in {"train": config.data.train, "eval": config.data.eval}.items():
         for number, data_source in enumerate(sources):

@@ -186,7 +186,7 @@ class Run:
         result = self._train_step(step, self._loader.next_batch(step), rates, self._loader.upcoming)
         self.metrics = self._step_metrics.measure(step, result, rates, time.perf_counter() - began)
         self.state.step = step
-        self._heartbeat.timeout = self.config.train.timeout  # Until now, it had to allow for compiling.
+        self._heartbeat.timeout = self.config.train.timeout  # The first step had longer, since it compiles.
         progress = step, self.state.steps, self._step_metrics.summary(self.metrics, self.state.steps)
         log.info("step %d/%d  %s", *progress, extra={"progress": progress})
         reasons = self._count_failures(step, result)
@@ -201,7 +201,9 @@ class Run:
         lengths = [length for rank in result.stats for length in rank.lengths]
         if self._logger:
             self._logger.skipped(step, "train", dropped)
-        counters.note_removal(next((rank.removal for rank in result.stats if rank.removal), ""))
+        counters.note_removal(
+            next((rank.removed_text_warning for rank in result.stats if rank.removed_text_warning), "")
+        )
         counters.note_length(max(lengths, default=0), self._context)
         return (
             counters.note_dropped(len(lengths) + len(dropped), dropped, len(self._dataset), config.data.max_skipped),

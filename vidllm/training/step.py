@@ -1,4 +1,4 @@
-"""One optimizer step, with every collective in plain sight."""
+"""One optimizer step. Its collectives are the calls of `collectives` and of the engine."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence

@@ -1,6 +1,6 @@
 """Read the records of an annotation file, by the reader that its suffix calls for."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -35,14 +35,18 @@ def read_records(
 def read_with_plugin(path: Path, read: RecordReader) -> Iterator[tuple[int, Any]]:
     """Yield each record that a user's reader gives, with its number in place of a line."""
     try:
-        for number, record in enumerate(read(path), 1):
+        if not isinstance(records := read(path), Iterable):
+            raise VidllmError(f"The record reader for {path} returns {records!r:.60}. It must yield the records.")
+        for number, record in enumerate(records, 1):
             yield number, _as_json_values(record)
     except OSError as error:
         raise VidllmError(f"Cannot read {path}: {error}.") from None
 
 
 def _as_json_values(value: Any) -> Any:
-    """Turn the mappings, tuples and paths that Python code gives into what a JSON file would have."""
+    """Turn the mappings, tuples, paths and NumPy values that Python code gives into what a JSON file would have."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {key: _as_json_values(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):

@@ -67,7 +67,7 @@ class ActivationMemoryEstimator:
         )
 
     def peak_bytes(self, tokens: int, label_tokens: int, policy: ActivationPolicy) -> float:
-        """Return the highest of three moments in backward: the head, the top layer, and a recomputed layer."""
+        """Return the highest of three peaks in backward: at the head, the top layer, and a recomputed layer."""
         state, fused = tokens * self.hidden, self.fused_kernels
         # Attention saves its inputs and outputs; unfused norms also save theirs in fp32.
         attention = (4.2 if fused else 12) * state + tokens * (2 * self.query_dim + 2.2 * self.key_dim)
@@ -77,16 +77,16 @@ class ActivationMemoryEstimator:
         held = inputs * state + kept * attention + (kept * tokens - skipped) * mlp
 
         logits = min(label_tokens, TILE_ELEMENTS // self.vocabulary) if self.tiling else label_tokens
-        moments = [held + 3 * state + logits * self.vocabulary * (2.2 if fused else 7)]
+        peaks = [held + 3 * state + logits * self.vocabulary * (2.2 if fused else 7)]
         tile = min(policy.mlp_tile_tokens or tokens, tokens)
         if kept:
             freed = attention if self.tiling else 0  # Then the top MLP that runs on all positions is the last but one.
-            moments.append(held + max(6 * state, 3 * state + 2 * tile * self.mlp_dim - freed))
+            peaks.append(held + max(6 * state, 3 * state + 2 * tile * self.mlp_dim - freed))
         if policy.checkpointed_layers:
             work = max(6 * state, 2 * state + tile * (mlp + 2 * self.mlp_dim))
-            moments.append(max(inputs - 1, 1) * state + attention + work)
+            peaks.append(max(inputs - 1, 1) * state + attention + work)
         head_gradient = 2 * self.vocabulary * self.hidden if self.head_trains else 0
-        return self.element_bytes * (max(moments) + head_gradient)
+        return self.element_bytes * (max(peaks) + head_gradient)
 
     def cheapest(self, tokens: int, label_tokens: int, budget_bytes: float, train: TrainConfig) -> ActivationPolicy:
         """Return the fastest policy that the settings allow and that fits the budget, or else the smallest."""

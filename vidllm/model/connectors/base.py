@@ -12,7 +12,6 @@ from torch import nn
 
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.config import ConnectorConfig
-from vidllm.errors import VidllmError, format_list
 from vidllm.types import FrameGroup, VisualTokenLayout
 
 
@@ -67,43 +66,3 @@ class Connector(nn.Module, ABC):
 
     def save_source(self, folder: Path) -> None:
         """Write the files that `__init__` reads from `dims.source`, so that a saved model does not need the source."""
-
-
-def check_connector(connector: Connector, dims: ConnectorDims) -> None:
-    """Raise a `VidllmError` if a connector, on the CPU and in fp32, breaks a rule that training relies on."""
-    name, layout = type(connector).__name__, getattr(connector, "layout", None)
-    if not isinstance(layout, VisualTokenLayout):
-        raise VidllmError(f"The connector {name} must set self.layout to a vidllm.VisualTokenLayout.")
-    shape = (2, layout.frames_per_group, dims.patches, dims.vision_dim)
-    features = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    frames = tuple(range(layout.frames_per_group))
-    groups = [FrameGroup(0, frames, "What happens?"), FrameGroup(1, frames, "Why?")]
-    trainable = {key: weight for key, weight in connector.named_parameters() if weight.requires_grad}
-    expected = (layout.tokens_per_group + layout.num_separator_tokens, dims.llm_dim)
-
-    with torch.enable_grad():
-        for inputs, own in [(features, groups), (torch.zeros(1, *shape[1:]), [FrameGroup(0, frames)])]:
-            tokens = connector(inputs.requires_grad_(), own)
-            if tokens.shape != (len(own), *expected):
-                raise VidllmError(
-                    f"The connector {name} returns {list(tokens.shape)} for features {list(inputs.shape)}, but its "
-                    f"layout and the LLM's width call for {[len(own), *expected]}."
-                )
-            if not tokens.isfinite().all():
-                raise VidllmError(f"The connector {name} returns NaN or infinity. It must take features of zeros too.")
-            gradients = torch.autograd.grad(tokens.sum(), [inputs, *trainable.values()], allow_unused=True)[1:]
-            if unused := [key for key, gradient in zip(trainable, gradients, strict=True) if gradient is None]:
-                raise VidllmError(
-                    f"The connector {name} does not always use {format_list(unused)}, so ranks could hang or mix up "
-                    "gradients. Use every parameter in every call, or freeze those that are unused."
-                )
-
-    was_training = connector.training
-    with torch.no_grad():
-        together, alone = connector.eval()(features, groups)[:1], connector(features[:1], groups[:1])
-    connector.train(was_training)
-    if (together - alone).norm() > 1e-3 * alone.norm():
-        raise VidllmError(
-            f"The connector {name} mixes frame groups, so its tokens would depend on other samples and on "
-            "video.connector_frames. To combine frames, raise frames_per_group in its layout."
-        )

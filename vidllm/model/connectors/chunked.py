@@ -53,4 +53,5 @@ class ChunkedConnector(nn.Module):
             yield from (run[part[0] : part[-1] + 1] for part in np.array_split(np.arange(len(run)), count))
 
     def _connect(self, frames: Sequence[torch.Tensor], groups: Sequence[FrameGroup]) -> torch.Tensor:
-        return self.connector(torch.stack(list(frames)).unflatten(0, (len(groups), -1)), groups).flatten(0, 1)
+        features = torch.stack(list(frames)).unflatten(0, (len(groups), -1))
+        return self.connector(features, groups).flatten(0, 1).to(features.dtype)

@@ -47,18 +47,18 @@ def packed_attention(
     lengths, flash = attention_layout.lengths, _has_flash(query, value)
     window = sliding_window if sliding_window and sliding_window < max(lengths) else None
     # Samples are packed longest first, so the samples that suit the variable-length kernel are a tail.
-    alone = len(lengths)
+    num_long = len(lengths)
     if flash and not dropout:
-        alone = 0 if window else next((i for i, length in enumerate(lengths) if length < _LONG), alone)
-    sizes = [*lengths[:alone], sum(lengths[alone:])]
+        num_long = 0 if window else next((i for i, length in enumerate(lengths) if length < _LONG), num_long)
+    sizes = [*lengths[:num_long], sum(lengths[num_long:])]
     # Indexing with [0] would be the same view, but its backward pass copies the gradient into another layout.
-    *heads, tail = zip(*(t.squeeze(0).transpose(0, 1).split(sizes) for t in (query, key, value)), strict=True)
+    *long_samples, tail = zip(*(t.squeeze(0).transpose(0, 1).split(sizes) for t in (query, key, value)), strict=True)
     with sdpa_kernel(_BACKENDS, set_priority=True):
-        outputs = [_one_sample(parts, scaling, dropout, window, flash) for parts in heads]
+        outputs = [_one_sample(parts, scaling, dropout, window, flash) for parts in long_samples]
     if sizes[-1]:
         q, k, v = tail
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
-        cu_seqlens, longest = _cu_seqlens(lengths[alone:], q.device), max(lengths[alone:])
+        cu_seqlens, longest = _cu_seqlens(lengths[num_long:], q.device), max(lengths[num_long:])
         reach = (window - 1 if window else -1, 0)
         output = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, scale=scaling, window_size=reach)
         assert isinstance(output, torch.Tensor)
