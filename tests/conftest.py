@@ -21,6 +21,7 @@ import yaml
 from support import ranks as ranks_module
 from support import tiny
 from support.data import write_data
+from support.families import FAMILIES, make_released
 from support.reference import Reference
 from support.runs import RUN, read_lines
 from vidllm.config.loading import load_config
@@ -46,9 +47,18 @@ def warnings():
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """Return the folder of a tiny model, by its name in tiny.py."""
+    """Return the folder of a tiny model, by its name in tiny.py or families.py."""
     root = tmp_path_factory.mktemp("models")
-    return functools.cache(lambda name: str(tiny.make_model(name, root / name)))
+    return functools.cache(
+        lambda name: str((make_released if name in FAMILIES else tiny.make_model)(name, root / name))
+    )
+
+
+@pytest.fixture(scope="session")
+def released(configure, model):
+    """Return the tiny config for a released model, which has no other `model` key and no `video` setting."""
+    chunks = "video={chunk_frames: 4, connector_frames: 3}"
+    return lambda name, *overrides: configure(f"model={{init_from: {model(name)}}}", chunks, *overrides)
 
 
 @pytest.fixture(scope="session")

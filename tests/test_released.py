@@ -59,3 +59,10 @@ def test_a_run_whose_records_are_now_refused_or_read_differently_continues(ranks
 @pytest.mark.parametrize("export", ["stock", "bundle", "adapter"])
 def test_an_export_opens_whole(train, released, tmp_path, export):
     assert_same_run(train(1, starting_from(tmp_path, export, tmp_path / "new")), released[export])
+
+
+@pytest.mark.parametrize("released", range(2, FORMAT + 1), ids="format-{}".format, indirect=True)
+def test_a_released_familys_run_continues_and_its_exports_open(train, released, tmp_path):
+    assert_same_run(train(1, load_config(tmp_path / "family/config.yaml")), released["family"])
+    for export in ("family-merged", "family-adapter"):
+        assert_same_run(train(1, starting_from(tmp_path, export, tmp_path / f"new-{export}")), released[export])

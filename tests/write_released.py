@@ -12,6 +12,7 @@ from pathlib import Path
 import conftest  # noqa: F401  It sets the environment.
 from support import ranks, tiny
 from support.data import write_data
+from support.families import make_released
 from support.faults import stopping_after
 from support.released import FOLDER, starting_from
 from support.runs import LORA, OFFLOAD, read_lines
@@ -27,6 +28,7 @@ data: {train: [{path: ROOT/data/train.json}], workers: 1}
 train: {steps: 4, batch_size: 3, precision: fp32, warmup: 1, eps: 1e-5, lr: {connector: 1e-2, llm: 3e-3}}
 log: {tensorboard: false}
 """
+FAMILY = ["model={init_from: ROOT/qwen3_vl, lora: {rank: 2, tower: true}, add_tokens: [<t0>, it is]}", "video={}"]
 RUNS = {
     "full": [*OFFLOAD, "train.lr.tower=1e-3", "data.train.0.path=ROOT/frame-shards"],
     "lora": [LORA, "zero.stage=2", "model.connector={type: llama_vid, bert: ROOT/bert, queries: 2}"],
@@ -34,8 +36,10 @@ RUNS = {
         *("train.lr.llm=null", "zero.stage=0", "data.train.0.path=ROOT/video-shards"),
         "model.connector={type: perceiver, tokens: 2, clip_frames: 2, layers: 1, heads: 1}",
     ],
+    "family": [*FAMILY, "train.lr.tower=1e-3", "data.train.0.path=ROOT/family-shards"],
 }
 EXPORTS = {"stock": ("full", False), "bundle": ("lora", False), "adapter": ("lora", True)}
+EXPORTS |= {"family-merged": ("family", False), "family-adapter": ("family", True)}
 
 
 def write(root, scratch, group):
@@ -48,10 +52,12 @@ def write(root, scratch, group):
 
     for name in ("llama", "clip-vision", "bert"):
         tiny.make_model(name, root / name)
+    make_released("qwen3_vl", root / "qwen3_vl")
     write_data(root / "data")
     (scratch / "run.yaml").write_text(SETTINGS.replace("ROOT", str(root)))
     pack(configure(), root / "video-shards", frames=False, shard_size=3)
     pack(configure(), root / "frame-shards", frames=True, shard_size=3)
+    pack(configure(*FAMILY), root / "family-shards", frames=True, shard_size=3)
 
     losses = {}
     for name, overrides in RUNS.items():

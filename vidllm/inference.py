@@ -14,7 +14,7 @@ from vidllm.data.batching.packing import collate
 from vidllm.data.media.read import read_media
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import VidllmError, pluralize
-from vidllm.families.building import load_for_inference, seeded
+from vidllm.families.building import load_for_inference, load_merged_tower, seeded
 from vidllm.families.loading import family_of, open_model
 from vidllm.model.video_llm import Features, greedy_decoding
 from vidllm.types import Example, FileRef, Media, Message, MicroBatch, Role, Sample, VisualInput
@@ -27,7 +27,7 @@ VideoPath = str | Path | None
 
 
 def load(path: str | Path, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> "Assistant":
-    """Return an `Assistant` for an export, a checkpoint, a run's newest checkpoint or a LLaVA-OneVision model.
+    """Return an `Assistant` for an export, a checkpoint, a run's newest checkpoint or a released model.
 
     By default it runs on a GPU in the precision of its training, or else on the CPU in fp32.
     """
@@ -46,7 +46,7 @@ class Assistant:
         self.family = family_of(manifest.model)
         self.processor = self.family.processor(manifest.video)
         with seeded(0):  # Modules draw their first weights, which must not move the caller's random numbers on.
-            self.encoder = StreamingEncoder(self.family.load_tower(dtype).to(device))
+            self.encoder = StreamingEncoder(load_merged_tower(self.family, dtype).to(device))
             self.model = load_for_inference(self.family, device, dtype)
         self.feature_source: FeatureSource = TowerFeatures(self.encoder)
 
@@ -81,8 +81,7 @@ class Assistant:
         """Return a video or an image as the tower takes it, or for None nothing."""
         if video is None:
             return ()
-        decoded = read_media(Media("video", (FileRef(str(video)),)), self.processor.sampling, self.processor.resize)
-        return (self.processor.visual_input(decoded),)
+        return self.processor.read([Media("video", (FileRef(str(video)),))], read_media)
 
     def prompt(self, messages: Sequence[Message], inputs: Sequence[VisualInput]) -> Example:
         """Return the example that ends where the model should answer these messages."""

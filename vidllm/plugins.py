@@ -76,7 +76,9 @@ class Registry(Generic[T]):
         return self._entries[name]
 
 
-CONNECTORS: Registry["type[Connector]"] = Registry("connector", built_in=("mlp", "perceiver", "llama_vid"))
+CONNECTORS: Registry["type[Connector]"] = Registry(
+    "connector", built_in=("mlp", "perceiver", "llama_vid"), reserved=("released",)
+)
 READERS: Registry[RegisteredReader] = Registry("record reader")
 SCORERS: Registry[Scorer] = Registry("scorer", reserved=("accuracy", "loss", "samples", "skipped"))
 

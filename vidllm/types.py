@@ -92,6 +92,26 @@ class Resize:
     """torchvision rounds an odd margin's half to even; transformers rounds it down."""
 
 
+class Normalization(NamedTuple):
+    """How bytes become a tower's input: `(byte * rescale - mean) / std`, for each colour."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    rescale: float
+
+
+class ImageTiles(NamedTuple):
+    """How an image was cut into tiles. There are no rows and no columns if it was kept whole."""
+
+    rows: int
+    columns: int
+    height: int
+    """Of the image itself, in pixels."""
+    width: int
+    most_kept: int = 0
+    """For AnyRes: the features are scaled down to about this many tiles' worth."""
+
+
 @dataclass(frozen=True)
 class VisualTokenLayout:
     """How many tokens a connector makes of a video. It works on frame groups: single frames, or clips of a few."""
@@ -116,9 +136,12 @@ class VisualInput:
     """
 
     kind: Literal["video", "image"]
-    pixels: np.ndarray  # uint8 [frames, height, width, 3]
+    pixels: np.ndarray  # uint8 [frames, height, width, 3]; an image has a frame for each of its tiles
     times: np.ndarray  # [frames], in seconds
     duration: float  # of the whole file; 0 for an image
+    clip_seconds: float = 0  # of the part that the frames come from
+    tiles: ImageTiles | None = None
+    normalization: Normalization | None = None  # if it is not the tower's usual one
 
 
 class FrameGroup(NamedTuple):
@@ -127,9 +150,11 @@ class FrameGroup(NamedTuple):
     input: int
     """An index into the `visual_inputs` of the example or micro-batch."""
     frames: tuple[int, ...]
-    """Indices into that input's frames."""
+    """Indices into that input's features, which have a row for each frame or tile, or in Qwen for each two frames."""
     question: str = ""
     """The text of the user's turn in which the tokens stand."""
+    tiles: ImageTiles | None = None
+    """For AnyRes, where the group is all the tiles of an image."""
 
 
 @dataclass(frozen=True)

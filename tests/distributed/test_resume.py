@@ -97,16 +97,16 @@ def test_nvme_continues_after_a_kill(train, configure, unbroken, model, tmp_path
 
 @contextlib.contextmanager
 def recording_reads(file):
-    from vidllm.data.processing.processor import Processor
+    from vidllm.data.processing.composed import ComposedProcessor
 
-    real = Processor.__call__
+    real = ComposedProcessor.__call__
 
     def make(self, sample, read):
         with file.open("a") as stream:
             print(sample.id, file=stream)
         return real(self, sample, read)
 
-    with mock.patch.object(Processor, "__call__", make):
+    with mock.patch.object(ComposedProcessor, "__call__", make):
         yield
 
 

@@ -9,10 +9,11 @@ from unittest import mock
 import pytest
 import torch
 import transformers as tf
+from safetensors.torch import load_file
 
 import vidllm
-from support.data import ROWS, source
-from support.faults import poisoned
+from support.data import ROWS, llava_row, source
+from support.faults import poisoned, stopping_after
 from support.reference import Reference, stock_losses
 from support.runs import (
     LORA,
@@ -108,3 +109,19 @@ def test_an_adapter_export_brings_the_trained_tower(train, configure, data, tmp_
     export_model(config.output_dir, tmp_path / "out", adapter=True)
     shutil.rmtree(config.output_dir)
     assert vidllm.load(tmp_path / "out").chat(data / "1s.mp4", "why?", 5) == answer
+
+
+@pytest.mark.parametrize("tower", ["siglip", *exhaustive("open_clip", "dinov2")])
+def test_adapters_on_the_tower_and_new_tokens_resume_and_export(train, configure, model, data, tmp_path, tower):
+    rows = [llava_row("when", "3s.mp4", "<video>\nwhen?", "<t0> and <t1>"), *ROWS[3:6]]
+    settings = f"model.tower={model(tower)}", "model.lora={rank: 2, tower: true}", "model.add_tokens=[<t0>, <t1>]"
+    settings += source(tmp_path, rows, data), source(tmp_path, rows, data, "eval"), "eval.max_new_tokens=0"
+    settings += ("train.lr={connector: 1e-2, llm: 1e-2, tower: 1e-2}",)
+    train(2, config := configure(*settings), functools.partial(stopping_after, 2))
+    assert_same_run(metrics := train(1, config), train(1, configure(*settings)))
+    stored = load_file(config.output_dir / "checkpoint-4/adapter/adapter_model.safetensors")
+    assert all(weight.any() for weight in stored.values()) and any(".tower." in name for name in stored)
+    assert not (config.output_dir / "checkpoint-4/tower").exists()
+    for adapter in (False, True):
+        vidllm.export_model(config.output_dir, out := tmp_path / str(adapter), adapter)
+        assert vidllm.evaluate(out, config)["eval_loss"] == pytest.approx(metrics[-1]["eval_loss"], rel=1e-3)

@@ -150,10 +150,12 @@ def pictures(count, seed=0, height=48, width=64):
     return fine.permute(0, 2, 3, 1).to(torch.uint8).contiguous().numpy()
 
 
-def write_video(path, seconds, seed=0, rate=5):
+def write_video(path, seconds, seed=0, rate=5, height=48, width=64):
     with av.open(str(path), "w") as video:
-        stream = video.add_stream("libx264", rate=rate, width=64, height=48, pix_fmt="yuv420p", options={"g": "8"})
-        for picture in pictures(round(seconds * rate), seed):
+        stream = video.add_stream(
+            "libx264", rate=rate, width=width, height=height, pix_fmt="yuv420p", options={"g": "8"}
+        )
+        for picture in pictures(round(seconds * rate), seed, height, width):
             video.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         video.mux(stream.encode())
     return Path(path)

@@ -7,9 +7,8 @@ from vidllm import StreamingEncoder
 from vidllm.data.batching.packing import collate, pack
 from vidllm.data.dataset import Dataset
 from vidllm.data.media.read import read_media
-from vidllm.families.building import in_chunks, seeded
+from vidllm.families.building import add_llm_adapters, in_chunks, seeded
 from vidllm.model.activations.policy import PolicyChooser
-from vidllm.model.lora import add_adapters
 from vidllm.model.video_llm import VideoLLM
 from vidllm.training.objectives import build_objective
 from vidllm.training.objectives.base import StepTotals
@@ -23,11 +22,11 @@ class Unsharded:
     def __init__(self, config):
         self.config = config
         family, strategy = family_and_strategy(config)
+        self.family = family
         connector, llm = family.new_connector(), family.load_llm(torch.float32)
         connector.load_state_dict(family.connector_weights(config.seed))
-        if config.model.lora:
-            with seeded(config.seed):
-                add_adapters(llm, config.model.lora)
+        with seeded(config.seed):
+            add_llm_adapters(family, llm)
         freeze(connector, llm, strategy.trainable)
         chunked = in_chunks(connector, family.dims, config.video.connector_frames, CPU, torch.float32)
         self.model = VideoLLM(chunked, llm, strategy.fast_path).train()

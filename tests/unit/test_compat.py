@@ -104,7 +104,7 @@ def test_other_modules_use_no_private_attribute_of_another_object():
             private = isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-zA-Z]\w*", node.attr)
             if (
                 private
-                and ast.unparse(node.value) not in ("self", "cls")
+                and ast.unparse(node.value) not in ("self", "cls", "super()")
                 and node.attr not in ("_replace", "_asdict", "_fields", "_exit")
             ):
                 found.append(f"{file.name}: {ast.unparse(node)}")

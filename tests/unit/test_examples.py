@@ -14,8 +14,8 @@ from vidllm.data.batching.balancing import balance_across_ranks
 from vidllm.data.batching.packing import collate, pack
 from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
 from vidllm.data.dataset import Dataset
-from vidllm.data.media.read import read_duration, read_media
-from vidllm.data.processing.processor import Processor
+from vidllm.data.media.read import read_header, read_media
+from vidllm.data.processing.composed import ComposedProcessor
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample
 from vidllm.types import (
@@ -35,7 +35,7 @@ CHAT = ChatFormat(tiny.tokenizer())
 
 
 def make(data, limit, answer="red", max_frames=8, videos=("9s.mp4",), **sampling):
-    processor = Processor(
+    processor = ComposedProcessor(
         CHAT,
         VisualTokenLayout(16, num_separator_tokens=1),
         Resize(8, 8),
@@ -140,9 +140,9 @@ def test_ranks_lose_little_time_to_a_long_tail(monkeypatch):
 
 @pytest.mark.parametrize("timestamps", [False, True])
 def test_headers_alone_give_each_samples_size(data, timestamps):
-    processor = Processor(
+    processor = ComposedProcessor(
         CHAT, VisualTokenLayout(9, num_separator_tokens=1), Resize(8, 8), SamplingConfig(timestamps=timestamps), 9999
     )
     for sample in Dataset([SourceConfig(path=str(data / "train.json"))], 0, "data"):
-        example, size = processor(sample, read_media), processor.estimate_size(sample, read_duration)
+        example, size = processor(sample, read_media), processor.estimate_size(sample, read_header)
         assert size == (example.num_frames, len(example.input_ids), True)

@@ -20,7 +20,7 @@ from vidllm.config import SamplingConfig
 from vidllm.data.media.read import read_media
 from vidllm.data.processing import answers
 from vidllm.data.processing.chat_template import SPAN
-from vidllm.data.processing.processor import Processor
+from vidllm.data.processing.composed import ComposedProcessor
 from vidllm.data.processing.prompt_check import prompt_warnings
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError
@@ -80,7 +80,7 @@ def test_media_and_timestamps_stay_where_their_tags_stand(template, text):
 
 def test_each_frame_follows_its_time_under_a_template_that_writes_videos_first(data):
     chat = chat_format(PARTS)
-    processor = Processor(chat, VisualTokenLayout(2), Resize(8, 8), SamplingConfig(timestamps=True), 999)
+    processor = ComposedProcessor(chat, VisualTokenLayout(2), Resize(8, 8), SamplingConfig(timestamps=True), 999)
     messages, media = (Message("user", "<video>\nwhy"), RED), (Media("video", (FileRef(str(data / "3s.mp4")),)),)
     example = processor(Sample(0, "", "", messages, media), read_media)
     before = [chat.tokenizer.decode(example.input_ids[:first]) for first in example.visual_positions[::2]]
@@ -194,7 +194,7 @@ TOKENIZER = tiny.tokenizer()
 def test_the_number_of_renderings_does_not_grow_with_the_turns(template, monkeypatch):
     chat, calls = chat_format(template), []
     real = chat.template.render
-    monkeypatch.setattr(chat.template, "render", lambda *given: calls.append(None) or real(*given))
+    monkeypatch.setattr(chat.template, "render", lambda *given, **more: calls.append(None) or real(*given, **more))
     assert labelled_texts(chat, [Message("user", f"{SPAN}\nwhy"), RED, WHY, RED] * 200) == ["red<|im_end|>"] * 400
     assert len(calls) == 3
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import vidllm
 from support import tiny
 from support.reference import stock_tower
-from vidllm.data.media.images import resize_image
+from vidllm.data.media.resizing import resize_image
 
 TOWERS = [
     "siglip",

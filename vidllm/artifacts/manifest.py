@@ -12,15 +12,25 @@ from vidllm.config import AnyConnectorConfig, LoraConfig, Precision, SamplingCon
 from vidllm.errors import VidllmError
 
 MANIFEST = "vidllm.json"
-FORMAT = 1
+FORMAT = 2
+"""Format 2 added keys, whose defaults describe a model of format 1."""
 
 
 class DamagedManifest(VidllmError):
     """A vidllm.json is missing or cannot be parsed."""
 
 
+class AnyRes(BaseModel):
+    """How LLaVA-OneVision cuts images into tiles."""
+
+    grids: list[tuple[int, int]] = [(rows, columns) for rows in range(1, 7) for columns in range(1, 7)]
+    """The rows and columns of tiles that it chooses among."""
+    most_kept: int = 9
+    """An image's features are scaled down to about this many tiles' worth."""
+
+
 class ModelSpec(BaseModel):
-    """What a model is made of, and where each part's weights are. The fields are JSON keys of format 1."""
+    """What a model is made of, and where each part's weights are. The fields are the JSON keys."""
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
@@ -34,6 +44,7 @@ class ModelSpec(BaseModel):
     """The pretrained model that a connector is built from: its config and tokenizer, and for a new one its weights."""
     merged: list[WeightsRef] = []
     """Adapters of earlier stages, folded into the LLM as it loads."""
+    merged_into_tower: list[WeightsRef] = []
     lora: LoraConfig | None = None
     adapter: WeightsRef | None = None
     """None for new adapters."""
@@ -42,19 +53,26 @@ class ModelSpec(BaseModel):
     chat_template_kwargs: dict[str, Any] = {}
     origins: dict[str, WeightsRef] = {}
     """The pretrained models that the first stage started from. They are named, and never needed again."""
+    family: str | None = None
+    """The `model_type` of a released model that is not a composed one."""
+    processor: WeightsRef | None = None
+    """For such a model: a folder with its config and its processor."""
+    added_tokens: list[str] = []
+    anyres: AnyRes | None = None
 
     def map_weights(self, change: Callable[[WeightsRef], WeightsRef]) -> "ModelSpec":
         """Return a copy in which `change` is applied to every reference to weights."""
         changed: dict[str, Any] = {name: change(value) for name, value in self if isinstance(value, WeightsRef)}
-        return self.model_copy(update=changed | {"merged": [change(ref) for ref in self.merged]})
+        lists = {name: [change(ref) for ref in getattr(self, name)] for name in ("merged", "merged_into_tower")}
+        return self.model_copy(update=changed | lists)
 
     def weight_refs(self) -> list[WeightsRef]:
         """Return every reference to weights that the model needs."""
-        return [*(value for _, value in self if isinstance(value, WeightsRef)), *self.merged]
+        return [*(value for _, value in self if isinstance(value, WeightsRef)), *self.merged, *self.merged_into_tower]
 
     def check(self) -> None:
         """Raise a `VidllmError` if weights that are stored elsewhere have changed."""
-        for ref in self.weight_refs():
+        for ref in dict.fromkeys(self.weight_refs()):
             ref.check()
 
 
@@ -62,7 +80,7 @@ class Manifest(BaseModel):
     """The content of vidllm.json, which every checkpoint and export has."""
 
     format: int = FORMAT
-    kind: Literal["checkpoint", "bundle", "onevision"]
+    kind: Literal["checkpoint", "bundle", "onevision", "transformers", "adapter"]
     model: ModelSpec
     video: SamplingConfig
     precision: Precision

@@ -54,7 +54,9 @@ def read_tensors(path: Path, renames: Mapping[str, str] | None = None) -> dict[s
     return tensors
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], stem: str = "model") -> None:
+def write_tensors(
+    folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], stem: str = "model", in_shards: bool = True
+) -> None:
     """Write safetensors in transformers' layout, holding one shard at a time. With no tensors, write nothing."""
     files: dict[str, str] = {}
     shard: dict[str, torch.Tensor] = {}
@@ -66,7 +68,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], ste
         shard.clear()
 
     for name, tensor in tensors:
-        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
+        if in_shards and shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
             flush(f"{stem}-{len(set(files.values())) + 1:05}.safetensors")
         shard[name] = tensor.contiguous()
     if files:

@@ -17,7 +17,7 @@ from vidllm.plugins import import_plugins
 from vidllm.runtime.console import Console
 
 app = typer.Typer(
-    help="Train LLaVA-style video language models with DeepSpeed.",
+    help="Train video language models with DeepSpeed.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -47,13 +47,14 @@ def export(
     adapter: Annotated[bool, typer.Option("--adapter", help="Keep LoRA as a peft adapter; do not merge it.")] = False,
     plugin: Plugins = None,
 ) -> None:
-    """Write the model in transformers' LlavaOnevision format where that fits, and otherwise as a vidllm bundle."""
+    """Write the model in transformers' format where that fits, and otherwise as a vidllm bundle."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Saving makes transformers import DeepSpeed, which would warn.
     from vidllm.export import export_model
 
     import_plugins(plugin or [])
     kind = export_model(source, out, adapter)
-    print(f"Wrote {out}, a {'transformers LlavaOnevision model' if kind == 'onevision' else 'vidllm bundle'}.")
+    kinds = {"onevision": "transformers LlavaOnevision model", "transformers": "transformers model"}
+    print(f"Wrote {out}, a {(kinds | {'adapter': 'peft adapter', 'bundle': 'vidllm bundle'})[kind]}.")
 
 
 @app.command()

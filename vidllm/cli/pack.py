@@ -22,6 +22,7 @@ from vidllm.data.dataset import Dataset
 from vidllm.data.media import frame_archive
 from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX, IMAGE_SUFFIXES, VIDEO_SUFFIXES, with_suffixes
 from vidllm.data.media.read import Video, list_frames
+from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.processing.processor import MediaReader, Processor
 from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError, pluralize
@@ -138,7 +139,19 @@ def _turn(message: Message, next_tag: Callable[[object], str]) -> dict[str, Any]
 
 
 def _read_as_training_does(processor: Processor, sample: Sample, read: MediaReader) -> dict[Media, list[Video]]:
-    """Return each medium at the full sampling, and at any lower one that training takes to make the sample fit."""
+    """Return each medium at the full sampling, and at any lower one that training takes to make the sample fit.
+
+    Under a model's own rules the frames' size depends on their number, so only what training takes in the end is kept.
+    """
+    if isinstance(processor.resize, ResizeRule):
+        last: dict[Media, list[Video]] = {}
+
+        def keeping(media: Media, sampling: Any, resize: Any) -> Video:
+            last[media] = [read(media, sampling, resize)]
+            return last[media][0]
+
+        processor(sample, keeping)
+        return last
     videos = {(media, processor.sampling): read(media, processor.sampling, processor.resize) for media in sample.media}
 
     def remembering(media: Media, sampling: Any, resize: Any) -> Video:

@@ -2,8 +2,10 @@
 
 from vidllm.config import Config
 from vidllm.config.checks import check_trainable
+from vidllm.data.processing.processor import VideoSize
 from vidllm.distributed.zero.config import with_user_file
 from vidllm.errors import pluralize
+from vidllm.families.base import ModelFamily
 from vidllm.families.building import check_vocabulary
 from vidllm.families.loading import family_of
 from vidllm.families.resolve import resolve_model_spec
@@ -21,7 +23,7 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     family = family_of(resolve_model_spec(config.model, config.train.lr.llm is not None))
     check_vocabulary(family)
     planner = MemoryPlanner(family, config, user_file)
-    _print_run(config, planner.frames(config), gpus)
+    _print_run(config, family, planner.largest_video(config), gpus)
     too_big = f"\nIt does not fit in {gib:g} GiB, of which {1 - MEMORY_FRACTION:.0%} is kept free"
     estimate = planner.estimate(config, gpus, gib * GIB)
     _print(estimate, min(gpus, gpus_per_host))
@@ -35,19 +37,25 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
         lora = "model.lora or " if config.train.lr.llm is not None and not config.model.lora else ""
         print(
             f"{too_big}, and no setting that keeps the losses is enough. "
-            f"Lower video.max_frames or data.max_sample_tokens, or use {lora}a smaller model."
+            f"Lower video.max_frames, video.max_tokens or data.max_sample_tokens, or use {lora}a smaller model."
         )
     return estimate.fits
 
 
-def _print_run(config: Config, frames: int, gpus: int) -> None:
+def _print_run(config: Config, family: ModelFamily, video: VideoSize, gpus: int) -> None:
     """Say what the figures rest on, where a config may not show it."""
     rates = [f"{part} {'frozen' if rate is None else rate}" for part, rate in config.train.lr]
     print(f"train.lr: {', '.join(rates)}.")
-    if frames < config.video.max_frames:
+    processor = family.processor(config.video)
+    if family.spec.family:
+        print(
+            f"{processor.describe()} The largest, from 1080p, has {pluralize(video.frames, 'frame')} of "
+            f"{video.width}x{video.height} and {video.tokens:,} tokens."
+        )
+    if video.frames < processor.largest_video().frames:
         print(
             f"data.max_sample_tokens is {config.data.max_sample_tokens:,}, so a video gets at most "
-            f"{pluralize(frames, 'frame')} and not {config.video.max_frames:,}."
+            f"{pluralize(video.frames, 'frame')} and not {processor.largest_video().frames:,}."
         )
     if gpus > config.train.batch_size:
         print(f"train.batch_size is {config.train.batch_size}, so {gpus - config.train.batch_size} of the GPUs idle.")

@@ -73,7 +73,7 @@ def _frames(visual: VisualInput) -> str:
         Image.fromarray(frame).save(jpeg := io.BytesIO(), "JPEG", quality=85)
         source, caption = (
             base64.b64encode(jpeg.getvalue()).decode(),
-            f"{time:.2f} s" if visual.kind == "video" else "image",
+            f"{time:.2f} s" if visual.kind == "video" else "image" if len(visual.pixels) == 1 else "tile",
         )
         figures.append(
             f'<figure><img alt="" src="data:image/jpeg;base64,{source}"><figcaption>{caption}</figcaption></figure>'

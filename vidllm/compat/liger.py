@@ -11,6 +11,12 @@ from transformers import PreTrainedModel
 from vidllm.compat import patched
 
 _ROPE = "apply_rotary_pos_emb"
+LIGER_NAMES = {
+    **{name: name for name in ("llama", "mistral", "qwen2", "qwen3")},
+    # Their layers are those of the text-only models: the three axes are mixed into the cosines before the first layer.
+    **{"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"},
+}
+"""For each `model_type` that gets fused kernels, what Liger calls its architecture."""
 
 
 def apply_liger_kernels(llm: PreTrainedModel) -> None:
@@ -19,12 +25,13 @@ def apply_liger_kernels(llm: PreTrainedModel) -> None:
 
     modeling = sys.modules[type(llm).__module__]
     originals = dict(vars(modeling))
-    apply = getattr(liger, f"apply_liger_kernel_to_{llm.config.model_type}")
+    apply = getattr(liger, f"apply_liger_kernel_to_{LIGER_NAMES[llm.config.model_type]}")
     apply(model=llm, swiglu=llm.config.hidden_act == "silu", fused_linear_cross_entropy=False)
     fused_rope = getattr(modeling, _ROPE)
     vars(modeling).update(originals)
     for layer in llm.get_decoder().layers:
-        layer.self_attn.forward = partial(_with_rope, modeling, fused_rope, layer.self_attn.forward)
+        own = sys.modules[type(layer.self_attn).__module__]
+        layer.self_attn.forward = partial(_with_rope, own, fused_rope, layer.self_attn.forward)
 
 
 def _with_rope(modeling: ModuleType, rope: object, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

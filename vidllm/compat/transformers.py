@@ -1,7 +1,9 @@
 """Patches and private attributes of transformers."""
 
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
@@ -46,3 +48,11 @@ def generating(llm: PreTrainedModel, attention: str) -> Iterator[None]:
             yield
     finally:
         set_attention_implementation(llm, before)
+
+
+@contextmanager
+def vision_rotary_function(vision_model: PreTrainedModel, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Let one of Qwen's vision models call `wrap(its rotary function)` in that function's place, inside the block."""
+    modeling, name = sys.modules[type(vision_model).__module__], "apply_rotary_pos_emb_vision"
+    with patched(modeling, name, wrap(getattr(modeling, name))):
+        yield

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from vidllm.config.schema import Config, ModelConfig
+from vidllm.config.trainable import TrainableParts
 from vidllm.errors import VidllmError
 
 
@@ -11,12 +12,17 @@ def check_trainable(config: Config) -> None:
     require_parts(config.model)
     if config.model.lora and config.train.lr.llm is None:
         raise VidllmError("model.lora is set, but train.lr.llm is not, so the adapters would not train. Set a rate.")
+    if config.model.add_tokens and config.train.lr.llm is None:
+        raise VidllmError("model.add_tokens is set, but train.lr.llm is not, so they would not train. Set a rate.")
+    TrainableParts.of(config.train.lr, config.model.lora)
 
 
 def require_parts(config: ModelConfig) -> None:
     """Raise a `VidllmError` unless the settings name both an LLM and a tower, or a model that has both."""
     if not inherits_model(config) and not (config.llm and config.tower):
         raise VidllmError("The config needs model.llm and model.tower, or a complete model in model.init_from.")
+    if not inherits_model(config) and config.connector.type == "released":
+        raise VidllmError("model.connector.type is released, but model.init_from names no released model.")
 
 
 def inherits_model(config: ModelConfig) -> bool:

@@ -58,6 +58,12 @@ class LlamaVidConfig(ConnectorConfig):
     """Train only the projections around the Q-Former."""
 
 
+class ReleasedConnectorConfig(ConnectorConfig):
+    """The mergers or the projector of the Qwen, InternVL or SmolVLM2 model in `model.init_from`."""
+
+    type: Literal["released"] = "released"
+
+
 class PluginConnectorConfig(ConnectorConfig):
     """A connector from a plug-in. Its other keys are those of the plug-in's `config_class`."""
 
@@ -72,13 +78,14 @@ class PluginConnectorConfig(ConnectorConfig):
 
 def _tag(value: Any) -> str:
     name = value.get("type", "mlp") if isinstance(value, dict) else getattr(value, "type", "mlp")
-    return name if name in plugins.CONNECTORS.built_in else "plugin"
+    return name if name in (*plugins.CONNECTORS.built_in, "released") else "plugin"
 
 
 AnyConnectorConfig = Annotated[
     Annotated[MlpConfig, Tag("mlp")]
     | Annotated[PerceiverConfig, Tag("perceiver")]
     | Annotated[LlamaVidConfig, Tag("llama_vid")]
+    | Annotated[ReleasedConnectorConfig, Tag("released")]
     | Annotated[PluginConnectorConfig, Tag("plugin")],
     Discriminator(_tag),
 ]

@@ -23,10 +23,11 @@ from vidllm.config.sources import SourceConfig
 
 Offload = Literal["none", "cpu", "nvme"]
 Precision = Literal["bf16", "fp16", "fp32"]
+DEFAULT_FPS, DEFAULT_MAX_FRAMES = 1, 32
 
 
 class LoraConfig(Section):
-    """Low-rank adapters on the LLM."""
+    """Low-rank adapters on the LLM, and optionally on the tower."""
 
     rank: PositiveInt = 16
     """Rank of each adapter."""
@@ -36,6 +37,8 @@ class LoraConfig(Section):
     """Dropout on the adapters' input."""
     targets: Annotated[list[str], Field(min_length=1)] | None = None
     """Names of the linear layers to adapt, such as `[q_proj, v_proj]`. Default: all in the decoder layers."""
+    tower: bool = False
+    """Also adapt every linear layer of the tower's blocks, at the rate `train.lr.tower`."""
 
 
 _OWN_TEMPLATE_ARGUMENTS = {
@@ -64,7 +67,11 @@ class ModelConfig(Section):
     chat_template_kwargs: dict[str, Any] = {}
     """Arguments for the chat template, such as `{enable_thinking: true}`. Exported with the model."""
     init_from: ByEffect[str | None] = None
-    """A run, checkpoint, export or LlavaOnevision model to take weights from. Makes the keys above optional."""
+    """A released model, run, checkpoint or export to start from. Makes the keys above optional."""
+    add_tokens: Annotated[list[Annotated[str, Field(pattern=r"\S")]], Field(max_length=100_000)] = []
+    """New tokens, such as `["<t0>", "<t1>"]`. Their embeddings train with the LLM or with its adapters."""
+    anyres: bool = False
+    """Cut images into tiles, as LLaVA-OneVision does. Needs the `mlp` connector."""
 
     @model_validator(mode="after")
     def _usable_template_arguments(self) -> Self:
@@ -77,12 +84,18 @@ class ModelConfig(Section):
 class SamplingConfig(Section):
     """The video settings that a trained model keeps for inference."""
 
-    fps: PositiveFloat = 1
-    """Frames taken per second of video."""
-    max_frames: PositiveInt = 32
-    """Most frames taken from one video."""
+    fps: PositiveFloat | None = DEFAULT_FPS
+    """Frames taken per second of video. Qwen, InternVL and SmolVLM2 models have their own default."""
+    max_frames: PositiveInt | None = DEFAULT_MAX_FRAMES
+    """Most frames taken from one video. Qwen, InternVL and SmolVLM2 models have their own default."""
+    max_tokens: PositiveInt | None = None
+    """Most visual tokens for one video. Qwen models lower its resolution, and the others take fewer frames."""
     timestamps: bool = False
     """Write each frame's or clip's time into the prompt."""
+
+    def with_own_defaults(self) -> Self:
+        """Return the settings with None for an unset `fps` or `max_frames`, which a released model then decides."""
+        return self.model_copy(update=dict.fromkeys({"fps", "max_frames"} - self.model_fields_set))
 
 
 class VideoConfig(SamplingConfig):
@@ -110,7 +123,7 @@ class DataConfig(Section):
     workers: MayChange[NonNegativeInt] = 4
     """Decoder processes per rank. With 0, one decodes on demand and nothing is read ahead."""
     max_sample_tokens: PositiveInt = 32768
-    """A longer sample loses frames, evenly, and then the end of its text."""
+    """A longer sample loses resolution or frames, and then the end of its text."""
     max_skipped: MayChange[Annotated[NonNegativeFloat, Field(le=1)]] = 0.01
     """Fraction of samples that may be dropped before the run stops."""
 
@@ -123,7 +136,7 @@ class RatesConfig(Section):
     llm: NonNegativeFloat | None = None
     """Peak learning rate of the LLM, or of its adapters."""
     tower: NonNegativeFloat | None = None
-    """Peak learning rate of the tower. It is replicated on every rank, with its optimizer state on the GPU."""
+    """Peak learning rate of the tower, or of its adapters. Its optimizer state is on every GPU."""
 
 
 class SftConfig(Section):

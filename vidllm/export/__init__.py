@@ -20,14 +20,18 @@ from vidllm.export.bundle import write_bundle
 from vidllm.export.model_card import write_card
 from vidllm.families.base import ModelFamily, UnsupportedModel
 from vidllm.families.building import seeded
-from vidllm.families.loading import RELEASED, family_of, open_model
+from vidllm.families.llava_onevision import LlavaOnevision
+from vidllm.families.loading import family_of, open_model
+from vidllm.families.released import TransformersFamily
+from vidllm.families.released_export import write_adapter
 
 log = logging.getLogger(__name__)
 
 
 def export_model(source: str | Path, out: str | Path, adapter: bool = False) -> str:
-    """Write a checkpoint, or a run's newest one, to the folder `out`, and return its kind: "onevision" or "bundle".
+    """Write a checkpoint, or a run's newest one, to the folder `out`, and return its kind.
 
+    That is "transformers" or "adapter" for a Qwen, InternVL or SmolVLM2 model, and else "onevision" or "bundle".
     The folder is complete or absent, and its logits are checked first. With `adapter`, LoRA is kept as a peft adapter
     and not merged. In a process group, any or all ranks may call this: the first does the work, and the others wait.
     """
@@ -53,7 +57,7 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
             with saving_on_any_rank(), seeded(0):
                 written, found = _write(family, manifest, folder, adapter)
             verify.require_equal(found, expected, manifest.precision)
-            write_card(written, folder)
+            write_card(written, family.processor(manifest.video), folder)
             set_ordinary_permissions(folder)
             commit_folder(folder, out)
     except (OSError, SafetensorError) as error:
@@ -63,15 +67,17 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
 
 def _write(family: ModelFamily, manifest: Manifest, folder: Path, adapter: bool) -> tuple[Manifest, torch.Tensor]:
     """Write a transformers model if a class fits, and else a bundle. Return the logits that its files give."""
-    reasons = ["the adapter is kept apart"] if adapter else []
-    for released in () if adapter else RELEASED.values():
-        try:
+    released = type(family) if isinstance(family, TransformersFamily) else LlavaOnevision
+    try:
+        if isinstance(family, TransformersFamily) and adapter:
+            written = write_adapter(family, manifest, folder)
+        elif adapter:
+            raise UnsupportedModel("the adapter is kept apart")
+        else:
             written = released.export(family, manifest, folder)
-        except UnsupportedModel as reason:
-            reasons.append(str(reason))
-            continue
-        gc.collect()  # Models hold cycles, and two of them may not fit.
-        frames = verify.probe_frames(family.preprocessing.resize)
-        return written, released.transformers_logits(folder, DTYPES[manifest.precision], frames, verify.QUESTION)
-    log.info(f"Writing a vidllm bundle, since no transformers class fits: {'; '.join(reasons)}.")
-    return write_bundle(family, manifest, folder, adapter), verify.vidllm_logits(open_model(folder))
+    except UnsupportedModel as reason:
+        log.info(f"Writing a vidllm bundle, since no transformers class fits: {reason}.")
+        return write_bundle(family, manifest, folder, adapter), verify.vidllm_logits(open_model(folder))
+    gc.collect()  # Models hold cycles, and two of them may not fit.
+    frames = family.processor(manifest.video).probe()[0]
+    return written, released.transformers_logits(folder, DTYPES[manifest.precision], frames, verify.QUESTION)

@@ -13,7 +13,7 @@ from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.artifacts.tensors import DTYPES, write_tensors
 from vidllm.config.connectors import validated_connector
 from vidllm.families.base import ModelFamily
-from vidllm.families.building import load_merged_llm
+from vidllm.families.building import load_merged_llm, load_merged_tower
 
 Writers = dict[str, Callable[[Path], object]]
 """For some of the parts `connector`, `tower`, `adapter` and `llm`: a function that writes it into a folder."""
@@ -36,6 +36,12 @@ def write_parts(
             (folder / source[0]).mkdir()
             with torch.device("meta"):
                 family.new_connector().save_source(folder / source[0])
+    if spec.processor:
+        spec.processor = WeightsRef(name=str(folder / "processor"))
+        if is_writing_rank:
+            family.save_processor(folder / "processor")
+    if "tower" in writers:
+        spec.merged_into_tower = []
     if "llm" in writers:  # Its weights have all adapters merged in.
         spec.lora, spec.adapter, spec.merged = None, None, []
         if is_writing_rank:
@@ -51,7 +57,8 @@ def write_bundle(family: ModelFamily, manifest: Manifest, folder: Path, adapter:
     dtype, spec = DTYPES[manifest.precision], family.spec
     writers: Writers = {"connector": lambda into: write_tensors(into, family.connector_weights(seed=0).items())}
     if not adapter or not spec.tower.is_pinned:
-        writers["tower"] = lambda into: family.load_tower(dtype).save(into)
+        load = family.load_tower if adapter else partial(load_merged_tower, family)
+        writers["tower"] = lambda into: load(dtype).save(into)
     if adapter and spec.adapter:
         writers["adapter"] = partial(shutil.copytree, spec.adapter.files())
     else:

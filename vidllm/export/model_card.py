@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.config.connectors import PluginConnectorConfig
+from vidllm.data.processing.processor import Processor
 
 _WITH_VIDLLM = """\
 ```python
@@ -42,12 +43,53 @@ print(processor.decode(answer, skip_special_tokens=True).strip())
 
 ## Where inference with transformers differs
 
-- **Still images** were trained as one-frame videos. Pass an image as a video of one frame; transformers' image path \
-cuts it into tiles, which this model has not seen.
 - **Frames** are not sampled by the processor. Sample them as above, or with `vidllm.read_video`.
 - **A line break** follows `{{"type": "video"}}`. If the training data had none after its tag, give the content \
 as a string: `"<video>What happens?"`.
 """
+_STILL_IMAGES = """\
+- **Still images** were trained as one-frame videos. Pass an image as a video of one frame; transformers' image path \
+cuts it into tiles, which this model has not seen.
+"""
+_AS_RELEASED = """\
+{opening}
+
+```python
+from functools import partial
+
+{imports}from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.video_utils import load_video
+
+processor = AutoProcessor.from_pretrained("path/to/model")
+{loading}
+
+sampler = partial(processor.video_processor.sample_frames, fps=processor.video_processor.fps)
+frames, metadata = load_video("video.mp4", backend="pyav", sample_indices_fn=sampler)
+content = [{{"type": "video"}}, {{"type": "text", "text": "What happens in this video?"}}]
+text = processor.apply_chat_template([{{"role": "user", "content": content}}], add_generation_prompt=True)
+video = {{"videos": [frames], "video_metadata": [metadata], "do_sample_frames": False}}
+inputs = processor(text=[text], **video, add_special_tokens=False, return_tensors="pt")
+answer = model.generate(**inputs, max_new_tokens=256, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+print(processor.decode(answer, skip_special_tokens=True).strip())
+```
+
+The processor has the rate and the limits of the training. It does not know of `data.max_sample_tokens`, and where \
+vidllm picked the frames, it picks other ones nearby.
+"""
+_WHOLE_MODEL = {
+    "imports": "",
+    "opening": "It has the class of the model that it started from, so transformers and PyAV are enough:",
+    "loading": 'model = AutoModelForImageTextToText.from_pretrained("path/to/model")',
+}
+_ADAPTER = {
+    "imports": "from peft import PeftModel\n",
+    "opening": "It is an adapter for its base model, so transformers, peft and PyAV are enough:",
+    "loading": """\
+model = AutoModelForImageTextToText.from_pretrained("path/to/base")
+if len(processor.tokenizer) > model.get_input_embeddings().num_embeddings:  # Tokens were added.
+    model.resize_token_embeddings(len(processor.tokenizer))
+model = PeftModel.from_pretrained(model, "path/to/model")""",
+}
 _TIMESTAMPS = """\
 - **Timestamps** were in the training prompts, and the chat template does not write them. Pass each frame as a video \
 of its own, on a line of its own after its time, all in one part:
@@ -55,7 +97,7 @@ of its own, on a line of its own after its time, all in one part:
 """
 
 
-def write_card(manifest: Manifest, folder: Path) -> None:
+def write_card(manifest: Manifest, processor: Processor, folder: Path) -> None:
     """Write the export's README.md, with its base models and an example of its use."""
     model, video = manifest.model, manifest.video
     hub_ids = sorted({ref.name for ref in model.origins.values() if ref.revision})
@@ -64,17 +106,22 @@ def write_card(manifest: Manifest, folder: Path) -> None:
         part: ref.name if ref.revision else re.sub("(^|:)/.*/", r"\1", ref.name) for part, ref in model.origins.items()
     }
     weight_refs = "".join(f"- {part}: <code>{html.escape(name)}</code>\n" for part, name in names.items())
+    if model.family:
+        weight_refs = f"- <code>{html.escape(names['llm'])}</code>\n"
+    connector = "" if model.family else f", with the `{model.connector.type}` connector"
     text = (
         f"---\npipeline_tag: video-text-to-text\nbase_model: {json.dumps(hub_ids)}\n---\n\n"
-        f"# A video language model\n\nTrained with vidllm, with the `{model.connector.type}` connector, on "
-        f"{video.fps:g} frames a second and at most {video.max_frames} a video. "
+        f"# A video language model\n\nTrained with vidllm{connector}. {processor.describe()} "
         f"Its base models, whose licences apply:\n\n{weight_refs}\n## Use\n\n{_WITH_VIDLLM}\n"
     )
     if isinstance(model.connector, PluginConnectorConfig):
         text += "The connector is a plug-in, whose code is not here. Import its module before loading the model.\n\n"
     if manifest.kind == "onevision":
-        text += _WITH_TRANSFORMERS.format(fps=video.fps, max_frames=video.max_frames)
+        text += _WITH_TRANSFORMERS.format(fps=processor.sampling.fps, max_frames=processor.sampling.max_frames)
+        text += "" if model.anyres else _STILL_IMAGES
         text += _TIMESTAMPS if video.timestamps else ""
+    elif model.family:
+        text += _AS_RELEASED.format(**_ADAPTER if model.adapter else _WHOLE_MODEL)
     elif model.adapter:
         text += "`adapter` is a peft adapter. Its base models are not here: `vidllm.json` says where they are.\n"
     (folder / "README.md").write_text(text, encoding="utf-8")

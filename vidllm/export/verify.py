@@ -12,7 +12,7 @@ from vidllm.data.batching.packing import collate
 from vidllm.errors import VidllmError
 from vidllm.families.base import CHECKED_POSITIONS
 from vidllm.inference import Assistant
-from vidllm.types import Message, Resize, VisualInput
+from vidllm.types import Message
 
 QUESTION = "What happens in this video?"
 # Relative to the spread of the logits. Merging adapters and the order of pooling both round in the model's type.
@@ -24,8 +24,7 @@ def vidllm_logits(manifest: Manifest) -> torch.Tensor:
     """Return the logits of the prompt's last positions."""
     gc.collect()  # Models hold cycles, and two of them may not fit.
     assistant = Assistant(manifest, torch.device("cpu"), DTYPES[manifest.precision])
-    # With no duration it gets no timestamps.
-    video = VisualInput("video", probe_frames(assistant.processor.resize), np.zeros(2), duration=0)
+    video = assistant.processor.probe()[1]
     batch = collate([assistant.prompt([Message("user", QUESTION)], [video])])
     batch = replace(batch, logit_positions=np.arange(len(batch.input_ids))[-CHECKED_POSITIONS:])
     logits = assistant.model.logits(batch, assistant.feature_source.features(batch.visual_inputs))
@@ -44,8 +43,3 @@ def require_equal(found: torch.Tensor, expected: torch.Tensor, precision: str) -
             f"The export's logits differ from the trained model's by {difference:.2%}, so it was not written. "
             "The checkpoint is unharmed, and `vidllm chat` and `vidllm.load` take it as it is."
         )
-
-
-def probe_frames(resize: Resize) -> np.ndarray:
-    """Return the two frames of noise that the question is about."""
-    return np.random.default_rng(0).integers(0, 256, (2, resize.height, resize.width, 3), np.uint8)

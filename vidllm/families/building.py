@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import nn
@@ -10,21 +11,35 @@ from transformers import PreTrainedModel
 
 from vidllm.config import TrainConfig, VideoConfig
 from vidllm.errors import VidllmError, format_list
-from vidllm.families.base import ModelFamily
-from vidllm.model import lora
+from vidllm.families.base import ModelFamily, Part
+from vidllm.model import lora, new_tokens
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.fast_path import FastPath
 from vidllm.model.video_llm import VideoLLM
+from vidllm.vision.tower import Tower
 
 
 def build_on_meta(family: ModelFamily) -> tuple[Connector, PreTrainedModel]:
     """Return the connector and the LLM, with its adapters, on the meta device: as shapes without memory."""
     with torch.device("meta"):
         connector, llm = family.new_connector(), family.empty_llm(torch.float32)
-        if family.spec.lora:
-            lora.add_adapters(llm, family.spec.lora)
+        add_llm_adapters(family, llm)
     return connector, llm
+
+
+def add_llm_adapters(family: ModelFamily, llm: PreTrainedModel) -> None:
+    """If the model has LoRA, give its LLM new adapters, and rows for new tokens whose values are yet to be loaded."""
+    if family.spec.lora:
+        lora.add_adapters(llm, family.spec.lora)
+        if family.new_token_ids:
+            new_tokens.add_trainable_rows(llm, family.new_token_ids)
+
+
+def saved_adapters(family: ModelFamily, part: Part, module: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the weights that `spec.adapter` has for the adapters of the tower or the LLM."""
+    assert family.spec.adapter is not None
+    return lora.read_adapters(family.spec.adapter.files(), module, partial(family.stored_name, part))
 
 
 def in_chunks(
@@ -41,9 +56,8 @@ def load_for_inference(family: ModelFamily, device: torch.device, dtype: torch.d
     try:
         connector.load_state_dict(_with_shared_names(connector, family.connector_weights(seed=0)))
         if spec.lora and spec.adapter:
-            lora.add_adapters(llm, spec.lora)
-            base = {name: tensor for name, tensor in llm.state_dict().items() if not lora.is_adapter(name)}
-            llm.load_state_dict(base | dict(lora.read_adapters(spec.adapter.files())))
+            add_llm_adapters(family, llm)
+            llm.load_state_dict(saved_adapters(family, "llm", llm), strict=False)
     except RuntimeError as error:
         raise VidllmError(f"The saved weights do not fit the model: {' '.join(str(error).split())[:600]}") from None
     chunked = in_chunks(connector.to(dtype), family.dims, VideoConfig().connector_frames, device, dtype)
@@ -54,7 +68,17 @@ def load_for_inference(family: ModelFamily, device: torch.device, dtype: torch.d
 def load_merged_llm(family: ModelFamily, dtype: torch.dtype) -> PreTrainedModel:
     """Return the trained LLM on the CPU, with its adapters merged in."""
     llm = family.load_llm(dtype)
-    return lora.merge_adapters(llm, family.spec.adapter.files()) if family.spec.adapter else llm
+    if family.spec.adapter:
+        lora.merge_adapters(llm, family.spec.adapter.files(), partial(family.stored_name, "llm"))
+    return llm
+
+
+def load_merged_tower(family: ModelFamily, dtype: torch.dtype) -> Tower:
+    """Return the trained tower on the CPU, with its adapters merged in."""
+    tower, spec = family.load_tower(dtype), family.spec
+    if spec.adapter and spec.lora and spec.lora.tower:
+        lora.merge_adapters(tower, spec.adapter.files(), partial(family.stored_name, "tower"))
+    return tower
 
 
 def check_vocabulary(family: ModelFamily) -> None:
@@ -67,7 +91,8 @@ def check_vocabulary(family: ModelFamily) -> None:
         raise VidllmError(
             f"The tokenizer of {family.spec.llm.name} has {len(tokenizer):,} tokens, but the LLM has an "
             f"embedding for only {embeddings:,}, and none for {format_list(beyond)}. Call "
-            "`model.resize_token_embeddings(len(tokenizer))` and save the model again, or remove those tokens."
+            "`model.resize_token_embeddings(len(tokenizer))` and save the model again, or remove those tokens and "
+            "list them in model.add_tokens."
         )
 
 

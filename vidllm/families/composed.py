@@ -1,6 +1,5 @@
 """Models that are put together from any tower, connector and LLM."""
 
-import copy
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,17 +10,18 @@ from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import ModelSpec
 from vidllm.artifacts.tensors import load_model, read_config, read_tensors
 from vidllm.config import SamplingConfig
+from vidllm.config.schema import DEFAULT_MAX_FRAMES
+from vidllm.data.processing.composed import ComposedProcessor
 from vidllm.data.processing.processor import Processor
-from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import VidllmError
+from vidllm.families.anyres import AnyResProcessor
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import seeded
 from vidllm.model.connectors import build_connector
 from vidllm.model.connectors.base import Connector, ConnectorDims
-from vidllm.model.llm import causal_lm_config, empty_llm, llm_class, read_tokenizer
-from vidllm.model.lora import merge_adapters
-from vidllm.vision.loading import describe_tower, read_tower
-from vidllm.vision.tower import Tower, TowerSource
+from vidllm.model.llm import causal_lm_config, llm_class, read_tokenizer
+from vidllm.vision.loading import count_tower_weights, describe_tower, read_tower
+from vidllm.vision.tower import Tower, TowerSize, TowerSource
 
 _LLAVA_PROJECTOR = {
     r".*mm_projector\.0\.": "linear_1.",
@@ -34,30 +34,37 @@ class Composed(ModelFamily):
     """The family of LLaVA-style models whose tower, connector and LLM are each stored on their own."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
         folder = spec.llm.files(weights=False)
-        self.llm_config = causal_lm_config(self._stored_llm_config(folder), spec.llm_config)
-        text = self.llm_config.get_text_config()
-        self.chat = ChatFormat(read_tokenizer(folder, spec.chat_template), spec.chat_template_kwargs, text.vocab_size)
+        config = causal_lm_config(self._stored_llm_config(folder), spec.llm_config)
+        super().__init__(spec, config, read_tokenizer(folder, spec.chat_template))
         self.preprocessing, patches, vision_dim = describe_tower(self.tower_source(spec.tower), spec.tower_layer)
         source = spec.connector_source.files(weights=False) if spec.connector_source else None
-        self.dims = ConnectorDims(patches, vision_dim, text.hidden_size, source)
+        self.dims = ConnectorDims(patches, vision_dim, config.get_text_config().hidden_size, source)
 
     @classmethod
     def tower_source(cls, weights: WeightsRef) -> TowerSource:
+        """Return how the tower is stored in these files."""
         return TowerSource(weights)
 
     def processor(self, video: SamplingConfig, max_tokens: int | None = None) -> Processor:
         with torch.device("meta"):
             layout = self.new_connector().layout
-        if video.max_frames < layout.frames_per_group:
+        if (video.max_frames or DEFAULT_MAX_FRAMES) < layout.frames_per_group:
             raise VidllmError(
                 f"video.max_frames is {video.max_frames}, less than one clip of {layout.frames_per_group} frames. "
                 "Raise it, or lower the connector's frames per clip, such as model.connector.clip_frames."
             )
-        return Processor(self.chat, layout, self.preprocessing.resize, video, max_tokens)
+        if self.spec.anyres:
+            return AnyResProcessor(
+                self.chat, layout, self.preprocessing, self.spec.anyres, self.dims, video, max_tokens
+            )
+        return ComposedProcessor(self.chat, layout, self.preprocessing.resize, video, max_tokens)
 
-    def load_tower(self, dtype: torch.dtype) -> Tower:
+    def tower_size(self) -> TowerSize:
+        weights, width = count_tower_weights(self.tower_source(self.spec.tower)), self.dims.vision_dim
+        return TowerSize(weights, layers=weights / (12 * width**2), hidden_elements=self.dims.patches * width)
+
+    def _read_tower(self, dtype: torch.dtype) -> Tower:
         return read_tower(self.tower_source(self.spec.tower), self.spec.tower_layer, dtype)
 
     def new_connector(self) -> Connector:
@@ -74,15 +81,8 @@ class Composed(ModelFamily):
         source = self.spec.connector_source
         return {**connector.state_dict(), **(connector.pretrained_weights(source) if source else {})}
 
-    def empty_llm(self, dtype: torch.dtype) -> PreTrainedModel:
-        return empty_llm(copy.deepcopy(self.llm_config), dtype)
-
-    def load_llm(self, dtype: torch.dtype) -> PreTrainedModel:
-        config, key_map = self.llm_config, self._key_map("llm", self.spec.llm)
-        llm = load_model(llm_class(config), self.spec.llm.files(), config, dtype, key_map)
-        for adapter in self.spec.merged:
-            llm = merge_adapters(llm, adapter.files())
-        return llm
+    def _read_llm(self, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+        return load_model(llm_class(config), self.spec.llm.files(), config, dtype, self._key_map("llm", self.spec.llm))
 
     @classmethod
     def _key_map(cls, part: str, weights: WeightsRef) -> Mapping[str, str] | None:

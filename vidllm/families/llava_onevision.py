@@ -13,21 +13,22 @@ from transformers import (
     GenerationConfig,
     LlavaOnevisionConfig,
     LlavaOnevisionForConditionalGeneration,
-    LlavaOnevisionImageProcessor,
     LlavaOnevisionProcessor,
     LlavaOnevisionVideoProcessor,
     PreTrainedConfig,
 )
 
 from vidllm.artifacts.hub import WeightsRef
-from vidllm.artifacts.manifest import Manifest, ModelSpec
+from vidllm.artifacts.manifest import AnyRes, Manifest, ModelSpec
 from vidllm.artifacts.tensors import DTYPES, read_config
-from vidllm.config import MlpConfig, Precision, SamplingConfig
-from vidllm.data.processing.chat_template import DEFAULT_ARGUMENTS, ChatTemplate
+from vidllm.config import MlpConfig, SamplingConfig
+from vidllm.data.processing.chat_template import ChatTemplate
 from vidllm.errors import VidllmError, format_list
-from vidllm.families.base import CHECKED_POSITIONS, ModelFamily, ReleasedFamily, UnsupportedModel
-from vidllm.families.building import load_merged_llm
+from vidllm.families.anyres import image_processor
+from vidllm.families.base import CHECKED_POSITIONS, ModelFamily, ReleasedFamily, UnsupportedModel, stored_precision
+from vidllm.families.building import load_merged_llm, load_merged_tower
 from vidllm.families.composed import Composed
+from vidllm.model.new_tokens import make_room
 from vidllm.vision.tower import TowerSource
 from vidllm.vision.transformers_tower import processor_settings
 
@@ -38,7 +39,6 @@ _KEY_MAPS = {
     "connector": {r"(model\.)?multi_modal_projector\.": "", r"(model\.)?image_newline": "newline"},
     "llm": {r"(language_model\.)?lm_head\.": "lm_head.", r"(model\.)?language_model\.(model\.)?": "model."},
 }
-_PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16"}
 # Put before the LLM's template, which knows only strings: it writes typed content as training's prompts have it.
 _FLATTEN = """\
 {%- set flat = namespace(messages=[], text='') -%}
@@ -69,6 +69,8 @@ _CHANGES_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling", "
 class LlavaOnevision(Composed, ReleasedFamily):
     """LLaVA-OneVision: a composed model of which some or all parts are in one transformers folder."""
 
+    title = "LLaVA-OneVision"
+
     @classmethod
     def describe_pretrained(cls, weights: WeightsRef, config: Mapping[str, Any]) -> Manifest:
         layer = config.get("vision_feature_layer", -1)
@@ -84,8 +86,7 @@ class LlavaOnevision(Composed, ReleasedFamily):
             connector_weights=weights,
             origins={"llm": weights, "tower": weights},
         )
-        precision = _PRECISIONS.get(config.get("dtype") or config.get("torch_dtype", ""), "fp32")
-        return Manifest(kind="onevision", model=spec, video=SamplingConfig(), precision=precision)
+        return Manifest(kind="onevision", model=spec, video=SamplingConfig(), precision=stored_precision(config))
 
     @classmethod
     def tower_source(cls, weights: WeightsRef) -> TowerSource:
@@ -150,17 +151,18 @@ def _export(family: ModelFamily, manifest: Manifest, folder: Path) -> Manifest:
     if reason := _unsupported_reason(family):
         raise UnsupportedModel(reason)
     dtype = DTYPES[manifest.precision]
-    tower = family.load_tower(dtype)
+    tower = load_merged_tower(family, dtype)
     vision, llm = tower.to_transformers(), load_merged_llm(family, dtype)
     assert vision is not None
     _require_plain_llm(llm)
     tokenizer = copy.deepcopy(family.chat.tokenizer)
     tokenizer.add_tokens(["<image>", "<video>"], special_tokens=True)
     image_id, video_id = tokenizer.convert_tokens_to_ids(["<image>", "<video>"])
-    _grow(llm, max(image_id, video_id) + 1)
+    if max(image_id, video_id) >= (rows := llm.get_input_embeddings().num_embeddings):
+        make_room(llm, range(rows, max(image_id, video_id) + 1))
     tokenizer.chat_template = _exported_template(family.chat.template)
-    edge = family.preprocessing.resize.height
-    tiles = [[edge * rows, edge * columns] for rows in range(1, 7) for columns in range(1, 7)]
+    anyres = family.spec.anyres or AnyRes()
+    images = image_processor(family.preprocessing, anyres)
     strategy = "default" if vision.config.model_type == "clip_vision_model" else "full"
     config = LlavaOnevisionConfig(
         vision_config=vision.config,
@@ -169,7 +171,8 @@ def _export(family: ModelFamily, manifest: Manifest, folder: Path) -> Manifest:
         video_token_index=video_id,
         vision_feature_layer=manifest.model.tower_layer,
         vision_feature_select_strategy=strategy,
-        image_grid_pinpoints=tiles,
+        image_grid_pinpoints=images.image_grid_pinpoints,
+        vision_aspect_ratio=f"anyres_max_{anyres.most_kept}",
         tie_word_embeddings=llm.config.tie_word_embeddings,
     )
     model = _assemble(config, vision, dict(family.connector_weights(seed=0)), llm, dtype)
@@ -178,14 +181,12 @@ def _export(family: ModelFamily, manifest: Manifest, folder: Path) -> Manifest:
     )
     model.save_pretrained(folder, max_shard_size="2GB")
 
-    images = processor_settings(family.preprocessing)
     LlavaOnevisionProcessor(
-        image_processor=LlavaOnevisionImageProcessor(
-            **images | {"size": images["crop_size"], "do_center_crop": False}, image_grid_pinpoints=tiles
-        ),
-        video_processor=LlavaOnevisionVideoProcessor(**images),
+        image_processor=images,
+        video_processor=LlavaOnevisionVideoProcessor(**processor_settings(family.preprocessing)),
         tokenizer=tokenizer,
         num_image_tokens=tower.patches,
+        vision_aspect_ratio=config.vision_aspect_ratio,
         vision_feature_select_strategy="full",  # The count above has no class token to take off.
         chat_template=tokenizer.chat_template,
     ).save_pretrained(folder)
@@ -199,6 +200,7 @@ def _export(family: ModelFamily, manifest: Manifest, folder: Path) -> Manifest:
         connector_weights=here,
         chat_template_kwargs=manifest.model.chat_template_kwargs,
         origins=manifest.model.origins,
+        anyres=manifest.model.anyres,
     )
     written = Manifest(kind="onevision", model=spec, video=manifest.video, precision=manifest.precision)
     written.write(folder)
@@ -225,23 +227,7 @@ def _require_plain_llm(llm: Any) -> None:
 
 def _exported_template(template: ChatTemplate) -> str:
     """Return the template with training's arguments as its defaults, and able to take typed content."""
-    arguments = {
-        name: value for name, value in (DEFAULT_ARGUMENTS | template.arguments).items() if template.mentions(name)
-    }
-    lines = [f"{{%- set {name} = {name} | default({value!r}) %}}\n" for name, value in arguments.items()]
-    lines += [] if template.wants_parts or _FLATTEN in template.text else [_FLATTEN]
-    return "".join(lines) + template.text.removeprefix("".join(lines))
-
-
-@torch.no_grad()
-def _grow(llm: Any, size: int) -> None:
-    """Add embeddings for new tokens, unless there are spare ones. As means, they never have the top logit."""
-    before = llm.get_input_embeddings().num_embeddings
-    if size > before:
-        llm.resize_token_embeddings(size, mean_resizing=False)
-        for module in (llm.get_input_embeddings(), llm.get_output_embeddings()):
-            for parameter in module.parameters():
-                parameter[before:] = parameter[:before].mean(0)
+    return template.with_defaults("" if template.wants_parts or _FLATTEN in template.text else _FLATTEN)
 
 
 def _assemble(config: Any, vision: Any, connector: dict[str, torch.Tensor], llm: Any, dtype: torch.dtype) -> Any:

@@ -10,19 +10,37 @@ from vidllm.artifacts.checkpoints import find_damage, list_checkpoints, newest_i
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import MANIFEST, Manifest, ModelSpec
 from vidllm.errors import VidllmError, format_list
-from vidllm.families import llava_onevision
 from vidllm.families.base import ModelFamily, ReleasedFamily
 from vidllm.families.composed import Composed
+from vidllm.families.internvl import InternVl
+from vidllm.families.llava_onevision import LlavaOnevision
+from vidllm.families.qwen2_vl import Qwen2Vl, Qwen25Vl
+from vidllm.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe, Qwen35, Qwen35Moe
+from vidllm.families.smolvlm import SmolVlm
 from vidllm.vision.loading import read_tower
 from vidllm.vision.tower import Tower
 
-RELEASED: dict[str, type[ReleasedFamily]] = {llava_onevision.MODEL_TYPE: llava_onevision.LlavaOnevision}
+RELEASED: dict[str, type[ReleasedFamily]] = {
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_vl_moe": Qwen3VlMoe,
+    "qwen2_5_vl": Qwen25Vl,
+    "qwen2_vl": Qwen2Vl,
+    "internvl": InternVl,
+    "smolvlm": SmolVlm,
+    "llava_onevision": LlavaOnevision,
+}
 """The families that transformers has a class for, by the `model_type` in their config.json."""
 
 
 def family_of(spec: ModelSpec) -> ModelFamily:
     """Return the family that builds this model."""
-    return _family_class(*filter(None, [spec.llm, spec.tower, spec.connector_weights]))(spec)
+    if spec.family is None:
+        return _composed_class(*filter(None, [spec.llm, spec.tower, spec.connector_weights]))(spec)
+    if spec.family not in RELEASED:
+        raise VidllmError(f"This is a {spec.family} model, which this version of vidllm does not know. Upgrade vidllm.")
+    return RELEASED[spec.family](spec)  # type: ignore[call-arg]
 
 
 def open_model(name: str | Path, key: str = "The model") -> Manifest:
@@ -49,9 +67,15 @@ def open_model(name: str | Path, key: str = "The model") -> Manifest:
         )
     if family := RELEASED.get(config.get("model_type", "")):
         return family.describe_pretrained(weights, config)
-    raise VidllmError(
-        f"{key}: {name} is not a run folder with a checkpoint, a checkpoint, an export or a LLaVA-OneVision model."
+    *titles, last = dict.fromkeys(family.title for family in RELEASED.values())
+    supported = (
+        f"The released models that vidllm can train are {', '.join(titles)} and {last}, in transformers' format."
     )
+    if config.get("model_type") == "internvl_chat":
+        supported += " Use the version of this InternVL whose name ends in -hf."
+    if "model_type" in config:
+        raise VidllmError(f"{key}: {name} is a {config['model_type']} model. {supported}")
+    raise VidllmError(f"{key}: {name} is not a run folder with a checkpoint, a checkpoint or an export. {supported}")
 
 
 def load_tower(name: str | Path | WeightsRef, layer: int = -2, dtype: torch.dtype = torch.float32) -> Tower:
@@ -60,10 +84,10 @@ def load_tower(name: str | Path | WeightsRef, layer: int = -2, dtype: torch.dtyp
     Call this before `zero.Init` or `HfDeepSpeedConfig`, which would shard it.
     """
     weights = name if isinstance(name, WeightsRef) else hub.find_tower(str(name))
-    return read_tower(_family_class(weights).tower_source(weights), layer, dtype)
+    return read_tower(_composed_class(weights).tower_source(weights), layer, dtype)
 
 
-def _family_class(*parts: WeightsRef) -> type[ModelFamily]:
-    """A model belongs to a released family for as long as one of its parts is stored in that family's format."""
+def _composed_class(*parts: WeightsRef) -> type[Composed]:
+    """A composed model is a LlavaOnevision for as long as one of its parts is stored in that format."""
     types = (part.stored_config().get("model_type", "") for part in parts)
-    return next((RELEASED[model_type] for model_type in types if model_type in RELEASED), Composed)
+    return LlavaOnevision if any(RELEASED.get(model_type) is LlavaOnevision for model_type in types) else Composed

@@ -4,11 +4,12 @@ from pathlib import Path
 
 from vidllm.artifacts import hub
 from vidllm.artifacts.hub import WeightsRef, find_tower
-from vidllm.artifacts.manifest import ModelSpec
-from vidllm.config import AnyConnectorConfig, LoraConfig, ModelConfig
+from vidllm.artifacts.manifest import AnyRes, ModelSpec
+from vidllm.config import AnyConnectorConfig, Config, LoraConfig, ModelConfig
 from vidllm.config.checks import inherits_model, require_parts
 from vidllm.config.connectors import validated_connector, with_defaults
 from vidllm.errors import VidllmError
+from vidllm.families.anyres import stored_anyres
 from vidllm.families.loading import open_model
 
 
@@ -34,7 +35,20 @@ def resolve_model_spec(config: ModelConfig, train_llm: bool) -> ModelSpec:
     spec.llm_config = spec.llm_config | config.llm_config
     spec.chat_template_kwargs = spec.chat_template_kwargs | config.chat_template_kwargs
     spec.chat_template = read_template(config) or spec.chat_template
+    spec.added_tokens = list(dict.fromkeys([*spec.added_tokens, *config.add_tokens]))
+    if "anyres" in config.model_fields_set:
+        spec.anyres = (spec.anyres or _anyres(spec)) if config.anyres else None
     return spec
+
+
+def _anyres(spec: ModelSpec) -> AnyRes:
+    if spec.connector.type != "mlp":
+        raise VidllmError(
+            "model.anyres is for LLaVA-OneVision, and for other models with the mlp connector. Remove the setting: "
+            "Qwen, InternVL and SmolVLM2 models always take images in their own way."
+        )
+    configs = (ref.stored_config() for ref in spec.weight_refs())
+    return stored_anyres(next((own for own in configs if "image_grid_pinpoints" in own), {}))
 
 
 def read_template(config: ModelConfig) -> str | None:
@@ -49,19 +63,20 @@ def resume_model(saved: ModelSpec, config: ModelConfig, moved: ModelSpec | None)
     """Return a checkpoint's spec, with its frozen parts where the config, or a `moved` start, has them now."""
     places = {ref.digest: ref for ref in moved.weight_refs() if ref.digest} if moved else {}
     saved = saved.map_weights(lambda ref: places.get(ref.digest or "", ref))
-    named = {
-        part: _relocate(getattr(saved, part), name, part, saved.origins.get(part), "the checkpoint")
-        for part in ("llm", "tower")
-        if (name := getattr(config, part)) is not None
-    }
-    return saved.model_copy(update=named)
+    return _relocated(saved, config, "the checkpoint")
 
 
-def resolved_config(config: ModelConfig, spec: ModelSpec) -> ModelConfig:
-    """Return the `model` section with what `init_from` or a plug-in decided, where the config does not say."""
+def resolved_config(config: Config, spec: ModelSpec) -> Config:
+    """Return the config with what `init_from` or a plug-in decided, where it does not say."""
+    video = config.video.with_own_defaults() if spec.family else config.video
+    return config.model_copy(update={"model": _resolved_model(config.model, spec), "video": video})
+
+
+def _resolved_model(config: ModelConfig, spec: ModelSpec) -> ModelConfig:
     if not inherits_model(config):
         return config.model_copy(update={"connector": with_defaults(config.connector)})
     unsaid = {key: getattr(spec, key) for key in ("tower_layer", "lora") if key not in config.model_fields_set}
+    unsaid |= {} if "anyres" in config.model_fields_set else {"anyres": spec.anyres is not None}
     return config.model_copy(update=unsaid | {"connector": _connector(spec, config)})
 
 
@@ -78,21 +93,32 @@ def _connector(parent: ModelSpec, config: ModelConfig) -> AnyConnectorConfig:
 
 def _inherit(parent: ModelSpec, config: ModelConfig, train_llm: bool) -> ModelSpec:
     """Take what the config leaves unsaid from the model in `init_from`, and refuse what contradicts it."""
-    child = parent.model_copy()
+    child = _relocated(parent, config, "model.init_from")
     given = config.model_fields_set
-    for part in ("llm", "tower"):
-        if (name := getattr(config, part)) is not None:
-            setattr(
-                child, part, _relocate(getattr(parent, part), name, part, parent.origins.get(part), "model.init_from")
-            )
     if "tower_layer" in given:
+        if parent.family and config.tower_layer != parent.tower_layer:
+            raise VidllmError(
+                "model.tower_layer is set, but model.init_from decides which features it takes. Remove it."
+            )
         child.tower_layer = config.tower_layer
     child.connector = _connector(parent, config)
     child.lora = config.lora if "lora" in given else parent.lora if train_llm else None
-    if parent.adapter and not _same_adapters(child.lora, parent.lora):
+    has_new_tokens = bool({*config.add_tokens} - {*parent.added_tokens})
+    if parent.adapter and parent.lora and (has_new_tokens or not _same_adapters(child.lora, parent.lora)):
         child.merged, child.adapter = [*parent.merged, parent.adapter], None
+        child.merged_into_tower = [*parent.merged_into_tower, *([parent.adapter] if parent.lora.tower else [])]
     # What stays frozen is recorded by reference, so it needs a digest.
     return child.map_weights(_pinned)
+
+
+def _relocated(spec: ModelSpec, config: ModelConfig, owner: str) -> ModelSpec:
+    """Return a copy with the LLM and the tower where the config has them. Parts in the same files move with them."""
+    moves = {
+        getattr(spec, part): _relocate(getattr(spec, part), name, part, spec.origins.get(part), owner)
+        for part in ("llm", "tower")
+        if (name := getattr(config, part)) is not None
+    }
+    return spec.map_weights(lambda ref: moves.get(ref, ref))
 
 
 def _relocate(held: WeightsRef, name: str, part: str, origin: WeightsRef | None, owner: str) -> WeightsRef:
@@ -119,7 +145,5 @@ def _pinned(ref: WeightsRef) -> WeightsRef:
     return WeightsRef(name=ref.name, digest=_digest(ref))
 
 
-def _same_adapters(new: LoraConfig | None, old: LoraConfig | None) -> bool:
-    return (
-        new is not None and old is not None and (new.rank, new.alpha, new.targets) == (old.rank, old.alpha, old.targets)
-    )
+def _same_adapters(new: LoraConfig | None, old: LoraConfig) -> bool:
+    return new is not None and new.model_dump(exclude={"dropout"}) == old.model_dump(exclude={"dropout"})

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from transformers import PreTrainedConfig
 
+from vidllm.compat.liger import LIGER_NAMES
 from vidllm.compat.transformers import takes_attention_function
 from vidllm.config import TrainConfig
 from vidllm.errors import VidllmError
@@ -12,9 +13,12 @@ from vidllm.model.llm import llm_class
 from vidllm.model.ops.router_loss import load_balancing_function
 
 # Liger's kernels are written for each architecture. These are the ones checked against the plain path.
-_FUSED = {"llama", "mistral", "qwen2", "qwen3"}
+_FUSED = LIGER_NAMES.keys()
 # In these each layer has an `mlp` that takes tokens one by one, and nothing changes the logits after the head.
-_TILEABLE = {*_FUSED, "mixtral"}
+_TILEABLE = {*_FUSED, "mixtral", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text"}
+# These are tried as parts of their released models. Qwen3.5's linear attention takes the samples one by one.
+_PACKABLE_RELEASED = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
+_PACKABLE_HYBRIDS = {"qwen3_5_text", "qwen3_5_moe_text"}
 _PACKABLE = """
     afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2 cohere2_moe cwm
     deepseek_v2 deepseek_v3 diffllama dory dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo
@@ -81,10 +85,11 @@ def can_pack(llm_config: PreTrainedConfig) -> bool:
     """Say whether packed samples get exactly the outputs that they would get alone."""
     text = llm_config.get_text_config()
     rope = str(getattr(text, "rope_parameters", None))
+    other_layers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     return (
-        text.model_type in PACKABLE
-        and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-        and takes_attention_function(llm_class(llm_config))
+        text.model_type in PACKABLE | _PACKABLE_RELEASED | _PACKABLE_HYBRIDS
+        and other_layers <= ({"linear_attention"} if text.model_type in _PACKABLE_HYBRIDS else set())
+        and (text.model_type in _PACKABLE_HYBRIDS or takes_attention_function(llm_class(llm_config)))
         and not getattr(text, "attn_logit_softcapping", None)
         and not getattr(text, "use_bidirectional_attention", None)
         # These choose their frequencies by the longest position in the call, which would be another sample's.

@@ -1,6 +1,6 @@
-"""Low-rank adapters on the LLM, through peft, and their files in peft's format."""
+"""Low-rank adapters on the LLM and the tower, through peft, and their files in peft's format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import peft
@@ -11,10 +11,16 @@ from transformers.pytorch_utils import Conv1D
 
 from vidllm.artifacts.tensors import read_tensors
 from vidllm.config import LoraConfig
-from vidllm.errors import VidllmError, did_you_mean
+from vidllm.errors import VidllmError, did_you_mean, format_list
 from vidllm.model.llm import decoder_layers
+from vidllm.model.new_tokens import ROWS
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
+"""What peft puts before the name of each weight in its files."""
+_STORED_ROWS = "token_adapter.trainable_tokens_delta"
+
+Rename = Callable[[str], str]
+"""Maps a name inside a tower or an LLM to its name in the model that peft loads the adapters onto."""
 
 
 def add_adapters(llm: PreTrainedModel, config: LoraConfig) -> None:
@@ -43,36 +49,60 @@ def add_adapters(llm: PreTrainedModel, config: LoraConfig) -> None:
     peft.inject_adapter_in_model(settings, llm)
 
 
+def add_tower_adapters(tower: nn.Module, blocks: Sequence[nn.Module], config: LoraConfig) -> None:
+    """Add adapters to the linear layers of a tower's blocks. They have no dropout, as each frame is encoded twice."""
+    inside = {module for block in blocks for module in block.modules() if type(module) is nn.Linear}
+    names = [name for name, module in tower.named_modules() if module in inside]
+    peft.inject_adapter_in_model(peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=names), tower)
+    tower.eval()
+
+
 def is_adapter(name: str) -> bool:
     """Say whether the parameter with this name belongs to a LoRA adapter."""
     return ".lora_" in name
 
 
-def adapter_names(llm: nn.Module) -> list[str]:
-    """Return the names of the adapters' parameters."""
-    return [name for name, _ in llm.named_parameters() if is_adapter(name)]
+def adapter_names(module: nn.Module) -> list[str]:
+    """Return the names of the adapters' parameters. Tied rows of new tokens have one name."""
+    return [name for name, _ in module.named_parameters() if is_adapter(name)]
 
 
 def stored_name(name: str) -> str:
-    """Return what peft's files call this parameter."""
-    return _PREFIX + name.replace(".default.", ".")
+    """Return what peft's files call this parameter of the model that they are for."""
+    return PREFIX + name.replace(".default.", ".").replace(ROWS, _STORED_ROWS)
 
 
-def read_adapters(folder: Path) -> Mapping[str, torch.Tensor]:
-    """Return the weights in a peft folder, by the names that they have in the LLM."""
-    stored = read_tensors(folder)
-    return {name.removeprefix(_PREFIX).removesuffix(".weight") + ".default.weight": t for name, t in stored.items()}
+def read_adapters(folder: Path, module: nn.Module, rename: Rename) -> dict[str, torch.Tensor]:
+    """Return the weights that a peft folder has for a module's adapters, by the module's names."""
+    stored, names = read_tensors(folder), {name: stored_name(rename(name)) for name in adapter_names(module)}
+    if missing := [name for name in names.values() if name not in stored]:
+        raise VidllmError(f"The adapter in {folder} lacks {format_list(missing)}.")
+    return {name: stored[own] for name, own in names.items()}
 
 
-def write_adapter_config(llm: PreTrainedModel, folder: Path, base: str) -> None:
-    """Write the adapter_config.json with which peft loads the adapters onto the model `base`."""
-    settings = llm.peft_config["default"]
-    settings.base_model_name_or_path = base
-    settings.save_pretrained(folder)
+def write_adapter_config(folder: Path, config: LoraConfig, names: Iterable[str], base: str, new_ids: range) -> None:
+    """Write the adapter_config.json with which peft loads parameters of these names onto the model `base`."""
+    names = list(names)
+    rows = {name.removesuffix(f".{ROWS}"): list(new_ids) for name in names if name.endswith(ROWS)}
+    peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha,
+        lora_dropout=config.dropout,
+        target_modules=[name.partition(".lora_A")[0] for name in names if ".lora_A" in name],
+        trainable_token_indices=rows or None,
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base,
+    ).save_pretrained(folder)
 
 
-def merge_adapters(llm: PreTrainedModel, folder: Path) -> PreTrainedModel:
-    """Return an unsharded LLM with saved adapters merged into it. On a sharded one peft silently changes nothing."""
-    merged = peft.PeftModel.from_pretrained(llm, folder, torch_device="cpu").merge_and_unload()
-    vars(merged).pop("peft_config", None)
-    return merged
+@torch.no_grad()
+def merge_adapters(module: nn.Module, folder: Path, rename: Rename) -> None:
+    """Fold a peft folder's adapters into an unsharded LLM or tower. The folder may hold the other one's too."""
+    stored, config = read_tensors(folder), peft.LoraConfig.from_pretrained(str(folder))
+    for name, layer in module.named_modules():
+        prefix = f"{PREFIX}{rename(name + '.')}"
+        if (down := stored.get(f"{prefix}lora_A.weight")) is not None:
+            change = stored[f"{prefix}lora_B.weight"].float() @ down.float() * (config.lora_alpha / config.r)
+            layer.weight += change.T if isinstance(layer, Conv1D) else change
+        if (rows := stored.get(prefix + _STORED_ROWS)) is not None:
+            layer.weight[config.trainable_token_indices[rename(name + ".")[:-1]]] = rows.to(layer.weight)

@@ -14,8 +14,8 @@ from vidllm.distributed.zero.engine import Engine, partitioning, size_swap_buffe
 from vidllm.distributed.zero.setup import memory_limit
 from vidllm.distributed.zero.weights import count_weights, load_weights
 from vidllm.families.base import ModelFamily
-from vidllm.families.building import build_on_meta, in_chunks, seeded
-from vidllm.model import lora
+from vidllm.families.building import add_llm_adapters, build_on_meta, in_chunks, saved_adapters, seeded
+from vidllm.model import lora, new_tokens
 from vidllm.model.activations.policy import PolicyChooser, free_memory
 from vidllm.model.connectors.checks import check_connector, check_reloading
 from vidllm.model.llm import decoder_layers
@@ -24,6 +24,7 @@ from vidllm.training.optim import adam_settings, freeze, parameter_groups, tower
 from vidllm.training.strategy import Strategy
 from vidllm.vision.features import FeaturePrefetcher, FeatureSource, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
+from vidllm.vision.tower import Tower
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +48,9 @@ def training_model(
     with ExitStack() as stack:
         stack.enter_context(memory_limit(device, train.gpu_memory))
         # The tower comes first: whatever is built under zero.Init is sharded.
-        tower = family.load_tower(strategy.dtype).to(device)
+        tower = build_tower(family, strategy, config.seed).to(device)
         encoder = StreamingEncoder(tower, config.video.chunk_frames, strategy.compiled_tower)
-        replicated = tower_optimizer(encoder, train) if strategy.trainable.tower == "full" else None
+        replicated = None if strategy.trainable.tower == "frozen" else tower_optimizer(encoder, train)
         model = build_model(family, strategy, config.seed, config.video.connector_frames, device)
         parts = {"connector": model.connector, "llm": model.llm}
         gathered = sharding.gathered_weights(count_weights(model))
@@ -72,6 +73,17 @@ def training_model(
         )
 
 
+def build_tower(family: ModelFamily, strategy: Strategy, seed: int) -> Tower:
+    """Return the frozen tower on the CPU, with its adapters if it has any."""
+    spec, tower = family.spec, family.load_tower(strategy.dtype)
+    if spec.lora and spec.lora.tower:
+        with seeded(seed):
+            lora.add_tower_adapters(tower, tower.blocks, spec.lora)
+        if spec.adapter:
+            tower.load_state_dict(saved_adapters(family, "tower", tower), strict=False)
+    return tower
+
+
 def build_model(
     family: ModelFamily, strategy: Strategy, seed: int, chunk_frames: int, device: torch.device
 ) -> VideoLLM:
@@ -91,8 +103,11 @@ def build_model(
     if sharding.zero.stage < 3:
         connector.to(dtype)
 
+    first_rows: dict[str, torch.Tensor] = {}
+
     def pretrained() -> dict[str, torch.Tensor]:
         unsharded = family.load_llm(dtype)
+        first_rows.update(new_tokens.first_rows(unsharded, family.new_token_ids))
         return unsharded.state_dict() | dict(unsharded.named_buffers())
 
     load_weights(llm, pretrained, spec.llm.name)
@@ -100,9 +115,12 @@ def build_model(
     load_weights(connector, lambda: family.connector_weights(seed), source.name if source else "a new connector")
     if spec.lora:
         with seeded(seed):
-            lora.add_adapters(llm, spec.lora)
-        if adapter := spec.adapter:
-            load_weights(llm, lambda: lora.read_adapters(adapter.files()), adapter.name, only=lora.adapter_names(llm))
+            add_llm_adapters(family, llm)
+        names = lora.adapter_names(llm)
+        if spec.adapter:
+            load_weights(llm, lambda: saved_adapters(family, "llm", llm), spec.adapter.name, only=names)
+        elif rows := [name for name in names if name.endswith(new_tokens.ROWS)]:
+            load_weights(llm, lambda: {name: first_rows[name] for name in rows}, "the new tokens", only=rows)
     for buffer in connector.buffers():  # DeepSpeed moves nothing that was built under zero.Init.
         buffer.data = buffer.data.to(device)
     freeze(connector, llm, strategy.trainable)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -18,7 +18,7 @@ from vidllm.data.processing.prompt_check import removal_warning
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.training.metrics.flops import Flops
-from vidllm.types import Example, MicroBatch, Sample
+from vidllm.types import Example, MicroBatch, Sample, VisualInput
 
 T = TypeVar("T")
 
@@ -31,6 +31,8 @@ class RankBatchStats:
     label_tokens: int
     lengths: list[int]
     frames: int
+    tower_work: float
+    """In frames of the tower's usual size."""
     dropped: list[Dropped]
     removed_text_warning: str
     """A warning, if the chat template removes text from one of the samples."""
@@ -72,11 +74,13 @@ class DistributedLoader:
         processor: Processor,
         workers: WorkerPool,
         flops: Flops,
+        tower_work: Callable[[Iterable[VisualInput]], float],
         max_tokens: int | None,
         heartbeat: Heartbeat,
     ) -> None:
         self._dataset, self._sampler, self._processor, self._workers = dataset, sampler, processor, workers
         self._flops, self._max_tokens, self._heartbeat = flops, max_tokens, heartbeat
+        self._tower_work = tower_work
         # One step ahead, or enough to keep all workers busy. Headers are read one step before that.
         self._depth = -(-2 * workers.count * collectives.world_size() // sampler.batch_size)
         estimated = _read_ahead(map(self._estimate_sizes, steps), min(self._depth, 1))
@@ -136,6 +140,7 @@ class DistributedLoader:
             label_tokens=sum(example.num_label_tokens for example in examples),
             lengths=[len(example.input_ids) for example in examples],
             frames=sum(example.num_frames for example in examples),
+            tower_work=self._tower_work(visual for example in examples for visual in example.visual_inputs),
             dropped=[result for result in results if isinstance(result, Dropped)],
             removed_text_warning=next(
                 (removal_warning(e.sample.location, e.removed) for e in examples if e.removed), ""

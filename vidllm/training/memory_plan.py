@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vidllm.config import Config
+from vidllm.config import Config, SamplingConfig
+from vidllm.data.processing.processor import VideoSize
 from vidllm.distributed.zero.weights import count_weights
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import build_on_meta
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
 from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
-from vidllm.vision.loading import count_tower_weights
-from vidllm.vision.streaming import LAYER_WORK
+from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
 
 GIB = 2**30
 TEXT_TOKENS = 512
@@ -39,15 +39,18 @@ class MemoryPlanner:
     def __init__(self, family: ModelFamily, config: Config, user_file: dict[str, Any]) -> None:
         """`config` and `user_file` are what `with_user_file` returns. Later configs must train the same parts."""
         self._family, self._user_file = family, user_file
-        self._layout = family.processor(config.video).layout
+        self._videos: dict[str, VideoSize] = {}
         connector, llm = build_on_meta(family)
-        freeze(connector, llm, self._strategy(config, gpus=1).trainable)
-        self._tower_weights = count_tower_weights(family.tower_source(family.spec.tower))
+        freeze(connector, llm, trainable := self._strategy(config, gpus=1).trainable)
+        self._tower = family.tower_size()
+        self._tower_trained: float = {"frozen": 0, "full": self._tower.weights, "lora": 0.02 * self._tower.weights}[
+            trainable.tower
+        ]
         self._llm_weights, self._weights = count_weights(llm), count_weights(connector) + count_weights(llm)
         self._trained = sum(p.numel() for p in [*connector.parameters(), *llm.parameters()] if p.requires_grad)
 
     def estimate(self, config: Config, gpus: int, memory: float) -> MemoryEstimate:
-        """Return the figures for a step whose videos all have `video.max_frames`, on GPUs of `memory` bytes.
+        """Return the figures for a step whose videos are all as large as they may be, on GPUs of `memory` bytes.
 
         Shorter samples can fill a micro-batch further. If only such a one does not fit, the figures are for that.
         """
@@ -61,9 +64,14 @@ class MemoryPlanner:
         fullest = self._micro_batch(config, strategy, gpus, memory, max(min(limit, longest * own), longest))
         return fullest if typical.fits and not fullest.fits else typical
 
-    def frames(self, config: Config) -> int:
-        """Return the most frames that are read of a video, which `data.max_sample_tokens` may limit."""
-        return min(config.video.max_frames, self._layout.frames_within(config.data.max_sample_tokens))
+    def largest_video(self, config: Config) -> VideoSize:
+        """Return the largest video that the settings allow."""
+        key = config.video.model_dump_json(include=set(SamplingConfig.model_fields)) + str(
+            config.data.max_sample_tokens
+        )
+        if key not in self._videos:
+            self._videos[key] = self._family.processor(config.video, config.data.max_sample_tokens).largest_video()
+        return self._videos[key]
 
     def cheapest(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], MemoryEstimate] | None:
         """Return the fewest overrides with which the run fits, and its estimate then. None if none are enough.
@@ -87,25 +95,26 @@ class MemoryPlanner:
         return Strategy.choose(config, self._user_file, self._family, gpus, gpu=True)
 
     def _longest(self, config: Config) -> int:
-        visual = config.video.max_frames // self._layout.frames_per_group * self._layout.tokens_per_group
-        return min(visual + TEXT_TOKENS, config.data.max_sample_tokens)
+        return min(self.largest_video(config).tokens + TEXT_TOKENS, config.data.max_sample_tokens)
 
     def _micro_batch(self, config: Config, strategy: Strategy, gpus: int, memory: float, tokens: int) -> MemoryEstimate:
-        train, dims, layout, element = config.train, self._family.dims, self._layout, strategy.dtype.itemsize
-        memory, tower_trains = min(memory, (train.gpu_memory or memory) * GIB), strategy.trainable.tower == "full"
+        train, family, element = config.train, self._family, strategy.dtype.itemsize
+        memory, tower_trains = min(memory, (train.gpu_memory or memory) * GIB), strategy.trainable.tower != "frozen"
         gpu, host = self._model_states(strategy, gpus)
 
-        own_frames = self.frames(config) * -(-train.batch_size // gpus)
-        frames = min(tokens * layout.frames_per_group / layout.tokens_per_group, own_frames)
-        frame_bytes = dims.patches * dims.vision_dim * element
+        video, dims, usual = self.largest_video(config), family.dims, family.preprocessing.resize
+        area, unit = video.height * video.width / (usual.height * usual.width), family.frames_per_feature
+        own_frames = video.frames * -(-train.batch_size // gpus)
+        frames = min(tokens * video.frames / max(video.tokens, 1), own_frames)
+        frame_bytes = dims.patches * dims.vision_dim * element * area / unit
         prefetched = min(own_frames * frame_bytes, strategy.prefetch_bytes)
         gpu["features"] = max(frames * frame_bytes * (3 if tower_trains else 1), prefetched)
-        connecting = (
-            min(frames, config.video.connector_frames) * frame_bytes * (1 + 1.3 * dims.llm_dim / dims.vision_dim)
-        )
-        gpu["connector"] = connecting if frames <= config.video.connector_frames else 0  # Several calls are recomputed.
-        resize = self._family.preprocessing.resize
-        host["frames"] = 3 * own_frames * resize.height * resize.width * 3
+        at_once = config.video.connector_frames * unit
+        growth = 3.3 if family.spec.family else 1 + 1.3 * dims.llm_dim / dims.vision_dim
+        connecting = min(frames, at_once) * frame_bytes * growth
+        gpu["connector"] = connecting if frames <= at_once else 0  # Several calls are recomputed.
+        gpu["DeepStack"] = 2 * family.deepstack_layers * tokens * dims.llm_dim * element
+        host["frames"] = 3 * own_frames * video.height * video.width * 3
 
         budget = MEMORY_FRACTION * memory - sum(gpu.values())
         label_tokens = min(tokens * TEXT_TOKENS // self._longest(config), tokens)
@@ -115,8 +124,8 @@ class MemoryPlanner:
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
         sharding = strategy.sharding
         stepping = 4 * min(self._trained / gpus, sharding.stepped_weights) if sharding.offloaded_fraction < 1 else 0
-        layers = self._tower_weights / (12 * dims.vision_dim**2) if tower_trains else 2
-        encoding = config.video.chunk_frames * frame_bytes * LAYER_WORK * layers
+        chunk = frames_per_chunk(config.video.chunk_frames, area, unit) * area * self._tower.hidden_elements * element
+        encoding = chunk * LAYER_WORK * (self._tower.layers if tower_trains else 2)
         others = stepping + encoding if prefetched else max(stepping, encoding), connecting - gpu["connector"]
         gpu["other work"] = max(max(others) - gpu["activations"], 0)
         return MemoryEstimate(gpu, host, tokens, policy, fits=sum(gpu.values()) <= MEMORY_FRACTION * memory)
@@ -124,8 +133,7 @@ class MemoryPlanner:
     def _model_states(self, strategy: Strategy, gpus: int) -> tuple[dict[str, float], dict[str, float]]:
         """Return the bytes of weights, gradients and optimizer state, on each GPU and on the host for each rank."""
         sharding, zero, element = strategy.sharding, strategy.sharding.zero, strategy.dtype.itemsize
-        tower_state = 16 if strategy.trainable.tower == "full" else 0
-        gpu: dict[str, float] = {"tower": self._tower_weights * (element + tower_state)}
+        gpu: dict[str, float] = {"tower": self._tower.weights * element + 16 * self._tower_trained}
         host: dict[str, float] = {"loading, on rank 0": self._llm_weights * element}
         gradients = self._trained * element / (gpus if zero.stage >= 2 else 1)
         optimizer = self._trained * (12 if element == 2 or zero.stage else 8) / (gpus if zero.stage else 1)

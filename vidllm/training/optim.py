@@ -11,7 +11,7 @@ from transformers import get_scheduler
 from vidllm.config import TrainableParts, TrainConfig
 from vidllm.distributed.replicated_optimizer import ReplicatedOptimizer
 from vidllm.distributed.zero.weights import full_shape
-from vidllm.model.lora import is_adapter
+from vidllm.model.lora import adapter_names, is_adapter
 from vidllm.vision.streaming import StreamingEncoder
 
 
@@ -35,8 +35,8 @@ def parameter_groups(parts: Mapping[str, nn.Module], weight_decay: float) -> lis
 
 
 def tower_optimizer(encoder: StreamingEncoder, train: TrainConfig) -> ReplicatedOptimizer:
-    """Let the tower train, and return its optimizer."""
-    parameters = encoder.unfreeze()
+    """Let the tower train, or only its adapters if it has any, and return its optimizer."""
+    parameters = encoder.unfreeze(adapter_names(encoder.tower) or None)
     decay = {name: train.weight_decay if _decays(name, weight) else 0.0 for name, weight in parameters.items()}
     return ReplicatedOptimizer(parameters, decay, adam_settings(train))
 

@@ -29,7 +29,7 @@ from vidllm.training.checkpoint.resume import find_saved_run, starting_point
 from vidllm.training.checkpoint.save import save_checkpoint
 from vidllm.training.inputs import check_prompts, index_data
 from vidllm.training.loader import DistributedLoader
-from vidllm.training.metrics.flops import Flops
+from vidllm.training.metrics.flops import Flops, frames_of_usual_size
 from vidllm.training.metrics.logger import MetricsLogger, recorded_metrics, was_evaluated
 from vidllm.training.metrics.step_metrics import StepMetrics
 from vidllm.training.metrics.trackers import Trackers
@@ -85,6 +85,8 @@ class Run:
         if self._spec.connector_weights is None and strategy.trainable.connector == "frozen":
             log.warning("The connector is new and train.lr.connector is not set, so it keeps its random weights.")
         processor = family.processor(config.video, config.data.max_sample_tokens)
+        if self._spec.family:
+            log.info(processor.describe())
         check_prompts(family, self._dataset, resuming=self.checkpoint is not None)
         trackers = cleanup.enter_context(closing(Trackers()))
         collectives.run_on_rank0(partial(trackers.start, config, state.step), "starting the trackers")
@@ -119,6 +121,7 @@ class Run:
             processor=processor,
             workers=self._workers,
             flops=flops,
+            tower_work=partial(frames_of_usual_size, loaded.encoder.tower),
             max_tokens=strategy.fast_path.max_tokens,
             heartbeat=self._heartbeat,
         )

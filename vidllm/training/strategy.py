@@ -34,7 +34,7 @@ class Strategy:
     ) -> "Strategy":
         """Return the strategy. `config` and `user_file` are what `with_user_file` returns."""
         train, dtype = config.train, DTYPES[config.train.precision]
-        trainable = TrainableParts.of(train.lr, lora=family.spec.lora is not None)
+        trainable = TrainableParts.of(train.lr, family.spec.lora)
         fast_path, fast_on_gpu = FastPath.choose(family.llm_config, train, gpu), gpu and train.kernels == "fast"
         return cls(
             dtype=dtype,

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from vidllm.types import VisualInput, count_frames
+from vidllm.types import VisualInput
 from vidllm.vision.streaming import LAYER_WORK, StreamingEncoder
 
 Inputs = tuple[VisualInput, ...]
@@ -31,10 +31,10 @@ class TowerFeatures(FeatureSource):
     encoder: StreamingEncoder
 
     def features(self, inputs: Inputs) -> list[torch.Tensor]:
-        return self.encoder.encode_each([visual.pixels for visual in inputs])
+        return self.encoder.encode_each(inputs)
 
     def backward(self, features: Sequence[torch.Tensor], inputs: Inputs) -> None:
-        self.encoder.backward_each(features, [visual.pixels for visual in inputs])
+        self.encoder.backward_each(features, inputs)
 
 
 class FeaturePrefetcher(FeatureSource):
@@ -46,13 +46,12 @@ class FeaturePrefetcher(FeatureSource):
     def __init__(self, encoder: StreamingEncoder, budget_bytes: int, spare_memory: Callable[[], float]) -> None:
         """`budget_bytes` limits the features that are held ahead. `spare_memory` is what the optimizer leaves."""
         tower, weight = encoder.tower, next(encoder.tower.parameters())
-        frame_bytes = tower.patches * tower.width * weight.itemsize
-        self._live, self._spare_memory, self._max_frames = (
-            TowerFeatures(encoder),
-            spare_memory,
-            budget_bytes // frame_bytes,
-        )
-        self._needed_bytes = budget_bytes + 2 * LAYER_WORK * encoder.chunk_frames * frame_bytes  # Two layers at work.
+        usual_area = tower.preprocessing.resize.height * tower.preprocessing.resize.width
+        frame_bytes = tower.patches * tower.width * weight.itemsize / tower.frames_per_feature
+        self._live, self._spare_memory = TowerFeatures(encoder), spare_memory
+        self._max_pixels = budget_bytes // frame_bytes * usual_area
+        chunk_bytes = (1 + tower.takes_any_size) * encoder.chunk_frames * tower.hidden_elements() * weight.itemsize
+        self._needed_bytes = budget_bytes + 2 * LAYER_WORK * chunk_bytes  # Two layers are at work.
         # The optimizer waits for its own stream several times, and must not wait for the tower.
         self._stream = torch.cuda.Stream() if weight.is_cuda else None
         self._thread = ThreadPoolExecutor(1, "vidllm-tower")
@@ -69,7 +68,7 @@ class FeaturePrefetcher(FeatureSource):
         """While the block runs, encode the inputs of as many micro-batches, from the first on, as there is room for."""
         self._ready = {}
         upcoming = list(upcoming) if self._spare_memory() >= self._needed_bytes else []
-        while sum(map(count_frames, upcoming)) > self._max_frames:
+        while sum(visual.pixels.size // 3 for inputs in upcoming for visual in inputs) > self._max_pixels:
             upcoming.pop()
         if self._stream:  # Earlier features may still be in use, and their memory will be this stream's again.
             self._stream.wait_stream(torch.cuda.current_stream())

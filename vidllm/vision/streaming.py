@@ -1,8 +1,9 @@
 """Feed a tower a few frames at a time, so that its working memory does not depend on the video's length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vidllm.errors import VidllmError
+from vidllm.types import Normalization, VisualInput
 from vidllm.vision.fused_siglip import can_fuse, fused_forward
 from vidllm.vision.loading import require_unsharded
 from vidllm.vision.tower import Tower
@@ -17,6 +19,19 @@ from vidllm.vision.tower import Tower
 LAYER_WORK = 18
 """The memory that a tower's layer works in, as a multiple of its chunk's features."""
 _ANY_SIZE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class _Frames(NamedTuple):
+    """What the tower reads of a `VisualInput`."""
+
+    pixels: np.ndarray
+    normalization: Normalization | None = None
+
+
+def frames_per_chunk(chunk_frames: int, relative_area: float, frames_per_feature: int) -> int:
+    """Return how many frames go through the tower at a time. Frames of over twice the usual area are taken fewer."""
+    frames = int(chunk_frames * min(2 / relative_area, 1))
+    return max(frames // frames_per_feature, 1) * frames_per_feature
 
 
 class StreamingEncoder:
@@ -32,8 +47,7 @@ class StreamingEncoder:
         self._trains, self._fused = False, compiled and can_fuse(tower)
         self._copies: torch.cuda.Stream | None = None
         if compiled:
-            for block in tower.blocks:
-                block.compile(dynamic=False)
+            tower.compile_kernels()
 
     def __call__(self, *videos: np.ndarray) -> torch.Tensor:
         """Map uint8 frames [n, height, width, 3], already at the tower's size, to features [all n, patches, width].
@@ -49,73 +63,87 @@ class StreamingEncoder:
                 )
         if not any(map(len, videos)):
             return next(self.tower.parameters()).new_empty(0, self.tower.patches, self.tower.width)
-        return self._as_leaf(self._encode_same_size(videos))
+        return self._as_leaf(self._encode_same_size(list(map(_Frames, videos))))
 
-    def encode_each(self, videos: Sequence[np.ndarray]) -> list[torch.Tensor]:
-        """Return features [n, patches, width] for each video. The videos may have any sizes that the tower can take."""
+    def encode_each(self, inputs: Sequence[VisualInput]) -> list[torch.Tensor]:
+        """Return features [rows, patches, width] for each input. They may have any sizes that the tower can take."""
         features: list[torch.Tensor] = []
-        for _, same_size in groupby(videos, lambda video: video.shape[1:]):
+        for _, same_size in groupby(inputs, lambda visual: visual.pixels.shape[1:]):
             run = list(same_size)
-            features += self._encode_same_size(run).split([len(video) for video in run])
+            features += self._encode_same_size(run).split([self._rows(visual) for visual in run])
         return [self._as_leaf(own) for own in features]
 
     def backward(self, features: torch.Tensor, *videos: np.ndarray) -> None:
         """Push the gradient of what a call returned through the tower, by encoding each chunk again with a graph."""
-        self.backward_each([features], videos)
+        self.backward_each([features], list(map(_Frames, videos)))
 
-    def backward_each(self, features: Sequence[torch.Tensor], videos: Sequence[np.ndarray]) -> None:
+    def backward_each(self, features: Sequence[torch.Tensor], inputs: Sequence[VisualInput | _Frames]) -> None:
         """Do what `backward` does, for the result of `encode_each`."""
         if gradients := [own.grad for own in features if own.grad is not None]:
-            of_frames = chain.from_iterable(gradients)
-            for pixels in self._chunks(videos):
-                self._encode(pixels).backward(torch.stack(list(islice(of_frames, len(pixels)))))
+            of_rows = chain.from_iterable(gradients)
+            for pixels in self._chunks(inputs):
+                chunk = self._encode(pixels)
+                chunk.backward(torch.stack(list(islice(of_rows, len(chunk)))))
 
-    def unfreeze(self) -> dict[str, nn.Parameter]:
-        """Let the weights train that the features depend on, and return them. Later layers and heads stay frozen."""
+    def unfreeze(self, only: Collection[str] | None = None) -> dict[str, nn.Parameter]:
+        """Let the weights train that the features depend on, and return them. Later layers and heads stay frozen.
+
+        `only` names the weights that may train, if not all.
+        """
         self._trains, resize = True, self.tower.preprocessing.resize
-        [pixels] = self._chunks([np.zeros((1, resize.height, resize.width, 3), np.uint8)])
-        self.tower.requires_grad_(True)
+        [pixels] = self._chunks([_Frames(np.zeros((1, resize.height, resize.width, 3), np.uint8))])
+        for name, parameter in self.tower.named_parameters():
+            parameter.requires_grad_(only is None or name in only)
         self._encode(pixels).sum().backward()
         for parameter in self.tower.parameters():
             parameter.requires_grad_(parameter.grad is not None).grad = None
         return {name: parameter for name, parameter in self.tower.named_parameters() if parameter.requires_grad}
 
     @torch.no_grad()
-    def _encode_same_size(self, videos: Sequence[np.ndarray]) -> torch.Tensor:
+    def _encode_same_size(self, inputs: Sequence[VisualInput | _Frames]) -> torch.Tensor:
         features, start = None, 0
-        for pixels in self._chunks(videos):
+        for pixels in self._chunks(inputs):
             chunk = self._encode(pixels)
             if features is None:
-                features = chunk.new_empty(sum(map(len, videos)), *chunk.shape[1:])
+                features = chunk.new_empty(sum(map(self._rows, inputs)), *chunk.shape[1:])
             features[start : start + len(chunk)] = chunk
             start += len(chunk)
             del chunk  # Else it would stay in memory while the next one is encoded.
         assert features is not None
         return features
 
+    def _rows(self, visual: VisualInput | _Frames) -> int:
+        return -(-len(visual.pixels) // self.tower.frames_per_feature)
+
     def _as_leaf(self, features: torch.Tensor) -> torch.Tensor:
         return features.detach().requires_grad_(self._trains and torch.is_grad_enabled())
 
     def _encode(self, pixels: torch.Tensor) -> torch.Tensor:
         forward = partial(fused_forward, self.tower) if self._fused and not self._trains else self.tower
-        if not self._compiled or len(pixels) == self.chunk_frames:
+        if not self._compiled or self.tower.takes_any_size or len(pixels) == self.chunk_frames:
             return forward(pixels)
         # The compiler and cuDNN both take time over each new size, which a last, short chunk does not repay.
         with torch.compiler.set_stance("force_eager"), sdpa_kernel(_ANY_SIZE):
             return forward(pixels)
 
-    def _chunks(self, videos: Sequence[np.ndarray]) -> Iterator[torch.Tensor]:
+    def _chunks(self, inputs: Sequence[VisualInput | _Frames]) -> Iterator[torch.Tensor]:
         """Yield normalised pixels. A chunk runs on into the next video if that has the same size, so few are short."""
-        preprocessing, weight = self.tower.preprocessing, next(self.tower.parameters())
-        statistics = [preprocessing.mean, preprocessing.std]
-        mean, std = torch.tensor(statistics, dtype=torch.float32, pin_memory=weight.is_cuda).to(
-            weight.device, non_blocking=True
+        preprocessing, weight, unit = (
+            self.tower.preprocessing,
+            next(self.tower.parameters()),
+            self.tower.frames_per_feature,
         )
-        for shape, frames in groupby(chain.from_iterable(videos), lambda frame: frame.shape):
-            while chunk := list(islice(frames, self.chunk_frames)):
+        usual_area = preprocessing.resize.height * preprocessing.resize.width
+        for (shape, own), run in groupby(inputs, lambda visual: (visual.pixels.shape[1:], visual.normalization)):
+            *statistics, rescale = own or preprocessing.normalization
+            on_host = torch.tensor(statistics, dtype=torch.float32, pin_memory=weight.is_cuda)
+            mean, std = on_host.to(weight.device, non_blocking=True)
+            frames = (frame for v in run for frame in chain(v.pixels, list(v.pixels[-1:]) * (-len(v.pixels) % unit)))
+            count = frames_per_chunk(self.chunk_frames, shape[0] * shape[1] / usual_area, unit)
+            while chunk := list(islice(frames, count)):
                 staged = torch.empty(len(chunk), *shape, dtype=torch.uint8, pin_memory=weight.is_cuda)
                 np.stack(chunk, out=staged.numpy())  # Frames travel to the device as bytes.
-                pixels = (self._upload(staged, weight.device) * preprocessing.rescale - mean) / std
+                pixels = (self._upload(staged, weight.device) * rescale - mean) / std
                 yield pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)
 
     def _upload(self, staged: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.errors import VidllmError
-from vidllm.types import Resize
+from vidllm.types import Normalization, Resize
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,20 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     rescale: float = 1 / 255
+
+    @property
+    def normalization(self) -> Normalization:
+        """The mean, the standard deviation and the scale, as one value."""
+        return Normalization(self.mean, self.std, self.rescale)
+
+
+class TowerSize(NamedTuple):
+    """How large a tower is, for estimates of memory."""
+
+    weights: int
+    layers: float
+    hidden_elements: float
+    """The size of a layer's output, for a frame of the usual size."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,10 @@ class Tower(nn.Module, ABC):
     """The number of features for a frame of the size that `preprocessing` gives."""
     blocks: list[nn.Module]
     """The layers that run, up to the selected one."""
+    frames_per_feature: int = 1
+    """How many frames in a row make one row of features. A video's last frame is repeated to fill them."""
+    takes_any_size: bool = False
+    """Whether each video has a size of its own. `preprocessing` then has a typical one."""
 
     @abstractmethod
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -57,6 +76,24 @@ class Tower(nn.Module, ABC):
     @abstractmethod
     def to_transformers(self) -> Any | None:
         """Return the equal transformers CLIP or SigLIP vision model, if there is one."""
+
+    def compile_kernels(self) -> None:
+        """Make the tower faster on a GPU, at the cost of a slow first call."""
+        for block in self.blocks:
+            block.compile(dynamic=False)
+
+    def hidden_elements(self) -> float:
+        """Return the size of a layer's output, for a frame of the usual size."""
+        return self.patches * self.width
+
+    def frame_flops(self, height: int, width: int) -> float:
+        """Return the FLOPs of the forward pass for one frame."""
+        return 2 * self.patches * self.block_weights + 4 * len(self.blocks) * self.patches**2 * self.width
+
+    @cached_property
+    def block_weights(self) -> int:
+        """The number of weights in the layers that run."""
+        return sum(parameter.numel() for block in self.blocks for parameter in block.parameters())
 
     def as_stock(self) -> Any | None:
         """Return `to_transformers()`, whose name this was in the first release."""

@@ -52,7 +52,10 @@ def describe(source: TowerSource) -> tuple[Preprocessing, Any]:
     whole = read_config(folder := source.weights.files(weights=False))
     config = getattr(whole, "vision_config", whole)
     if config.model_type not in _KNOWN:
-        raise VidllmError(f"model.tower is a {whole.model_type} model. Use CLIP, SigLIP, DINOv2 or open_clip:<name>.")
+        raise VidllmError(
+            f"model.tower is a {whole.model_type} model. Use CLIP, SigLIP, DINOv2 or open_clip:<name>. "
+            "A released video model goes in model.init_from."
+        )
     try:
         processor_class = AutoVideoProcessor if source.has_video_processor else AutoImageProcessor
         processor = processor_class.from_pretrained(folder, trust_remote_code=False)

@@ -50,7 +50,7 @@ class WorkerPool:
     def estimate_size(self, processor: Processor, sample: Sample) -> Future[SizeEstimate | Dropped]:
         """Start estimating a sample's size from its files' headers."""
         return self._threads.submit(
-            _or_dropped, processor.estimate_size, sample, lambda *ask: self._decoder().duration(*ask)
+            _or_dropped, processor.estimate_size, sample, lambda *ask: self._decoder().header(*ask)
         )
 
     def map(self, work: Callable[[Sample, MediaReader], T], samples: Iterable[Sample]) -> Iterator[T | Dropped]:

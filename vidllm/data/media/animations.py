@@ -6,8 +6,8 @@ import numpy as np
 from PIL import ImageSequence
 
 from vidllm.data.media.frame_sampling import Sampling, Timeline
-from vidllm.data.media.images import opened_image, resize_image, to_rgb
-from vidllm.types import Resize
+from vidllm.data.media.images import opened_image, to_rgb
+from vidllm.data.media.resizing import AnyResize, FrameResizer
 
 SUFFIXES = (".webp", ".png", ".avif")
 _FORMATS = ("WEBP", "PNG", "AVIF")  # The further images in a JPEG or TIFF are previews or pages.
@@ -15,7 +15,7 @@ _USUAL_MILLISECONDS = 100  # What browsers give a frame that has no length.
 
 
 def read(
-    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
+    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: AnyResize
 ) -> tuple[np.ndarray, np.ndarray, float] | None:
     """Return the frames, their times and the duration, or None if the image is a still one."""
     with opened_image(file) as image:
@@ -29,8 +29,9 @@ def read(
         ends = np.cumsum(lengths[first:]) / 1000
         timeline = Timeline(np.append(0, ends[:-1]), float(ends[-1]))
         chosen, frames = sampling.choose(timeline, start, end), {}
+    resized = FrameResizer(resize, len(chosen))
     with opened_image(file) as image:
         for index in np.unique(chosen).tolist():
             image.seek(first + index)
-            frames[index] = resize_image(to_rgb(image), resize)
+            frames[index] = resized(to_rgb(image))
     return np.stack([frames[index] for index in chosen]), timeline.starts[chosen], timeline.duration

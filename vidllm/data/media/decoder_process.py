@@ -1,25 +1,49 @@
 """Decode in a process of its own, so that a decoder that crashes or never returns costs one sample."""
 
 import ctypes
+import importlib
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.read import Video, read_duration, read_media
+from vidllm.data.media.frame_sampling import Sampling, SamplingRule
+from vidllm.data.media.read import Header, Video, read_header, read_media
+from vidllm.data.media.resizing import AnyResize, ResizeRule, TorchResize
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import Media, Resize
+from vidllm.types import Media
 
 _START_SECONDS, _EXIT_SECONDS = 300, 2
 _PR_SET_PDEATHSIG = 1
+
+
+class _Question(NamedTuple):
+    rule: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass
+class _AskParent:
+    """Stands for a rule in the decoder's process."""
+
+    rule: str
+    pipe: ClassVar[Connection]
+
+    def __call__(self, *arguments: Any) -> Any:
+        self.pipe.send(_Question(self.rule, arguments))
+        if isinstance(answer := self.pipe.recv(), TorchResize):
+            importlib.import_module("torch")
+        self.pipe.send(None)
+        return answer
 
 
 class DecoderProcess:
@@ -29,26 +53,35 @@ class DecoderProcess:
         self._backend, self._timeout = backend, timeout
         self._process: subprocess.Popen[bytes] | None = None
 
-    def read(self, media: Media, sampling: Sampling, resize: Resize | None) -> Video:
-        """Return the frames that `read_media` gives in the decoder's process."""
-        return self._call(read_media, media, sampling, resize, self._backend)
+    def read(self, media: Media, sampling: Sampling, resize: AnyResize) -> Video:
+        """Return the frames that `read_media` gives in the decoder's process.
 
-    def duration(self, media: Media, fps: float) -> float | None:
-        """Return the duration that `read_duration` gives in the decoder's process."""
-        return self._call(read_duration, media, fps)
+        A model's own rules need transformers, so they stay in this process, and the decoder asks for their results.
+        """
+        rules: dict[str, Callable[..., Any]] = {}
+        if isinstance(sampling, SamplingRule):
+            rules["sampling"], sampling = sampling.rule, replace(sampling, rule=_AskParent("sampling"))
+        if isinstance(resize, ResizeRule):
+            rules["resize"], resize = resize.rule, replace(resize, rule=_AskParent("resize"))
+        reply = self._call(read_media, media, sampling, resize, self._backend, rules=rules)
+        assert isinstance(reply, Video)
+        return reply
 
-    def _call(self, function: Callable[..., Any], media: Media, *arguments: Any) -> Any:
+    def header(self, media: Media, fps: float, with_size: bool) -> Header:
+        """Return what `read_header` gives in the decoder's process."""
+        return self._call(read_header, media, fps, with_size, rules={})
+
+    def _call(
+        self, function: Callable[..., Any], media: Media, *arguments: Any, rules: Mapping[str, Callable[..., Any]]
+    ) -> Any:
         if self._process is None or self._process.poll() is not None:
             self._start()
         try:
             self._pipe.send((function, media, *arguments))
-            if not self._pipe.poll(self._timeout):
-                self.close()
-                raise BadSample(f"{media.files[0]}: decoding took over {self._timeout:g} s (video.timeout).")
-            reply = self._pipe.recv()
+            reply = self._reply(media, rules)
             if isinstance(reply, VidllmError):
                 raise reply
-            return Video(self._receive_frames(reply[0]), *reply[1:]) if isinstance(reply, tuple) else reply
+            return Video(self._receive_frames(reply[0]), *reply[1:]) if type(reply) is tuple else reply
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):  # Its socket closes before its own exit status is there.
                 if process := self._process:
@@ -64,14 +97,35 @@ class DecoderProcess:
         status = process.wait()
         return signal.Signals(-status).name if status < 0 else f"exit status {status}"
 
+    def _reply(self, media: Media, rules: Mapping[str, Callable[..., Any]]) -> Any:
+        """Answer the decoder's questions until its result comes."""
+        deadline = time.monotonic() + self._timeout
+        try:
+            while self._pipe.poll(max(deadline - time.monotonic(), 0)):
+                if not isinstance(message := self._pipe.recv(), _Question):
+                    return message
+                answer, began = rules[message.rule](*message.arguments), time.monotonic()
+                self._pipe.send(answer)
+                if not self._pipe.poll(_START_SECONDS):
+                    break
+                self._pipe.recv()  # The decoder has imported what the answer needs, which is not decoding.
+                deadline += time.monotonic() - began
+        except (EOFError, OSError):
+            raise
+        except BaseException:  # A rule failed, and the decoder still waits for it.
+            self.close()
+            raise
+        self.close()
+        raise BadSample(f"{media.files[0]}: decoding took over {self._timeout:g} s (video.timeout).")
+
     def _start(self) -> None:
-        # A fresh interpreter, not a fork: no reader, thread or CUDA state crosses over, and torch is never imported.
+        # A fresh interpreter, not a fork: no reader, thread or CUDA state crosses over.
         self._socket, theirs = socket.socketpair()
         # A scheduler sends its warning signal to every process of the job. The mask is this thread's, and is inherited.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -96,12 +150,14 @@ class DecoderProcess:
         return frames
 
 
-def _serve(descriptor: int) -> None:
+def serve(descriptor: int) -> None:
+    """Answer the parent's requests on this socket. It is all that a decoder process does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":  # Die with the parent, even when stuck inside a codec.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.nice(5)  # A late frame can wait in the queue; a late kernel launch idles the GPU.
     pipe, raw = Connection(os.dup(descriptor)), socket.socket(fileno=descriptor)
+    _AskParent.pipe = pipe
     pipe.send(None)
     while True:
         try:
@@ -120,7 +176,3 @@ def _serve(descriptor: int) -> None:
         else:
             pipe.send(result)
         del result
-
-
-if __name__ == "__main__":
-    _serve(int(sys.argv[1]))

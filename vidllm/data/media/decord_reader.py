@@ -9,11 +9,10 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.images import resize_image
 from vidllm.data.media.packet_index import PacketIndex, open_video, pixel_aspect, scan
 from vidllm.data.media.pyav_reader import orientation
+from vidllm.data.media.resizing import AnyResize, FrameResizer, ResizeRule
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import Resize
 
 _CODECS = {"h264", "hevc", "vp9", "mpeg4", "mpeg2video"}
 _CONTAINERS = {"mov", "matroska"}
@@ -21,7 +20,7 @@ _TURNS = {None, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Tra
 
 
 def read(
-    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
+    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: AnyResize
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Return the chosen frames, their times and the video's duration.
 
@@ -41,12 +40,12 @@ def read(
             reason, aspect = _why_not(container, stream, packets), pixel_aspect(stream)
     except av.FFmpegError as error:
         raise BadSample(f"the video is damaged ({error.strerror}).") from None
-    if aspect != 1 and resize and resize.mode != "squash":
+    if aspect != 1 and resize and (isinstance(resize, ResizeRule) or resize.mode != "squash"):
         reason = reason or "its pixels are not square"
     if reason:
         raise _refusal(reason)
     chosen = sampling.choose(packets.timeline, start, end)
-    frames = {}
+    frames, resized = {}, FrameResizer(resize, len(chosen))
     try:
         file.seek(0)
         reader = decord.VideoReader(
@@ -57,7 +56,7 @@ def read(
         for index in np.unique(chosen).tolist():
             pixels = reader[index].asnumpy()
             reader.seek(0)  # Else it goes on decoding into memory, without bound, while the frame is resized.
-            frames[index] = resize_image(Image.fromarray(pixels), resize)
+            frames[index] = resized(Image.fromarray(pixels))
     except (decord.DECORDError, RuntimeError) as error:
         raise _refusal(f"it fails with {str(error).strip().splitlines()[0][:150]}") from None
     return np.stack([frames[index] for index in chosen]), packets.timeline.starts[chosen], packets.timeline.duration

@@ -9,17 +9,22 @@ import zipfile
 from typing import IO, Any
 
 import numpy as np
+from PIL import Image
 
-from vidllm.data.media.frame_sampling import Sampling, Timeline
+from vidllm.data.media.frame_sampling import Sampling, Timeline, evenly
+from vidllm.data.media.resizing import AnyResize, FrameResizer, ResizeRule
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Resize
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 added `rule`. Such an archive holds the very frames that training takes, and serves only those settings."""
 MAX_BYTES = 1 << 34
 
 
-def settings_to_json(sampling: Sampling, resize: Resize) -> dict[str, Any]:
-    """Return how frames were sampled and resized, under the keys of format 1, whatever the classes call them."""
+def settings_to_json(sampling: Sampling, resize: Resize | ResizeRule) -> dict[str, Any]:
+    """Return how frames were sampled and resized, under the format's keys, whatever the classes call them."""
+    if isinstance(resize, ResizeRule):
+        return {"rule": resize.description}
     return {
         "sampling": {"fps": sampling.fps, "max_frames": sampling.max_frames, "clip_frames": sampling.clip_frames},
         "resize": {
@@ -43,12 +48,15 @@ def settings_from_json(stored: dict[str, Any]) -> tuple[Sampling, Resize]:
     )
 
 
-def write(frames: np.ndarray, times: np.ndarray, duration: float, sampling: Sampling, resize: Resize) -> bytes:
+def write(
+    frames: np.ndarray, times: np.ndarray, duration: float, sampling: Sampling, resize: Resize | ResizeRule
+) -> bytes:
     """Return the bytes of an archive of these frames."""
     import pyarrow  # Slow to import, and most decoder processes never need it.
 
-    times, first = np.unique(times, return_index=True)
-    rows = frames[first]
+    has_rule = isinstance(resize, ResizeRule)
+    kept = np.arange(len(times)) if has_rule else np.unique(times, return_index=True)[1]
+    rows, times = frames[kept], times[kept]
     rows[:, 1:] -= rows[:, :-1].copy()
     about = {
         "format": FORMAT,
@@ -62,7 +70,7 @@ def write(frames: np.ndarray, times: np.ndarray, duration: float, sampling: Samp
 
 
 def read(
-    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
+    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: AnyResize
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Return an archive's frames, their times and the video's duration.
 
@@ -82,16 +90,38 @@ def read(
         frames[:, row] += frames[:, row - 1]
     if not about["duration"]:
         return frames, times, 0.0
+    if isinstance(resize, ResizeRule):
+        return *_within_limits(frames, times, sampling, resize), about["duration"]
     chosen = np.maximum(sampling.choose(Timeline(times, about["duration"]), start, end), 0)
     return frames if np.array_equal(chosen, np.arange(len(times))) else frames[chosen], times[chosen], about["duration"]
 
 
-def _check(about: dict, sampling: Sampling, resize: Resize | None) -> None:
+def _within_limits(
+    frames: np.ndarray, times: np.ndarray, sampling: Sampling, resize: ResizeRule
+) -> tuple[np.ndarray, np.ndarray]:
+    """A longer prompt than the one at packing can leave room for fewer or smaller frames."""
+    kept = evenly(len(times), min(len(times), sampling.max_frames))
+    resized = FrameResizer(resize, len(kept))
+    if resized(Image.fromarray(frames[0])).size < frames[0].size:
+        return np.stack([resized(Image.fromarray(frames[index])) for index in kept]), times[kept]
+    return (frames, times) if len(kept) == len(times) else (frames[kept], times[kept])
+
+
+def _check(about: dict, sampling: Sampling, resize: AnyResize) -> None:
     """These are faults of the config, not of one sample."""
     if about["format"] > FORMAT:
         raise VidllmError(f"These shards have frames of format {about['format']}, newer than {FORMAT}. Upgrade vidllm.")
     if np.prod(about["shape"], dtype=float) > MAX_BYTES:
         raise BadSample(f"its frames take over {MAX_BYTES >> 30} GiB.")
+    if "rule" in about or isinstance(resize, ResizeRule):
+        packed_for = about.get("rule", "a model with frames of one size")
+        needed = resize.description if isinstance(resize, ResizeRule) else resize
+        if packed_for != needed:
+            raise VidllmError(
+                f"These shards hold frames packed for {packed_for}, but this run needs {needed}. "
+                "Pack them again with this config."
+            )
+        return
     packed, packed_resize = settings_from_json(about)
     enough = sampling.fps <= packed.fps and sampling.max_frames <= packed.max_frames
     if not enough or sampling.clip_frames != packed.clip_frames or (resize and resize != packed_resize):

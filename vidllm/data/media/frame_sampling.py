@@ -1,6 +1,7 @@
 """Which moments of a video to look at, and which frames are on screen then."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from vidllm.errors import BadSample
 
 # A moment that falls exactly on a frame's start belongs to that frame, whatever floats make of it.
 _TIE = 1e-6
+_CLOCK_TICK = 1.5e-3  # Matroska rounds times to milliseconds, which must not make 29.99 of 30 frames a second.
 
 
 class Timeline(NamedTuple):
@@ -30,12 +32,8 @@ class Sampling:
 
     def choose(self, timeline: Timeline, start: float | None = None, end: float | None = None) -> np.ndarray:
         """Return indices into `timeline.starts`. One repeats if it stays on screen long, or if clips overlap."""
-        begin = start or 0.0
-        stop = timeline.duration if end is None else min(end, timeline.duration)
-        if begin >= stop:
-            raise BadSample(f"start is {begin:g} s, but the video ends at {stop:g} s.")
-        moments = begin + self.moments(stop - begin)
-        return np.searchsorted(timeline.starts, moments + _TIE, side="right") - 1
+        begin, stop = _bounds(timeline, start, end)
+        return _on_screen(timeline, begin + self.moments(stop - begin))
 
     def moments(self, duration: float) -> np.ndarray:
         """Return the times to look at, in seconds."""
@@ -48,3 +46,37 @@ class Sampling:
         starts = np.clip((np.arange(count) + 0.5) * duration / count - length / 2, 0, max(duration - length, 0))
         moments = starts[:, None] + (np.arange(self.clip_frames) + 0.5) / self.fps
         return np.minimum(moments.ravel(), duration - 2 * _TIE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingRule(Sampling):
+    """A model's own choice of frames, by their numbers. Past `max_frames`, that many are taken evenly."""
+
+    rule: Callable[[int, float], np.ndarray]
+    """Takes a video's number of frames and its frame rate, and returns indices."""
+
+    def choose(self, timeline: Timeline, start: float | None = None, end: float | None = None) -> np.ndarray:
+        begin, stop = _bounds(timeline, start, end)
+        first = int(_on_screen(timeline, np.array(begin)))
+        count = max(int(np.searchsorted(timeline.starts, stop - _TIE)) - first, 1)
+        rate = count / (stop - begin)
+        if abs(count / max(round(rate), 1) - (stop - begin)) < _CLOCK_TICK:
+            rate = max(round(rate), 1)
+        chosen = self.rule(count, rate)
+        return first + (chosen if len(chosen) <= self.max_frames else evenly(count, self.max_frames))
+
+
+def evenly(total: int, count: int) -> np.ndarray:
+    """Return the middle index of each of `count` equal parts of `total` items."""
+    return ((np.arange(count) + 0.5) * total / count).astype(int)
+
+
+def _bounds(timeline: Timeline, start: float | None, end: float | None) -> tuple[float, float]:
+    begin, stop = start or 0.0, timeline.duration if end is None else min(end, timeline.duration)
+    if begin >= stop:
+        raise BadSample(f"start is {begin:g} s, but the video ends at {stop:g} s.")
+    return begin, stop
+
+
+def _on_screen(timeline: Timeline, moments: np.ndarray) -> np.ndarray:
+    return np.searchsorted(timeline.starts, moments + _TIE, side="right") - 1

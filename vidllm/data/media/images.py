@@ -1,4 +1,4 @@
-"""Read still images, and resize images and frames as a tower's own preprocessing would."""
+"""Read still images."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vidllm.errors import BadSample
-from vidllm.types import Resize
 
 MAX_PIXELS = 8192 * 8192
 MAX_ASPECT = 200
@@ -72,31 +71,3 @@ def on_background(image: Image.Image) -> Image.Image:
     if np.asarray(shown).min() >= _NEARLY_WHITE:
         return Image.alpha_composite(on_black, image).convert("RGB")
     return shown
-
-
-def resize_image(image: Image.Image, resize: Resize | None, pixel_aspect: float = 1) -> np.ndarray:
-    """Return uint8 [height, width, 3]. `pixel_aspect` is a stored pixel's width over its height, as it is shown."""
-    if resize is None:
-        return np.asarray(image)
-    width, height = max(round(image.width * pixel_aspect), 1), image.height
-    if resize.mode == "squash":
-        size = resize.width, resize.height
-    elif resize.mode == "shortest":
-        check_size(width, height)
-        edge = resize.edge or resize.height
-        size = (edge, int(edge * height / width)) if width <= height else (int(edge * width / height), edge)
-    else:
-        ratio = max(width / resize.width, height / resize.height)
-        size = max(round(width / ratio), 1), max(round(height / ratio), 1)
-    image = image.resize(size, resize.resample)
-    if size == (resize.width, resize.height):
-        return np.asarray(image)
-
-    def offset(margin: int) -> int:
-        if margin < 0:
-            return -margin // 2
-        return -(round(margin / 2) if resize.round_crop else margin // 2)
-
-    canvas = Image.new("RGB", (resize.width, resize.height), (resize.fill,) * 3)
-    canvas.paste(image, (offset(size[0] - resize.width), offset(size[1] - resize.height)))
-    return np.asarray(canvas)

@@ -11,10 +11,10 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from vidllm.data.media.frame_sampling import Sampling, Timeline
-from vidllm.data.media.images import on_background, resize_image
+from vidllm.data.media.images import on_background
 from vidllm.data.media.packet_index import NO_TIME, PacketIndex, open_video, pixel_aspect, scan, timeline_of
+from vidllm.data.media.resizing import AnyResize, FrameResizer
 from vidllm.errors import BadSample
-from vidllm.types import Resize
 
 # In these codecs a frame marked as no reference really is none. In HEVC a higher temporal layer may still use it.
 _SKIPPABLE = {"h264", "mpeg2video"}
@@ -34,7 +34,7 @@ _UPRIGHT = {
 
 
 def read(
-    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: Resize | None
+    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: AnyResize
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Return the frames, their times and the video's duration."""
     container, stream = open_video(file)
@@ -77,8 +77,8 @@ def orientation(frame: av.VideoFrame) -> Image.Transpose | None:
 class _Frames:
     """Collects the chosen frames, resizing each as it comes, so that memory follows the result."""
 
-    def __init__(self, chosen: np.ndarray, resize: Resize | None, aspect: float) -> None:
-        self.chosen, self.resize, self._aspect = chosen, resize, aspect
+    def __init__(self, chosen: np.ndarray, resize: AnyResize, aspect: float) -> None:
+        self.chosen, self._resized, self._aspect = chosen, FrameResizer(resize, len(chosen)), aspect
         self.missing = set(chosen.tolist())
         self.array = np.empty(0, np.uint8)
         self._reformatter = VideoReformatter()
@@ -95,7 +95,7 @@ class _Frames:
             self._size, self._turn = (frame.width, frame.height), orientation(frame)
         image = self._picture(frame)
         upright = image if self._turn is None else image.transpose(self._turn)
-        pixels = resize_image(upright, self.resize, _turned_aspect(self._aspect, self._turn))
+        pixels = self._resized(upright, _turned_aspect(self._aspect, self._turn))
         if not self.array.size:
             self.array = np.empty((len(self.chosen), *pixels.shape), np.uint8)
         self.array[self.chosen == index] = pixels

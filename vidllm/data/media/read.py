@@ -1,16 +1,19 @@
 """Read the frames of a video, an image or a folder of frames. Runs in the calling process."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from vidllm.data.media import animations, decord_reader, frame_archive, images, pyav_reader
 from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX, in_frame_order, is_image, with_suffixes
 from vidllm.data.media.frame_sampling import Sampling, Timeline
 from vidllm.data.media.packet_index import open_video, stated_duration
+from vidllm.data.media.resizing import AnyResize, FrameResizer, resize_still
 from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import FileRef, Media, Resize
@@ -27,6 +30,17 @@ class Video:
     times: np.ndarray
     """When each frame appears, in seconds from the first shown frame."""
     duration: float
+
+
+class Header(NamedTuple):
+    """What a file says of itself, as far as it does, before anything is decoded."""
+
+    duration: float | None = None
+    """0 for a still image."""
+    size: tuple[int, int] | None = None
+    """The height and the width."""
+    rate: float | None = None
+    """Frames a second."""
 
 
 def read_video(
@@ -47,7 +61,7 @@ def read_video(
     return read_media(media, Sampling(fps, max_frames), Resize(*size) if size else None)
 
 
-def read_media(media: Media, sampling: Sampling, resize: Resize | None, decoder: str = "pyav") -> Video:
+def read_media(media: Media, sampling: Sampling, resize: AnyResize, decoder: str = "pyav") -> Video:
     """Return the sampled and resized frames of a video, an image, a folder of frames or a frame archive."""
     media = with_suffixes(media)
     ref = media.files[0]
@@ -56,11 +70,11 @@ def read_media(media: Media, sampling: Sampling, resize: Resize | None, decoder:
             if animation := animations.read(file, sampling, media.start, media.end, resize):
                 return Video(*animation)
             if media.kind == "video":
-                return Video(images.resize_image(images.read_image(file), resize)[None], np.zeros(1), 0.0)
+                return Video(resize_still(images.read_image(file), resize), np.zeros(1), 0.0)
     if media.kind == "frames":
         return _read_frames(media, sampling, resize)
     if _is_still(media):
-        return Video(_read_image(ref, resize)[None], np.zeros(1), 0.0)
+        return Video(resize_still(_read_image(ref), resize), np.zeros(1), 0.0)
     with _naming(ref):
         if not is_url(ref.path) and Path(ref.path).is_dir():
             return _read_frames(media._replace(files=list_frames(Path(ref.path))), sampling, resize)
@@ -69,22 +83,24 @@ def read_media(media: Media, sampling: Sampling, resize: Resize | None, decoder:
             return Video(*read(file, sampling, media.start, media.end, resize))
 
 
-def read_duration(media: Media, fps: float) -> float | None:
-    """Return what the header says, or 0 for a still image. None if it says nothing, or would have to be downloaded."""
-    if media.kind == "frames":
-        return len(media.files) / (media.frame_rate or fps)
-    media = with_suffixes(media)
+def read_header(media: Media, fps: float, with_size: bool = False) -> Header:
+    """Return what is known without decoding or downloading. An image is opened only `with_size`."""
+    media = media if media.kind == "frames" else with_suffixes(media)
     ref = media.files[0]
+    if media.kind == "frames":
+        rate = media.frame_rate or fps
+        return Header(len(media.files) / rate, _image_size(ref) if with_size else None, rate)
     if _is_still(media):
-        return 0
+        return Header(0, _image_size(ref) if with_size else None)
     if is_url(ref.path) or str(ref).endswith(FRAME_ARCHIVE_SUFFIX):
-        return None
+        return Header()
     if Path(ref.path).is_dir():
-        return len(list_frames(Path(ref.path))) / (media.frame_rate or fps)
+        return read_header(media._replace(kind="frames", files=list_frames(Path(ref.path))), fps, with_size)
     with open_file(ref) as file:
         container, stream = open_video(file)
         with container:
-            return stated_duration(container, stream)
+            size = stream.codec_context.height, stream.codec_context.width
+            return Header(stated_duration(container, stream), size, float(stream.average_rate or 0) or None)
 
 
 def list_frames(folder: Path) -> tuple[FileRef, ...]:
@@ -99,19 +115,28 @@ def _is_still(media: Media) -> bool:
     return media.kind == "image" or is_image(str(media.files[0]))
 
 
-def _read_frames(media: Media, sampling: Sampling, resize: Resize | None) -> Video:
+def _read_frames(media: Media, sampling: Sampling, resize: AnyResize) -> Video:
     rate = media.frame_rate or sampling.fps
     timeline = Timeline(np.arange(len(media.files)) / rate, len(media.files) / rate)
     chosen = sampling.choose(timeline, media.start, media.end)
-    frames = [_read_image(media.files[index], resize) for index in chosen]
+    resized = FrameResizer(resize, len(chosen))
+    frames = [resized(_read_image(media.files[index])) for index in chosen]
     if len({frame.shape for frame in frames}) > 1:
         raise BadSample("its frames differ in size. Give a size to bring them to.")
     return Video(np.stack(frames), timeline.starts[chosen], timeline.duration)
 
 
-def _read_image(ref: FileRef, resize: Resize | None) -> np.ndarray:
+def _read_image(ref: FileRef) -> Image.Image:
     with _naming(ref), open_file(ref) as file:
-        return images.resize_image(images.read_image(file), resize)
+        return images.read_image(file)
+
+
+def _image_size(ref: FileRef) -> tuple[int, int] | None:
+    if is_url(ref.path):
+        return None
+    with suppress(BadSample), open_file(ref) as file, images.opened_image(file) as image:
+        return image.height, image.width
+    return None
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
@@ -30,13 +30,32 @@ _FIXED_DATE = f"{{%- macro strftime_now(layout) -%}}{{{{ layout{_DATE} }}}}{{%- 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
+class MediaPrompt(NamedTuple):
+    """What a model's own processor writes for one video or image, with a SPAN for each run of visual tokens."""
+
+    kind: str
+    text: str
+
+
+class Placeholders(NamedTuple):
+    """How a released model's chat template marks media, which it takes as typed parts."""
+
+    video: str
+    image: str
+    video_wrapper: tuple[str, str] = ("", "")
+    """What the template writes around a video, and the processor leaves out."""
+    video_template: str | None = None
+    """The template that the processor swaps in for a conversation that has a video."""
+
+
 class ChatTemplate:
     """A tokenizer's chat template with its arguments."""
 
-    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], placeholders: Placeholders | None = None) -> None:
         if not tokenizer.chat_template:
             raise VidllmError("model.llm has no chat template. Use an instruct model, or set model.chat_template.")
         self._tokenizer, self.text, self.arguments = tokenizer, tokenizer.chat_template, dict(arguments)
+        self.placeholders = placeholders
         if self.mentions("strftime_now") and _FIXED_DATE not in self.text:
             self.text = _FIXED_DATE + self.text
         keys = (key for key in _REASONING_KEYS if re.search(rf"""\.{key}\b|['"]{key}['"]""", self.text))
@@ -47,9 +66,21 @@ class ChatTemplate:
         self._keeps_order = self._order([before, video, after]) == [ANCHOR, SPAN, STAND_IN]
         self._writes_videos_first = self._order([video, after]) == [SPAN, STAND_IN]
 
-    def render(self, messages: Sequence[Message], tools: str = "", prompt: bool = False, **arguments: Any) -> str:
-        """Return the conversation's text. With `prompt`, it ends where an assistant's turn begins."""
-        turns = [self._turn(message) for message in messages]
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: str = "",
+        prompt: bool = False,
+        media: Sequence[MediaPrompt] = (),
+        **arguments: Any,
+    ) -> str:
+        """Return the conversation's text. With `prompt`, it ends where an assistant's turn begins.
+
+        With `media`, each SPAN of the messages is the next of them, and gets its text.
+        """
+        media = media[: sum(message.content.count(SPAN) for message in messages)]
+        kinds = (medium.kind for medium in media) if media else None
+        turns = [self._turn(message, kinds) for message in messages]
         try:
             text = self._apply(turns, tools, prompt, arguments)
         except BadSample:
@@ -59,17 +90,40 @@ class ChatTemplate:
                 if isinstance(function, dict):
                     function["arguments"] = json.dumps(function.get("arguments"), ensure_ascii=False)
             text = self._apply(turns, tools, prompt, arguments)
+        if media:
+            return self._with_media(text, media)
         return ANY_TAG.sub(SPAN, text) if self.wants_parts else text
 
     def mentions(self, name: str) -> bool:
         """Say whether the template's text has this name in it."""
         return re.search(rf"\b{re.escape(name)}\b", self.text) is not None
 
-    def _turn(self, message: Message) -> dict[str, Any]:
-        turn = {"role": message.role, "content": self._parts(message.content) if self.wants_parts else message.content}
+    def with_defaults(self, preamble: str = "") -> str:
+        """Return the template's text for an export: with training's arguments as its defaults, and then `preamble`."""
+        used = {name: value for name, value in (DEFAULT_ARGUMENTS | self.arguments).items() if self.mentions(name)}
+        opening = "".join(f"{{%- set {name} = {name} | default({value!r}) %}}\n" for name, value in used.items())
+        return opening + preamble + self.text.removeprefix(opening + preamble)
+
+    def _turn(self, message: Message, kinds: Iterator[str] | None) -> dict[str, Any]:
+        turn: dict[str, Any] = {"role": message.role, "content": message.content}
+        if kinds and SPAN in message.content:  # The template decides whether a line break follows a medium.
+            pieces = filter(None, re.split(f"({SPAN})\n?", message.content))
+            turn["content"] = [{"type": next(kinds)} if p == SPAN else {"type": "text", "text": p} for p in pieces]
+        elif self.wants_parts:
+            turn["content"] = self._parts(message.content)
         if message.reasoning_content:
             turn[self._reasoning_key] = message.reasoning_content
         return turn | json.loads(message.tool_use) if message.tool_use else turn
+
+    def _with_media(self, text: str, media: Sequence[MediaPrompt]) -> str:
+        assert self.placeholders is not None
+        video, image, (before, after), _ = self.placeholders
+        text = text.replace(before + video + after, video)
+        pieces = re.split(f"({re.escape(video)}|{re.escape(image)})", text)
+        if pieces[1::2] != [video if medium.kind == "video" else image for medium in media]:
+            raise BadSample(f"the chat template does not write {video} for each video and {image} for each image.")
+        pieces[1::2] = [medium.text for medium in media]
+        return "".join(pieces)
 
     def _parts(self, text: str) -> list[dict[str, str]]:
         """A video is a part of its own, after which the template breaks the line, only where it would stay in place."""
@@ -82,6 +136,9 @@ class ChatTemplate:
 
     def _apply(self, turns: list[dict[str, Any]], tools: str, prompt: bool, arguments: Mapping[str, Any]) -> str:
         given = DEFAULT_ARGUMENTS | self.arguments | dict(arguments) | {"chat_template": self.text}
+        if self.placeholders and self.placeholders.video_template and any(map(_has_video, turns)):
+            given["chat_template"] = self.placeholders.video_template
+            turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
         given |= {"tools": json.loads(tools)} if tools else {}
         try:
             return self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompt, **given)
@@ -96,3 +153,11 @@ class ChatTemplate:
 
     def _order(self, parts: list[dict[str, str]]) -> list[str]:
         return RESERVED.findall(ANY_TAG.sub(SPAN, self._try(parts))) if self.wants_parts else []
+
+
+def _as_parts(content: Any) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _has_video(turn: Mapping[str, Any]) -> bool:
+    return any(part["type"] == "video" for part in _as_parts(turn["content"]))

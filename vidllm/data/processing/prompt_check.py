@@ -4,6 +4,7 @@ import os.path
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from vidllm.data.annotations.media_tags import TAG
 from vidllm.data.processing.chat_template import SPAN
@@ -46,7 +47,7 @@ def _difference(chat: ChatFormat, sample: Sample) -> str | None:
         m if m.role == "assistant" else m._replace(content=m.content.replace(TAG, SPAN)) for m in sample.messages
     ]
 
-    def texts(**arguments: bool) -> tuple[str, str]:
+    def texts(**arguments: Any) -> tuple[str, str]:
         trained = chat.template.render(messages[: last + 1], sample.tools, **arguments)
         prompt = chat.template.render(messages[:last], sample.tools, prompt=True, **arguments)
         return trained.replace(SPAN, TAG), prompt.replace(SPAN, TAG)

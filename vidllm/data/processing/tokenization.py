@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from tokenizers import pre_tokenizers
 
 from vidllm.data.annotations.media_tags import ANY_TAG, TAG
 from vidllm.data.processing.answers import find_answers, removed_text
-from vidllm.data.processing.chat_template import BREAK, SPAN, STAND_IN, ChatTemplate
+from vidllm.data.processing.chat_template import BREAK, SPAN, STAND_IN, ChatTemplate, MediaPrompt, Placeholders
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Message
 
@@ -38,10 +39,14 @@ class ChatFormat:
     """
 
     def __init__(
-        self, tokenizer: Any, arguments: Mapping[str, Any] | None = None, embeddings: int | None = None
+        self,
+        tokenizer: Any,
+        arguments: Mapping[str, Any] | None = None,
+        embeddings: int | None = None,
+        placeholders: Placeholders | None = None,
     ) -> None:
         """`arguments` go to the template. `embeddings` is how many tokens the LLM has an embedding for."""
-        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, arguments or {})
+        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, arguments or {}, placeholders)
         self._embeddings = embeddings
         self._splitter = _private_copy(tokenizer)
         self._span_id = self._splitter.convert_tokens_to_ids(SPAN)
@@ -66,15 +71,22 @@ class ChatFormat:
         return [id_ for id_ in dict.fromkeys([self.end_of_turn, self.tokenizer.eos_token_id]) if id_ is not None]
 
     def encode(
-        self, messages: Sequence[Message], prompt: bool = False, tools: str = "", enough: int | None = None
+        self,
+        messages: Sequence[Message],
+        prompt: bool = False,
+        tools: str = "",
+        enough: int | None = None,
+        media: Sequence[MediaPrompt] = (),
     ) -> Tokens:
         """Return a conversation's tokens. With `prompt`, open an assistant's turn at the end and label nothing.
 
-        With `enough`, a very long text is tokenised only to a little past that many tokens.
+        With `enough`, a very long text is tokenised only to a little past that many tokens. With `media`, each SPAN is
+        the next of them.
         """
         messages, tools = [self._escaped(message) for message in messages], self._escape(tools)
-        text = self.template.render(messages, tools, prompt)
-        if text.count(SPAN) != sum(message.content.count(SPAN) for message in messages):
+        render = partial(self.template.render, media=media)
+        text = render(messages, tools, prompt)
+        if not media and text.count(SPAN) != sum(message.content.count(SPAN) for message in messages):
             raise BadSample("the chat template drops or repeats a turn that holds media.")
         ids, starts, ends, reached = self._tokenize(text, enough)
         spans, labelled = ids == self._span_id, np.zeros(len(ids), bool)
@@ -83,7 +95,7 @@ class ChatFormat:
             raise BadSample(f"it has the token {self.tokenizer.decode([largest])}, for which the LLM has no embedding.")
         if prompt:
             return Tokens(ids, labelled, spans)
-        answers, previous_end = find_answers(messages, text, lambda other: self.template.render(other, tools)), 0
+        answers, previous_end = find_answers(messages, text, lambda other: render(other, tools)), 0
         for turn, message in enumerate(messages):
             if message.is_trained_on and turn not in answers:
                 raise BadSample("the chat template leaves an answer out.")
@@ -96,7 +108,7 @@ class ChatFormat:
                 labelled[first : len(ids) if last is None else last + 1] = True
             previous_end = end
         removed = removed_text(messages, text, answers)
-        if tools and not removed and self.template.render(messages) == text:
+        if tools and not removed and render(messages) == text:
             removed = "the list of tools"
         return Tokens(ids, labelled, spans, removed)
 
@@ -157,7 +169,10 @@ class ChatFormat:
             and not token.content.isalnum()
             and not _ABOUT_REASONING.search(token.content)
         }
-        return dict.fromkeys(["<video>", "<image>"] if self.template.wants_parts else [], -1) | markers
+        media = ["<video>", "<image>"] if self.template.wants_parts else []
+        if placeholders := self.template.placeholders:
+            media += [placeholders.video, placeholders.image]
+        return dict.fromkeys(media, -1) | markers
 
     def _escaped(self, message: Message) -> Message:
         texts = {key: self._escape(getattr(message, key)) for key in ("content", "reasoning_content", "tool_use")}

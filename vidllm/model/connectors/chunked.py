@@ -47,7 +47,8 @@ class ChunkedConnector(nn.Module):
 
     def _chunks(self, groups: Sequence[FrameGroup], features: Sequence[torch.Tensor]) -> Iterator[list[FrameGroup]]:
         """Yield runs of groups that have one shape, cut evenly into chunks of about `chunk_frames` frames."""
-        for (frames, _), same in groupby(groups, lambda group: (len(group.frames), features[group.input].shape[1:])):
+        shapes = groupby(groups, lambda group: (len(group.frames), features[group.input].shape[1:], group.tiles))
+        for (frames, *_), same in shapes:
             run = list(same)
             count = min(-(-len(run) * frames // self.chunk_frames), len(run))
             yield from (run[part[0] : part[-1] + 1] for part in np.array_split(np.arange(len(run)), count))

@@ -1,7 +1,7 @@
 """Causal attention that stays inside each sample of a micro-batch, with no mask and no wasted blocks."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -44,7 +44,7 @@ def packed_attention(
             f"{type(module).__name__} is not plain causal attention, so its samples cannot be packed. "
             "Set train.kernels=plain."
         )
-    lengths, flash = attention_layout.lengths, _has_flash(query, value)
+    lengths, flash = attention_layout.lengths, has_flash(query, value)
     window = sliding_window if sliding_window and sliding_window < max(lengths) else None
     # Samples are packed longest first, so the samples that suit the variable-length kernel are a tail.
     num_long = len(lengths)
@@ -64,6 +64,24 @@ def packed_attention(
         assert isinstance(output, torch.Tensor)
         outputs.append(output)
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
+
+
+def keep_linear_attention_apart(layers: Sequence[torch.nn.Module]) -> None:
+    """Make linear attention take packed samples one by one, since its state and its convolution would join them."""
+    for layer in layers:
+        if linear := getattr(layer, "linear_attn", None):
+            linear.forward = partial(_sample_by_sample, linear.forward)
+
+
+def _sample_by_sample(
+    forward: Callable[..., torch.Tensor],
+    hidden_states: torch.Tensor,
+    attention_layout: AttentionLayout | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    if attention_layout is None or len(attention_layout.lengths) == 1:
+        return forward(hidden_states, **options)
+    return torch.cat([forward(own, **options) for own in hidden_states.split(list(attention_layout.lengths), 1)], 1)
 
 
 def padded_length(length: int) -> int:
@@ -100,7 +118,8 @@ def _one_sample(
     return output.transpose(1, 2).squeeze(0)[: len(query)]
 
 
-def _has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:
+def has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:
+    """Say whether FlashAttention's kernels take these tensors."""
     width = query.shape[-1]
     fits = query.dtype != torch.float32 and width == value.shape[-1] and width % 8 == 0 and width <= 256
     return query.is_cuda and fits and torch.cuda.get_device_capability(query.device) >= (8, 0)

@@ -47,7 +47,7 @@ def find_saved_run(run: Path) -> SavedRun | None:
 def starting_point(config: Config, saved: SavedRun | None, steps: int, data: str) -> StartingPoint:
     """Collective. Return where the job starts, or refuse to resume another run. `data` is the data's fingerprint."""
     spec, start = collectives.run_on_rank0(lambda: _model_spec(config, saved), "finding the models")
-    config = config.model_copy(update={"model": resolved_config(config.model, spec)})
+    config = resolved_config(config, spec)
     template, settings = read_template(config.model), config.model_dump(mode="json")
     state = TrainState(
         steps=steps, data=data, start=start, chat_template=template, config=settings, index_version=INDEX_VERSION

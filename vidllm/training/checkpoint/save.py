@@ -37,7 +37,7 @@ def save_checkpoint(
     )
     try:
         collectives.run_on_rank0(lambda: _make_empty(folder), "starting a checkpoint")
-        writers = _writers(loaded, strategy.trainable, family.spec.llm.name)
+        writers = _writers(loaded, strategy.trainable, family)
         spec = write_parts(folder, family, writers, strategy.dtype, is_writing_rank=collectives.rank() == 0)
         loaded.engine.save(folder)
         collectives.run_on_rank0(lambda: _finish_files(folder, state), "finishing a checkpoint")
@@ -67,15 +67,19 @@ def save_checkpoint(
     return final
 
 
-def _writers(loaded: TrainingModel, trainable: TrainableParts, base_llm: str) -> Writers:
+def _writers(loaded: TrainingModel, trainable: TrainableParts, family: ModelFamily) -> Writers:
     """Return how to write the connector and the parts that train. Frozen parts are recorded by reference."""
     model, is_first = loaded.model, collectives.rank() == 0
 
     def write_adapter(folder: Path) -> None:
-        adapters = stream_weights(model.llm, only=set(lora.adapter_names(model.llm)))
-        write_tensors(folder, ((lora.stored_name(name), tensor) for name, tensor in adapters), "adapter_model")
-        if is_first:
-            lora.write_adapter_config(model.llm, folder, base_llm)
+        of_llm, tower = stream_weights(model.llm, only=set(lora.adapter_names(model.llm))), loaded.encoder.tower
+        adapters = {family.stored_name("llm", name): tensor for name, tensor in of_llm}
+        if is_first and family.spec.lora:
+            adapters |= {
+                family.stored_name("tower", n): tower.get_parameter(n).cpu() for n in lora.adapter_names(tower)
+            }
+            write_tensors(folder, ((lora.stored_name(name), t) for name, t in adapters.items()), "adapter_model")
+            lora.write_adapter_config(folder, family.spec.lora, adapters, family.spec.llm.name, family.new_token_ids)
 
     writers: Writers = {"connector": lambda folder: write_tensors(folder, stream_weights(model.connector))}
     if trainable.tower == "full":

@@ -1,16 +1,17 @@
 """Useful floating-point work: what the maths needs, without recomputation, padding or dummy micro-batches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from vidllm.config import TrainableParts
 from vidllm.distributed.zero.weights import full_shape
-from vidllm.model.llm import decoder_layers, head_dim
+from vidllm.model.llm import decoder_layers, head_dim, linear_attention_layers
 from vidllm.model.lora import is_adapter
 from vidllm.model.video_llm import VideoLLM
+from vidllm.types import VisualInput
 from vidllm.vision.tower import Tower
 
 # The makers' dense 16-bit rates, in TFLOP/s. The first name that matches counts.
@@ -48,20 +49,28 @@ class Flops:
             for name, parameter in layer.named_parameters()
             if not is_adapter(name)
         )
-        tower_weights = sum(parameter.numel() for block in tower.blocks for parameter in block.parameters())
-        frame = 2 * tower.patches * tower_weights + 4 * len(tower.blocks) * tower.patches**2 * tower.width
+        usual = tower.preprocessing.resize
+        attending = len(layers) - linear_attention_layers(config)
         per_weight = 6 if trainable.llm == "full" else 4
         return cls(
-            per_frame=frame * (3 if trainable.tower == "full" else 1),
+            per_frame=tower.frame_flops(usual.height, usual.width)
+            * {"frozen": 1, "lora": 2, "full": 3}[trainable.tower],
             per_token=per_weight * weights,
             per_label_token=per_weight * config.hidden_size * config.vocab_size,
-            per_squared_length=6 * len(layers) * config.num_attention_heads * head_dim(config),
+            per_squared_length=6 * attending * config.num_attention_heads * head_dim(config),
         )
 
-    def count(self, frames: int, lengths: Sequence[int], label_tokens: int) -> float:
-        """Return the FLOPs for so many frames, for sequences of these lengths, and for so many label tokens."""
+    def count(self, frames: float, lengths: Sequence[int], label_tokens: int) -> float:
+        """Return the FLOPs for so many frames of the usual size, for these sequences, and for so many label tokens."""
         llm = sum(self.per_token * length + self.per_squared_length * length**2 for length in lengths)
         return self.per_frame * frames + llm + self.per_label_token * label_tokens
+
+
+def frames_of_usual_size(tower: Tower, inputs: Iterable[VisualInput]) -> float:
+    """Return how many frames of its usual size would cost the tower as much as these inputs."""
+    unit, usual = tower.frames_per_feature, tower.preprocessing.resize
+    work = sum(-(-len(v.pixels) // unit) * unit * tower.frame_flops(*v.pixels.shape[1:3]) for v in inputs)
+    return work / max(tower.frame_flops(usual.height, usual.width), 1)
 
 
 def peak_rate(device: torch.device) -> float | None:

@@ -26,7 +26,7 @@ class StepMetrics:
         seconds = by_rank[0][0]  # So that every rank has the same figures.
         lengths = [length for rank in stats for length in rank.lengths]
         frames, label_tokens = sum(rank.frames for rank in stats), sum(rank.label_tokens for rank in stats)
-        rate = self._flops.count(frames, lengths, label_tokens) / seconds / len(stats)
+        rate = self._flops.count(sum(rank.tower_work for rank in stats), lengths, label_tokens) / seconds / len(stats)
         self._recent.append(seconds)
         return {
             "step": step,

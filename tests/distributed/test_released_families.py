@@ -1,0 +1,176 @@
+"""Released models train on real ranks as their stock classes do, and come back out as those classes."""
+
+import functools
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+
+import vidllm
+from support.data import ROWS, llava_row, source
+from support.families import FAMILIES
+from support.faults import stopping_after
+from support.runs import OFFLOAD, assert_same_run, exhaustive, read_lines
+from support.stock import Stock
+from vidllm.types import Message
+
+pytestmark = pytest.mark.nccl
+
+ALL_PARTS = "train.lr={connector: 1e-2, llm: 3e-3, tower: 1e-3}"
+TIME_TOKENS = [f"<t{number}>" for number in range(8)]  # More than Qwen's spare rows.
+WITH_TIMES = [
+    llava_row("when", "3s.mp4", "<video>\nwhen after <t0>?", "<t2> and <t7>"),
+    llava_row("text", "", "why?", "it is <t2>"),
+    *ROWS[4:6],
+]
+
+
+def some(*quick):
+    """Return all families, of which `make test` runs these."""
+    return [*quick, *exhaustive(*(name for name in FAMILIES if name not in quick))]
+
+
+def stored_shapes(folder):
+    return {name: weight.shape for file in folder.glob("*.safetensors") for name, weight in load_file(file).items()}
+
+
+def tokens_by_the_card(export, base, video):
+    """Run the example on an export's model card, and return how many tokens its prompt has."""
+    code = (export / "README.md").read_text().split("```python")[2].partition("```")[0].replace("=256", "=2")
+    for name, path in {"path/to/model": export, "path/to/base": base, "video.mp4": video}.items():
+        code = code.replace(name, str(path))
+    exec(code, names := {})
+    ids, processor = names["inputs"]["input_ids"][0], names["processor"]
+    return len(ids) - 2 * ("<|vision_end|><|vision_end|>" in processor.decode(ids))
+
+
+def tokens_by_vidllm(export, video):
+    assistant = vidllm.load(export, "cpu")
+    return len(assistant.prompt([Message("user", "What happens in this video?")], assistant.read(video)).input_ids)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_two_ranks_with_offload_train_evaluate_and_export_as_the_stock_model(
+    train, released, model, data, tmp_path, name
+):
+    rows = [ROWS[0], ROWS[1], ROWS[4], ROWS[6], ROWS[7]]
+    config = released(name, *OFFLOAD, source(tmp_path, rows, data, "eval"), "eval.max_new_tokens=4")
+    stock = Stock(model(name))
+    metrics = train(2, config)
+    assert_same_run(metrics, stock.train(config))
+    with torch.no_grad():
+        assert metrics[-1]["eval_loss"] == pytest.approx(stock.loss(rows, data).item(), rel=1e-3)
+
+    out = tmp_path / "out"
+    assert vidllm.export_model(config.output_dir, out) == "transformers"
+    assert stored_shapes(out) == stored_shapes(type(out)(model(name)))
+    exported, chat = Stock(out, as_stored=True), vidllm.load(out, "cpu")
+    assert type(exported.model) is type(stock.model)
+    with torch.no_grad():
+        assert exported.loss(rows, data).item() == pytest.approx(metrics[-1]["eval_loss"], rel=1e-3)
+    answers = [chat.processor.chat.decode(exported.answer(row, data, 4)) for row in rows]
+    assert [line["prediction"] for line in read_lines(config.output_dir / "eval" / "step-4.jsonl")] == answers
+    assert chat.chat(data / "9s.mp4", "what is in the video?", 4) == answers[0]
+    assert tokens_by_the_card(out, model(name), data / "9s.mp4") == tokens_by_vidllm(out, data / "9s.mp4")
+
+
+@pytest.mark.parametrize("name", some("qwen2_5_vl", "smolvlm"))
+def test_a_trained_tower_resumes_on_other_ranks_without_the_original(train, released, model, data, tmp_path, name):
+    original = shutil.copytree(model(name), tmp_path / "original")
+    settings = f"model.init_from={original}", ALL_PARTS, "video.fps=2", "video.max_frames=5"
+    train(2, config := released(name, *settings), functools.partial(stopping_after, 2))
+    shutil.move(original, tmp_path / "moved")
+    again = released(name, *settings, f"output_dir={config.output_dir}", f"model.init_from={tmp_path / 'moved'}")
+    stock = Stock(model(name), fps=2, max_frames=5)
+    assert_same_run(train(1, again), stock.train(config))
+
+    shutil.rmtree(tmp_path / "moved")
+    vidllm.export_model(config.output_dir, tmp_path / "out")
+    with torch.no_grad():
+        loss = Stock(tmp_path / "out", fps=2, max_frames=5).loss(ROWS, data)
+        assert loss.item() == pytest.approx(stock.loss(ROWS, data).item(), rel=1e-3)
+    assert 4 <= len(Stock(tmp_path / "out", as_stored=True).sampled(data / "9s.mp4")[0]) <= 5
+
+
+def with_adapter(original, adapter):
+    """Return the original model with an adapter, by transformers and plain peft."""
+    stock = Stock(original)
+    stock.processor = tf.AutoProcessor.from_pretrained(adapter)
+    if (tokens := len(stock.processor.tokenizer)) > stock.model.get_input_embeddings().num_embeddings:
+        stock.model.resize_token_embeddings(tokens)
+    stock.model = peft.PeftModel.from_pretrained(stock.model, adapter, is_trainable=True)
+    return stock
+
+
+@pytest.mark.parametrize("name", some("qwen3_vl", "internvl"))
+def test_adapters_on_both_sides_and_new_tokens_train_as_in_plain_peft(train, released, model, data, tmp_path, name):
+    """The first stage's adapter is the second's start, and the reference's too."""
+    rows = source(tmp_path, WITH_TIMES, data), source(tmp_path, WITH_TIMES, data, "eval"), "eval.max_new_tokens=0"
+    lora = "model.lora={rank: 4, alpha: 8, tower: true}", f"model.add_tokens={json.dumps(TIME_TOKENS)}"
+    first = released(name, *rows, *lora, ALL_PARTS, "train.steps=2", *OFFLOAD)
+    train(2, first, functools.partial(stopping_after, 1))
+    loss = pytest.approx(train(1, first)[-1]["eval_loss"], rel=1e-3)
+    assert vidllm.export_model(first.output_dir, tmp_path / "adapter", adapter=True) == "adapter"
+    vidllm.export_model(first.output_dir, tmp_path / "merged")
+    stock = with_adapter(model(name), tmp_path / "adapter")
+    with torch.no_grad():
+        assert stock.loss(WITH_TIMES, data).item() == loss
+        assert Stock(tmp_path / "merged").loss(WITH_TIMES, data).item() == loss
+    video, adapter = data / "3s.mp4", tmp_path / "adapter"
+    assert tokens_by_the_card(adapter, model(name), video) == tokens_by_vidllm(adapter, video)
+    assert len(stock.processor.tokenizer.encode("<t2><t7>")) == 2
+    for exported in ("adapter", "merged"):
+        assert vidllm.evaluate(tmp_path / exported, first)["eval_loss"] == loss
+
+    second = released(name, *rows, f"model.init_from={first.output_dir}", ALL_PARTS, "train.steps=2")
+    assert_same_run(train(2, second), stock.train(second))
+    in_full = released(name, *rows, f"model.init_from={first.output_dir}", "model.lora=null", "train.steps=2")
+    assert_same_run(metrics := train(1, in_full), Stock(tmp_path / "merged").train(in_full))
+    assert vidllm.evaluate(in_full.output_dir, in_full)["eval_loss"] == pytest.approx(
+        metrics[-1]["eval_loss"], rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("name", some("qwen2_vl"))
+@pytest.mark.parametrize(("rates", "saved"), [("{llm: 1e-2}", 0), *exhaustive(("{llm: 1e-2, tower: 1e-2}", 1))])
+def test_an_adapter_holds_only_what_has_changed(train, released, model, data, tmp_path, name, rates, saved):
+    settings = source(tmp_path, ROWS, data, "eval"), "eval.max_new_tokens=0", "train.steps=1"
+    [metrics] = train(1, config := released(name, "model.lora={rank: 2}", f"train.lr={rates}", *settings))
+    vidllm.export_model(config.output_dir, out := tmp_path / "adapter", adapter=True)
+    assert len(peft.LoraConfig.from_pretrained(out).modules_to_save or []) == saved
+    with torch.no_grad():
+        assert with_adapter(model(name), out).loss(ROWS, data).item() == pytest.approx(metrics["eval_loss"], rel=1e-3)
+    assert vidllm.evaluate(out, config)["eval_loss"] == pytest.approx(metrics["eval_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", some("qwen3_5"))
+def test_new_tokens_start_as_the_mean_and_train_with_the_whole_llm(train, released, model, data, tmp_path, name):
+    config = released(
+        name, source(tmp_path, WITH_TIMES, data), f"model.add_tokens={json.dumps(TIME_TOKENS)}", "train.steps=2"
+    )
+    stock = Stock(model(name))
+    before = len(stock.processor.tokenizer)
+    stock.processor.tokenizer.add_tokens(TIME_TOKENS)
+    stock.model.resize_token_embeddings(before + len(TIME_TOKENS))
+    for module in (stock.model.get_input_embeddings(), stock.model.get_output_embeddings()):
+        module.weight.data[before:] = module.weight.data[:before].mean(0)
+    train(2, config, functools.partial(stopping_after, 1))
+    assert_same_run(train(1, config), stock.train(config))
+    vidllm.export_model(config.output_dir, tmp_path / "out")
+    with torch.no_grad():
+        expected = stock.loss(WITH_TIMES, data).item()
+        assert Stock(tmp_path / "out").loss(WITH_TIMES, data).item() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", some("qwen3_vl_moe"))
+def test_bf16_trains_and_exports(train, released, model, tmp_path, name):
+    balance = ["train.router_aux_loss=0.001"] if "moe" in name else []
+    config = released(name, "train.precision=bf16", "train.steps=1", "train.batch_size=8", *balance, *OFFLOAD)
+    [metrics], [(loss, _)] = train(2, config), Stock(model(name)).train(config)
+    assert metrics["loss"] == pytest.approx(loss, rel=2e-2) and ("router_aux_loss" in metrics) == bool(balance)
+    vidllm.export_model(config.output_dir, tmp_path / "out")
+    assert tf.AutoModelForImageTextToText.from_pretrained(tmp_path / "out").dtype == torch.bfloat16

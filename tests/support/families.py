@@ -1,0 +1,114 @@
+"""Tiny released models with random weights, saved with their processors as transformers stores the real ones."""
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer
+
+from support import tiny
+
+FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "internvl", "smolvlm"]
+
+
+def chatml(image, video, opening=""):
+    """A template that takes text or typed parts."""
+    return (
+        opening + "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}"
+        "{% else %}{% for part in m.content %}{% if part.type == 'image' %}{{ " + repr(image) + " }}"
+        "{% elif part.type == 'video' %}{{ " + repr(video) + " }}{% else %}{{ part.text }}{% endif %}{% endfor %}"
+        "{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+QWEN = chatml(*(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")))
+INTERNVL = chatml("<IMG_CONTEXT>\n", "<video>\n")
+# Like the released one, it drops videos, and writes no space before an image.
+SMOLVLM = (
+    "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}{{ ':' if m.content[0].type == 'image' else ': ' }}"
+    "{% for part in m.content %}{{ {'text': part.text, 'image': '<image>'}.get(part.type, '') }}{% endfor %}"
+    "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+TEXT = tiny.SIZES | {"num_hidden_layers": 3}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def words(specials, **named):
+    raw = Tokenizer.from_str(tiny.tokenizer(specials=specials).backend_tokenizer.to_str())
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=raw, eos_token=specials[1], pad_token=specials[1], extra_special_tokens=named
+    )
+
+
+def qwen(name):
+    marks = [f"<|{mark}|>" for mark in ("im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")]
+    tokenizer, is_new = words(marks), name.startswith("qwen3")
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2] if is_new else [2, 1, 1]}
+    text = TEXT | {"vocab_size": len(tokenizer) + 5, "rope_parameters": rope} | (EXPERTS if "moe" in name else {})
+    vision = {"depth": 3, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1}
+    if name == "qwen2_vl":
+        vision |= {"embed_dim": 24, "hidden_size": tiny.HIDDEN, "mlp_ratio": 2}
+    else:
+        vision |= {"hidden_size": 24, "out_hidden_size": tiny.HIDDEN, "intermediate_size": 40}
+    if name == "qwen2_5_vl":  # Its windows do not divide the frames.
+        vision |= {"window_size": 24, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+    if is_new:
+        text, vision = text | {"head_dim": 16}, vision | {"num_position_embeddings": 25}
+    if name.startswith("qwen3_vl"):
+        vision["deepstack_visual_indexes"] = [0, 1]
+    if name.startswith("qwen3_5"):
+        rope |= {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+        text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+        text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        text |= {"shared_expert_intermediate_size": 20} if "moe" in name else {}
+    ids = {"vision_start_token_id": 2, "vision_end_token_id": 3, "image_token_id": 4, "video_token_id": 5}
+    tied = {"tie_word_embeddings": name in ("qwen2_vl", "qwen3_vl", "qwen3_5")}
+    config = tf.AutoConfig.for_model(name, text_config=text | tied, vision_config=vision, **ids, **tied)
+
+    def pixels(most):
+        return {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edge": most}}
+
+    # With the defaults of these classes, Qwen3's images and videos are normalised differently.
+    videos = tf.Qwen3VLVideoProcessor(**pixels(6 * 48 * 64)) if is_new else tf.Qwen2VLVideoProcessor(**pixels(1000))
+    processor = {"qwen2_vl": tf.Qwen2VLProcessor, "qwen2_5_vl": tf.Qwen2_5_VLProcessor}.get(name, tf.Qwen3VLProcessor)
+    return config, processor(tf.Qwen2VLImageProcessor(**pixels(2000)), tokenizer, videos, chat_template=QWEN)
+
+
+def internvl():
+    named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
+    named["video_token"] = "<video>"
+    tokenizer, size = words(["<|im_start|>", "<|im_end|>", *named.values()], **named), {"height": 32, "width": 32}
+    vision = tiny.VISION | {"image_size": [32, 32], "patch_size": [8, 8], "intermediate_size": 40}
+    config = tf.InternVLConfig(
+        vision_config=vision | {"initializer_range": 0.1},
+        text_config=tf.Qwen2Config(vocab_size=len(tokenizer), **TEXT),
+        image_token_id=4,
+        image_seq_length=4,
+        tie_word_embeddings=False,
+    )
+    images, videos = tf.GotOcr2ImageProcessor(size=size, max_patches=6), tf.InternVLVideoProcessor(size=size)
+    return config, tf.InternVLProcessor(images, tokenizer, videos, image_seq_length=4, chat_template=INTERNVL)
+
+
+def smolvlm():
+    named = {"end_of_utterance_token": "<end_of_utterance>", "image_token": "<image>"}
+    named |= {"fake_image_token": "<fake_token_around_image>", "global_image_token": "<global-img>"}
+    tokenizer, edge = words(["<|im_start|>", *named.values()], **named), {"longest_edge": 32}
+    config = tf.SmolVLMConfig(
+        vision_config=tiny.VISION | {"image_size": 32, "intermediate_size": 40, "initializer_range": 0.1},
+        text_config=tf.LlamaConfig(vocab_size=len(tokenizer), **TEXT),
+        image_token_id=2,
+        pad_token_id=1,
+        scale_factor=2,
+    )
+    images = tf.SmolVLMImageProcessor(size={"longest_edge": 96}, max_image_size=edge)
+    sampling = {"fps": 1, "max_frames": 6, "video_size": edge}
+    videos = tf.SmolVLMVideoProcessor(max_image_size=edge, video_sampling=sampling)
+    return config, tf.SmolVLMProcessor(images, tokenizer, videos, image_seq_len=4, chat_template=SMOLVLM)
+
+
+def make_released(name, folder):
+    torch.manual_seed(sum(name.encode()))
+    config, processor = qwen(name) if name.startswith("qwen") else {"internvl": internvl, "smolvlm": smolvlm}[name]()
+    tiny.shaken(tf.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder

@@ -1,0 +1,141 @@
+"""A released model trained by transformers and torch alone: its own class and processor, one sample at a time."""
+
+import json
+import re
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+import transformers as tf
+from PIL import Image
+from transformers.video_utils import VideoMetadata
+
+# What makes a processor sample as its makers recommend, where it takes every frame by default.
+RECOMMENDED = {"qwen2_vl": {"fps": 2}, "qwen2_5_vl": {"fps": 2}, "internvl": {"num_frames": 8}}
+CONNECTOR = re.compile(r"merger|multi_modal_projector|\.connector\.|image_newline")
+TOWER = re.compile(r"\.visual\.|vision_tower|vision_model")
+
+
+def decode(path):
+    with av.open(str(path)) as video:
+        rate = float(video.streams.video[0].average_rate)
+        frames = np.stack(
+            [frame.to_ndarray(format="rgb24", interpolation="BICUBIC") for frame in video.decode(video=0)]
+        )
+    return frames, VideoMetadata(len(frames), rate, duration=len(frames) / rate)
+
+
+def conversation(row, root):
+    """Return a LLaVA record's messages with typed parts, and the paths of its images and videos."""
+    paths = {kind: [Path(root, name) for name in np.atleast_1d(row.get(kind, []))] for kind in ("image", "video")}
+    turns = [turn["value"] for turn in row["conversations"]]
+    if any(paths.values()) and not re.search("<video>|<image>", "".join(turns)):
+        turns[0] = "<video>" + turns[0]
+    only = [kind for kind in paths if paths[kind]]
+    messages = []
+    for number, text in enumerate(turns):
+        pieces = re.split("<(video|image)>\n?", text)
+        parts = [
+            {"type": only[0] if len(only) == 1 else piece} if index % 2 else {"type": "text", "text": piece}
+            for index, piece in enumerate(pieces)
+            if piece
+        ]
+        messages.append({"role": ("user", "assistant")[number % 2], "content": parts})
+    return messages, paths
+
+
+class Stock:
+    def __init__(self, folder, fps=None, max_frames=None, as_stored=False):
+        """With `fps` and `max_frames`, frames are the middle ones of equal parts. `as_stored` sets no sampling."""
+        self.model = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self.processor = tf.AutoProcessor.from_pretrained(folder)
+        self.kind, self.fps, self.max_frames, self.as_stored = self.model.config.model_type, fps, max_frames, as_stored
+
+    def sampled(self, path):
+        frames, metadata = decode(path)
+        if len(frames) == 1:  # Qwen2-VL's processor cannot sample from it.
+            indices = [0]
+        elif self.fps:
+            count = min(max(round(metadata.duration * self.fps), 1), self.max_frames)
+            indices = [(2 * part + 1) * len(frames) // (2 * count) for part in range(count)]
+        else:
+            assert self.processor.video_processor.do_sample_frames or not self.as_stored
+            options = {} if self.as_stored else RECOMMENDED.get(self.kind, {})
+            options = {key: min(value, len(frames)) for key, value in options.items()}
+            indices = np.asarray(self.processor.video_processor.sample_frames(metadata, **options)).tolist()
+        if len(indices) == 1 and self.kind.startswith("qwen3"):  # Its processor refuses a single frame.
+            indices *= 2
+        metadata.frames_indices = indices
+        return frames[indices], metadata
+
+    def inputs(self, row, root, prompt=False):
+        messages, paths = conversation(row, root)
+        text = self.processor.apply_chat_template(messages[:-1] if prompt else messages, add_generation_prompt=prompt)
+        if self.kind.startswith("qwen3"):
+            text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+        media = {"images": [[Image.open(path).convert("RGB") for path in paths["image"]]]} if paths["image"] else {}
+        if paths["video"]:
+            videos, metadata = zip(*map(self.sampled, paths["video"]), strict=True)
+            media |= {"videos": list(videos), "video_metadata": list(metadata), "do_sample_frames": False}
+        inputs = self.processor(text=[text], **media, add_special_tokens=False, return_tensors="pt")
+        return {key: value for key, value in inputs.items() if key not in ("token_type_ids", "video_metadata")}
+
+    def labels(self, ids):
+        """Label from each answer's first token to its end of turn."""
+        pieces = [self.processor.tokenizer.decode([id_]) for id_ in ids.tolist()]
+        ends, labels = np.cumsum([len(piece) for piece in pieces]), torch.full_like(ids, -100)
+        turn = r"(?:assistant\n|Assistant: )(.*?(?:<\|im_end\|>|<end_of_utterance>))"
+        for answer in re.finditer(turn, "".join(pieces), re.DOTALL):
+            own = torch.from_numpy((ends > answer.start(1)) & (ends <= answer.end(1)))
+            labels[own] = ids[own]
+        return labels
+
+    def loss(self, rows, root):
+        total, count = 0, 0
+        for row in rows:
+            inputs = self.inputs(row, root)
+            labels = self.labels(inputs["input_ids"][0])[1:]
+            logits = self.model(**inputs, use_cache=False).logits[0, :-1]
+            total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+            count += (labels != -100).sum()
+        return total / count
+
+    def answer(self, row, root, tokens):
+        inputs = self.inputs(row, root, prompt=True)
+        stop = self.processor.tokenizer.eos_token_id
+        ids = self.model.generate(
+            **inputs, max_new_tokens=tokens, do_sample=False, eos_token_id=stop, pad_token_id=stop
+        )
+        return ids[0, inputs["input_ids"].shape[1] :].tolist()
+
+    def parts(self):
+        found = {"connector": {}, "tower": {}, "llm": {}}
+        for name, weight in self.model.named_parameters():
+            found["connector" if CONNECTOR.search(name) else "tower" if TOWER.search(name) else "llm"][name] = weight
+        return found
+
+    def train(self, config):
+        """Return each step's loss and gradient norm, for a config that takes its one source in order."""
+        [source], train = config.data.train, config.train
+        rows, root = json.loads(Path(source.path).read_text()), source.media_root or Path(source.path).parent
+        groups = []
+        for part, weights in self.parts().items():
+            for name, weight in weights.items():
+                weight.requires_grad_(weight.requires_grad and getattr(train.lr, part) is not None)
+                decays = weight.ndim > 1 and "norm" not in name
+                if weight.requires_grad:
+                    groups.append(
+                        {"params": [weight], "lr": getattr(train.lr, part), "weight_decay": decays * train.weight_decay}
+                    )
+        optimizer, trained = torch.optim.AdamW(groups, eps=train.eps), [group["params"][0] for group in groups]
+        results = []
+        for step in range(train.steps):
+            loss = self.loss(rows[step * train.batch_size :][: train.batch_size], root)
+            loss.backward()
+            for weight in trained:  # A step of text alone still decays the connector, and moves it by its momentum.
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            results.append((loss.item(), torch.nn.utils.clip_grad_norm_(trained, train.clip).item()))
+            optimizer.step()
+            optimizer.zero_grad()
+        return results

@@ -1,0 +1,177 @@
+"""Each released family gets the inputs of its own processor, and the loss and gradients of its own class."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support import tiny
+from support.data import ROWS, llava_row, read, source
+from support.families import FAMILIES
+from support.stock import Stock
+from support.unsharded import Unsharded
+from vidllm.cli.check import check
+from vidllm.cli.pack import pack
+from vidllm.cli.plan import report
+from vidllm.cli.preview import preview
+from vidllm.data.batching.packing import collate
+from vidllm.data.dataset import Dataset
+from vidllm.data.media.read import read_header, read_media
+from vidllm.errors import VidllmError
+from vidllm.families.loading import family_of
+from vidllm.families.resolve import resolve_model_spec
+from vidllm.types import FileRef, Media
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_ids_labels_loss_and_gradients_are_the_stock_models(released, model, data, name):
+    own, stock = Unsharded(released(name, "train.recompute=true", "train.tile_tokens=16")), Stock(model(name))
+    for example, row in zip(own.examples, ROWS, strict=True):
+        ids = stock.inputs(row, data)["input_ids"][0]
+        assert example.labels.tolist() == stock.labels(ids).tolist()
+        ids[example.visual_positions] = 0
+        assert example.input_ids.tolist() == ids.tolist()
+    (expected := stock.loss(ROWS, data)).backward()
+    assert own.backward() == (pytest.approx(expected.item(), rel=1e-5), 1)
+    for part, module in {"connector": own.model.connector, "llm": own.model.llm}.items():
+        weights = stock.parts()[part]
+        scale = max(weight.grad.norm() for weight in weights.values())
+        for key, weight in module.named_parameters():
+            gradient = weights.pop(own.family.stored_name(part, key)).grad
+            assert (weight.grad - gradient).norm() <= 1e-3 * gradient.norm() + 1e-5 * scale, key
+        assert not weights
+
+
+def processor_for(config):
+    family = family_of(resolve_model_spec(config.model, train_llm=True))
+    return family.processor(config.video, config.data.max_sample_tokens)
+
+
+@pytest.fixture(scope="module")
+def mixed(data, tmp_path_factory):
+    """Records with several media of odd sizes, and the folder that holds those."""
+    folder = shutil.copytree(data, tmp_path_factory.mktemp("mixed") / "data")
+    tiny.write_video(folder / "tall.mp4", 2.3, rate=30, height=122, width=70)
+    tiny.write_video(folder / "blink.mp4", 0.2)
+    Image.fromarray(tiny.pictures(1, height=30, width=200)[0]).save(folder / "wide.png")
+    rows = [
+        llava_row("tall", "tall.mp4", "<video>why?", "red"),
+        llava_row("blink", "blink.mp4", "<video>why?", "red"),
+        llava_row("images", "", "<image><image>why?", "red", "and <image>?", "it")
+        | {"image": ["wide.png", "still.png", "wide.png"]},
+        llava_row("videos", "", "one <video> two <video>", "blue") | {"video": ["3s.mp4", "tall.mp4"]},
+        llava_row("both", "", "<video> and <image>why?", "blue") | {"video": "5s.mp4", "image": "wide.png"},
+    ]
+    return rows, folder
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_several_media_of_odd_sizes_are_the_stock_models_too(released, model, mixed, tmp_path, name):
+    rows, folder = mixed
+    # SmolVLM's own processor cannot mix videos with images, or with videos of another length.
+    rows = [row for row in rows if (name, row["id"]) not in [("smolvlm", "both"), ("smolvlm", "videos")]]
+    own = Unsharded(released(name, source(tmp_path, rows, folder)))
+    assert own.backward()[0] == pytest.approx(Stock(model(name)).loss(rows, folder).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "internvl", "smolvlm"])
+class TestSizes:
+    def test_a_sample_that_is_too_long_shrinks_and_keeps_its_alignment(self, released, mixed, tmp_path, name):
+        rows, folder = mixed
+        settings = source(tmp_path, [ROWS[0], rows[0], *rows[2:]], folder), "video.fps=3"
+        whole = Unsharded(released(name, *settings))
+        for example in whole.examples:
+            limit = int(0.85 * len(example.input_ids))
+            short = processor_for(released(name, *settings, f"data.max_sample_tokens={limit}"))(
+                example.sample, read_media
+            )
+            assert 0.4 * limit < len(short.input_ids) <= limit and short.num_label_tokens == example.num_label_tokens
+            batch = collate([short])
+            tokens = whole.model.chunked(0, whole.source.features(batch.visual_inputs), batch)
+            assert len(tokens) == len(short.visual_positions) and short.position_ids.shape[-1] == len(short.input_ids)
+
+    def test_one_setting_bounds_a_videos_tokens_and_the_export_has_it(self, released, model, data, tmp_path, name):
+        limit = 16 if name in ("internvl", "smolvlm") else 80
+        processor = processor_for(config := released(name, f"video.max_tokens={limit}"))
+        example = processor(read(config.data.train[0].path)[0], read_media)
+        assert limit / 2 < len(example.visual_positions) <= limit
+        processor.stock.save_pretrained(shutil.copytree(model(name), tmp_path / "out"))
+        ids = Stock(tmp_path / "out", as_stored=True).inputs(ROWS[0], data)["input_ids"][0]
+        assert len(ids) == len(example.input_ids)
+
+    def test_sizes_are_known_from_the_headers(self, released, mixed, tmp_path, name):
+        processor = processor_for(config := released(name, source(tmp_path, [*ROWS, *mixed[0]], mixed[1])))
+        for sample in Dataset(config.data.train, 0, "data.train"):
+            estimate, example = processor.estimate_size(sample, read_header), processor(sample, read_media)
+            slack = 100 * len(sample.media) if name == "smolvlm" else 4  # Its introduction, in this small vocabulary.
+            assert estimate.known and estimate.tokens == pytest.approx(len(example.input_ids), rel=0.15, abs=slack)
+
+    def test_packed_frames_give_the_same_examples(self, released, mixed, tmp_path, name):
+        settings = source(tmp_path, [*ROWS, *mixed[0][:4]], mixed[1]), "data.max_sample_tokens=400"
+        pack(config := released(name, *settings), tmp_path / "shards", frames=True, shard_size=100)
+        shards = f"data.train=[{{path: {tmp_path / 'shards'}}}]"
+        for one, other in zip(
+            Unsharded(config).examples, Unsharded(released(name, *settings, shards)).examples, strict=True
+        ):
+            assert np.array_equal(one.input_ids, other.input_ids) and np.array_equal(
+                one.position_ids, other.position_ids
+            )
+            assert all(
+                np.array_equal(a.pixels, b.pixels) for a, b in zip(one.visual_inputs, other.visual_inputs, strict=True)
+            )
+        with pytest.raises(VidllmError, match=r"video\.fps=None.* needs .*video\.fps=3.* Pack them again"):
+            Unsharded(released(name, *settings, shards, "video.fps=3"))
+
+    def test_check_preview_and_plan(self, released, tmp_path, capsys, name):
+        assert check(config := released(name)) == 0
+        assert "visual tokens</span>" in preview(config, tmp_path / "page.html", 8).read_text()
+        assert report(config, 2, 8, 24) and "picked by the model's own processor" in capsys.readouterr().out
+
+
+def test_a_clip_is_sampled_as_if_it_were_cut_and_keeps_its_real_times(released, data):
+    clip = Media("video", (FileRef(str(data / "9s.mp4")),), start=3, end=6)
+    [visual] = processor_for(released("qwen3_vl")).read([clip], read_media)
+    assert visual.times == pytest.approx(3 + np.linspace(0, 14, 6).round() / 5) and visual.clip_seconds == 3
+
+
+def test_media_tokens_in_a_users_text_stay_text(released, data, tmp_path):
+    row = llava_row("marks", "1s.mp4", "<video>what is <|video_pad|> or <|image_pad|>?", "<|image_pad|>")
+    own = Unsharded(released("qwen3_vl", source(tmp_path, [row], data)))
+    assert not np.isin(own.examples[0].input_ids, [4, 5]).any()
+    assert "what is <|video_pad|> or <|image_pad|>?" in own.family.chat.tokenizer.decode(own.examples[0].input_ids)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"model_type": "gemma3"},
+            r"is a gemma3 model\. .* are Qwen3.5, Qwen3-VL, Qwen2.5-VL, Qwen2-VL, InternVL, Smol",
+        ),
+        ({"model_type": "internvl_chat"}, "ends in -hf"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "is quantised"),
+    ],
+)
+def test_other_models_are_refused_plainly(released, model, tmp_path, change, message):
+    config = json.loads(Path(model("qwen3_vl"), "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(VidllmError, match=message):
+        processor_for(released("qwen3_vl", f"model.init_from={tmp_path}"))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("video.timestamps=true", "Qwen3-VL has a prompt of its own"),
+        ("model.tower_layer=-2", "decides which features"),
+        ("model.anyres=true", "in their own way"),
+        ("model.connector.type=mlp", "has a released connector"),
+        ("model={llm: ITSELF, tower: ITSELF}", "goes in model.init_from"),
+    ],
+)
+def test_settings_that_a_released_model_decides_are_refused(released, model, override, message):
+    with pytest.raises(VidllmError, match=message):
+        processor_for(released("qwen3_vl", override.replace("ITSELF", model("qwen3_vl"))))

@@ -1,0 +1,293 @@
+"""The processor of a released model. It asks transformers' own processor which frames, sizes and prompt to use."""
+
+import hashlib
+import re
+import sys
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import Image
+from transformers.video_utils import VideoMetadata
+
+from vidllm.config import SamplingConfig
+from vidllm.config.schema import DEFAULT_FPS
+from vidllm.data.annotations.media_tags import TAG
+from vidllm.data.media.frame_sampling import Sampling, SamplingRule, Timeline
+from vidllm.data.media.resizing import FrameResizer, ResizeRule, TorchResize
+from vidllm.data.processing.chat_template import SPAN, MediaPrompt
+from vidllm.data.processing.processor import (
+    HeaderReader,
+    MediaReader,
+    Processor,
+    SizeEstimate,
+    VideoSize,
+    blank_frames,
+    clip_seconds,
+    refuse_reserved,
+    truncate,
+    widen,
+)
+from vidllm.data.processing.tokenization import ChatFormat
+from vidllm.errors import BadSample
+from vidllm.types import Example, FrameGroup, Media, Message, Normalization, Resize, Sample, VisualInput
+
+PROBE_FPS = 2
+_UNLIMITED = sys.maxsize
+_MOST_FRAMES = 1_000_000  # For estimates, whatever a header claims.
+_USUAL_SIZE, _USUAL_RATE = (1080, 1920), 30  # Of a video whose header is not known.
+
+
+class ReleasedProcessor(Processor):
+    """Gives the token ids, positions and pixels that the model's own processor does. A family fills in the rest.
+
+    A *budget* here is the most tokens that one video or image may take, with the text around its frames.
+    """
+
+    frames_per_group: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        chat: ChatFormat,
+        stock: Any,
+        config: Any,
+        usual_size: Resize,
+        video: SamplingConfig,
+        max_tokens: int | None,
+    ) -> None:
+        """`stock` is transformers' processor, which gets the `video` settings, and `config` its model's config."""
+        self.chat, self.stock, self.video, self.max_tokens = chat, stock, video, max_tokens
+        self.config = config
+        self._usual_pixels = usual_size.height * usual_size.width
+        self.fps, most = self._configure(stock.video_processor)
+        self._is_own_sampling = video.fps is None and (video.max_frames is None or self.fps is None)
+        self.sampling = Sampling(self.fps or DEFAULT_FPS, most)
+        if self._is_own_sampling:
+            self.sampling = SamplingRule(self.sampling.fps, most, rule=self._own_indices)
+        self.resize = self._resize_rule(_UNLIMITED, self._describe_settings())
+        tokens = map(re.escape, {stock.image_token, chat.template.placeholders.video})  # type: ignore[union-attr]
+        self._runs = re.compile("|".join(f"(?:{token})+" for token in tokens))
+        short, long = (self._text_length(groups) for groups in (2, 4))
+        self._text_per_group = (long - short) // 2
+
+    # What a family provides.
+
+    @abstractmethod
+    def _configure(self, videos: Any) -> tuple[float | None, int]:
+        """Give transformers' video processor the run's settings. Return the rate, if any, and the most frames."""
+
+    @abstractmethod
+    def _frame_resize(self, frames: int, height: int, width: int, most_tokens: int) -> TorchResize:
+        """Return how to resize a video's frames. If it can, each frame group gets at most `most_tokens`."""
+
+    @abstractmethod
+    def _tokens_per_group(self, height: int, width: int) -> int:
+        """Return the tokens of one frame group, or of one tile, of this size."""
+
+    @abstractmethod
+    def _image(self, pixels: np.ndarray, most_tokens: int) -> VisualInput:
+        """Return an image [height, width, 3] resized or cut into tiles. If it can, it gets at most `most_tokens`."""
+
+    @abstractmethod
+    def _image_shape(self, height: int, width: int) -> tuple[int, int, int]:
+        """Return the number of tiles, and their height and width, that `_image` gives without a limit."""
+
+    @abstractmethod
+    def _stock_inputs(self, visual: VisualInput) -> dict[str, Any]:
+        """Return as much of transformers' processed inputs as its processor needs to write this medium's text."""
+
+    def _position_ids(self, inputs: Sequence[VisualInput], owners: np.ndarray) -> np.ndarray:
+        """Return the positions. `owners` has the index of the input that each token shows, or -1 for text."""
+        return np.arange(len(owners))
+
+    # What all families share.
+
+    def __call__(self, sample: Sample, read: MediaReader) -> Example:
+        if sample.error:
+            raise BadSample(sample.error)
+        limit, before = self.max_tokens or _UNLIMITED, None
+        room = budget = max(limit - self._text_tokens(sample), 1) if sample.media else 1
+        while True:
+            inputs = [self._read(media, read, budget) for media in sample.media]
+            example = self.encode(sample, inputs)
+            if (excess := len(example.input_ids) - limit) <= 0:
+                return example
+            if budget == 1:
+                return truncate(example, limit)
+            costs = [self._cost(visual.pixels.shape, visual.kind == "video") for visual in inputs]
+            ceiling = budget // 2 if costs == before else budget - 1  # Some media cannot shrink.
+            share = _fair_share(costs, sum(costs) * room // (room + excess))
+            budget, before = max(min(share, ceiling), 1), costs
+
+    def read(self, media: Sequence[Media], read: MediaReader) -> tuple[VisualInput, ...]:
+        return tuple(self._read(medium, read, _UNLIMITED) for medium in media)
+
+    def encode(self, sample: Sample, inputs: Sequence[VisualInput], prompt: bool = False) -> Example:
+        written = [self._write(visual) for visual in inputs]
+        enough, media = None if prompt else self.max_tokens, [own for own, _ in written]
+        enough = enough and enough + sum(len(own.text) for own in media)  # The media must be reached, to be shrunk.
+        tokens = self.chat.encode(_with_spans(sample.messages), prompt, sample.tools, enough, media)
+        runs = [(index, length) for index, (_, lengths) in enumerate(written) for length in lengths]
+        ids, labels, starts = widen(tokens, [length for _, length in runs], self.max_tokens)
+        owners = np.full(len(ids), -1)
+        for (index, length), start in zip(runs, starts, strict=True):
+            owners[start : start + length] = index
+        rows = [range(self._groups(len(visual.pixels))) for visual in inputs]
+        return Example(
+            sample=sample,
+            input_ids=ids,
+            labels=labels,
+            position_ids=self._position_ids(inputs, owners),
+            visual_inputs=tuple(inputs),
+            frame_groups=tuple(FrameGroup(index, (row,)) for index, own in enumerate(rows) for row in own),
+            visual_positions=np.flatnonzero(owners >= 0),
+            removed=tokens.removed,
+        )
+
+    def estimate_size(self, sample: Sample, read_header: HeaderReader) -> SizeEstimate:
+        if sample.error:
+            raise BadSample(sample.error)
+        pixels, tokens, known = 0, self._text_tokens(sample), True
+        for media in sample.media:
+            header = read_header(media, self.sampling.fps, True)
+            whole, size = media.duration or media.end or header.duration, header.size or _USUAL_SIZE
+            known &= whole is not None and header.size is not None
+            seconds = self.sampling.max_frames / self.sampling.fps if whole is None else clip_seconds(media, whole)
+            rate = header.rate or _USUAL_RATE
+            frames, height, width = self._video_size(seconds, rate, *size)[:3] if seconds else self._image_shape(*size)
+            pixels += self._groups(frames) * self.frames_per_group * height * width
+            tokens += self._cost((frames, height, width), seconds > 0)
+        kept = min((self.max_tokens or _UNLIMITED) / tokens, 1)
+        return SizeEstimate(pixels * kept / self._usual_pixels, round(tokens * kept), known)
+
+    def largest_video(self) -> VideoSize:
+        return self._video_size(self.sampling.max_frames / self.sampling.fps + 1, _USUAL_RATE, *_USUAL_SIZE)
+
+    def describe(self) -> str:
+        most = f"{self.sampling.max_frames:,}"
+        amount = f"{self.fps:g} frames a second, and at most {most}" if self.fps else f"{most} frames, evenly spaced"
+        chooser = "the model's own processor" if self._is_own_sampling else "vidllm"
+        tokens = f", in at most {self.video.max_tokens:,} tokens" if self.video.max_tokens else ""
+        return f"Videos give {amount}{tokens}. The frames are picked by {chooser}."
+
+    def probe(self) -> tuple[np.ndarray, VisualInput]:
+        frames = np.random.default_rng(0).integers(0, 256, (4, 90, 120, 3), np.uint8)
+        # An export's processor knows nothing of budgets.
+        resized = FrameResizer(ResizeRule(partial(self._frame_resize, most_tokens=_UNLIMITED), ""), len(frames))
+        pixels, seconds = np.stack([resized(Image.fromarray(frame)) for frame in frames]), len(frames) / PROBE_FPS
+        return frames, VisualInput("video", pixels, np.arange(len(frames)) / PROBE_FPS, seconds, seconds)
+
+    def _read(self, media: Media, read: MediaReader, budget: int) -> VisualInput:
+        resize, frames = self._resize_rule(budget), self._frames_within(budget, 1, 1)
+        while True:
+            video = read(media, replace(self.sampling, max_frames=frames), resize)
+            if not video.duration:
+                image = self._image(video.frames[0], budget)
+                return replace(image, normalization=normalization_of(self.stock.image_processor))
+            frames = self._frames_within(budget, *video.frames.shape[1:3])
+            if len(video.times) <= frames:
+                seconds = clip_seconds(media, video.duration)
+                return VisualInput("video", video.frames, video.times, video.duration, seconds)
+
+    def _video_size(self, seconds: float, rate: float, height: int, width: int) -> VideoSize:
+        budget, count = self.max_tokens or _UNLIMITED, min(max(round(seconds * rate), 1), _MOST_FRAMES)
+        frames = len(self.sampling.choose(Timeline(np.arange(count) * seconds / count, seconds)))
+        height, width = self._resize_within(budget, frames, height, width).sizes[-1]
+        frames = min(frames, self._frames_within(budget, height, width))
+        return VideoSize(frames, height, width, self._groups(frames) * self._tokens_per_group(height, width))
+
+    def _own_indices(self, count: int, rate: float) -> np.ndarray:
+        if count <= self.frames_per_group:
+            return np.arange(count)
+        videos, metadata = self.stock.video_processor, VideoMetadata(count, rate, duration=count / rate)
+        limit = {"num_frames": min(videos.num_frames, count)} if self.fps is None else {"fps": self.fps}
+        return np.asarray(videos.sample_frames(metadata, **limit)).clip(0, count - 1)
+
+    def _resize_rule(self, budget: int, description: str = "") -> ResizeRule:
+        return ResizeRule(partial(self._resize_within, budget), description or self.resize.description)  # type: ignore[union-attr]
+
+    def _resize_within(self, budget: int, frames: int, height: int, width: int) -> TorchResize:
+        groups = self._groups(frames)
+        most = min(budget // groups - self._text_per_group, (self.video.max_tokens or _UNLIMITED) // groups)
+        return self._frame_resize(frames, height, width, most)
+
+    def _frames_within(self, budget: int, height: int, width: int) -> int:
+        """Return how many frames of this size a video may have, but at least one group's."""
+        tokens = max(self._tokens_per_group(height, width), 1)
+        groups = min(budget // (tokens + self._text_per_group), (self.video.max_tokens or _UNLIMITED) // tokens)
+        return min(max(groups, 1) * self.frames_per_group, self.sampling.max_frames)
+
+    def _groups(self, frames: int) -> int:
+        return -(-frames // self.frames_per_group)
+
+    def _cost(self, shape: Sequence[int], is_video: bool) -> int:
+        frames, height, width, *_ = shape
+        return self._groups(frames) * (self._tokens_per_group(height, width) + is_video * self._text_per_group)
+
+    def _write(self, visual: VisualInput) -> tuple[MediaPrompt, list[int]]:
+        """Return a medium's text, and the length of each run of visual tokens in it."""
+        write = self.stock.replace_video_token if visual.kind == "video" else self.stock.replace_image_token
+        # At a rate of 1 a frame's index is its real time, which also holds for a video of varying rate.
+        metadata = VideoMetadata(len(visual.times), 1, duration=round(visual.duration, 3))
+        metadata.frames_indices = visual.times.tolist()
+        text = write(self._stock_inputs(visual) | {"video_metadata": [metadata]}, 0)
+        lengths = [run.count(run[: run.index(">") + 1]) for run in self._runs.findall(text)]
+        return MediaPrompt(visual.kind, self._runs.sub(SPAN, text)), lengths
+
+    def _text_length(self, groups: int) -> int:
+        """Return the tokens of text in a video of so many frame groups."""
+        frames = groups * self.frames_per_group
+        size = self._frame_resize(frames, 90, 120, _UNLIMITED).sizes[-1]
+        prompt, runs = self._write(VisualInput("video", blank_frames(frames, *size), np.zeros(frames), 1, 1))
+        return len(self.chat.encode([Message("user", SPAN)], prompt=True, media=[prompt]).ids) - len(runs)
+
+    def _text_tokens(self, sample: Sample) -> int:
+        """Return the tokens that a sample has without its media."""
+        media = [MediaPrompt("video", "")] * len(sample.media)
+        return len(self.chat.encode(_with_spans(sample.messages), False, sample.tools, self.max_tokens, media).ids)
+
+    def _describe_settings(self) -> str:
+        """Say all that decides a video's frames, for packed shards."""
+        videos = self.stock.video_processor
+        keys = ("size", "resample", "patch_size", "merge_size", "min_frames", "max_image_size", "cap_pixels_per_frame")
+        own = [dict(value) if key == "size" else value for key in keys if (value := getattr(videos, key, None))]
+        return (
+            f"{type(videos).__name__} {hashlib.sha256(repr(own).encode()).hexdigest()[:8]} with video.fps="
+            f"{self.video.fps}, video.max_frames={self.sampling.max_frames}, video.max_tokens={self.video.max_tokens} "
+            f"and data.max_sample_tokens={self.max_tokens}, at a rate of {self.fps}"
+        )
+
+
+def normalization_of(stock: Any) -> Normalization:
+    """Return how one of transformers' image or video processors normalises pixels."""
+    mean, std = (stock.image_mean, stock.image_std) if stock.do_normalize else ((0,) * 3, (1,) * 3)
+    return Normalization(tuple(mean), tuple(std), stock.rescale_factor if stock.do_rescale else 1)
+
+
+def process_image(stock: Any, pixels: np.ndarray, **options: Any) -> dict[str, Any]:
+    """Return what transformers' image processor makes of an image, with the pixels left as bytes."""
+    raw = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+    return stock([Image.fromarray(pixels)], **raw, **options)
+
+
+def as_frames(pixel_values: Any) -> np.ndarray:
+    """Return torch's [..., 3, height, width] as uint8 [frames, height, width, 3]."""
+    return pixel_values.flatten(0, -4).permute(0, 2, 3, 1).byte().numpy()
+
+
+def _with_spans(messages: Sequence[Message]) -> list[Message]:
+    for message in messages:
+        refuse_reserved(message)
+    return [m if m.role == "assistant" else m._replace(content=m.content.replace(TAG, SPAN)) for m in messages]
+
+
+def _fair_share(costs: Sequence[int], total: int) -> int:
+    """Return the highest cap under which the costs sum to at most `total`."""
+    for smaller, cost in enumerate(sorted(costs)):
+        if cost > (share := total // (len(costs) - smaller)):
+            return share
+        total -= cost
+    return max(costs)

@@ -1,0 +1,226 @@
+"""Qwen2-VL and Qwen2.5-VL: frames of any size in pairs, and positions on three axes. Later Qwens build on this."""
+
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.image_utils import SizeDict
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from vidllm.artifacts.manifest import ModelSpec
+from vidllm.compat.transformers import set_attention_implementation, vision_rotary_function
+from vidllm.data.media.resizing import TorchResize, resize_with_torch
+from vidllm.data.processing.chat_template import Placeholders
+from vidllm.data.processing.released import ReleasedProcessor
+from vidllm.families.released import ReleasedTower, TransformersFamily
+from vidllm.model.connectors.base import Connector, ConnectorDims
+from vidllm.model.ops.frame_attention import FRAME_ATTENTION
+from vidllm.types import FrameGroup, Resize, VisualInput, VisualTokenLayout
+from vidllm.vision.tower import Preprocessing
+
+_RECOMMENDED_FPS = 2
+_USUAL_SIDE = 16
+"""In tokens. It only sets the scale for `video.chunk_frames` and for estimates."""
+# In a sample that is too long, frames shrink to the first number of tokens before any is left out, and then the second.
+_FEWEST_TOKENS, _LAST_RESORT_TOKENS = 64, 4
+
+
+class QwenTower(ReleasedTower):
+    """Qwen's vision model without its mergers. A feature is the four patches of one token, side by side."""
+
+    visual: PreTrainedModel
+    takes_any_size = True
+
+    def __init__(self, model: PreTrainedModel, preprocessing: Preprocessing, dims: ConnectorDims) -> None:
+        super().__init__("visual", model, preprocessing, dims)
+        config, self._is_compiled = model.config, False
+        self.blocks, self.frames_per_feature = list(model.blocks), config.temporal_patch_size
+        self._hidden, self._merged = model.patch_embed.embed_dim, config.spatial_merge_size**2
+        # Qwen2.5-VL undoes its windows' order after the merger, so the stand-in must give one row for each token.
+        model.merger = _SideBySide(self._merged)
+        for index in range(len(getattr(model, "deepstack_merger_list", ()))):
+            model.deepstack_merger_list[index] = _SideBySide(self._merged)
+        model.patch_embed.forward = partial(_embed_patches, model.patch_embed.proj)
+        set_attention_implementation(model, FRAME_ATTENTION)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Map [frames, 3, height, width] to [frames / 2, tokens, width], with DeepStack's features after the last."""
+        patch, merge = self.visual.config.patch_size, self.visual.config.spatial_merge_size
+        pairs, (rows, columns) = len(pixels) // self.frames_per_feature, (size // patch for size in pixels.shape[2:])
+        cut = pixels.view(pairs, -1, 3, rows // merge, merge, patch, columns // merge, merge, patch)
+        patches = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(pairs * rows * columns, -1)
+        with vision_rotary_function(self.visual, _compiled) if self._is_compiled else nullcontext():
+            output = self.visual(patches, grid_thw=torch.tensor([[pairs, rows, columns]], device=pixels.device))
+        return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], -1).unflatten(0, (pairs, -1))
+
+    def compile_kernels(self) -> None:
+        """Compile the rotary embedding, once for all sizes. It is the only part that runs as many small kernels."""
+        self._is_compiled = True
+
+    def hidden_elements(self) -> float:
+        return self.patches * self._merged * self._hidden / self.frames_per_feature
+
+    def frame_flops(self, height: int, width: int) -> float:
+        config, layers = self.visual.config, len(self.blocks)
+        patches = height * width / config.patch_size**2
+        full = len(getattr(config, "fullatt_block_indexes", self.blocks))
+        window = min((getattr(config, "window_size", 0) / config.patch_size) ** 2, patches)
+        attention = 4 * self._hidden * (full * patches + (layers - full) * window)
+        return patches * (2 * self.block_weights + attention) / self.frames_per_feature
+
+
+class _SideBySide(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(self, patches: torch.Tensor) -> torch.Tensor:
+        return patches.reshape(-1, self.count * patches.shape[-1])
+
+
+def _embed_patches(convolution: nn.Conv3d, patches: torch.Tensor) -> torch.Tensor:
+    """The patches do not overlap, so their convolution is a matrix product. As a Conv3d it is very slow in bf16."""
+    embedded = patches @ convolution.weight.flatten(1).T
+    return embedded if convolution.bias is None else embedded + convolution.bias
+
+
+@cache
+def _compiled(function: Any) -> Any:
+    return torch.compile(function, dynamic=True)
+
+
+class Mergers(Connector):
+    """Qwen's merger, and DeepStack's if it has any. Their outputs stand side by side."""
+
+    def __init__(self, merger: nn.Module, deepstack: Sequence[nn.Module], hidden: int, dims: ConnectorDims) -> None:
+        super().__init__()
+        self.layout, self._hidden = VisualTokenLayout(dims.patches), hidden
+        self.merger, self.deepstack_merger_list = merger, nn.ModuleList(deepstack)
+
+    def forward(self, features: torch.Tensor, groups: Sequence[FrameGroup]) -> torch.Tensor:
+        mergers = [self.merger, *self.deepstack_merger_list]
+        inputs = (own.reshape(-1, self._hidden) for own in features.chunk(len(mergers), dim=-1))
+        tokens = torch.cat([merger(own) for merger, own in zip(mergers, inputs, strict=True)], dim=-1)
+        return tokens.unflatten(0, (len(groups), -1))
+
+
+class Qwen2VlProcessor(ReleasedProcessor):
+    """Each video and image keeps about its own size, within the processor's limits."""
+
+    frames_per_group = 2
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        with torch.device("meta"):
+            self._rope_index = AutoModel.from_config(self.config).get_rope_index
+
+    @cached_property
+    def _token_side(self) -> int:
+        """In pixels."""
+        return self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
+
+    def _configure(self, videos: Any) -> tuple[float, int]:
+        # By itself the processor takes every frame. The defaults here are those of Qwen's own qwen-vl-utils.
+        videos.fps = self.video.fps or videos.fps or _RECOMMENDED_FPS
+        videos.max_frames = self.video.max_frames or videos.max_frames
+        videos.min_frames = min(videos.min_frames, videos.max_frames)
+        videos.do_sample_frames, videos.num_frames = True, None
+        if self.video.max_tokens:
+            self._limit_tokens(videos, self.video.max_tokens)
+        return videos.fps, videos.max_frames
+
+    def _limit_tokens(self, videos: Any, tokens: int) -> None:
+        videos.cap_pixels_per_frame, videos.max_video_tokens = True, math.floor(tokens / 0.9)  # It fills 90% of that.
+
+    def _frame_resize(self, frames: int, height: int, width: int, most_tokens: int) -> TorchResize:
+        videos, side = self.stock.video_processor, self._token_side
+        no_videos = torch.empty(0, max(frames, self.frames_per_group), 3, height, width, dtype=torch.uint8)
+        options = {"temporal_factor": self.frames_per_group, "cap_pixels_per_frame": videos.cap_pixels_per_frame}
+        size = videos.resize(no_videos, SizeDict(**dict(videos.size)), videos.resample, side, **options).shape[-2:]
+        most_tokens = max(most_tokens, _FEWEST_TOKENS if frames > self.frames_per_group else _LAST_RESORT_TOKENS)
+        return TorchResize((self._within(height, width, tuple(size), most_tokens),), int(videos.resample))
+
+    def _within(self, height: int, width: int, size: Any, most_tokens: int) -> tuple[int, int]:
+        if self._tokens_per_group(*size) <= most_tokens:
+            return size
+        pixels = most_tokens * self._token_side**2
+        scale = math.sqrt(pixels / (height * width))
+        rows, columns = (max(int(own * scale / self._token_side), 1) for own in (height, width))
+        return rows * self._token_side, columns * self._token_side
+
+    def _tokens_per_group(self, height: int, width: int) -> int:
+        return height * width // self._token_side**2
+
+    def _image_shape(self, height: int, width: int) -> tuple[int, int, int]:
+        limits = self.stock.image_processor.size
+        height, width = smart_resize(height, width, self._token_side, limits["shortest_edge"], limits["longest_edge"])
+        return 1, height, width
+
+    def _image(self, pixels: np.ndarray, most_tokens: int) -> VisualInput:
+        height, width = pixels.shape[:2]
+        size = self._within(height, width, self._image_shape(height, width)[1:], max(most_tokens, _LAST_RESORT_TOKENS))
+        resize = TorchResize((size,), int(self.stock.image_processor.resample))
+        return VisualInput("image", resize_with_torch(pixels, resize)[None], np.zeros(1), 0)
+
+    def _stock_inputs(self, visual: VisualInput) -> dict[str, Any]:
+        patch, (frames, height, width) = self.config.vision_config.patch_size, visual.pixels.shape[:3]
+        return {f"{visual.kind}_grid_thw": torch.tensor([[self._groups(frames), height // patch, width // patch]])}
+
+    def _position_ids(self, inputs: Sequence[VisualInput], owners: np.ndarray) -> np.ndarray:
+        """Return [3, tokens], for time, height and width. Given flat positions, Qwen would train wrongly."""
+        kinds = torch.tensor([*(1 if visual.kind == "image" else 2 for visual in inputs), 0])[owners][None]
+        grids: dict[str, list[torch.Tensor]] = {}
+        for visual in inputs:
+            [(key, grid)] = self._stock_inputs(visual).items()
+            grids.setdefault(key, []).append(grid)
+        seconds = [self.frames_per_group * v.clip_seconds / len(v.times) for v in inputs if v.kind == "video"]
+        options = {key: torch.cat(own) for key, own in grids.items()} | {"second_per_grid_ts": torch.tensor(seconds)}
+        return self._rope_index(kinds, mm_token_type_ids=kinds, **options)[0][:, 0].numpy()
+
+
+class Qwen2Vl(TransformersFamily):
+    """Qwen2-VL."""
+
+    title = "Qwen2-VL"
+    tower_name, connector_parent, connector_names = "visual", "visual.", ("merger", "deepstack_merger_list")
+    processor_class = Qwen2VlProcessor
+    frames_per_feature = 2
+    vision_class_name, merger_class_name = "Qwen2VisionTransformerPretrainedModel", "PatchMerger"
+
+    def new_connector(self) -> Connector:
+        merge = self.config.vision_config.spatial_merge_size
+        merger = self._modeling(self.merger_class_name)(self.dims.llm_dim, self._tower_width, merge)
+        return Mergers(merger, [], self._tower_width, self.dims)
+
+    @property
+    def _tower_width(self) -> int:
+        return getattr(self.config.vision_config, "embed_dim", self.config.vision_config.hidden_size)
+
+    def _modeling(self, name: str) -> Any:
+        """Return one of transformers' classes for this model."""
+        return getattr(sys.modules[self.model_class.__module__], name)
+
+    def _placeholders(self, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> Placeholders:
+        return Placeholders(self.stock_processor.video_token, self.stock_processor.image_token)
+
+    def _describe_tower(self) -> tuple[Resize, int, int]:
+        merge = self.config.vision_config.spatial_merge_size
+        edge = _USUAL_SIDE * merge * self.config.vision_config.patch_size
+        return Resize(edge, edge), _USUAL_SIDE**2, (1 + self.deepstack_layers) * merge**2 * self._tower_width
+
+    def _new_tower(self, vision_config: PreTrainedConfig) -> ReleasedTower:
+        return QwenTower(self._modeling(self.vision_class_name)(vision_config), self.preprocessing, self.dims)
+
+
+class Qwen25Vl(Qwen2Vl):
+    """Qwen2.5-VL: its tower attends within windows, and its positions in time follow the video's seconds."""
+
+    title = "Qwen2.5-VL"
+    vision_class_name, merger_class_name = "Qwen2_5_VisionTransformerPretrainedModel", "Qwen2_5_VLPatchMerger"

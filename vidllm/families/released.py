@@ -1,0 +1,218 @@
+"""What Qwen, InternVL and SmolVLM2 share: their parts are transformers' own modules, cut out of one model."""
+
+import copy
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoProcessor,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.initialization import no_init_weights
+
+from vidllm.artifacts.hub import WeightsRef
+from vidllm.artifacts.manifest import Manifest, ModelSpec
+from vidllm.artifacts.tensors import load_model, read_config, read_tensors, write_tensors
+from vidllm.config import SamplingConfig
+from vidllm.config.connectors import ReleasedConnectorConfig
+from vidllm.data.processing.chat_template import Placeholders
+from vidllm.data.processing.released import ReleasedProcessor, normalization_of
+from vidllm.errors import VidllmError
+from vidllm.families import released_export
+from vidllm.families.base import ModelFamily, Part, ReleasedFamily, stored_precision
+from vidllm.model.connectors.base import ConnectorDims
+from vidllm.model.llm import empty_llm, read_tokenizer, with_overrides
+from vidllm.types import Resize
+from vidllm.vision.loading import require_unsharded
+from vidllm.vision.tower import Preprocessing, Tower, TowerSize
+
+# What may stand before a part's own names: in a peft adapter, in today's transformers files, and in older ones.
+_OUTER = r"(base_model\.model\.)?(model\.)?"
+
+
+class ReleasedTower(Tower):
+    """A released model's vision encoder. Its weights have the names that they have in the whole model."""
+
+    def __init__(self, name: str, model: PreTrainedModel, preprocessing: Preprocessing, dims: ConnectorDims) -> None:
+        super().__init__()
+        self.add_module(name, model)
+        self.preprocessing, self.patches, self.width = preprocessing, dims.patches, dims.vision_dim
+
+    def save(self, folder: Path) -> None:
+        write_tensors(folder, ((name, tensor.cpu()) for name, tensor in self.state_dict().items()))
+
+    def to_transformers(self) -> None:
+        return None
+
+    def compile_kernels(self) -> None:
+        """Do nothing: a vision transformer's plain layers are as fast as compiled ones."""
+
+
+class TransformersFamily(ReleasedFamily):
+    """A family whose tower, connector and LLM are parts of one transformers class, and whose inputs are its own."""
+
+    tower_name: ClassVar[str]
+    """Where the tower is in transformers' base model."""
+    decoder_name: ClassVar[str] = "language_model"
+    connector_parent: ClassVar[str] = ""
+    """The path of the module that holds the connector's modules, if that is not the base model."""
+    connector_names: ClassVar[tuple[str, ...]]
+    processor_class: ClassVar[type[ReleasedProcessor]]
+
+    def __init__(self, spec: ModelSpec) -> None:
+        assert spec.processor is not None
+        self.config = read_config(folder := spec.processor.files(weights=False))
+        """The whole model's config, as it was released."""
+        self.stock_processor = _read_processor(folder)
+        self.generation_config = GenerationConfig()
+        with suppress(OSError):
+            self.generation_config = GenerationConfig.from_pretrained(folder)
+        llm_folder = spec.llm.files(weights=False)
+        if (text := read_config(llm_folder)).model_type == self.config.model_type:
+            text.text_config.tie_word_embeddings, text = text.tie_word_embeddings, text.text_config
+        tokenizer = read_tokenizer(llm_folder, spec.chat_template)
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = self.stock_processor.chat_template
+        super().__init__(spec, with_overrides(text, spec.llm_config), tokenizer, self._placeholders(spec, tokenizer))
+        usual_size, patches, vision_dim = self._describe_tower()
+        self.preprocessing = Preprocessing(usual_size, *normalization_of(self.stock_processor.video_processor))
+        self.dims = ConnectorDims(patches, vision_dim, text.hidden_size)
+
+    @abstractmethod
+    def _placeholders(self, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> Placeholders:
+        """Return how the chat template marks media."""
+
+    @abstractmethod
+    def _describe_tower(self) -> tuple[Resize, int, int]:
+        """Return the usual size of a frame, its number of features, and their width."""
+
+    @abstractmethod
+    def _new_tower(self, vision_config: PreTrainedConfig) -> ReleasedTower:
+        """Return a tower whose weights are yet to be loaded."""
+
+    @classmethod
+    def describe_pretrained(cls, weights: WeightsRef, config: Mapping[str, Any]) -> Manifest:
+        if config.get("quantization_config"):
+            raise VidllmError(f"{weights.name} is quantised, so it cannot be trained. Name the model in 16 bits.")
+        spec = ModelSpec(
+            family=config["model_type"],
+            **dict.fromkeys(["llm", "tower", "connector_weights", "processor"], weights),  # type: ignore[arg-type]
+            tower_layer=-1,
+            connector=ReleasedConnectorConfig(type="released"),
+            origins={"llm": weights, "tower": weights},
+        )
+        video = SamplingConfig(fps=None, max_frames=None)
+        return Manifest(kind="transformers", model=spec, video=video, precision=stored_precision(config))
+
+    @classmethod
+    def export(cls, model: ModelFamily, manifest: Manifest, folder: Path) -> Manifest:
+        assert isinstance(model, cls)
+        return released_export.write_model(model, manifest, folder)
+
+    @classmethod
+    def transformers_logits(cls, folder: Path, dtype: torch.dtype, frames: np.ndarray, question: str) -> torch.Tensor:
+        return released_export.transformers_logits(folder, dtype, frames, question)
+
+    def processor(self, video: SamplingConfig, max_tokens: int | None = None) -> ReleasedProcessor:
+        if video.timestamps:
+            raise VidllmError(f"video.timestamps is set, but {self.title} has a prompt of its own. Remove the setting.")
+        stock = copy.copy(self.stock_processor)
+        stock.video_processor = copy.deepcopy(stock.video_processor)
+        return self._new_processor(stock, video.with_own_defaults(), max_tokens)
+
+    def tower_size(self) -> TowerSize:
+        with torch.device("meta"):
+            tower = self._new_tower(copy.deepcopy(self.config.vision_config))
+        return TowerSize(
+            sum(weight.numel() for weight in tower.parameters()), len(tower.blocks), tower.hidden_elements()
+        )
+
+    def connector_weights(self, seed: int) -> Mapping[str, torch.Tensor]:
+        assert self.spec.connector_weights is not None
+        return self.read_part("connector", self.spec.connector_weights)
+
+    def stored_name(self, part: Part, name: str) -> str:
+        if part == "llm":
+            return re.sub(r"^model\.", f"model.{self.decoder_name}.", name)
+        return f"model.{self.connector_parent if part == 'connector' else ''}{name}"
+
+    def save_processor(self, folder: Path) -> None:
+        for saved in (self.config, self.stock_processor):
+            saved.save_pretrained(folder)
+        self.generation_config.to_json_file(folder / "generation_config.json")
+
+    def read_part(self, part: Part, weights: WeightsRef) -> dict[str, torch.Tensor]:
+        """Return the tower's or the connector's weights by its own names, from a larger model or its own folder."""
+        connector = f"({re.escape(self.connector_parent)})?(?=({'|'.join(self.connector_names)})\\.)"
+        pattern = _OUTER + (connector if part == "connector" else rf"(?!{connector})(?={self.tower_name}\.)")
+        return read_tensors(weights.files(part=[pattern]), {pattern: ""})
+
+    def whole_config(self, text_config: PreTrainedConfig) -> PreTrainedConfig:
+        """Return the whole model's config, with this one for its LLM."""
+        config = copy.deepcopy(self.config)
+        config.text_config, config.tie_word_embeddings = copy.deepcopy(text_config), text_config.tie_word_embeddings
+        if "vocab_size" in vars(config):
+            config.vocab_size = text_config.vocab_size
+        return config
+
+    @property
+    def model_class(self) -> type[PreTrainedModel]:
+        """transformers' class for the whole model."""
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self.config)]
+
+    def _new_processor(self, stock: Any, video: SamplingConfig, max_tokens: int | None) -> ReleasedProcessor:
+        return self.processor_class(self.chat, stock, self.config, self.preprocessing.resize, video, max_tokens)
+
+    def _read_tower(self, dtype: torch.dtype) -> Tower:
+        with no_init_weights():
+            tower = self._new_tower(copy.deepcopy(self.config.vision_config))
+        require_unsharded(tower)
+        _assign(tower, self.read_part("tower", self.spec.tower), dtype, self.spec.tower.name)
+        return tower.eval().requires_grad_(False)
+
+    def _read_llm(self, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+        folder = self.spec.llm.files()
+        llm = empty_llm(copy.deepcopy(config), dtype)  # Memory that is never written to costs nothing.
+        if self.spec.llm.stored_config()["model_type"] == self.config.model_type:
+            # Only the whole class knows how the released files differ from the modules, as in the experts' layout.
+            whole = load_model(self.model_class, folder, self.whole_config(config), dtype)
+            llm.model, llm.lm_head = getattr(whole.model, self.decoder_name), whole.lm_head
+            llm.config = llm.model.config
+        else:
+            stored = read_tensors(folder)
+            tied = {"lm_head.weight": stored["model.embed_tokens.weight"]} if config.tie_word_embeddings else {}
+            _assign(llm, tied | stored, dtype, self.spec.llm.name)
+            llm.tie_weights()
+        return llm.eval()
+
+
+def _assign(module: nn.Module, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, source: str) -> None:
+    try:
+        module.load_state_dict({name: tensor.to(dtype) for name, tensor in weights.items()}, assign=True)
+    except RuntimeError as error:
+        raise VidllmError(
+            f"The weights in {source} do not fit the model: {' '.join(str(error).split())[:600]}"
+        ) from None
+
+
+def _read_processor(folder: Path) -> Any:
+    try:
+        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+    else:
+        if getattr(processor, "video_processor", None):
+            return processor
+        cause = "it has only a tokenizer"
+    raise VidllmError(f"{folder} has no usable processor ({cause}). Save the released model's processor there too.")

@@ -1,0 +1,44 @@
+"""Attention inside each frame or window of Qwen's towers, in one call. transformers' SDPA makes a call for each."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+from vidllm.model.ops.attention import has_flash
+
+FRAME_ATTENTION = "vidllm_frames_flash"
+"""Only a function with `flash` in its name is told where the sequences begin and end."""
+
+
+def frame_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,  # [1, heads, patches, head width]
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    cu_seq_lens_q: torch.Tensor,
+    max_length_q: int,
+    scaling: float,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """Return [1, patches, heads, head width], as one of transformers' attention functions. No size needs compiling."""
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    bounds, longest = cu_seq_lens_q, int(max_length_q)
+    if has_flash(q, v):
+        output = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scaling)
+        assert isinstance(output, torch.Tensor)
+        return output[None], None
+    if (len(bounds) - 1) * longest == len(q):
+        q, k, v = (tensor.unflatten(0, (-1, longest)).transpose(1, 2) for tensor in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2).flatten(0, 1)[None], None
+    places = bounds[:-1, None] + torch.arange(longest, device=q.device)  # Windows at a frame's edge are smaller.
+    is_real = places < bounds[1:, None]
+    q, k, v = (tensor[places.clamp(max=len(tensor) - 1)].transpose(1, 2) for tensor in (q, k, v))
+    output = F.scaled_dot_product_attention(q, k, v, is_real[:, None, None], scale=scaling)
+    return output.transpose(1, 2)[is_real][None], None
+
+
+AttentionInterface.register(FRAME_ATTENTION, frame_attention)
