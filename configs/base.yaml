@@ -1,5 +1,5 @@
 # What the recipes share: one epoch, a cosine schedule with 3% warm-up, no weight decay, bf16 and ZeRO-3.
-# No recipe has been trained to its end here, so none claims its paper's scores. All depart from their papers in that
-# the loss covers the answers alone, and an image is a video of one frame.
+# No recipe has been trained to its end here, so none claims its paper's scores. The loss covers the answers alone,
+# and for a composed model an image is a video of one frame, where the papers differ.
 train: {schedule: cosine, warmup: 0.03, weight_decay: 0, precision: bf16}
 zero: {stage: 3}

@@ -1,10 +1,12 @@
 """Time the real trainer, reading video files, and the peer, on one GPU. Needs no download.
 
 Each argument names a run, and may go on with overrides: "short train.max_tokens=32768". With none, all run.
+Those of ms-swift need --swift.
 """
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import released_workloads
 import torch
 import workloads
 
@@ -25,8 +28,9 @@ OFFLOAD = "zero.offload_optimizer=cpu zero.offload_params=cpu"
 @dataclass(frozen=True)
 class Run:
     llm: str
+    """A size in workloads.py, or a model in released_workloads.py."""
     steps: list[list[int]]
-    """Each step's videos, by their frames."""
+    """Each step's videos, by their seconds."""
     measured: int
     """How many of the last steps count."""
     options: str = ""
@@ -57,32 +61,46 @@ RUNS = {
     "curve-peer": Run(
         "1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "tuned whole recompute", peer=True, may_end=True
     ),
+    "qwen3-vl": Run("qwen3-vl-2b", MIXED, 3),
+    "qwen3-vl-swift": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "tuned", peer=True),
+    "qwen3-vl-swift-recipe": Run("qwen3-vl-2b", MIXED[-1:] * 3, 1, peer=True),
+    "qwen3-vl-long": Run("qwen3-vl-2b", one_video(16, 1024), 1, "video.fps=1 train.gpu_memory=77 video.timeout=600"),
+    "qwen2.5-vl-lora": Run("qwen2.5-vl-7b", MIXED[:11] + MIXED[-3:], 3, "model.lora={}"),
+    "qwen3.5": Run("qwen3.5-2b", MIXED[:5] + MIXED[-3:], 3),
 }
 
 
-def prepare(name: str, run: Run, work: Path, profile: bool) -> dict[str, Any]:
+def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[str, Any]:
     folder = work / "runs" / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    if not run.peer:
+    is_released = run.llm in released_workloads.MODELS
+    if is_released or not run.peer:
         # Two steps more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
         lengths = [frames for step in [*run.steps, *run.steps[:2]] for frames in step]
         config = {
             "output_dir": str(folder),
-            "model": {"llm": workloads.make_llm(work, run.llm), "tower": workloads.make_tower(work, run.llm == "toy")},
-            "video": {"max_frames": max(lengths)},
             "data": {"train": [{"path": workloads.make_data(work, name, lengths)}], "shuffle": False, "workers": 8},
             "train": {"steps": 1000, "batch_size": len(run.steps[0]), "warmup": 0},
         }
+        if is_released:  # The limits leave every frame in, and at its full size.
+            config["model"] = {"init_from": released_workloads.make_model(work, run.llm, toy)}
+            config["video"] = {"max_tokens": 10**6} | ({"max_frames": 1024} if max(lengths) > 384 else {})
+        else:
+            config["model"] = {"llm": workloads.make_llm(work, run.llm), "tower": workloads.make_tower(work, toy)}
+            config["video"] = {"max_frames": max(lengths)}
         config["data"]["max_sample_tokens"] = 10**6
         config["train"]["lr"] = {"connector": 1e-4, "llm": 1e-5}
         (folder / "run.yaml").write_text(json.dumps(config, default=str))
     return vars(run) | {"name": name, "folder": str(folder), "options": run.options.split(), "profile": profile}
 
 
-def start_job(log: Path) -> subprocess.Popen[str]:
-    command = [sys.executable, str(Path(__file__).with_name("job.py"))]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log.open("w"), stderr=subprocess.STDOUT, text=True)
+def start_job(run: str, log: Path, swift_packages: str) -> subprocess.Popen[str]:
+    is_swift = "swift" in run.partition(" ")[0]
+    command = [sys.executable, str(Path(__file__).with_name("swift_job.py" if is_swift else "job.py"))]
+    path = os.pathsep.join(filter(None, [swift_packages if is_swift else "", os.environ.get("PYTHONPATH")]))
+    output = {"stdout": log.open("w"), "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, **output, env=os.environ | {"PYTHONPATH": path}, text=True)
 
 
 def finish_job(job: subprocess.Popen[str], task: dict[str, Any], timeout: float) -> list[dict[str, Any]]:
@@ -97,28 +115,29 @@ def finish_job(job: subprocess.Popen[str], task: dict[str, Any], timeout: float)
 
 
 def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, Any]:
-    flops, planned = (
-        workloads.flops(task["llm"], "model.lora={}" in task["options"]),
-        Path(task["folder"], "planned.json"),
-    )
+    planned = Path(task["folder"], "planned.json")
     first = len(task["steps"]) - task["measured"]
     timed, steps = metrics[first:], task["steps"][first : len(metrics)]
-    lengths = [workloads.length(frames) for step in steps for frames in step]
-    useful = flops.count(sum(map(sum, steps)), lengths, workloads.ANSWER_TOKENS * len(lengths))
+    if task["llm"] in released_workloads.MODELS:  # Only visual tokens count, and both trainers must see the same.
+        lengths, useful = [row["visual_tokens"] for row in timed], sum(r.get("tflops", 0) * r["seconds"] for r in timed)
+    else:
+        flops = workloads.flops(task["llm"], "model.lora={}" in task["options"])
+        lengths = [workloads.length(frames) for step in steps for frames in step]
+        useful = flops.count(sum(map(sum, steps)), lengths, workloads.ANSWER_TOKENS * len(lengths)) / 1e12
     seconds = sum(row["seconds"] for row in timed)
     return {
         "run": task["name"],
         "complete": len(metrics) == len(task["steps"]),
         "seconds": seconds / len(timed) if timed else None,
         "tokens/s": sum(lengths) / seconds if timed else None,
-        "TFLOP/s": useful / seconds / 1e12 if timed and task["llm"] != "toy" else None,
+        "TFLOP/s": useful / seconds if timed and useful and task["llm"] != "toy" else None,
         "data wait %": 100 * sum(row.get("data_wait", 0) for row in timed) / seconds if timed else None,
         "peak GiB": max((row["peak_memory_gib"] for row in timed), default=None),
         "planned GiB": max(json.loads(planned.read_text())[first:]) if planned.exists() else None,
         "each": {"frames": [sum(step) for step in task["steps"]]}
         | {
             key: [row[key] for row in metrics]
-            for key in ("seconds", "peak_memory_gib", "loss", "grad_norm")
+            for key in ("seconds", "peak_memory_gib", "loss", "grad_norm", "visual_tokens")
             if metrics and key in metrics[0]
         }
         | ({"planned": json.loads(planned.read_text())} if planned.exists() else {}),
@@ -138,13 +157,15 @@ def sustained_rate(seconds: float = 4) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=f"{__doc__}\nThe runs are {', '.join(RUNS)}.")
-    parser.add_argument("runs", nargs="*", default=list(RUNS))
+    parser.add_argument("runs", nargs="*")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "vidllm-bench")
     parser.add_argument("--results", type=Path, default=Path("runs/bench.jsonl"), help="every step's figures")
     parser.add_argument("--timeout", type=float, default=1200, help="seconds for each run")
     parser.add_argument("--profile", action="store_true", help="write profile.json for one more step of vidllm's")
+    parser.add_argument("--swift", default="", help="a folder with ms-swift and the versions of packages that it needs")
     parser.add_argument("--toy", action="store_true", help="try the benchmark itself on tiny models, with no GPU")
     args = parser.parse_args()
+    args.runs = args.runs or [run for run in RUNS if args.swift or "swift" not in run]
     if unknown := [run for run in args.runs if run.partition(" ")[0] not in RUNS]:
         parser.error(f"There is no run {unknown[0]!r}. The runs are {', '.join(RUNS)}.")
     if not args.toy and not torch.cuda.is_available():
@@ -152,12 +173,13 @@ def main() -> None:
     args.work.mkdir(parents=True, exist_ok=True)
     args.results.parent.mkdir(parents=True, exist_ok=True)
     logs = [args.work / f"job-{number}.log" for number in range(len(args.runs))]
-    job, tasks = start_job(logs[0]), []
+    job, tasks = start_job(args.runs[0], logs[0], args.swift), []
     for name, *overrides in map(str.split, args.runs):
         run = RUNS[name]
         steps = [[min(frames, 9) for frames in step[:2]] for step in run.steps] if args.toy else run.steps
-        run = replace(run, llm="toy" if args.toy else run.llm, steps=steps, options=" ".join([run.options, *overrides]))
-        tasks.append(prepare(" ".join([name, *overrides]), run, args.work, args.profile and not args.toy))
+        llm = "toy" if args.toy and run.llm not in released_workloads.MODELS else run.llm
+        run = replace(run, llm=llm, steps=steps, options=" ".join([run.options, *overrides]))
+        tasks.append(prepare(" ".join([name, *overrides]), run, args.work, args.profile and not args.toy, args.toy))
     if torch.cuda.is_available():
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: sustains {sustained_rate():.0f} TFLOP/s.\n")
         torch.cuda.empty_cache()
@@ -170,7 +192,7 @@ def main() -> None:
     for number, task in enumerate(tasks):
         running = job
         if number + 1 < len(tasks):
-            job = start_job(logs[number + 1])
+            job = start_job(args.runs[number + 1], logs[number + 1], args.swift)
         result = summarise(task, finish_job(running, task, args.timeout))
         complete &= result["complete"] or (task["may_end"] and result["seconds"] is not None)
         figures = " | ".join(

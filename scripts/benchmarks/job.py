@@ -14,6 +14,7 @@ prepare_environment()  # The threads and the allocator that `vidllm train` has.
 import peer
 import torch
 import workloads
+from released_workloads import TOKENS_A_SECOND
 
 from vidllm import Trainer, load_config
 from vidllm.distributed.zero.config import with_user_file
@@ -22,11 +23,18 @@ from vidllm.families.resolve import resolve_model_spec
 from vidllm.training.memory_plan import MemoryPlanner
 
 
-def write_plan(folder: Path, overrides: list[str], steps: list[list[int]]) -> None:
+def write_plan(folder: Path, model: str, overrides: list[str], steps: list[list[int]]) -> None:
     """Record what `vidllm plan` expects of each step."""
+
+    def longest(seconds: int) -> list[str]:
+        if model not in TOKENS_A_SECOND:
+            return [f"video.max_frames={seconds}"]
+        frames = seconds if "video.fps=1" in overrides else 2 * seconds
+        return [f"video.max_frames={frames}", f"video.max_tokens={(frames + 1) // 2 * TOKENS_A_SECOND[model]}"]
+
     memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else 80 * 2**30
     limits = [step[0] if len(step) == 1 else workloads.MOST_FRAMES for step in steps]
-    configs = [with_user_file(load_config(folder / "run.yaml", [*overrides, f"video.max_frames={n}"])) for n in limits]
+    configs = [with_user_file(load_config(folder / "run.yaml", [*overrides, *longest(n)])) for n in limits]
     planner = MemoryPlanner(family_of(resolve_model_spec(configs[0][0].model, train_llm=True)), *configs[0])
     planned = [sum(planner.estimate(config, 1, memory).gpu.values()) / 2**30 for config, _ in configs]
     (folder / "planned.json").write_text(json.dumps(planned))
@@ -46,7 +54,7 @@ run_folder = Path(task["folder"])
 if task["peer"]:
     peer.train(run_folder, task["llm"], task["steps"], task["options"])
 else:
-    write_plan(run_folder, task["options"], task["steps"])
+    write_plan(run_folder, task["llm"], task["options"], task["steps"])
     with Trainer(load_config(run_folder / "run.yaml", task["options"])) as trainer:
         for metrics in islice(trainer.steps(), len(task["steps"])):
             print(metrics, flush=True)

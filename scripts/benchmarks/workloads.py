@@ -77,7 +77,7 @@ def tower_config(toy: bool) -> tf.SiglipVisionConfig:
 def make_llm(root: Path, size: str) -> Path:
     folder = root / f"llm-{size}"
     if not (folder / "tokenizer.json").exists():
-        _save_random(tf.AutoModelForCausalLM, llm_config(size), folder)
+        save_random(tf.AutoModelForCausalLM, llm_config(size), folder)
         vocabulary = {letter: number for number, letter in enumerate(sorted(ByteLevel.alphabet()))}
         tokenizer = tf.Qwen2Tokenizer(vocab=vocabulary, merges=[], eos_token="<|im_end|>", chat_template=CHATML)
         tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
@@ -88,12 +88,12 @@ def make_llm(root: Path, size: str) -> Path:
 def make_tower(root: Path, toy: bool) -> Path:
     folder, config = root / ("tower-toy" if toy else "tower"), tower_config(toy)
     if not (folder / "preprocessor_config.json").exists():
-        _save_random(tf.AutoModel, config, folder)
+        save_random(tf.AutoModel, config, folder)
         tf.SiglipImageProcessor(size={"height": config.image_size, "width": config.image_size}).save_pretrained(folder)
     return folder
 
 
-def _save_random(kind: Any, config: Any, folder: Path) -> None:
+def save_random(kind: Any, config: Any, folder: Path) -> None:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         kind.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

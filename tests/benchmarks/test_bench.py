@@ -38,7 +38,7 @@ def test_only_the_last_updates_count_and_a_run_that_died_has_no_figures(bench, t
 )
 def test_a_run_that_ends_early_fails_unless_it_is_a_curve(bench, monkeypatch, tmp_path, run, steps, fails):
     monkeypatch.setattr("sys.argv", ["bench.py", "--toy", f"--work={tmp_path}", f"--results={tmp_path}/results", run])
-    monkeypatch.setattr(bench, "start_job", lambda _: None)
+    monkeypatch.setattr(bench, "start_job", lambda *_: None)
     monkeypatch.setattr(bench, "finish_job", lambda *_: [{"seconds": 1, "peak_memory_gib": 1}] * steps)
     with pytest.raises(SystemExit, match="ended early") if fails else contextlib.nullcontext():
         bench.main()

@@ -3,8 +3,11 @@
 import open_clip
 import pytest
 
+from support.data import ROWS
+from support.families import FAMILIES
 from support.launching import ROOT
-from support.runs import assert_same_run
+from support.runs import assert_same_run, exhaustive
+from support.stock import Stock
 from vidllm.config.loading import load_config
 from vidllm.export import export_model
 
@@ -60,6 +63,25 @@ def test_two_steps_equal_those_of_one_plain_process(train, model, onevision, dat
         start, before = tmp_path / name, recipe
 
 
+FAMILY_RECIPES = [f"{name}_{kind}" for name in FAMILIES if name != "qwen3_5_moe" for kind in ("lora", "full")]
+
+
+@pytest.mark.parametrize("name", [FAMILY_RECIPES[0], *exhaustive(*FAMILY_RECIPES[1:])])
+def test_a_released_models_recipe_starts_at_the_stock_loss(train, model, data, tmp_path, name):
+    tiny_model = model(name.rpartition("_")[0])
+    overrides = [f"output_dir={tmp_path}", f"data.train=[{{path: {data / 'train.json'}}}]", "data.workers=1"]
+    overrides += [f"model.init_from={tiny_model}", *SMALL, "train.batch_size=8", "video.max_tokens=null"]
+    metrics = train(2, load_config(ROOT / f"configs/{name}.yaml", overrides))
+    assert metrics[0]["loss"] == pytest.approx(Stock(tiny_model).loss(ROWS, data).item(), rel=2e-2)
+
+
 def test_no_recipe_is_left_out():
     names = {file.stem for file in (ROOT / "configs").glob("*.yaml")}
-    assert names == {"base", "demo", *(name for chain in CHAINS for name in chain)}
+    assert names == {
+        "base",
+        "demo",
+        "released_lora",
+        "released_full",
+        *FAMILY_RECIPES,
+        *(name for chain in CHAINS for name in chain),
+    }

@@ -77,7 +77,7 @@ class Stock:
         media = {"images": [[Image.open(path).convert("RGB") for path in paths["image"]]]} if paths["image"] else {}
         if paths["video"]:
             videos, metadata = zip(*map(self.sampled, paths["video"]), strict=True)
-            media |= {"videos": list(videos), "video_metadata": list(metadata), "do_sample_frames": False}
+            media |= {"videos": [list(videos)], "video_metadata": list(metadata), "do_sample_frames": False}
         inputs = self.processor(text=[text], **media, add_special_tokens=False, return_tensors="pt")
         return {key: value for key, value in inputs.items() if key not in ("token_type_ids", "video_metadata")}
 

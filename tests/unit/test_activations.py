@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -90,3 +91,32 @@ def test_room_is_left_for_the_weights_that_a_deepspeed_file_lets_zero_gather(con
 )
 def test_only_a_frozen_tower_on_the_fast_path_encodes_ahead(configure, settings, ahead):
     assert (family_and_strategy(configure(*settings), gpu=True)[1].prefetch_bytes > 0) == ahead
+
+
+WIDE = {"vocab_size": 64, "hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
+LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("qwen2", {}), ("qwen3_vl_text", {}), ("qwen3_vl_moe_text", EXPERTS), ("qwen3_5_text", LINEAR)],
+)
+def test_the_estimate_for_a_layer_is_about_what_autograd_saves(kind, sizes):
+    def saved_and_estimated(depth):
+        config = tf.AutoConfig.for_model(kind, **WIDE, **sizes, intermediate_size=512, num_hidden_layers=depth)
+        decoder, saved = tf.AutoModel.from_config(config, dtype=torch.bfloat16), {}
+
+        def note(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            _graph = decoder(torch.zeros(1, 256, dtype=torch.long), use_cache=False)
+        for weight in decoder.parameters():
+            saved.pop(weight.untyped_storage().data_ptr(), None)
+        estimator = ActivationMemoryEstimator.of(config, FastPath(None, None, False, False), 2, head_trains=False)
+        return np.array([sum(saved.values()), estimator.peak_bytes(256, 1, ActivationPolicy())])
+
+    saved, estimated = saved_and_estimated(2) - saved_and_estimated(1)
+    assert 0.95 < estimated / saved < 1.3

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from support import tiny
 from support.data import ROWS, llava_row, read, source
 from support.families import FAMILIES
 from support.stock import Stock
 from support.unsharded import Unsharded
+from vidllm import StreamingEncoder
 from vidllm.cli.check import check
 from vidllm.cli.pack import pack
 from vidllm.cli.plan import report
@@ -23,7 +26,7 @@ from vidllm.data.media.read import read_header, read_media
 from vidllm.errors import VidllmError
 from vidllm.families.loading import family_of
 from vidllm.families.resolve import resolve_model_spec
-from vidllm.types import FileRef, Media
+from vidllm.types import FileRef, Media, VisualInput
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -175,3 +178,28 @@ def test_other_models_are_refused_plainly(released, model, tmp_path, change, mes
 def test_settings_that_a_released_model_decides_are_refused(released, model, override, message):
     with pytest.raises(VidllmError, match=message):
         processor_for(released("qwen3_vl", override.replace("ITSELF", model("qwen3_vl"))))
+
+
+def test_experts_load_in_the_layout_of_the_released_files(released, model, tmp_path):
+    """Qwen3-VL's files have each expert's matrices transposed, which transformers undoes by their shapes."""
+    folder, expected = shutil.copytree(model("qwen3_vl_moe"), tmp_path / "model"), Stock(model("qwen3_vl_moe")).model
+    weights = {name: weight.mT if ".experts." in name else weight for name, weight in expected.state_dict().items()}
+    save_file({name: weight.contiguous() for name, weight in weights.items()}, folder / "model.safetensors")
+    experts = Unsharded(released("qwen3_vl_moe", f"model.init_from={folder}")).model.llm.model.layers[0].mlp.experts
+    assert torch.equal(experts.down_proj, expected.model.language_model.layers[0].mlp.experts.down_proj)
+
+
+SHAPES = [(4, 5, 7), (7, 3, 3), (2, 9, 4), (1, 2, 2)]
+
+
+@pytest.mark.exhaustive
+def test_qwens_tower_compiles_once_for_all_sizes(released):
+    tower = Unsharded(released("qwen2_5_vl")).source.encoder.tower
+    videos = [tiny.pictures(frames, height=8 * rows, width=8 * columns) for frames, rows, columns in SHAPES]
+    inputs = [VisualInput("video", pixels, np.zeros(len(pixels)), 1) for pixels in videos]
+    expected = StreamingEncoder(tower, 4).encode_each(inputs)
+    compiled = StreamingEncoder(tower, 4, compiled=True)
+    found = compiled.encode_each(inputs[:1])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        found += compiled.encode_each(inputs[1:])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -67,7 +67,7 @@ sampler = partial(processor.video_processor.sample_frames, fps=processor.video_p
 frames, metadata = load_video("video.mp4", backend="pyav", sample_indices_fn=sampler)
 content = [{{"type": "video"}}, {{"type": "text", "text": "What happens in this video?"}}]
 text = processor.apply_chat_template([{{"role": "user", "content": content}}], add_generation_prompt=True)
-video = {{"videos": [frames], "video_metadata": [metadata], "do_sample_frames": False}}
+video = {{"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}}
 inputs = processor(text=[text], **video, add_special_tokens=False, return_tensors="pt")
 answer = model.generate(**inputs, max_new_tokens=256, do_sample=False)[0, inputs["input_ids"].shape[1] :]
 print(processor.decode(answer, skip_special_tokens=True).strip())

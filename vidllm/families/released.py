@@ -81,6 +81,8 @@ class TransformersFamily(ReleasedFamily):
         llm_folder = spec.llm.files(weights=False)
         if (text := read_config(llm_folder)).model_type == self.config.model_type:
             text.text_config.tie_word_embeddings, text = text.tie_word_embeddings, text.text_config
+        if hasattr(text, "num_experts"):
+            text.output_router_logits = False  # The causal class reads it, and not every family's config has it.
         tokenizer = read_tokenizer(llm_folder, spec.chat_template)
         if not tokenizer.chat_template:
             tokenizer.chat_template = self.stock_processor.chat_template

@@ -112,7 +112,7 @@ def transformers_logits(folder: Path, dtype: torch.dtype, frames: np.ndarray, qu
     metadata = VideoMetadata(len(frames), PROBE_FPS, duration=len(frames) / PROBE_FPS)
     metadata.frames_indices = list(range(len(frames)))
     options = {"video_metadata": [metadata], "do_sample_frames": False, "add_special_tokens": False}
-    inputs = processor(text=[text], videos=[frames], **options, return_tensors="pt")
+    inputs = processor(text=[text], videos=[[frames]], **options, return_tensors="pt")
     inputs.pop("token_type_ids", None)
     pixels = {key: value.to(dtype) for key, value in inputs.items() if key.startswith("pixel_values")}
     return model(**{**inputs, **pixels}, logits_to_keep=CHECKED_POSITIONS).logits[0]

@@ -31,6 +31,7 @@ class RankBatchStats:
     label_tokens: int
     lengths: list[int]
     frames: int
+    visual_tokens: int
     tower_work: float
     """In frames of the tower's usual size."""
     dropped: list[Dropped]
@@ -140,6 +141,7 @@ class DistributedLoader:
             label_tokens=sum(example.num_label_tokens for example in examples),
             lengths=[len(example.input_ids) for example in examples],
             frames=sum(example.num_frames for example in examples),
+            visual_tokens=sum(int((example.visual_positions >= 0).sum()) for example in examples),
             tower_work=self._tower_work(visual for example in examples for visual in example.visual_inputs),
             dropped=[result for result in results if isinstance(result, Dropped)],
             removed_text_warning=next(

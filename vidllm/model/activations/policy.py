@@ -44,6 +44,10 @@ class ActivationMemoryEstimator:
     fused_kernels: bool
     tiling: bool
     head_trains: bool
+    other_attention: int = 0
+    """What else attention keeps for each token: the inputs of its norms, or linear attention's intermediate values."""
+    routed_dim: int = 0
+    """In a mixture of experts, the width of all copies of a token that go to its experts."""
 
     @classmethod
     def of(
@@ -53,25 +57,34 @@ class ActivationMemoryEstimator:
         text = llm_config.get_text_config()
         dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         experts = getattr(text, "moe_intermediate_size", dense) * getattr(text, "num_experts_per_tok", 1)
+        query_dim = head_dim(text) * text.num_attention_heads
+        key_dim = head_dim(text) * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads)
+        other = (1 if fast_path.fused_kernels else 3) * (query_dim + key_dim) if "qwen3" in text.model_type else 0
+        if "qwen3_5" in text.model_type:  # transformers' own linear attention keeps many values in fp32.
+            other = 45 * text.linear_num_value_heads * text.linear_value_head_dim
         return cls(
             depth=text.num_hidden_layers,
             hidden=text.hidden_size,
-            query_dim=head_dim(text) * text.num_attention_heads,
-            key_dim=head_dim(text) * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads),
+            query_dim=query_dim,
+            key_dim=key_dim,
             mlp_dim=max(dense, experts),
             vocabulary=text.vocab_size,
             element_bytes=element_bytes,
             fused_kernels=fast_path.fused_kernels,
             tiling=fast_path.tiling,
             head_trains=head_trains,
+            other_attention=other,
+            routed_dim=text.hidden_size * (getattr(text, "num_experts_per_tok", None) or 0),
         )
 
     def peak_bytes(self, tokens: int, label_tokens: int, policy: ActivationPolicy) -> float:
         """Return the highest of three peaks in backward: at the head, the top layer, and a recomputed layer."""
         state, fused = tokens * self.hidden, self.fused_kernels
         # Attention saves its inputs and outputs; unfused norms also save theirs in fp32.
-        attention = (4.2 if fused else 12) * state + tokens * (2 * self.query_dim + 2.2 * self.key_dim)
-        mlp = (3 if fused else 4) * self.mlp_dim
+        attention = (4.2 if fused else 12) * state + tokens * (
+            2 * self.query_dim + 2.2 * self.key_dim + self.other_attention
+        )
+        mlp = (3 if fused else 4) * self.mlp_dim + 2 * self.routed_dim
         kept, inputs = self.depth - policy.checkpointed_layers, policy.checkpointed_layers - policy.offloaded_layers
         skipped = tokens - label_tokens if self.tiling and kept else 0  # Positions that the last MLP leaves out.
         held = inputs * state + kept * attention + (kept * tokens - skipped) * mlp

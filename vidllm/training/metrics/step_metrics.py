@@ -38,6 +38,7 @@ class StepMetrics:
             "skipped": sum(len(rank.dropped) for rank in stats),
             "frames": frames,
             "tokens": sum(lengths),
+            "visual_tokens": sum(rank.visual_tokens for rank in stats),
             "labelled_tokens": label_tokens,
             "rows": max(rank.micro_batches for rank in stats),
             "seconds": seconds,

@@ -1,0 +1,4 @@
+# LoRA on Qwen2.5-VL, on one card of 24 GiB.
+base: released_lora.yaml
+output_dir: runs/qwen2-5-vl-lora
+model: {init_from: Qwen/Qwen2.5-VL-7B-Instruct}

@@ -1,0 +1,4 @@
+# All of Qwen2-VL but its tower, on 8 GPUs of 80 GB.
+base: released_full.yaml
+output_dir: runs/qwen2-vl-full
+model: {init_from: Qwen/Qwen2-VL-7B-Instruct}

@@ -1,0 +1,5 @@
+# All of Qwen3-VL's mixture of experts but its tower, on 8 GPUs of 80 GB.
+base: released_full.yaml
+output_dir: runs/qwen3-vl-moe-full
+model: {init_from: Qwen/Qwen3-VL-30B-A3B-Instruct}
+zero: {offload_optimizer: cpu}

@@ -1,0 +1,4 @@
+# LoRA on Qwen3-VL's mixture of experts, on one card of 24 GiB.
+base: released_lora.yaml
+output_dir: runs/qwen3-vl-moe-lora
+model: {init_from: Qwen/Qwen3-VL-30B-A3B-Instruct}

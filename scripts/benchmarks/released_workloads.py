@@ -1,0 +1,88 @@
+"""Qwen's released video models with random weights, in their real shapes and formats."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import transformers as tf
+import workloads
+from tokenizers.pre_tokenizers import ByteLevel
+
+
+def _text(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, sections: list[int]) -> dict[str, Any]:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": 1 << 18,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": sections},
+    }
+
+
+_VISION_2B = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2048}
+# The model's type, whether its embeddings are tied, and the settings of its LLM and of its tower.
+MODELS: dict[str, tuple[str, bool, dict[str, Any], dict[str, Any]]] = {
+    "qwen3-vl-2b": (
+        "qwen3_vl",
+        True,
+        _text(2048, 6144, 28, 16, 8, [24, 20, 20]) | {"head_dim": 128, "vocab_size": 151936},
+        _VISION_2B | {"deepstack_visual_indexes": [5, 11, 17]},
+    ),
+    "qwen2.5-vl-7b": (
+        "qwen2_5_vl",
+        False,
+        _text(3584, 18944, 28, 28, 4, [16, 24, 24]) | {"vocab_size": 152064},
+        {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584, "tokens_per_second": 2},
+    ),
+    "qwen3.5-2b": (
+        "qwen3_5",
+        True,
+        _text(2048, 6144, 24, 8, 2, [11, 11, 10])
+        | {"head_dim": 256, "linear_num_value_heads": 16, "vocab_size": 248320},
+        _VISION_2B,
+    ),
+}
+TOKENS_A_SECOND = {"qwen3-vl-2b": 220, "qwen2.5-vl-7b": 299, "qwen3.5-2b": 220}
+"""Of 360p video at full size and two frames a second."""
+# In the order of Qwen's vocabulary, where they follow 151,643 ordinary tokens.
+_MARKS = "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end vision_start"
+_MARKS += " vision_end vision_pad image_pad video_pad"
+_TEMPLATE = workloads.CHATML.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endif %}",
+)
+
+
+def make_model(root: Path, name: str, toy: bool) -> Path:
+    folder = root / (f"{name}-toy" if toy else name)
+    if (folder / "tokenizer.json").exists():
+        return folder
+    kind, tied, text, vision = copy.deepcopy(MODELS[name])
+    if toy:
+        text |= {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 4}
+        text |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+        vision |= {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
+        vision |= {"deepstack_visual_indexes": [0]} if "deepstack_visual_indexes" in vision else {}
+    letters, marks = sorted(ByteLevel.alphabet()), [f"<|{mark}|>" for mark in _MARKS.split()]
+    words = [*letters, *(f"unused{number}" for number in range(151643 - len(letters))), *marks]
+    ids = {f"{name}_token_id": words.index(f"<|{name}_pad|>") for name in ("image", "video")}
+    ids |= {f"vision_{side}_token_id": words.index(f"<|vision_{side}|>") for side in ("start", "end")}
+    tying = {"tie_word_embeddings": tied}
+    config = tf.AutoConfig.for_model(kind, text_config=text | tying, vision_config=vision, **ids, **tying)
+    workloads.save_random(tf.AutoModelForImageTextToText, config, folder)
+
+    tokenizer = tf.Qwen2Tokenizer(
+        vocab={word: id_ for id_, word in enumerate(words)}, merges=[], eos_token="<|im_end|>"
+    )
+    tokenizer.add_tokens(marks, special_tokens=True)
+    if kind == "qwen2_5_vl":
+        processor = tf.Qwen2_5_VLProcessor(tf.Qwen2VLImageProcessor(), tokenizer, tf.Qwen2VLVideoProcessor())
+    else:
+        processor = tf.Qwen3VLProcessor(tf.Qwen2VLImageProcessor(patch_size=16), tokenizer, tf.Qwen3VLVideoProcessor())
+    processor.chat_template = _TEMPLATE
+    processor.save_pretrained(folder)
+    return folder

@@ -1,0 +1,82 @@
+"""One run of bench.py by ms-swift, on the model and the video files that vidllm gets.
+
+ms-swift needs older libraries than vidllm may have, so this imports nothing of vidllm's.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from swift.pipelines import sft_main
+from transformers import Qwen3VLVisionModel
+from transformers.trainer_callback import CallbackHandler
+
+TUNED = {"deepspeed": "zero1", "gradient_checkpointing": False, "use_liger_kernel": True}
+AS_ITS_RECIPE = {"deepspeed": "zero3"}
+
+
+def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
+    folder, annotations = Path(task["folder"]), Path(config["data"]["train"][0]["path"])
+    rows = json.loads(annotations.read_text())
+    for row in rows:
+        row["videos"] = [str(annotations.parent / name) for name in row["videos"]]
+        row["messages"][0]["content"] = row["messages"][0]["content"].replace("\n", "")  # As vidllm writes the prompt.
+    (folder / "data.json").write_text(json.dumps(rows))
+    settings = {
+        **{"model": config["model"]["init_from"], "model_type": "qwen3_vl", "template": "qwen3_vl"},
+        **{"dataset": folder / "data.json", "dataset_shuffle": False, "train_dataloader_shuffle": False},
+        **{"tuner_type": "full", "freeze_vit": True, "freeze_aligner": False, "attn_impl": "sdpa"},
+        **{"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(task["steps"][0])},
+        **{"max_steps": len(task["steps"]), "max_length": 32768, "logging_steps": 1000},
+        **{"output_dir": folder, "save_strategy": "no", "report_to": "none", "check_model": False, "use_hf": True},
+    }
+    if torch.cuda.is_available():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29561")
+        settings |= {"torch_dtype": "bfloat16", "dataloader_num_workers": 12}
+        settings |= TUNED if "tuned" in task["options"] else AS_ITS_RECIPE
+    else:
+        settings |= {
+            "use_cpu": True,
+            "torch_dtype": "float32",
+            "bf16": False,
+            "fp16": False,
+            "dataloader_num_workers": 0,
+        }
+    return [text for key, value in settings.items() for text in (f"--{key}", str(value))]
+
+
+def main() -> None:
+    task = json.loads(sys.stdin.readline() or sys.exit())
+    folder, encode, end_step = Path(task["folder"]), Qwen3VLVisionModel.forward, CallbackHandler.on_step_end
+    began, visual_tokens = time.perf_counter(), 0
+
+    def counting(tower: Any, patches: torch.Tensor, *more: Any, **options: Any) -> Any:
+        nonlocal visual_tokens
+        visual_tokens += len(patches) // tower.spatial_merge_unit
+        return encode(tower, patches, *more, **options)
+
+    def timing(*given: Any, **options: Any) -> Any:
+        nonlocal began, visual_tokens
+        peak = 0.0
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated() / 2**30
+            torch.cuda.reset_peak_memory_stats()
+        line = {"seconds": time.perf_counter() - began, "peak_memory_gib": peak, "visual_tokens": visual_tokens}
+        with (folder / "metrics.jsonl").open("a") as stream:
+            print(json.dumps(line), file=stream)
+        began, visual_tokens = time.perf_counter(), 0
+        return end_step(*given, **options)
+
+    with patch.object(Qwen3VLVisionModel, "forward", counting), patch.object(CallbackHandler, "on_step_end", timing):
+        sft_main(arguments(task, json.loads((folder / "run.yaml").read_text())))
+
+
+if __name__ == "__main__":
+    main()
