@@ -2,3 +2,4 @@
 base: released_full.yaml
 output_dir: runs/qwen3-5-full
 model: {init_from: Qwen/Qwen3.5-9B}
+video: {max_frames: 256}  # So that two frames get up to 128 tokens, however long the video.

@@ -1,7 +1,7 @@
 """Try a released model with its real weights: compare its answer with transformers', and teach it something new.
 
-Give it two to five different videos of at least five seconds. Each gets a made-up name, which LoRA learns from clips of the
-video's first half. Clips of the second half are held out. With three videos it takes about ten minutes on two cores.
+Give it two to five different videos of at least five seconds. Each gets a made-up name, which LoRA learns from clips
+of its first half. Clips of the second half are held out. With three videos it takes about ten minutes on two cores.
 """
 
 import argparse

@@ -70,7 +70,7 @@ FAMILY_RECIPES = [f"{name}_{kind}" for name in FAMILIES if name != "qwen3_5_moe"
 def test_a_released_models_recipe_starts_at_the_stock_loss(train, model, data, tmp_path, name):
     tiny_model = model(name.rpartition("_")[0])
     overrides = [f"output_dir={tmp_path}", f"data.train=[{{path: {data / 'train.json'}}}]", "data.workers=1"]
-    overrides += [f"model.init_from={tiny_model}", *SMALL, "train.batch_size=8", "video.max_tokens=null"]
+    overrides += [f"model.init_from={tiny_model}", *SMALL, "train.batch_size=8", "video={}"]
     metrics = train(2, load_config(ROOT / f"configs/{name}.yaml", overrides))
     assert metrics[0]["loss"] == pytest.approx(Stock(tiny_model).loss(ROWS, data).item(), rel=2e-2)
 

@@ -49,13 +49,13 @@ def _print_run(config: Config, family: ModelFamily, video: VideoSize, gpus: int)
     processor = family.processor(config.video)
     if family.spec.family:
         print(
-            f"{processor.describe()} The largest, from 1080p, has {pluralize(video.frames, 'frame')} of "
+            f"{processor.describe()}\nThe largest, from 1080p, has {pluralize(video.frames, 'frame')} of "
             f"{video.width}x{video.height} and {video.tokens:,} tokens."
         )
-    if video.frames < processor.largest_video().frames:
+    elif video.frames < processor.sampling.max_frames:
         print(
             f"data.max_sample_tokens is {config.data.max_sample_tokens:,}, so a video gets at most "
-            f"{pluralize(video.frames, 'frame')} and not {processor.largest_video().frames:,}."
+            f"{pluralize(video.frames, 'frame')} and not {processor.sampling.max_frames:,}."
         )
     if gpus > config.train.batch_size:
         print(f"train.batch_size is {config.train.batch_size}, so {gpus - config.train.batch_size} of the GPUs idle.")

@@ -124,7 +124,7 @@ class ComposedProcessor(Processor):
         return VideoSize(frames, *self._size, frames // self.layout.frames_per_group * self.layout.tokens_per_group)
 
     def describe(self) -> str:
-        return f"Videos give {self.sampling.fps:g} frames a second, and at most {self.sampling.max_frames:,}."
+        return f"Videos are sampled at {self.sampling.fps:g} fps, up to {self.sampling.max_frames:,} frames."
 
     def probe(self) -> tuple[np.ndarray, VisualInput]:
         frames = np.random.default_rng(0).integers(0, 256, (2, *self._size, 3), np.uint8)

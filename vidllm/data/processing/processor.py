@@ -36,6 +36,7 @@ class VideoSize(NamedTuple):
     height: int
     width: int
     tokens: int
+    """With the text that a released model writes between frames."""
 
 
 class Processor(ABC):

@@ -164,14 +164,18 @@ class ReleasedProcessor(Processor):
         return SizeEstimate(pixels * kept / self._usual_pixels, round(tokens * kept), known)
 
     def largest_video(self) -> VideoSize:
-        return self._video_size(self.sampling.max_frames / self.sampling.fps + 1, _USUAL_RATE, *_USUAL_SIZE)
+        # Sizes are rounded down, which costs small frames the most. So a shorter video may have more tokens.
+        lengths = np.geomspace(self.sampling.max_frames / self.sampling.fps + 1, 1, 24)
+        return max(
+            (self._video_size(seconds, _USUAL_RATE, *_USUAL_SIZE) for seconds in lengths), key=lambda v: v.tokens
+        )
 
     def describe(self) -> str:
         most = f"{self.sampling.max_frames:,}"
-        amount = f"{self.fps:g} frames a second, and at most {most}" if self.fps else f"{most} frames, evenly spaced"
+        amount = f"at {self.fps:g} fps, up to {most} frames" if self.fps else f"evenly, to {most} frames"
         chooser = "the model's own processor" if self._is_own_sampling else "vidllm"
-        tokens = f", in at most {self.video.max_tokens:,} tokens" if self.video.max_tokens else ""
-        return f"Videos give {amount}{tokens}. The frames are picked by {chooser}."
+        tokens = f" and {self.video.max_tokens:,} tokens" if self.video.max_tokens else ""
+        return f"Videos are sampled {amount}{tokens}. The frames are picked by {chooser}."
 
     def probe(self) -> tuple[np.ndarray, VisualInput]:
         frames = np.random.default_rng(0).integers(0, 256, (4, 90, 120, 3), np.uint8)
@@ -197,7 +201,7 @@ class ReleasedProcessor(Processor):
         frames = len(self.sampling.choose(Timeline(np.arange(count) * seconds / count, seconds)))
         height, width = self._resize_within(budget, frames, height, width).sizes[-1]
         frames = min(frames, self._frames_within(budget, height, width))
-        return VideoSize(frames, height, width, self._groups(frames) * self._tokens_per_group(height, width))
+        return VideoSize(frames, height, width, self._cost((frames, height, width), is_video=True))
 
     def _own_indices(self, count: int, rate: float) -> np.ndarray:
         if count <= self.frames_per_group:
