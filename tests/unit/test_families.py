@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +16,19 @@ from support.data import ROWS, llava_row, read, source
 from support.families import FAMILIES
 from support.stock import Stock
 from support.unsharded import Unsharded
-from vidllm import StreamingEncoder
+from vidllm import Config, StreamingEncoder, load_config
 from vidllm.cli.check import check
 from vidllm.cli.pack import pack
 from vidllm.cli.plan import report
 from vidllm.cli.preview import preview
+from vidllm.config.loading import to_yaml
 from vidllm.data.batching.packing import collate
+from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.dataset import Dataset
 from vidllm.data.media.read import read_header, read_media
 from vidllm.errors import VidllmError
 from vidllm.families.loading import family_of
-from vidllm.families.resolve import resolve_model_spec
+from vidllm.families.resolve import resolve_model_spec, resolved_config
 from vidllm.types import FileRef, Media, VisualInput
 
 
@@ -203,3 +206,35 @@ def test_qwens_tower_compiles_once_for_all_sizes(released):
     with torch.compiler.set_stance("fail_on_recompile"):
         found += compiled.encode_each(inputs[1:])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_evaluations_prompt_may_end_before_the_last_image(released, data):
+    processor = processor_for(config := released("qwen3_vl"))
+    video, image = (read(config.data.train[0].path)[number] for number in (5, 4))
+    inputs = processor.read([*video.media, *image.media], read_media)
+    prompt = replace(video, messages=video.messages[:1])
+    found, expected = (processor.encode(prompt, own, prompt=True) for own in (inputs, inputs[:1]))
+    assert np.array_equal(found.position_ids, expected.position_ids) and found.frame_groups == expected.frame_groups
+
+
+def test_what_the_processor_refuses_costs_one_sample(released, data, monkeypatch):
+    processor = processor_for(config := released("qwen2_vl"))
+    samples, real = read(config.data.train[0].path), processor.stock.video_processor.sample_frames
+
+    def picky(metadata, **options):
+        if metadata.duration > 8:
+            raise ValueError("Too long.")
+        return real(metadata, **options)
+
+    monkeypatch.setattr(processor.stock.video_processor, "sample_frames", picky)
+    with WorkerPool(1, "pyav", 60) as workers:
+        long, short = workers.map(processor, [samples[0], samples[5]])
+    assert long.reason == "the model's processor refuses its media: Too long." and short.num_frames == 4
+
+
+def test_the_default_rates_suit_a_trained_connector_and_the_written_config_says_the_same(model, tmp_path):
+    config = Config(model={"init_from": model("smolvlm"), "lora": {}})
+    resolved = resolved_config(config, resolve_model_spec(config.model, train_llm=True))
+    assert resolved.train.lr.model_dump() == {"connector": 1e-5, "llm": 1e-4, "tower": None}
+    (tmp_path / "config.yaml").write_text(to_yaml(resolved))
+    assert processor_for(load_config(tmp_path / "config.yaml")).describe() == processor_for(config).describe()

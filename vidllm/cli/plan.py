@@ -8,7 +8,7 @@ from vidllm.errors import pluralize
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import check_vocabulary
 from vidllm.families.loading import family_of
-from vidllm.families.resolve import resolve_model_spec
+from vidllm.families.resolve import resolve_model_spec, resolved_config
 from vidllm.model.activations.policy import MEMORY_FRACTION
 from vidllm.training.memory_plan import GIB, MemoryEstimate, MemoryPlanner
 
@@ -22,6 +22,7 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
         print(f"train.gpu_memory limits each GPU to {gib:g} GiB.")
     family = family_of(resolve_model_spec(config.model, config.train.lr.llm is not None))
     check_vocabulary(family)
+    config = resolved_config(config, family.spec)
     planner = MemoryPlanner(family, config, user_file)
     _print_run(config, family, planner.largest_video(config), gpus)
     too_big = f"\nIt does not fit in {gib:g} GiB, of which {1 - MEMORY_FRACTION:.0%} is kept free"

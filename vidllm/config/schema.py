@@ -159,7 +159,7 @@ class TrainConfig(Section):
     objective: SftConfig = SftConfig()
     """What is minimised, chosen by `type`."""
     lr: RatesConfig = RatesConfig(connector=1e-3, llm=1e-5)
-    """Which parts train, and how fast. Default: `{connector: 1e-3, llm: 1e-5}`; giving any rate drops both."""
+    """What trains, and how fast. Any rate drops the default, for composed models `{connector: 1e-3, llm: 1e-5}`."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """What the rates do after warm-up."""
     warmup: ByEffect[NonNegativeFloat] = 0.03

@@ -8,6 +8,7 @@ from vidllm.artifacts.manifest import AnyRes, ModelSpec
 from vidllm.config import AnyConnectorConfig, Config, LoraConfig, ModelConfig
 from vidllm.config.checks import inherits_model, require_parts
 from vidllm.config.connectors import validated_connector, with_defaults
+from vidllm.config.schema import RatesConfig
 from vidllm.errors import VidllmError
 from vidllm.families.anyres import stored_anyres
 from vidllm.families.loading import open_model
@@ -68,8 +69,13 @@ def resume_model(saved: ModelSpec, config: ModelConfig, moved: ModelSpec | None)
 
 def resolved_config(config: Config, spec: ModelSpec) -> Config:
     """Return the config with what `init_from` or a plug-in decided, where it does not say."""
-    video = config.video.with_own_defaults() if spec.family else config.video
-    return config.model_copy(update={"model": _resolved_model(config.model, spec), "video": video})
+    resolved: dict[str, object] = {"model": _resolved_model(config.model, spec)}
+    if spec.family:
+        resolved["video"] = config.video.with_own_defaults()
+        if "lr" not in config.train.model_fields_set:  # The usual rate is for a new connector, and would ruin this one.
+            rates = RatesConfig(connector=1e-5, llm=1e-4 if spec.lora else 1e-5)
+            resolved["train"] = config.train.model_copy(update={"lr": rates})
+    return config.model_copy(update=resolved)
 
 
 def _resolved_model(config: ModelConfig, spec: ModelSpec) -> ModelConfig:

@@ -16,6 +16,8 @@ from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
 GIB = 2**30
 TEXT_TOKENS = 512
 """The text that a sample is taken to have beside its longest video, all of it trained on."""
+_ADAPTER_SHARE = 0.05
+"""About how many weights a tower's adapters have for each of its own, up to a rank of 32."""
 _PIECES = (8192, 16, 8), (4096, 8, 4), (2048, 4, 2), (512, 1, 1)
 """Ever smaller and slower pieces of work: tokens in a micro-batch or tile, connector frames and tower frames."""
 
@@ -43,9 +45,11 @@ class MemoryPlanner:
         connector, llm = build_on_meta(family)
         freeze(connector, llm, trainable := self._strategy(config, gpus=1).trainable)
         self._tower = family.tower_size()
-        self._tower_trained: float = {"frozen": 0, "full": self._tower.weights, "lora": 0.02 * self._tower.weights}[
-            trainable.tower
-        ]
+        self._tower_trained: float = {
+            "frozen": 0,
+            "full": self._tower.weights,
+            "lora": _ADAPTER_SHARE * self._tower.weights,
+        }[trainable.tower]
         self._llm_weights, self._weights = count_weights(llm), count_weights(connector) + count_weights(llm)
         self._trained = sum(p.numel() for p in [*connector.parameters(), *llm.parameters()] if p.requires_grad)
 
@@ -110,6 +114,7 @@ class MemoryPlanner:
         prefetched = min(own_frames * frame_bytes, strategy.prefetch_bytes)
         gpu["features"] = max(frames * frame_bytes * (3 if tower_trains else 1), prefetched)
         at_once = config.video.connector_frames * unit
+        # A released connector keeps its features normalised, and twice more around its activation.
         growth = 3.3 if family.spec.family else 1 + 1.3 * dims.llm_dim / dims.vision_dim
         connecting = min(frames, at_once) * frame_bytes * growth
         gpu["connector"] = connecting if frames <= at_once else 0  # Several calls are recomputed.

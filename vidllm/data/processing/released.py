@@ -4,7 +4,8 @@ import hashlib
 import re
 import sys
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -41,6 +42,14 @@ _MOST_FRAMES = 1_000_000  # For estimates, whatever a header claims.
 _USUAL_SIZE, _USUAL_RATE = (1080, 1920), 30  # Of a video whose header is not known.
 
 
+@contextmanager
+def _refusing_as_bad_sample() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ZeroDivisionError) as error:
+        raise BadSample(f"the model's processor refuses its media: {str(error).rstrip('.')}.") from None
+
+
 class ReleasedProcessor(Processor):
     """Gives the token ids, positions and pixels that the model's own processor does. A family fills in the rest.
 
@@ -48,6 +57,7 @@ class ReleasedProcessor(Processor):
     """
 
     frames_per_group: ClassVar[int] = 1
+    resize: ResizeRule
 
     def __init__(
         self,
@@ -67,8 +77,8 @@ class ReleasedProcessor(Processor):
         self.sampling = Sampling(self.fps or DEFAULT_FPS, most)
         if self._is_own_sampling:
             self.sampling = SamplingRule(self.sampling.fps, most, rule=self._own_indices)
-        self.resize = self._resize_rule(_UNLIMITED, self._describe_settings())
-        tokens = map(re.escape, {stock.image_token, chat.template.placeholders.video})  # type: ignore[union-attr]
+        self.resize = ResizeRule(partial(self._resize_within, _UNLIMITED), self._describe_settings())
+        tokens = map(re.escape, {stock.image_token, stock.video_token})
         self._runs = re.compile("|".join(f"(?:{token})+" for token in tokens))
         short, long = (self._text_length(groups) for groups in (2, 4))
         self._text_per_group = (long - short) // 2
@@ -126,27 +136,30 @@ class ReleasedProcessor(Processor):
         return tuple(self._read(medium, read, _UNLIMITED) for medium in media)
 
     def encode(self, sample: Sample, inputs: Sequence[VisualInput], prompt: bool = False) -> Example:
-        written = [self._write(visual) for visual in inputs]
+        messages = _with_spans(sample.messages)
+        shown = inputs[: sum(message.content.count(SPAN) for message in messages)]  # A prompt may end before some.
+        written = [self._write(visual) for visual in shown]
         enough, media = None if prompt else self.max_tokens, [own for own, _ in written]
         enough = enough and enough + sum(len(own.text) for own in media)  # The media must be reached, to be shrunk.
-        tokens = self.chat.encode(_with_spans(sample.messages), prompt, sample.tools, enough, media)
+        tokens = self.chat.encode(messages, prompt, sample.tools, enough, media)
         runs = [(index, length) for index, (_, lengths) in enumerate(written) for length in lengths]
         ids, labels, starts = widen(tokens, [length for _, length in runs], self.max_tokens)
         owners = np.full(len(ids), -1)
         for (index, length), start in zip(runs, starts, strict=True):
             owners[start : start + length] = index
-        rows = [range(self._groups(len(visual.pixels))) for visual in inputs]
+        rows = [range(self._groups(len(visual.pixels))) for visual in shown]
         return Example(
             sample=sample,
             input_ids=ids,
             labels=labels,
-            position_ids=self._position_ids(inputs, owners),
+            position_ids=self._position_ids(shown, owners),
             visual_inputs=tuple(inputs),
             frame_groups=tuple(FrameGroup(index, (row,)) for index, own in enumerate(rows) for row in own),
             visual_positions=np.flatnonzero(owners >= 0),
             removed=tokens.removed,
         )
 
+    @_refusing_as_bad_sample()
     def estimate_size(self, sample: Sample, read_header: HeaderReader) -> SizeEstimate:
         if sample.error:
             raise BadSample(sample.error)
@@ -184,8 +197,10 @@ class ReleasedProcessor(Processor):
         pixels, seconds = np.stack([resized(Image.fromarray(frame)) for frame in frames]), len(frames) / PROBE_FPS
         return frames, VisualInput("video", pixels, np.arange(len(frames)) / PROBE_FPS, seconds, seconds)
 
+    @_refusing_as_bad_sample()
     def _read(self, media: Media, read: MediaReader, budget: int) -> VisualInput:
-        resize, frames = self._resize_rule(budget), self._frames_within(budget, 1, 1)
+        resize = replace(self.resize, rule=partial(self._resize_within, budget))
+        frames = self._frames_within(budget, 1, 1)
         while True:
             video = read(media, replace(self.sampling, max_frames=frames), resize)
             if not video.duration:
@@ -209,9 +224,6 @@ class ReleasedProcessor(Processor):
         videos, metadata = self.stock.video_processor, VideoMetadata(count, rate, duration=count / rate)
         limit = {"num_frames": min(videos.num_frames, count)} if self.fps is None else {"fps": self.fps}
         return np.asarray(videos.sample_frames(metadata, **limit)).clip(0, count - 1)
-
-    def _resize_rule(self, budget: int, description: str = "") -> ResizeRule:
-        return ResizeRule(partial(self._resize_within, budget), description or self.resize.description)  # type: ignore[union-attr]
 
     def _resize_within(self, budget: int, frames: int, height: int, width: int) -> TorchResize:
         groups = self._groups(frames)

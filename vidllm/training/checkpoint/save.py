@@ -76,7 +76,7 @@ def _writers(loaded: TrainingModel, trainable: TrainableParts, family: ModelFami
         adapters = {family.stored_name("llm", name): tensor for name, tensor in of_llm}
         if is_first and family.spec.lora:
             adapters |= {
-                family.stored_name("tower", n): tower.get_parameter(n).cpu() for n in lora.adapter_names(tower)
+                family.stored_name("tower", n): tower.get_parameter(n).detach().cpu() for n in lora.adapter_names(tower)
             }
             write_tensors(folder, ((lora.stored_name(name), t) for name, t in adapters.items()), "adapter_model")
             lora.write_adapter_config(folder, family.spec.lora, adapters, family.spec.llm.name, family.new_token_ids)
