@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import torch
 
 IGNORE_INDEX = -100
 """The label of a token that is not trained on."""
@@ -142,6 +145,9 @@ class VisualInput:
     clip_seconds: float = 0  # of the part that the frames come from
     tiles: ImageTiles | None = None
     normalization: Normalization | None = None  # if it is not the tower's usual one
+    is_cached: bool = False  # whether its pixels or its features come from data.cache
+    features: "torch.Tensor | None" = None  # from the cache, on the host; `pixels` are then blank
+    cache_key: str | None = None  # under which its features are to be stored
 
 
 class FrameGroup(NamedTuple):

@@ -128,7 +128,7 @@ class TestSizes:
             assert all(
                 np.array_equal(a.pixels, b.pixels) for a, b in zip(one.visual_inputs, other.visual_inputs, strict=True)
             )
-        with pytest.raises(VidllmError, match=r"video\.fps=None.* needs .*video\.fps=3.* Pack them again"):
+        with pytest.raises(VidllmError, match=r"video\.fps=null.* needs .*video\.fps=3.* Pack them again"):
             Unsharded(released(name, *settings, shards, "video.fps=3"))
 
     def test_check_preview_and_plan(self, released, tmp_path, capsys, name):

@@ -33,7 +33,9 @@ def upcoming():
 
 
 def prefetch(encoder, upcoming, frames, spare=math.inf):
-    with contextlib.closing(FeaturePrefetcher(encoder, frames * FRAME_BYTES, lambda: spare)) as prefetcher:
+    with contextlib.closing(
+        FeaturePrefetcher(TowerFeatures(encoder), encoder, frames * FRAME_BYTES, lambda: spare)
+    ) as prefetcher:
         with prefetcher.prefetching(upcoming):
             pass
         return prefetcher

@@ -1,7 +1,6 @@
 """The datasets, processor and workers for the commands that read data."""
 
 import logging
-import os
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -11,6 +10,7 @@ from vidllm.config import Config
 from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.dataset import Dataset
 from vidllm.data.processing.processor import Processor
+from vidllm.distributed.cores import machine_cores
 from vidllm.errors import VidllmError
 
 log = logging.getLogger(__name__)
@@ -41,8 +41,9 @@ def processor(config: Config) -> Processor:
 
 
 def workers(config: Config) -> WorkerPool:
-    """Return a worker for every core, since no trainer needs any."""
-    return WorkerPool(len(os.sched_getaffinity(0)), config.video.decoder, config.video.timeout)
+    """Return `data.workers` workers, or by default one for every core, since no trainer needs any."""
+    count = machine_cores() if config.data.workers is None else config.data.workers
+    return WorkerPool(count, config.video.decoder, config.video.timeout)
 
 
 def with_progress(items: Iterable[T], total: int, title: str) -> Iterable[T]:

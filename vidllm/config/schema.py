@@ -120,8 +120,14 @@ class DataConfig(Section):
     """Sources to evaluate on, with the same keys."""
     shuffle: bool = True
     """Shuffle each epoch, by `seed`."""
-    workers: MayChange[NonNegativeInt] = 4
-    """Decoder processes per rank. With 0, one decodes on demand and nothing is read ahead."""
+    workers: MayChange[NonNegativeInt | None] = None
+    """Decoder processes per rank. Default: its cores less one, up to 16. With 0, nothing is read ahead."""
+    cache: MayChange[LocalPath | None] = None
+    """A folder that keeps frames or features once they are made. Ranks and runs can share it."""
+    cache_gib: MayChange[PositiveFloat] = 200
+    """The size at which the cache stops growing."""
+    cache_features: MayChange[bool] = True
+    """Cache a frozen tower's features. Otherwise, and for a tower that trains, the cache keeps frames."""
     max_sample_tokens: PositiveInt = 32768
     """A longer sample loses resolution or frames, and then the end of its text."""
     max_skipped: MayChange[Annotated[NonNegativeFloat, Field(le=1)]] = 0.01

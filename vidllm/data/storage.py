@@ -26,6 +26,7 @@ _RETRY_SECONDS, _THROTTLE_SECONDS = 30, 90
 _HOPELESS = (400, 401, 403, 405, 410)
 _BLOCK = 1 << 26
 _HEADER = 512
+_VERSION_KEYS = ("etag", "last-modified", "lastmodified", "last_modified", "generation", "blob_id", "content-md5")
 
 
 def cache_folder() -> Path:
@@ -81,6 +82,16 @@ def size_of(path: str) -> int:
     if size is None:
         raise OSError("the server does not say how large it is")
     return size
+
+
+def remote_version(url: str) -> str:
+    """Return a remote file's ETag or time of modification, or raise `OSError` if its server gives neither."""
+    about = {
+        str(key).lower(): value for key, value in _with_retries(url, lambda system, inner: system.info(inner)).items()
+    }
+    if not (marks := [about[key] for key in _VERSION_KEYS if about.get(key)]):
+        raise OSError("the server gives no ETag or time of modification")
+    return repr([about.get("size"), *marks])
 
 
 def fetch(url: str, start: int, end: int) -> bytes:

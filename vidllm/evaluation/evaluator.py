@@ -15,7 +15,7 @@ from vidllm.config import EvalConfig
 from vidllm.data.batching.packing import collate, dummy_micro_batch
 from vidllm.data.batching.workers import Dropped, WorkerPool
 from vidllm.data.dataset import Dataset
-from vidllm.data.processing.processor import MediaReader, Processor
+from vidllm.data.processing.processor import MediaReader, Prepare, Processor
 from vidllm.data.processing.tokenization import without_tags
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
@@ -71,6 +71,7 @@ class Evaluator:
     dataset: Dataset
     settings: EvalConfig
     processor: Processor
+    prepare: Prepare
     feature_source: FeatureSource
     model: VideoLLM
     choose_policy: ChoosePolicy
@@ -110,7 +111,7 @@ class Evaluator:
         return Evaluation(predictions, dropped)
 
     def _prepare(self, sample: Sample, read: MediaReader) -> EvalExample:
-        full = self.processor(sample, read)
+        full = self.prepare(sample, read)
         last = max(turn for turn, message in enumerate(sample.messages) if message.is_trained_on)
         asked = replace(sample, messages=sample.messages[:last])
         prompt = self.processor.encode(asked, full.visual_inputs, prompt=True)

@@ -1,7 +1,8 @@
 """Evaluate a checkpoint or an export outside of training."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,11 +10,13 @@ from tqdm import tqdm
 
 from vidllm.artifacts.json_lines import write_lines
 from vidllm.artifacts.tensors import DTYPES
+from vidllm.cache.media import MediaCache
 from vidllm.config import Config, SamplingConfig
 from vidllm.config.loading import as_config
 from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.dataset import Dataset
 from vidllm.distributed import collectives
+from vidllm.distributed.cores import count_workers
 from vidllm.distributed.launchers import launched_world_size
 from vidllm.distributed.process_group import process_group, unsupervised_timeout
 from vidllm.errors import VidllmError
@@ -43,9 +46,11 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
             timeout, folder = unsupervised_timeout(config.train.timeout), config.output_dir / "ranks"
             device = stack.enter_context(process_group(device.type == "cuda", timeout, folder))
             collectives.all_gather_object(None, "starting an evaluation")  # A rank may still be exporting the model.
-        evaluator = _build_evaluator(model, config, dataset, device)
+        evaluator = _build_evaluator(model, config, dataset, device, stack)
         own = len(range(collectives.rank(), len(dataset), collectives.world_size()))
-        workers = stack.enter_context(WorkerPool(config.data.workers, config.video.decoder, config.video.timeout))
+        workers = stack.enter_context(
+            WorkerPool(count_workers(config.data.workers), config.video.decoder, config.video.timeout)
+        )
         bar = stack.enter_context(tqdm(total=own, unit="sample", disable=True if collectives.rank() else None))
         evaluation = evaluator(workers, lambda _, samples: bar.update(len(samples)))
         if predictions and collectives.rank() == 0:
@@ -53,7 +58,9 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
     return evaluation
 
 
-def _build_evaluator(model: str | Path, config: Config, dataset: Dataset, device: torch.device) -> Evaluator:
+def _build_evaluator(
+    model: str | Path, config: Config, dataset: Dataset, device: torch.device, stack: ExitStack
+) -> Evaluator:
     manifest = open_model(model)
     manifest.model.chat_template_kwargs |= config.model.chat_template_kwargs
     # The model's own way of sampling holds, unless the config says otherwise.
@@ -65,11 +72,15 @@ def _build_evaluator(model: str | Path, config: Config, dataset: Dataset, device
     assistant.model.chunked.chunk_frames = config.video.connector_frames
     family, fast_path = assistant.family, assistant.model.fast_path
     estimator = ActivationMemoryEstimator.of(family.llm_config, fast_path, dtype.itemsize, head_trains=False)
+    processor, cache = family.processor(manifest.video, config.data.max_sample_tokens), None
+    if config.data.cache:
+        cache = stack.enter_context(closing(MediaCache(config, assistant.encoder.tower, tower_trains=False)))
     return Evaluator(
         dataset=dataset,
         settings=config.eval,
-        processor=family.processor(manifest.video, config.data.max_sample_tokens),
-        feature_source=assistant.feature_source,
+        processor=processor,
+        prepare=partial(cache.prepare, processor) if cache else processor,
+        feature_source=cache.around(assistant.feature_source) if cache else assistant.feature_source,
         model=assistant.model,
         choose_policy=PolicyChooser(estimator, config.train, device),
         sharded=False,

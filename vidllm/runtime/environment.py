@@ -1,11 +1,11 @@
 """Set the environment variables that a training process needs before it imports torch."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from vidllm.distributed.cores import own_cores
 from vidllm.distributed.launchers import complete_rank_variables
 
 
@@ -14,7 +14,7 @@ def prepare_environment(shared_folder: Path | None = None) -> tuple[int, int]:
     complete_rank_variables(shared_folder)
     env = os.environ
     if "OMP_NUM_THREADS" not in env or _torchrun_chose_one_thread():
-        env["OMP_NUM_THREADS"] = str(_own_cores())
+        env["OMP_NUM_THREADS"] = str(own_cores())
     env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Inputs of every length would fragment it.
     env.setdefault("TOKENIZERS_PARALLELISM", "false")
     return int(env["RANK"]), int(env["WORLD_SIZE"])
@@ -28,13 +28,3 @@ def _torchrun_chose_one_thread() -> bool:
         return "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
     except psutil.Error:
         return False
-
-
-def _own_cores() -> int:
-    """Return this rank's share of the machine's cores. srun and mpirun may have bound it to that share already."""
-    env, allowed = os.environ, len(os.sched_getaffinity(0))
-    neighbours = int(env.get("LOCAL_SIZE") or env.get("LOCAL_WORLD_SIZE") or 1)
-    with suppress(psutil.Error):
-        launcher = max(len(psutil.Process(os.getppid()).cpu_affinity()), allowed)
-        return max(min(allowed, min(launcher, int(env.get("SLURM_CPUS_ON_NODE") or launcher)) // neighbours), 1)
-    return max(allowed // neighbours, 1)

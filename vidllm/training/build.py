@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from transformers.initialization import no_init_weights
 
+from vidllm.cache.media import MediaCache
 from vidllm.compat.liger import apply_liger_kernels
 from vidllm.config import Config
 from vidllm.config.connectors import PluginConnectorConfig
@@ -34,6 +35,7 @@ class TrainingModel:
     encoder: StreamingEncoder
     feature_source: FeatureSource
     prefetcher: FeaturePrefetcher | None
+    cache: MediaCache | None
     model: VideoLLM
     engine: Engine
     choose_policy: PolicyChooser
@@ -58,15 +60,21 @@ def training_model(
         groups = parameter_groups(parts, train.weight_decay)
         engine = Engine(model, parts, model.leaves(), groups, adam_settings(train), sharding, replicated)
         stack.callback(engine.close)
-        prefetcher = None
+        cache, prefetcher = None, None
+        if config.data.cache:
+            cache = stack.enter_context(closing(MediaCache(config, tower, tower_trains=replicated is not None)))
+        source = cache.around(TowerFeatures(encoder)) if cache else TowerFeatures(encoder)
         if strategy.prefetch_bytes:
             stepping = 4 * sharding.stepped_weights  # The optimizer's step holds these gradients in fp32.
-            prefetcher = FeaturePrefetcher(encoder, strategy.prefetch_bytes, lambda: free_memory(device) - stepping)
+            prefetcher = FeaturePrefetcher(
+                source, encoder, strategy.prefetch_bytes, lambda: free_memory(device) - stepping
+            )
             stack.enter_context(closing(prefetcher))
         yield TrainingModel(
             encoder=encoder,
-            feature_source=prefetcher or TowerFeatures(encoder),
+            feature_source=prefetcher or source,
             prefetcher=prefetcher,
+            cache=cache,
             model=model,
             engine=engine,
             choose_policy=choose_policy,

@@ -13,12 +13,12 @@ from vidllm.data.batching.packing import collate, pack
 from vidllm.data.batching.sampler import GlobalBatchSampler
 from vidllm.data.batching.workers import Dropped, WorkerPool
 from vidllm.data.dataset import Dataset
-from vidllm.data.processing.processor import Processor, SizeEstimate
+from vidllm.data.processing.processor import Prepare, Processor, SizeEstimate
 from vidllm.data.processing.prompt_check import removal_warning
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.training.metrics.flops import Flops
-from vidllm.types import Example, MicroBatch, Sample, VisualInput
+from vidllm.types import Example, MicroBatch, Sample, VisualInput, count_frames
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class RankBatchStats:
     label_tokens: int
     lengths: list[int]
     frames: int
+    cached_frames: int
     visual_tokens: int
     tower_work: float
     """In frames of the tower's usual size."""
@@ -73,17 +74,20 @@ class DistributedLoader:
         dataset: Dataset,
         sampler: GlobalBatchSampler,
         processor: Processor,
+        prepare: Prepare,
         workers: WorkerPool,
         flops: Flops,
         tower_work: Callable[[Iterable[VisualInput]], float],
         max_tokens: int | None,
         heartbeat: Heartbeat,
     ) -> None:
+        """Collective."""
         self._dataset, self._sampler, self._processor, self._workers = dataset, sampler, processor, workers
         self._flops, self._max_tokens, self._heartbeat = flops, max_tokens, heartbeat
-        self._tower_work = tower_work
+        self._prepare, self._tower_work = prepare, tower_work
         # One step ahead, or enough to keep all workers busy. Headers are read one step before that.
-        self._depth = -(-2 * workers.count * collectives.world_size() // sampler.batch_size)
+        most_workers = collectives.all_reduce_max(workers.count)  # Machines may differ in their cores.
+        self._depth = -(-2 * most_workers * collectives.world_size() // sampler.batch_size)
         estimated = _read_ahead(map(self._estimate_sizes, steps), min(self._depth, 1))
         self._assigned = (self._assign(*step) for step in estimated)
         self._queue: deque[PendingBatch | RankBatch] = deque()
@@ -128,7 +132,7 @@ class DistributedLoader:
                 for number in micro_step[collectives.rank()]
             }
         samples = [self._dataset[indices[number]] for number in preferred]
-        futures = [self._workers.submit(self._processor, sample) for sample in samples]
+        futures = [self._workers.submit(self._prepare, sample) for sample in samples]
         return PendingBatch(samples, futures, list(preferred.values()))
 
     def _pack(self, pending: PendingBatch) -> RankBatch:
@@ -136,13 +140,15 @@ class DistributedLoader:
         examples = [result for result in results if isinstance(result, Example)]
         preferred = [own for result, own in zip(results, pending.preferred, strict=True) if isinstance(result, Example)]
         micro_batches = [collate(group) for group in pack(examples, self._max_tokens, preferred)]
+        inputs = [visual for example in examples for visual in example.visual_inputs]
         stats = RankBatchStats(
             micro_batches=len(micro_batches),
             label_tokens=sum(example.num_label_tokens for example in examples),
             lengths=[len(example.input_ids) for example in examples],
             frames=sum(example.num_frames for example in examples),
+            cached_frames=count_frames(visual for visual in inputs if visual.is_cached),
             visual_tokens=sum(int((example.visual_positions >= 0).sum()) for example in examples),
-            tower_work=self._tower_work(visual for example in examples for visual in example.visual_inputs),
+            tower_work=self._tower_work(visual for visual in inputs if visual.features is None),
             dropped=[result for result in results if isinstance(result, Dropped)],
             removed_text_warning=next(
                 (removal_warning(e.sample.location, e.removed) for e in examples if e.removed), ""

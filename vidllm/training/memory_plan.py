@@ -5,6 +5,7 @@ from typing import Any
 
 from vidllm.config import Config, SamplingConfig
 from vidllm.data.processing.processor import VideoSize
+from vidllm.distributed.cores import MOST_WORKERS
 from vidllm.distributed.zero.weights import count_weights
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import build_on_meta
@@ -119,7 +120,11 @@ class MemoryPlanner:
         connecting = min(frames, at_once) * frame_bytes * growth
         gpu["connector"] = connecting if frames <= at_once else 0  # Several calls are recomputed.
         gpu["DeepStack"] = 2 * family.deepstack_layers * tokens * dims.llm_dim * element
-        host["frames"] = 3 * own_frames * video.height * video.width * 3
+        workers = MOST_WORKERS if config.data.workers is None else config.data.workers
+        held = max(3 * own_frames, own_frames + 2 * workers * video.frames)  # This step's, and what is read ahead.
+        host["frames"] = held * video.height * video.width * 3
+        if config.data.cache and config.data.cache_features and not tower_trains:
+            host["frames"] = max(host["frames"], held * frame_bytes)
 
         budget = MEMORY_FRACTION * memory - sum(gpu.values())
         label_tokens = min(tokens * TEXT_TOKENS // self._longest(config), tokens)

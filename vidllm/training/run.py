@@ -17,6 +17,7 @@ from vidllm.config import Config
 from vidllm.data.batching.sampler import GlobalBatchSampler
 from vidllm.data.batching.workers import WorkerPool
 from vidllm.distributed import collectives
+from vidllm.distributed.cores import count_workers
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.distributed.zero.config import with_user_file
 from vidllm.distributed.zero.optimizer_state import check_loadable
@@ -29,6 +30,7 @@ from vidllm.training.checkpoint.resume import find_saved_run, starting_point
 from vidllm.training.checkpoint.save import save_checkpoint
 from vidllm.training.inputs import check_prompts, index_data
 from vidllm.training.loader import DistributedLoader
+from vidllm.training.metrics.data_wait import DataWaitAdvisor
 from vidllm.training.metrics.flops import Flops, frames_of_usual_size
 from vidllm.training.metrics.logger import MetricsLogger, recorded_metrics, was_evaluated
 from vidllm.training.metrics.step_metrics import StepMetrics
@@ -105,6 +107,7 @@ class Run:
             choose_policy=loaded.choose_policy,
             heartbeat=self._heartbeat,
             seed=config.seed,
+            device=self._device,
         )
         if resumed:
             self._begin(f"resuming from {resumed}", config.output_dir)
@@ -112,13 +115,15 @@ class Run:
 
         flops = Flops.of(loaded.encoder.tower, loaded.model, strategy.trainable)
         self._workers = cleanup.enter_context(
-            WorkerPool(config.data.workers, config.video.decoder, config.video.timeout)
+            WorkerPool(count_workers(config.data.workers), config.video.decoder, config.video.timeout)
         )
+        prepare = partial(loaded.cache.prepare, processor) if loaded.cache else processor
         self._loader = DistributedLoader(
             range(state.step + 1, state.steps + 1),
             dataset=self._dataset,
             sampler=self._sampler,
             processor=processor,
+            prepare=prepare,
             workers=self._workers,
             flops=flops,
             tower_work=partial(frames_of_usual_size, loaded.encoder.tower),
@@ -131,6 +136,7 @@ class Run:
                 dataset=self._eval_dataset,
                 settings=config.eval,
                 processor=processor,
+                prepare=prepare,
                 feature_source=loaded.feature_source,
                 model=loaded.model,
                 choose_policy=loaded.choose_policy,
@@ -138,6 +144,7 @@ class Run:
             )
         self._save = partial(save_checkpoint, config, state, family, strategy, loaded)
         self._rates, self._step_metrics = LRSchedule(config.train, state.steps), StepMetrics(flops, self._device)
+        self._data_wait = DataWaitAdvisor(config, self._workers.count)
         self._logger = MetricsLogger(config, strategy.sharding.deepspeed, state.step, trackers) if rank == 0 else None
         self._context = getattr(family.llm_config.get_text_config(), "max_position_embeddings", None)
         log.info(
@@ -192,6 +199,7 @@ class Run:
         self._heartbeat.timeout = self.config.train.timeout  # The first step had longer, since it compiles.
         progress = step, self.state.steps, self._step_metrics.summary(self.metrics, self.state.steps)
         log.info("step %d/%d  %s", *progress, extra={"progress": progress})
+        self._data_wait.note(self.metrics)
         reasons = self._count_failures(step, result)
         self.metrics["nonfinite_updates"] = self.state.guards.nonfinite
         if self._logger:

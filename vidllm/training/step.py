@@ -13,6 +13,7 @@ from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.distributed.zero.engine import Engine
 from vidllm.model.video_llm import ChoosePolicy
 from vidllm.training.loader import RankBatch, RankBatchStats
+from vidllm.training.metrics.stopwatch import PHASES, Stopwatch
 from vidllm.training.objectives.base import Objective, StepTotals
 from vidllm.types import MicroBatch
 from vidllm.vision.features import FeaturePrefetcher, FeatureSource
@@ -27,6 +28,8 @@ class StepResult:
     grad_norm: float | None
     stats: list[RankBatchStats]
     """For each rank."""
+    seconds: dict[str, float]
+    """The mean over ranks of each phase's time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,7 @@ class TrainStep:
     choose_policy: ChoosePolicy
     heartbeat: Heartbeat
     seed: int
+    device: torch.device
 
     def __call__(
         self, step: int, batch: RankBatch, rates: Mapping[str, float], upcoming: Callable[[], Sequence[MicroBatch]]
@@ -51,31 +55,40 @@ class TrainStep:
         count = max(rank.micro_batches for rank in stats)
         totals = StepTotals(sum(len(rank.lengths) for rank in stats), sum(rank.label_tokens for rank in stats))
         if not totals.label_tokens:
-            return StepResult({}, None, stats)
+            return StepResult({}, None, stats, dict.fromkeys(PHASES, 0.0))
 
         # Dropout then depends on no history, so a resumed run draws what the unbroken one would have.
         _seed_this_rank(hash((self.seed, step, collectives.rank())))
         self.engine.begin(rates)
+        stopwatch = Stopwatch(self.device)
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)
         dummies = [dummy_micro_batch()] * (count - len(batch.micro_batches))
         for number, micro_batch in enumerate([*batch.micro_batches, *dummies], 1):
             where = f"micro-batch {number} of {count}, {len(micro_batch.input_ids):,} tokens"
             self.heartbeat.set_activity(f"step {step}: forward, {where}", micro_batch.samples)
+            stopwatch.begin("tower")
             features = self.feature_source.features(micro_batch.visual_inputs)
+            stopwatch.begin("llm")
             loss = self.objective.loss(self.engine(micro_batch, features, self.choose_policy), micro_batch, totals)
             for name in loss.metrics:
                 parts[name].append(loss.metrics[name].detach())
             self.heartbeat.set_activity(f"step {step}: backward, {where}", micro_batch.samples)
             self.engine.backward(loss.value, last=number == count)
+            stopwatch.begin("tower")
             self.feature_source.backward(features, micro_batch.visual_inputs)
             del features, loss  # Else they would stay through the next micro-batch's tower and the optimizer's step.
 
         self.heartbeat.set_activity(f"step {step}: optimizer", batch.samples)
+        stopwatch.begin("optimizer")
         with self.prefetcher.prefetching([b.visual_inputs for b in upcoming()]) if self.prefetcher else nullcontext():
             grad_norm = self.engine.step()
             own = {name: torch.stack(values).sum().item() for name, values in parts.items()}
-        by_rank = collectives.all_gather_object(own, f"the loss of step {step}")
-        return StepResult({name: sum(rank[name] for rank in by_rank) for name in own}, grad_norm, stats)
+            stopwatch.begin("tower")  # What is left of encoding ahead.
+        by_rank = collectives.all_gather_object((own, stopwatch.stop()), f"the loss of step {step}")
+        losses = {name: sum(rank[name] for rank, _ in by_rank) for name in own}
+        return StepResult(
+            losses, grad_norm, stats, {p: sum(rank[p] for _, rank in by_rank) / len(stats) for p in PHASES}
+        )
 
     def zero_gradient_step(self) -> None:
         """Collective. Run a backward pass that gives every parameter a gradient of zero."""

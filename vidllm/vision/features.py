@@ -43,12 +43,14 @@ class FeaturePrefetcher(FeatureSource):
     It is for a frozen tower, whose features are the same whenever they are made.
     """
 
-    def __init__(self, encoder: StreamingEncoder, budget_bytes: int, spare_memory: Callable[[], float]) -> None:
-        """`budget_bytes` limits the features that are held ahead. `spare_memory` is what the optimizer leaves."""
+    def __init__(
+        self, live: FeatureSource, encoder: StreamingEncoder, budget_bytes: int, spare_memory: Callable[[], float]
+    ) -> None:
+        """`live` runs `encoder`. `budget_bytes` limits its features. `spare_memory` is what the optimizer leaves."""
         tower, weight = encoder.tower, next(encoder.tower.parameters())
         usual_area = tower.preprocessing.resize.height * tower.preprocessing.resize.width
         frame_bytes = tower.patches * tower.width * weight.itemsize / tower.frames_per_feature
-        self._live, self._spare_memory = TowerFeatures(encoder), spare_memory
+        self._live, self._spare_memory = live, spare_memory
         self._max_pixels = budget_bytes // frame_bytes * usual_area
         chunk_bytes = (1 + tower.takes_any_size) * encoder.chunk_frames * tower.hidden_elements() * weight.itemsize
         self._needed_bytes = budget_bytes + 2 * LAYER_WORK * chunk_bytes  # Two layers are at work.

@@ -30,6 +30,8 @@ class ResizeRule:
     """Takes the number of frames, and their height and width."""
     description: str
     """Tells apart the settings that give other frames."""
+    token_limit: int | None = None
+    """The tokens that one sample leaves for the video, if `rule` depends on that too."""
 
 
 AnyResize = Resize | ResizeRule | None

@@ -16,6 +16,8 @@ from vidllm.errors import BadSample
 from vidllm.types import IGNORE_INDEX, Example, Media, Message, Resize, Sample, VisualInput
 
 MediaReader = Callable[[Media, Sampling, Resize | ResizeRule], Video]
+Prepare = Callable[[Sample, MediaReader], Example]
+"""A processor itself, or one that looks in the cache first."""
 HeaderReader = Callable[[Media, float, bool], Header]
 
 

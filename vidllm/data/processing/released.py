@@ -1,6 +1,7 @@
 """The processor of a released model. It asks transformers' own processor which frames, sizes and prompt to use."""
 
 import hashlib
+import json
 import re
 import sys
 from abc import abstractmethod
@@ -12,6 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
+from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
 from vidllm.config import SamplingConfig
@@ -37,6 +39,10 @@ from vidllm.errors import BadSample
 from vidllm.types import Example, FrameGroup, Media, Message, Normalization, Resize, Sample, VisualInput
 
 PROBE_FPS = 2
+_PIXEL_SETTINGS = (
+    *("size", "resample", "patch_size", "merge_size", "min_frames", "cap_pixels_per_frame", "max_image_size"),
+    *("do_image_splitting", "min_patches", "max_patches"),
+)
 _UNLIMITED = sys.maxsize
 _MOST_FRAMES = 1_000_000  # For estimates, whatever a header claims.
 _USUAL_SIZE, _USUAL_RATE = (1080, 1920), 30  # Of a video whose header is not known.
@@ -199,7 +205,7 @@ class ReleasedProcessor(Processor):
 
     @_refusing_as_bad_sample()
     def _read(self, media: Media, read: MediaReader, budget: int) -> VisualInput:
-        resize = replace(self.resize, rule=partial(self._resize_within, budget))
+        resize = replace(self.resize, rule=partial(self._resize_within, budget), token_limit=budget)
         frames = self._frames_within(budget, 1, 1)
         while True:
             video = read(media, replace(self.sampling, max_frames=frames), resize)
@@ -266,15 +272,20 @@ class ReleasedProcessor(Processor):
         return len(self.chat.encode(_with_spans(sample.messages), False, sample.tools, self.max_tokens, media).ids)
 
     def _describe_settings(self) -> str:
-        """Say all that decides a video's frames, for packed shards."""
-        videos = self.stock.video_processor
-        keys = ("size", "resample", "patch_size", "merge_size", "min_frames", "max_image_size", "cap_pixels_per_frame")
-        own = [dict(value) if key == "size" else value for key in keys if (value := getattr(videos, key, None))]
-        return (
-            f"{type(videos).__name__} {hashlib.sha256(repr(own).encode()).hexdigest()[:8]} with video.fps="
-            f"{self.video.fps}, video.max_frames={self.sampling.max_frames}, video.max_tokens={self.video.max_tokens} "
-            f"and data.max_sample_tokens={self.max_tokens}, at a rate of {self.fps}"
-        )
+        """Say all that decides the pixels of videos and images, for packed shards and the cache."""
+        stored = [
+            {
+                key: dict(value) if isinstance(value, SizeDict) else value
+                for key in _PIXEL_SETTINGS
+                if (value := getattr(own, key, None))
+            }
+            for own in (self.stock.video_processor, self.stock.image_processor)
+        ]
+        digest = hashlib.sha256(json.dumps([stored, self.fps, self.sampling.max_frames], sort_keys=True).encode())
+        settings = {f"video.{key}": getattr(self.video, key) for key in ("fps", "max_frames", "max_tokens")}
+        settings["data.max_sample_tokens"] = self.max_tokens
+        listed = ", ".join(f"{key}={'null' if value is None else value}" for key, value in settings.items())
+        return f"the processor {digest.hexdigest()[:8]} of a {self.config.model_type} model, with {listed}"
 
 
 def normalization_of(stock: Any) -> Normalization:
