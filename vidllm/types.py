@@ -145,6 +145,7 @@ class VisualInput:
     clip_seconds: float = 0  # of the part that the frames come from
     tiles: ImageTiles | None = None
     normalization: Normalization | None = None  # if it is not the tower's usual one
+    gpu_pixels: "torch.Tensor | None" = None  # from NVDEC; `pixels` are then blank
     is_cached: bool = False  # whether its pixels or its features come from data.cache
     features: "torch.Tensor | None" = None  # from the cache, on the host; `pixels` are then blank
     cache_key: str | None = None  # under which its features are to be stored

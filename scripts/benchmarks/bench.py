@@ -17,11 +17,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import released_workloads
 import torch
+import videos
 import workloads
 
 MIXED = workloads.mixed_steps(22)
+PHASES = "data_wait", "tower_seconds", "llm_seconds", "optimizer_seconds"
+WEB, WEB_CORES = [videos.WEB], 4
 OFFLOAD = "zero.offload_optimizer=cpu zero.offload_params=cpu"
 
 
@@ -37,6 +41,8 @@ class Run:
     peer: bool = False
     may_end: bool = False
     """Whether to end after some measured steps is a result, as when longer and longer videos fill the card."""
+    web: bool = False
+    """Whether the videos are web video, and the job is held to four cores."""
 
 
 def one_video(*frames: int) -> list[list[int]]:
@@ -51,6 +57,15 @@ RUNS = {
     "short-peer-plain": Run("1.5b", MIXED[-1:] * 2, 1, peer=True),
     "short-offload": Run("1.5b", MIXED[:8], 3, OFFLOAD),
     "short-plain": Run("1.5b", MIXED[:6], 3, "train.kernels=plain"),
+    "short-sharded": Run("1.5b", MIXED, 4, "sharded"),
+    "short-fp8": Run("1.5b", MIXED, 4, "train.fp8=true"),
+    "web": Run("1.5b", WEB * 12, 6, "video.decoder=nvdec", web=True),
+    "web-cpu": Run("1.5b", WEB * 5, 2, web=True),
+    "web-cached": Run("1.5b", WEB * 10, 4, "video.decoder=nvdec data.cache=CACHE", web=True),
+    "lora": Run("7b", MIXED[-2:] * 3, 2, "model.lora={}"),
+    "lora-fp8": Run("7b", MIXED[-2:] * 3, 2, "model.lora={} train.fp8=true"),
+    "frames-1024": Run("1.5b", one_video(16, 1024), 1),
+    "frames-1024-peer": Run("1.5b", one_video(16, 1024), 1, "tuned whole recompute", peer=True),
     "offload": Run("3b", MIXED[:10] + MIXED[-3:], 3, OFFLOAD),
     "offload-one-row": Run("3b", MIXED[:10] + MIXED[-3:], 3, f"{OFFLOAD} train.max_tokens=65536"),
     "offload-peer": Run("3b", MIXED[-3:] * 2, 3, "tuned offload", peer=True),
@@ -64,9 +79,11 @@ RUNS = {
     "qwen3-vl": Run("qwen3-vl-2b", MIXED, 3),
     "qwen3-vl-swift": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "tuned", peer=True),
     "qwen3-vl-swift-recipe": Run("qwen3-vl-2b", MIXED[-1:] * 3, 1, peer=True),
+    "qwen3-vl-web": Run("qwen3-vl-2b", WEB * 10, 5, "video.decoder=nvdec video.max_tokens=7000", web=True),
+    "qwen3-vl-web-swift": Run("qwen3-vl-2b", WEB * 4, 2, "tuned", peer=True, web=True),
     "qwen3-vl-long": Run("qwen3-vl-2b", one_video(16, 1024), 1, "video.fps=1 train.gpu_memory=77 video.timeout=600"),
-    "qwen2.5-vl-lora": Run("qwen2.5-vl-7b", MIXED[:11] + MIXED[-3:], 3, "model.lora={}"),
-    "qwen3.5": Run("qwen3.5-2b", MIXED[:5] + MIXED[-3:], 3),
+    "qwen2.5-vl-lora": Run("qwen2.5-vl-7b", MIXED[-2:] * 3, 2, "model.lora={}"),
+    "qwen3.5": Run("qwen3.5-2b", MIXED[-2:] * 3, 2),
 }
 
 
@@ -78,9 +95,10 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
     if is_released or not run.peer:
         # Two steps more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
         lengths = [frames for step in [*run.steps, *run.steps[:2]] for frames in step]
+        data = {"train": [{"path": videos.make_data(work, name, lengths, run.web)}], "shuffle": False}
         config = {
             "output_dir": str(folder),
-            "data": {"train": [{"path": workloads.make_data(work, name, lengths)}], "shuffle": False, "workers": 8},
+            "data": data if run.web else data | {"workers": 8},
             "train": {"steps": 1000, "batch_size": len(run.steps[0]), "warmup": 0},
         }
         if is_released:  # The limits leave every frame in, and at its full size.
@@ -92,7 +110,8 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
         config["data"]["max_sample_tokens"] = 10**6
         config["train"]["lr"] = {"connector": 1e-4, "llm": 1e-5}
         (folder / "run.yaml").write_text(json.dumps(config, default=str))
-    return vars(run) | {"name": name, "folder": str(folder), "options": run.options.split(), "profile": profile}
+    options = [option.replace("=CACHE", f"={folder / 'cache'}") for option in run.options.split()]
+    return vars(run) | {"name": name, "folder": str(folder), "options": options, "profile": profile}
 
 
 def start_job(run: str, log: Path, swift_packages: str) -> subprocess.Popen[str]:
@@ -105,6 +124,9 @@ def start_job(run: str, log: Path, swift_packages: str) -> subprocess.Popen[str]
 
 def finish_job(job: subprocess.Popen[str], task: dict[str, Any], timeout: float) -> list[dict[str, Any]]:
     """Return the metrics of the task's steps, or of as many as it made."""
+    if task["web"]:  # Only now, so that its imports were not slowed down.
+        for thread in psutil.Process(job.pid).threads():
+            os.sched_setaffinity(thread.id, sorted(os.sched_getaffinity(0))[:WEB_CORES])
     with suppress(subprocess.TimeoutExpired):
         job.communicate(json.dumps(task) + "\n", timeout)
     job.kill()
@@ -137,7 +159,7 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
         "each": {"frames": [sum(step) for step in task["steps"]]}
         | {
             key: [row[key] for row in metrics]
-            for key in ("seconds", "peak_memory_gib", "loss", "grad_norm", "visual_tokens")
+            for key in ("seconds", "peak_memory_gib", "loss", "grad_norm", "visual_tokens", *PHASES)
             if metrics and key in metrics[0]
         }
         | ({"planned": json.loads(planned.read_text())} if planned.exists() else {}),

@@ -11,13 +11,17 @@ from vidllm.runtime.environment import prepare_environment
 
 prepare_environment()  # The threads and the allocator that `vidllm train` has.
 
+import os
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+
 import peer
 import torch
 import workloads
 from released_workloads import TOKENS_A_SECOND
 
 from vidllm import Trainer, load_config
-from vidllm.distributed.zero.config import with_user_file
+from vidllm.distributed.zero.config import with_user_file, zero_settings
 from vidllm.families.loading import family_of
 from vidllm.families.resolve import resolve_model_spec
 from vidllm.training.memory_plan import MemoryPlanner
@@ -49,14 +53,42 @@ def profile(folder: Path, steps: Iterator[dict[str, Any]]) -> None:
     (folder / "profile.json").write_text(json.dumps(sorted(spans)))
 
 
+@contextmanager
+def as_on_several_gpus() -> Iterator[None]:
+    """Take the code paths of several ranks on one: gather each weight through NCCL, and release it after use."""
+
+    class NotOne(int):
+        __hash__ = int.__hash__
+
+        def __eq__(self, other: object) -> bool:
+            return False
+
+    def for_two_ranks(config: Any, user: Any, trainable: Any, _: int, gpu: bool) -> Any:
+        return zero_settings(config, user, trainable, 2, gpu)
+
+    with (
+        patch("vidllm.training.strategy.zero_settings", for_two_ranks),
+        patch("deepspeed.zero.Init._partition_world_size", lambda *_: NotOne(1)),
+    ):
+        yield
+
+
+def train(task: dict[str, Any], settings: list[str]) -> None:
+    folder = Path(task["folder"])
+    torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
+    with Trainer(load_config(folder / "run.yaml", settings)) as trainer:
+        for metrics in islice(trainer.steps(), len(task["steps"])):
+            print(metrics, flush=True)
+        if task["profile"]:
+            profile(folder, trainer.steps())
+
+
 task = json.loads(sys.stdin.readline() or sys.exit())
 run_folder = Path(task["folder"])
 if task["peer"]:
     peer.train(run_folder, task["llm"], task["steps"], task["options"])
 else:
-    write_plan(run_folder, task["llm"], task["options"], task["steps"])
-    with Trainer(load_config(run_folder / "run.yaml", task["options"])) as trainer:
-        for metrics in islice(trainer.steps(), len(task["steps"])):
-            print(metrics, flush=True)
-        if task["profile"]:
-            profile(run_folder, trainer.steps())
+    settings = [option for option in task["options"] if "=" in option]
+    with as_on_several_gpus() if "sharded" in task["options"] else nullcontext():
+        write_plan(run_folder, task["llm"], settings, task["steps"])
+        train(task, settings)

@@ -35,10 +35,12 @@ def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
         **{"max_steps": len(task["steps"]), "max_length": 32768, "logging_steps": 1000},
         **{"output_dir": folder, "save_strategy": "no", "report_to": "none", "check_model": False, "use_hf": True},
     }
+    if task["web"]:  # As many tokens as of 360p video, and as vidllm is set to make.
+        os.environ["VIDEO_MAX_TOKEN_NUM"] = "230"
     if torch.cuda.is_available():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29561")
-        settings |= {"torch_dtype": "bfloat16", "dataloader_num_workers": 12}
+        settings |= {"torch_dtype": "bfloat16", "dataloader_num_workers": min(len(os.sched_getaffinity(0)), 12)}
         settings |= TUNED if "tuned" in task["options"] else AS_ITS_RECIPE
     else:
         settings |= {

@@ -1,24 +1,20 @@
-"""Models of real shapes with random weights, and video files, made on the spot so that benchmarks need no download."""
+"""Models of real shapes with random weights, made on the spot so that benchmarks need no download."""
 
 import gc
-import json
 import random
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import av
-import numpy as np
 import torch
 import transformers as tf
 from tokenizers.pre_tokenizers import ByteLevel
 
 from vidllm.training.metrics.flops import Flops
 
-# hidden, intermediate, layers, heads, key-value heads, tied embeddings: Qwen2.5's, and a toy to try the scripts on.
+# hidden, intermediate, layers, heads, key-value heads, tied embeddings: Qwen2.5's, and two small ones.
 LLMS = {
     "toy": (64, 128, 2, 4, 2, True),
+    "small": (512, 2048, 4, 8, 2, True),
     "1.5b": (1536, 8960, 28, 12, 2, True),
     "3b": (2048, 11008, 36, 16, 2, True),
     "7b": (3584, 18944, 28, 28, 4, False),
@@ -28,8 +24,6 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 PROMPT_TOKENS, ANSWER_TOKENS = 50, 100
-_LETTERS = 30, 99  # One token each; the template adds the rest.
-WIDTH, HEIGHT, RATE = 640, 360, 10
 TOKENS_PER_FRAME = 196
 MOST_FRAMES = 64
 
@@ -49,7 +43,7 @@ def length(frames: int) -> int:
 def llm_config(size: str) -> tf.Qwen2Config:
     hidden, inner, layers, heads, kv_heads, tied = LLMS[size]
     return tf.Qwen2Config(
-        vocab_size=2048 if size == "toy" else 151936,
+        vocab_size=2048 if size in ("toy", "small") else 151936,
         hidden_size=hidden,
         intermediate_size=inner,
         num_hidden_layers=layers,
@@ -98,34 +92,6 @@ def save_random(kind: Any, config: Any, folder: Path) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         kind.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     gc.collect()
-
-
-def write_video(path: Path, seconds: int, rate: int) -> None:
-    """H.264 of a texture that pans, with B-frames and a key frame every five seconds."""
-    texture = np.random.default_rng(seconds).integers(16, 235, (HEIGHT // 4, WIDTH // 4), np.uint8)
-    texture = texture.repeat(6, axis=0).repeat(8, axis=1)
-    options = {"preset": "veryfast", "g": str(5 * rate), "threads": "2"}
-    with av.open(str(path), "w") as video:
-        stream = video.add_stream("libx264", rate=rate, width=WIDTH, height=HEIGHT, options=options)
-        for number in range(seconds * rate):
-            left = 2 * number % WIDTH
-            planes = np.ascontiguousarray(texture[:, left : left + WIDTH])
-            video.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")))
-        video.mux(stream.encode())
-
-
-def make_data(root: Path, name: str, seconds: Sequence[int]) -> Path:
-    """Write a sample for each length. At `fps: 1` a video gives a frame for each of its seconds."""
-    videos = {length: root / f"{length}s.mp4" for length in seconds}
-    with ThreadPoolExecutor() as pool:  # The longest are for memory, and would take minutes to make at the full rate.
-        list(pool.map(lambda n: videos[n].exists() or write_video(videos[n], n, RATE if n <= 256 else 1), videos))
-    chance, rows = random.Random(0), []
-    for length in seconds:
-        question, answer = ("".join(chance.choices("abcdefgh", k=n)) for n in _LETTERS)
-        turns = [{"role": "user", "content": f"<video>\n{question}"}, {"role": "assistant", "content": answer}]
-        rows.append({"messages": turns, "videos": [videos[length].name]})
-    (root / f"{name}.json").write_text(json.dumps(rows))
-    return root / f"{name}.json"
 
 
 def mixed_steps(count: int) -> list[list[int]]:

@@ -68,6 +68,7 @@ def test_two_ranks_with_offload_train_evaluate_and_export_as_the_stock_model(
     out = tmp_path / "out"
     assert vidllm.export_model(config.output_dir, out) == "transformers"
     assert stored_shapes(out) == stored_shapes(type(out)(model(name)))
+    assert str(config.output_dir) not in (out / "config.json").read_text()
     exported, chat = Stock(out, as_stored=True), vidllm.load(out, "cpu")
     assert type(exported.model) is type(stock.model)
     with torch.no_grad():

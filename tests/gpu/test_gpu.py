@@ -15,7 +15,7 @@ import torch
 import vidllm
 from support import ranks as ranks_module
 from support import tiny
-from support.attention import check_attention
+from support.attention import check_attention, check_kept_attention
 from support.data import ROWS
 from support.faults import prefetching
 from support.ranks import Job
@@ -34,6 +34,11 @@ SOMETIMES = 7.3  # A clip that some updates' norms pass and some do not.
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float16, 2e-3), (torch.float32, 1e-4)])
 def test_attention_kernels(lengths, window, dtype, tolerance):
     check_attention(lengths, window, "cuda", dtype, tolerance)
+
+
+@pytest.mark.parametrize(("lengths", "calls"), [([2500, 1030, 700, 2], 3), ([1024], 1), ([40, 5], 1)])
+def test_kept_attention(lengths, calls):
+    assert check_kept_attention(lengths, "cuda", torch.bfloat16, 1e-2) == [6 * calls, 4 * calls]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -128,6 +133,12 @@ def lagging(log):
 @pytest.mark.parametrize("zero", [["zero.config=null"], OFFLOAD[1:], OFFLOAD])
 def test_streams_wait_for_each_other(train, configure, plain, tmp_path, zero):
     metrics = train(1, configure(*ROWS_VARY, *zero), functools.partial(lagging, tmp_path / "log"))
+    assert_same_run(metrics, plain(*ROWS_VARY), ROUNDING["fp32"])
+
+
+@pytest.mark.parametrize("zero", [["zero.config=null"], []])
+def test_two_ranks_whose_hosts_run_ahead(train, configure, plain, tmp_path, zero):
+    metrics = train(2, configure(*ROWS_VARY, *zero), functools.partial(lagging, tmp_path / "log"))
     assert_same_run(metrics, plain(*ROWS_VARY), ROUNDING["fp32"])
 
 

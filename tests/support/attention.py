@@ -1,8 +1,14 @@
 """Packed attention against a dense mask."""
 
-import torch
+import re
 
-from vidllm.model.ops.attention import packed_attention
+import torch
+import transformers as tf
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vidllm.model.activations.checkpointing import apply_activation_checkpointing
+from vidllm.model.activations.policy import ActivationPolicy
+from vidllm.model.ops.attention import PACKED, packed_attention
 from vidllm.types import AttentionLayout
 
 
@@ -31,3 +37,34 @@ def check_attention(lengths, window, device="cpu", dtype=torch.float32, toleranc
 
     for found, expected in zip(with_gradients(packed, dtype), with_gradients(dense, torch.float64), strict=True):
         assert (found - expected).norm() <= tolerance * expected.norm()
+
+
+def check_kept_attention(lengths, device="cpu", dtype=torch.float32, tolerance=1e-6, dropout=0.0):
+    """Return how many attention kernels ran forward with all layers checkpointed: without keeping them, and with."""
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = tf.LlamaConfig(vocab_size=8, num_hidden_layers=3, attention_dropout=dropout, **sizes)
+    torch.manual_seed(0)
+    decoder = tf.AutoModel.from_config(config, attn_implementation=PACKED).to(device, dtype)
+    inputs, weights = torch.randn(2, 1, sum(lengths), 128, device=device, dtype=dtype)
+
+    def run(policy):
+        torch.manual_seed(1)
+        with CountingKernels() as counter:
+            with apply_activation_checkpointing(decoder.layers, policy, torch.device(device), None):
+                output = decoder(
+                    inputs_embeds=inputs, attention_layout=AttentionLayout(tuple(lengths)), use_cache=False
+                )[0]
+            gradients = torch.autograd.grad((output * weights).sum(), list(decoder.layers.parameters()))
+        return torch.cat([gradient.flatten().float() for gradient in gradients]), counter.count
+
+    (expected, _), *others = map(run, [ActivationPolicy(), ActivationPolicy(3), ActivationPolicy(3, 0, 64, 2)])
+    assert all((found - expected).norm() <= tolerance * expected.norm() for found, _ in others)
+    return [count for _, count in others]
+
+
+class CountingKernels(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        self.count += bool(re.search("attention|attn", str(operator))) and "backward" not in str(operator)
+        return operator(*arguments, **options or {})

@@ -179,7 +179,8 @@ def _serve(pipe, rank, count, port):
     from vidllm.distributed.zero.setup import deepspeed_session
 
     _become(rank, count, port)
-    lasting = mock.patch("vidllm.training.run.WorkerPool", functools.cache(LastingWorkers))
+    kept = functools.cache(LastingWorkers)
+    lasting = mock.patch("vidllm.evaluation.workers.WorkerPool", lambda *a: kept(*a) if len(a) < 4 else WorkerPool(*a))
     with lasting, deepspeed_session(COLLECTIVE_TIMEOUT, None):
         while True:
             function, args, kwargs = pipe.recv()

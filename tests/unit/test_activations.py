@@ -30,7 +30,11 @@ def test_a_micro_batch_saves_no_more_memory_than_it_must(tokens, gib):
     if policy.offloaded_layers:
         assert estimator.peak_bytes(tokens, 100, policy._replace(offloaded_layers=policy.offloaded_layers - 1)) > room
     elif policy.checkpointed_layers:
-        assert estimator.peak_bytes(tokens, 100, ActivationPolicy(policy.checkpointed_layers - 1)) > room
+        fewer = policy.checkpointed_layers - 1
+        assert estimator.peak_bytes(tokens, 100, ActivationPolicy(fewer, kept_attention_layers=fewer)) > room
+    if (kept := policy.kept_attention_layers) < policy.checkpointed_layers and not policy.offloaded_layers:
+        assert estimator.peak_bytes(tokens, 100, policy._replace(kept_attention_layers=kept + 1)) > room
+    assert not estimator.cheapest(tokens, 100, room, TrainConfig(recompute=True)).kept_attention_layers
     assert estimator.cheapest(tokens, 100, room, TrainConfig(recompute=False)) == ActivationPolicy()
     assert estimator.cheapest(tokens, 100, room, TrainConfig(offload_activations=True))[:2] == (28, 28)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.architectures import assert_packing_changes_nothing, tiny_config
-from support.attention import check_attention
+from support.attention import check_attention, check_kept_attention
 from support.runs import exhaustive
 from vidllm.errors import VidllmError
 from vidllm.model.fast_path import PACKABLE, can_pack
@@ -45,3 +45,12 @@ def test_other_attention_is_never_packed_and_never_made_causal(model_type):
     assert not can_pack(config)
     with pytest.raises(VidllmError, match="not plain causal attention"):
         assert_packing_changes_nothing(config)
+
+
+def test_layers_that_keep_attention_do_not_recompute_it():
+    assert check_kept_attention([100, 30]) == [2 * 6, 2 * 4]
+
+
+def test_attention_with_dropout_is_recomputed_with_the_same_random_numbers():
+    without, with_keeping = check_kept_attention([100, 30], dropout=0.3)
+    assert without == with_keeping

@@ -32,6 +32,7 @@ DEEPSPEED = {
     "runtime.zero.parameter_offload.DeepSpeedZeRoOffload": ["get_param_coordinator"],
     "runtime.zero.partitioned_param_coordinator.PartitionedParameterCoordinator": [
         "__allgather_stream",
+        "__max_ongoing_fetch_events",
         "fetch_sub_module",
     ],
     "runtime.zero.partition_parameters.Init": ["param_id"],

@@ -238,3 +238,25 @@ def test_the_default_rates_suit_a_trained_connector_and_the_written_config_says_
     assert resolved.train.lr.model_dump() == {"connector": 1e-5, "llm": 1e-4, "tower": None}
     (tmp_path / "config.yaml").write_text(to_yaml(resolved))
     assert processor_for(load_config(tmp_path / "config.yaml")).describe() == processor_for(config).describe()
+
+
+def test_an_older_config_ties_embeddings_only_if_its_text_model_does(released, model, tmp_path):
+    folder = shutil.copytree(model("internvl"), tmp_path / "old")
+    stored = json.loads((folder / "config.json").read_text())
+    del stored["tie_word_embeddings"], stored["text_config"]["tie_word_embeddings"]
+    (folder / "config.json").write_text(json.dumps(stored))
+    assert not family_of(
+        resolve_model_spec(released("internvl", f"model.init_from={folder}").model, True)
+    ).llm_config.tie_word_embeddings
+
+
+def test_internvls_processor_keeps_the_limit_that_training_has(released):
+    processor = processor_for(released("internvl", "video.fps=1"))
+    assert (processor.stock.video_processor.num_frames, processor.sampling.max_frames) == (8, 8)
+
+
+def test_a_template_for_text_alone_is_named_as_the_cause(released, tmp_path):
+    (tmp_path / "text.jinja").write_text("{% for m in messages %}{{ m.role + m.content }}<|im_end|>{% endfor %}")
+    config = released("qwen3_vl", f"model.chat_template={tmp_path / 'text.jinja'}")
+    with pytest.raises(VidllmError, match="takes only text"):
+        processor_for(config)(Dataset(config.data.train, 0, "data.train")[0], read_media)

@@ -14,9 +14,9 @@ from vidllm.cache import keys
 from vidllm.cache.folder import CacheFolder
 from vidllm.config import Config
 from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.read import Video
+from vidllm.data.media.read import Video, blank_frames
 from vidllm.data.media.resizing import ResizeRule
-from vidllm.data.processing.processor import MediaReader, Processor, blank_frames
+from vidllm.data.processing.processor import MediaReader, Processor
 from vidllm.types import Example, Media, Resize, Sample, VisualInput
 from vidllm.vision.features import FeatureSource, Inputs
 from vidllm.vision.tower import Tower
@@ -89,13 +89,15 @@ class MediaCache:
         key = keys.key_of(content, visual.pixels.shape, visual.tiles, visual.normalization, self._tower)
         if self.holds_features:
             if (features := self._folder.read(key, self._empty_features)) is not None:
-                return replace(visual, pixels=blank_frames(*visual.pixels.shape[:3]), features=features, is_cached=True)
+                blank = blank_frames(*visual.pixels.shape[:3])
+                return replace(visual, pixels=blank, gpu_pixels=None, features=features, is_cached=True)
             return None if is_blank else replace(visual, cache_key=key)
         if (pixels := self._folder.read(key, _empty_pixels)) is not None:
-            return replace(visual, pixels=pixels, is_cached=True)
+            return replace(visual, pixels=pixels, gpu_pixels=None, is_cached=True)
         if is_blank:
             return None
-        self._folder.write(key, visual.pixels.shape, np.ascontiguousarray(visual.pixels).reshape(-1))
+        pixels = np.ascontiguousarray(visual.pixels) if visual.gpu_pixels is None else visual.gpu_pixels.cpu().numpy()
+        self._folder.write(key, pixels.shape, pixels.reshape(-1))
         return visual
 
     def _empty_features(self, shape: list[int]) -> tuple[torch.Tensor, np.ndarray]:

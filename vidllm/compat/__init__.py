@@ -1,4 +1,4 @@
-"""Every patch and private attribute of torch, transformers and Liger that vidllm relies on, in a module for each.
+"""Every patch and private attribute of torch, transformers, Liger and PyAV that vidllm relies on.
 
 DeepSpeed's are in `vidllm.distributed.zero.compat`. tests/unit/test_compat.py checks that they all still exist.
 """

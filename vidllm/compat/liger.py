@@ -15,6 +15,7 @@ LIGER_NAMES = {
     **{name: name for name in ("llama", "mistral", "qwen2", "qwen3")},
     # Their layers are those of the text-only models: the three axes are mixed into the cosines before the first layer.
     **{"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"},
+    "qwen3_5_text": "qwen3_5",
 }
 """For each `model_type` that gets fused kernels, what Liger calls its architecture."""
 
@@ -30,8 +31,10 @@ def apply_liger_kernels(llm: PreTrainedModel) -> None:
     fused_rope = getattr(modeling, _ROPE)
     vars(modeling).update(originals)
     for layer in llm.get_decoder().layers:
-        own = sys.modules[type(layer.self_attn).__module__]
-        layer.self_attn.forward = partial(_with_rope, own, fused_rope, layer.self_attn.forward)
+        if attention := getattr(layer, "self_attn", None):  # Most of Qwen3.5's layers have none.
+            attention.forward = partial(
+                _with_rope, sys.modules[type(attention).__module__], fused_rope, attention.forward
+            )
 
 
 def _with_rope(modeling: ModuleType, rope: object, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

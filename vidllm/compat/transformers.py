@@ -56,3 +56,8 @@ def vision_rotary_function(vision_model: PreTrainedModel, wrap: Callable[[Any], 
     modeling, name = sys.modules[type(vision_model).__module__], "apply_rotary_pos_emb_vision"
     with patched(modeling, name, wrap(getattr(modeling, name))):
         yield
+
+
+def delta_rule_function(linear_attention: object, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Let Qwen3.5's linear attention call this function for whole sequences, inside the block."""
+    return patched(sys.modules[type(linear_attention).__module__], "torch_chunk_gated_delta_rule", function)

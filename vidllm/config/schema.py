@@ -105,8 +105,8 @@ class VideoConfig(SamplingConfig):
     """Frames per call of the tower."""
     connector_frames: MayChange[PositiveInt] = 128
     """Frames per call of the connector. A micro-batch that needs several calls recomputes them in backward."""
-    decoder: MayChange[Literal["pyav", "decord"]] = "pyav"
-    """`decord` gives the frames of an existing LLaVA pipeline, and refuses files that it would misread."""
+    decoder: MayChange[Literal["pyav", "nvdec", "decord"]] = "pyav"
+    """`nvdec` decodes on the GPU where it can. `decord` gives the frames of an existing LLaVA pipeline."""
     timeout: MayChange[PositiveFloat] = 120
     """Seconds that one video may take to decode before its sample is dropped."""
 
@@ -121,7 +121,7 @@ class DataConfig(Section):
     shuffle: bool = True
     """Shuffle each epoch, by `seed`."""
     workers: MayChange[NonNegativeInt | None] = None
-    """Decoder processes per rank. Default: its cores less one, up to 16. With 0, nothing is read ahead."""
+    """Videos that a rank decodes at once. Default: its cores less one, up to 16; 8 on NVDEC. 0: no read-ahead."""
     cache: MayChange[LocalPath | None] = None
     """A folder that keeps frames or features once they are made. Ranks and runs can share it."""
     cache_gib: MayChange[PositiveFloat] = 200
@@ -182,6 +182,8 @@ class TrainConfig(Section):
     """Add a mixture of experts' load-balancing loss, times this coefficient. Default: it is not added."""
     precision: Precision = "bf16"
     """Type of weights and activations. The optimizer keeps fp32 copies. `fp16` needs a GPU."""
+    fp8: MayChange[bool] = False
+    """Run the LLM's large matrix products in FP8. Needs the `fp8` extra, and an Ada or Hopper GPU or a later one."""
     recompute: MayChange[bool | Literal["auto"]] = "auto"
     """Activation (gradient) checkpointing. `auto` uses it on as many layers as each micro-batch needs to fit."""
     offload_activations: MayChange[bool | Literal["auto"]] = "auto"
@@ -207,6 +209,8 @@ class TrainConfig(Section):
             raise ValueError("has nothing to train. Give train.lr.connector or train.lr.llm a rate")
         if self.offload_activations is True and self.recompute is False:
             raise ValueError("has offload_activations without recompute, but only recomputed layers can be offloaded")
+        if self.fp8 and (self.precision, self.kernels) != ("bf16", "fast"):
+            raise ValueError("has fp8, which needs precision bf16 and kernels fast")
         return self
 
 

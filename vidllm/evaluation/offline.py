@@ -13,14 +13,13 @@ from vidllm.artifacts.tensors import DTYPES
 from vidllm.cache.media import MediaCache
 from vidllm.config import Config, SamplingConfig
 from vidllm.config.loading import as_config
-from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.dataset import Dataset
 from vidllm.distributed import collectives
-from vidllm.distributed.cores import count_workers
 from vidllm.distributed.launchers import launched_world_size
 from vidllm.distributed.process_group import process_group, unsupervised_timeout
 from vidllm.errors import VidllmError
 from vidllm.evaluation.evaluator import Evaluation, Evaluator
+from vidllm.evaluation.workers import start_workers
 from vidllm.families.loading import open_model
 from vidllm.inference import Assistant
 from vidllm.model.activations.policy import ActivationMemoryEstimator, PolicyChooser
@@ -48,9 +47,7 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
             collectives.all_gather_object(None, "starting an evaluation")  # A rank may still be exporting the model.
         evaluator = _build_evaluator(model, config, dataset, device, stack)
         own = len(range(collectives.rank(), len(dataset), collectives.world_size()))
-        workers = stack.enter_context(
-            WorkerPool(count_workers(config.data.workers), config.video.decoder, config.video.timeout)
-        )
+        workers = stack.enter_context(start_workers(config, device))
         bar = stack.enter_context(tqdm(total=own, unit="sample", disable=True if collectives.rank() else None))
         evaluation = evaluator(workers, lambda _, samples: bar.update(len(samples)))
         if predictions and collectives.rank() == 0:

@@ -69,7 +69,8 @@ content = [{{"type": "video"}}, {{"type": "text", "text": "What happens in this 
 text = processor.apply_chat_template([{{"role": "user", "content": content}}], add_generation_prompt=True)
 video = {{"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}}
 inputs = processor(text=[text], **video, add_special_tokens=False, return_tensors="pt")
-answer = model.generate(**inputs, max_new_tokens=256, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+greedy = {{"do_sample": False, "repetition_penalty": 1.0}}
+answer = model.generate(**inputs, **greedy, max_new_tokens=256)[0, inputs["input_ids"].shape[1] :]
 print(processor.decode(answer, skip_special_tokens=True).strip())
 ```
 

@@ -12,11 +12,11 @@ from transformers.image_processing_utils import select_best_resolution
 from vidllm.artifacts.manifest import AnyRes
 from vidllm.config import SamplingConfig
 from vidllm.data.media import frame_archive
-from vidllm.data.media.read import Video
+from vidllm.data.media.read import Video, blank_frames
 from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.processing.chat_template import SPAN
 from vidllm.data.processing.composed import ComposedProcessor, Span, as_input
-from vidllm.data.processing.processor import HeaderReader, blank_frames
+from vidllm.data.processing.processor import HeaderReader
 from vidllm.data.processing.released import as_frames
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.model.connectors.base import ConnectorDims

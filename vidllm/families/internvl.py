@@ -11,9 +11,9 @@ from transformers.image_utils import SizeDict
 
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import Manifest, ModelSpec
+from vidllm.data.media.read import blank_frames
 from vidllm.data.media.resizing import TorchResize
 from vidllm.data.processing.chat_template import Placeholders
-from vidllm.data.processing.processor import blank_frames
 from vidllm.data.processing.released import ReleasedProcessor, as_frames, process_image
 from vidllm.errors import VidllmError
 from vidllm.families.released import ReleasedTower, TransformersFamily
@@ -60,9 +60,11 @@ class InternVlProcessor(ReleasedProcessor):
         fps = self.video.fps or (None if videos.num_frames or self.video.max_frames else videos.fps)
         if self.video.max_tokens:
             most = min(most, max(self.video.max_tokens // self.stock.image_seq_length, 1))
-        # The processor takes either a rate or a number. A limit that the run sets is the more important.
+        # The processor takes either a rate or a number. Where vidllm picks the frames, their limit matters more.
         videos.do_sample_frames = True
-        videos.fps, videos.num_frames = (fps, None) if fps and not self.video.max_frames else (None, most)
+        videos.fps, videos.num_frames = (
+            (fps, None) if fps and not (self.video.max_frames or self.video.fps) else (None, most)
+        )
         return fps, most
 
     def _frame_resize(self, frames: int, height: int, width: int, most_tokens: int) -> TorchResize:

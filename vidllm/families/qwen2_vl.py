@@ -4,13 +4,13 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, vision_utils
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
@@ -22,6 +22,7 @@ from vidllm.data.processing.released import ReleasedProcessor
 from vidllm.families.released import ReleasedTower, TransformersFamily
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.model.ops.frame_attention import FRAME_ATTENTION
+from vidllm.model.ops.transfer import to_device
 from vidllm.types import FrameGroup, Resize, VisualInput, VisualTokenLayout
 from vidllm.vision.tower import Preprocessing
 
@@ -49,6 +50,7 @@ class QwenTower(ReleasedTower):
             model.deepstack_merger_list[index] = _SideBySide(self._merged)
         model.patch_embed.forward = partial(_embed_patches, model.patch_embed.proj)
         set_attention_implementation(model, FRAME_ATTENTION)
+        self._geometry = lru_cache(maxsize=32)(partial(_geometry, model))
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         """Map [frames, 3, height, width] to [frames / 2, tokens, width], with DeepStack's features after the last."""
@@ -57,7 +59,7 @@ class QwenTower(ReleasedTower):
         cut = pixels.view(pairs, -1, 3, rows // merge, merge, patch, columns // merge, merge, patch)
         patches = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(pairs * rows * columns, -1)
         with vision_rotary_function(self.visual, _compiled) if self._is_compiled else nullcontext():
-            output = self.visual(patches, grid_thw=torch.tensor([[pairs, rows, columns]], device=pixels.device))
+            output = self.visual(patches, **self._geometry(pairs, rows, columns, pixels.device))
         return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], -1).unflatten(0, (pairs, -1))
 
     def compile_kernels(self) -> None:
@@ -89,6 +91,26 @@ def _embed_patches(convolution: nn.Conv3d, patches: torch.Tensor) -> torch.Tenso
     """The patches do not overlap, so their convolution is a matrix product. As a Conv3d it is very slow in bf16."""
     embedded = patches @ convolution.weight.flatten(1).T
     return embedded if convolution.bias is None else embedded + convolution.bias
+
+
+def _geometry(model: PreTrainedModel, pairs: int, rows: int, columns: int, device: torch.device) -> dict[str, Any]:
+    """Return the vision model's arguments for a chunk. Its own way to find them makes the host wait for the GPU."""
+    config, grid = model.config, torch.tensor([[pairs, rows, columns]])
+    merge = config.spatial_merge_size
+    tensors = {"position_ids": vision_utils.get_vision_position_ids(grid, merge)}
+    tensors["cu_seqlens"], others = vision_utils.get_vision_cu_seqlens(grid), {"max_seqlen": rows * columns}
+    if hasattr(model, "pos_embed"):
+        tensors["interp_indices"], tensors["interp_weights"] = (
+            vision_utils.get_vision_interpolation_indices_and_weights(
+                grid, model.num_grid_per_side, model.interpolation_mode, model.interpolation_align_corners, merge
+            )
+        )
+    if hasattr(model, "window_size"):
+        tensors["window_index"], tensors["cu_window_seqlens"] = vision_utils.get_vision_window_index(
+            grid, merge, model.window_size, model.patch_size
+        )
+        others["max_window_seqlen"] = int(tensors["cu_window_seqlens"].diff().max())
+    return {name: to_device(tensor.numpy(), device) for name, tensor in tensors.items()} | others | {"grid_thw": grid}
 
 
 @cache

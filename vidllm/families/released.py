@@ -80,7 +80,7 @@ class TransformersFamily(ReleasedFamily):
             self.generation_config = GenerationConfig.from_pretrained(folder)
         llm_folder = spec.llm.files(weights=False)
         if (text := read_config(llm_folder)).model_type == self.config.model_type:
-            text.text_config.tie_word_embeddings, text = text.tie_word_embeddings, text.text_config
+            text.text_config.tie_word_embeddings, text = _is_tied(text, spec.llm.stored_config()), text.text_config
         if hasattr(text, "num_experts"):
             text.output_router_logits = False  # The causal class reads it, and not every family's config has it.
         tokenizer = read_tokenizer(llm_folder, spec.chat_template)
@@ -164,6 +164,9 @@ class TransformersFamily(ReleasedFamily):
         """Return the whole model's config, with this one for its LLM."""
         config = copy.deepcopy(self.config)
         config.text_config, config.tie_word_embeddings = copy.deepcopy(text_config), text_config.tie_word_embeddings
+        config.text_config.name_or_path = ""
+        if hasattr(config.text_config, "mtp_num_hidden_layers"):  # transformers does not load those layers.
+            config.text_config.mtp_num_hidden_layers = 0
         if "vocab_size" in vars(config):
             config.vocab_size = text_config.vocab_size
         return config
@@ -197,6 +200,14 @@ class TransformersFamily(ReleasedFamily):
             _assign(llm, tied | stored, dtype, self.spec.llm.name)
             llm.tie_weights()
         return llm.eval()
+
+
+def _is_tied(config: PreTrainedConfig, stored: Mapping[str, Any]) -> bool:
+    """Older files say so only for the text model. The whole model's class then has a default, which may be wrong."""
+    if "tie_word_embeddings" in stored:
+        return config.tie_word_embeddings
+    own = getattr(config.text_config, "tie_word_embeddings", config.tie_word_embeddings)
+    return stored.get("text_config", {}).get("tie_word_embeddings", own)
 
 
 def _assign(module: nn.Module, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, source: str) -> None:

@@ -11,9 +11,9 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import is_torchvision_greater_or_equal
 
 from vidllm.artifacts.manifest import ModelSpec
+from vidllm.data.media.read import blank_frames
 from vidllm.data.media.resizing import TorchResize
 from vidllm.data.processing.chat_template import Placeholders
-from vidllm.data.processing.processor import blank_frames
 from vidllm.data.processing.released import ReleasedProcessor, as_frames, process_image
 from vidllm.families.released import ReleasedTower, TransformersFamily
 from vidllm.model.connectors.base import Connector, ConnectorDims

@@ -21,8 +21,9 @@ from vidllm.model.connectors.base import Connector
 from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.fast_path import FastPath
 from vidllm.model.llm import decoder_layers
-from vidllm.model.ops.attention import PACKED, keep_linear_attention_apart
+from vidllm.model.ops.attention import PACKED
 from vidllm.model.ops.deepstack import adding_deepstack
+from vidllm.model.ops.linear_attention import keep_linear_attention_apart
 from vidllm.model.ops.log_probs import chunked_log_probs, token_log_probs
 from vidllm.model.ops.router_loss import router_losses
 from vidllm.model.ops.transfer import to_device

@@ -16,10 +16,12 @@ from vidllm.distributed.zero.setup import memory_limit
 from vidllm.distributed.zero.weights import count_weights, load_weights
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import add_llm_adapters, build_on_meta, in_chunks, saved_adapters, seeded
-from vidllm.model import lora, new_tokens
+from vidllm.model import fp8_support, lora, new_tokens
 from vidllm.model.activations.policy import PolicyChooser, free_memory
 from vidllm.model.connectors.checks import check_connector, check_reloading
 from vidllm.model.llm import decoder_layers
+from vidllm.model.ops import fp8
+from vidllm.model.ops.linear import fp8_layers, fuse_adapters
 from vidllm.model.video_llm import VideoLLM
 from vidllm.training.optim import adam_settings, freeze, parameter_groups, tower_optimizer
 from vidllm.training.strategy import Strategy
@@ -47,6 +49,8 @@ def training_model(
 ) -> Iterator[TrainingModel]:
     """Collective. Load the model and start DeepSpeed's engine, for the length of the block."""
     train, sharding = config.train, strategy.sharding
+    if strategy.fp8:
+        fp8_support.check_device(device)
     with ExitStack() as stack:
         stack.enter_context(memory_limit(device, train.gpu_memory))
         # The tower comes first: whatever is built under zero.Init is sharded.
@@ -103,6 +107,8 @@ def build_model(
             check_reloading(first, family.new_connector(), family.dims)
     # This also imports the LLM's classes now: zero.Init would strip the decorators of classes defined inside it.
     shapes = build_on_meta(family)
+    if strategy.fp8:
+        fp8_support.check_llm(shapes[1])
     size_swap_buffers(sharding, [shapes[0], *decoder_layers(shapes[1])], torch.nn.ModuleList(shapes), dtype)
     with partitioning(sharding, dtype):
         with no_init_weights():
@@ -134,4 +140,9 @@ def build_model(
     freeze(connector, llm, strategy.trainable)
     if strategy.fast_path.fused_kernels:
         apply_liger_kernels(llm)
+    if strategy.fused_adapters:
+        layers = decoder_layers(llm)
+        fuse_adapters(layers, fp8_layers(layers, family.dims.llm_dim) if strategy.fp8 else ())
+    if strategy.fp8:
+        fp8.compile_kernels(dtype, device)
     return VideoLLM(in_chunks(connector, family.dims, chunk_frames, device, dtype), llm, strategy.fast_path)

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from vidllm.config import Config, SamplingConfig
+from vidllm.data.media.nvdec import decoder as nvdec
 from vidllm.data.processing.processor import VideoSize
 from vidllm.distributed.cores import MOST_WORKERS
 from vidllm.distributed.zero.weights import count_weights
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import build_on_meta
+from vidllm.model import fp8_support
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
 from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
@@ -44,6 +46,8 @@ class MemoryPlanner:
         self._family, self._user_file = family, user_file
         self._videos: dict[str, VideoSize] = {}
         connector, llm = build_on_meta(family)
+        if config.train.fp8:
+            fp8_support.check_llm(llm)
         freeze(connector, llm, trainable := self._strategy(config, gpus=1).trainable)
         self._tower = family.tower_size()
         self._tower_trained: float = {
@@ -120,9 +124,13 @@ class MemoryPlanner:
         connecting = min(frames, at_once) * frame_bytes * growth
         gpu["connector"] = connecting if frames <= at_once else 0  # Several calls are recomputed.
         gpu["DeepStack"] = 2 * family.deepstack_layers * tokens * dims.llm_dim * element
-        workers = MOST_WORKERS if config.data.workers is None else config.data.workers
+        on_gpu, workers = config.video.decoder == "nvdec", config.data.workers
+        workers = (nvdec.WORKERS if on_gpu else MOST_WORKERS) if workers is None else workers
         held = max(3 * own_frames, own_frames + 2 * workers * video.frames)  # This step's, and what is read ahead.
         host["frames"] = held * video.height * video.width * 3
+        if on_gpu:
+            gpu["NVDEC"] = nvdec.PROCESS_BYTES + max(workers, 1) * nvdec.WORKER_BYTES
+            gpu["frames"] = min(host["frames"], nvdec.MOST_FRAME_BYTES)
         if config.data.cache and config.data.cache_features and not tower_trains:
             host["frames"] = max(host["frames"], held * frame_bytes)
 
@@ -174,6 +182,7 @@ def savings(config: Config, pieces: tuple[int, int, int] = _PIECES[0]) -> dict[s
         ("train.tile_tokens", tokens, train.tile_tokens is None or train.tile_tokens > tokens),
         ("video.connector_frames", connected, config.video.connector_frames > connected),
         ("video.chunk_frames", encoded, config.video.chunk_frames > encoded),
+        ("video.decoder", "pyav", config.video.decoder == "nvdec"),
         ("zero.offload_optimizer", "cpu", zero.offload_optimizer == "none"),
         ("zero.offload_params", "cpu", zero.offload_params == "none"),
     ]

@@ -31,5 +31,7 @@ def check_run(config: Config) -> None:
             find_sources(data_source, f"data.{split}.{number}", format_1=resuming)
     if not config.data.train:
         raise VidllmError("data.train names no source. Add one, such as `train: [{path: train.json}]`.")
+    if config.train.fp8 and not find_spec("torchao"):
+        raise VidllmError("train.fp8 needs the torchao package. Run `pip install torchao`.")
     if config.log.wandb and not find_spec("wandb"):
         raise VidllmError("log.wandb needs the wandb package. Run `pip install wandb`.")

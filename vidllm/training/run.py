@@ -15,15 +15,14 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from vidllm.config import Config
 from vidllm.data.batching.sampler import GlobalBatchSampler
-from vidllm.data.batching.workers import WorkerPool
 from vidllm.distributed import collectives
-from vidllm.distributed.cores import count_workers
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.distributed.zero.config import with_user_file
 from vidllm.distributed.zero.optimizer_state import check_loadable
 from vidllm.distributed.zero.setup import build_ops, check_machine
 from vidllm.errors import VidllmError, pluralize
 from vidllm.evaluation.evaluator import Evaluation, Evaluator
+from vidllm.evaluation.workers import start_workers
 from vidllm.families.loading import family_of
 from vidllm.training.build import training_model
 from vidllm.training.checkpoint.resume import find_saved_run, starting_point
@@ -114,9 +113,7 @@ class Run:
             loaded.engine.load(resumed, self._train_step.zero_gradient_step)
 
         flops = Flops.of(loaded.encoder.tower, loaded.model, strategy.trainable)
-        self._workers = cleanup.enter_context(
-            WorkerPool(count_workers(config.data.workers), config.video.decoder, config.video.timeout)
-        )
+        self._workers = cleanup.enter_context(start_workers(config, self._device))
         prepare = partial(loaded.cache.prepare, processor) if loaded.cache else processor
         self._loader = DistributedLoader(
             range(state.step + 1, state.steps + 1),
@@ -144,7 +141,7 @@ class Run:
             )
         self._save = partial(save_checkpoint, config, state, family, strategy, loaded)
         self._rates, self._step_metrics = LRSchedule(config.train, state.steps), StepMetrics(flops, self._device)
-        self._data_wait = DataWaitAdvisor(config, self._workers.count)
+        self._data_wait = DataWaitAdvisor(config, self._workers.count, self._device.type == "cuda")
         self._logger = MetricsLogger(config, strategy.sharding.deepspeed, state.step, trackers) if rank == 0 else None
         self._context = getattr(family.llm_config.get_text_config(), "max_position_embeddings", None)
         log.info(

@@ -24,6 +24,8 @@ class Strategy:
     sharding: ZeroSettings
     fast_path: FastPath
     activations: ActivationMemoryEstimator
+    fused_adapters: bool
+    fp8: bool
     compiled_tower: bool
     prefetch_bytes: int
     """How many bytes of the next step's features may be encoded ahead. A trained tower's would be out of date."""
@@ -44,6 +46,8 @@ class Strategy:
             activations=ActivationMemoryEstimator.of(
                 family.llm_config, fast_path, dtype.itemsize, trainable.llm == "full"
             ),
+            fused_adapters=train.kernels == "fast",
+            fp8=train.fp8,
             compiled_tower=fast_on_gpu,
             prefetch_bytes=_PREFETCH_BYTES if fast_on_gpu and trainable.tower == "frozen" else 0,
         )

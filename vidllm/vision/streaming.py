@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ class _Frames(NamedTuple):
 
     pixels: np.ndarray
     normalization: Normalization | None = None
+    gpu_pixels: torch.Tensor | None = None
 
 
 def frames_per_chunk(chunk_frames: int, relative_area: float, frames_per_feature: int) -> int:
@@ -134,20 +135,24 @@ class StreamingEncoder:
             self.tower.frames_per_feature,
         )
         usual_area = preprocessing.resize.height * preprocessing.resize.width
-        for (shape, own), run in groupby(inputs, lambda visual: (visual.pixels.shape[1:], visual.normalization)):
+        for (shape, own, _), run in groupby(
+            inputs, lambda v: (v.pixels.shape[1:], v.normalization, v.gpu_pixels is None)
+        ):
             *statistics, rescale = own or preprocessing.normalization
             on_host = torch.tensor(statistics, dtype=torch.float32, pin_memory=weight.is_cuda)
             mean, std = on_host.to(weight.device, non_blocking=True)
-            frames = (frame for v in run for frame in chain(v.pixels, list(v.pixels[-1:]) * (-len(v.pixels) % unit)))
+            frames = (frame for visual in run for frame in _whole_groups(visual, unit))
             count = frames_per_chunk(self.chunk_frames, shape[0] * shape[1] / usual_area, unit)
             while chunk := list(islice(frames, count)):
-                staged = torch.empty(len(chunk), *shape, dtype=torch.uint8, pin_memory=weight.is_cuda)
-                np.stack(chunk, out=staged.numpy())  # Frames travel to the device as bytes.
-                pixels = (self._upload(staged, weight.device) * rescale - mean) / std
+                pixels = (self._on_device(chunk, weight.device) * rescale - mean) / std
                 yield pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)
 
-    def _upload(self, staged: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """Copy on a stream of its own, while the GPU still works on the chunk before."""
+    def _on_device(self, chunk: list[Any], device: torch.device) -> torch.Tensor:
+        """Frames travel as bytes, on a stream of their own, while the GPU still works on the chunk before."""
+        if isinstance(chunk[0], torch.Tensor):
+            return torch.stack(chunk)
+        staged = torch.empty(len(chunk), *chunk[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        np.stack(chunk, out=staged.numpy())
         if device.type != "cuda":
             return staged.to(device)
         self._copies = self._copies or torch.cuda.Stream(device)
@@ -156,3 +161,11 @@ class StreamingEncoder:
         torch.cuda.current_stream(device).wait_stream(self._copies)
         frames.record_stream(torch.cuda.current_stream(device))
         return frames
+
+
+def _whole_groups(visual: VisualInput | _Frames, unit: int) -> list[Any]:
+    """Return an input's frames, with the last repeated up to a multiple of `unit`."""
+    if visual.gpu_pixels is not None and visual.gpu_pixels.is_cuda:  # The decoder made them on another stream.
+        visual.gpu_pixels.record_stream(torch.cuda.current_stream(visual.gpu_pixels.device))
+    frames = list(visual.pixels if visual.gpu_pixels is None else visual.gpu_pixels)
+    return frames + frames[-1:] * (-len(frames) % unit)

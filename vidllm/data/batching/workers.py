@@ -5,12 +5,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from vidllm.data.media.decoder_process import DecoderProcess
+from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.media.read import Video
+from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.processing.processor import MediaReader, Processor, SizeEstimate
 from vidllm.errors import BadSample
-from vidllm.types import Sample
+from vidllm.types import Media, Resize, Sample
+
+if TYPE_CHECKING:
+    from vidllm.data.media.nvdec.decoder import NvdecDecoder  # It imports torch.
 
 T = TypeVar("T")
 
@@ -31,8 +37,9 @@ class Dropped:
 class WorkerPool:
     """A pool of threads that each drive one decoder process. They do the light work, such as tokenising, themselves."""
 
-    def __init__(self, count: int, backend: str, timeout: float) -> None:
-        self.count = count
+    def __init__(self, count: int, backend: str, timeout: float, on_gpu: "NvdecDecoder | None" = None) -> None:
+        """`on_gpu` is tried first for each video, and is closed with the pool."""
+        self.count, self._on_gpu = count, on_gpu
         self._own = threading.local()
         self._decoders: list[DecoderProcess] = []
         self._closed = False
@@ -45,7 +52,7 @@ class WorkerPool:
 
     def submit(self, work: Callable[[Sample, MediaReader], T], sample: Sample) -> Future[T | Dropped]:
         """Start `work` on a sample. A bad sample's result is `Dropped`."""
-        return self._threads.submit(_or_dropped, work, sample, lambda *request: self._decoder().read(*request))
+        return self._threads.submit(_or_dropped, work, sample, self._read)
 
     def estimate_size(self, processor: Processor, sample: Sample) -> Future[SizeEstimate | Dropped]:
         """Start estimating a sample's size from its files' headers."""
@@ -63,6 +70,14 @@ class WorkerPool:
         while queue:
             yield queue.popleft().result()
 
+    def _read(self, media: Media, sampling: Sampling, resize: Resize | ResizeRule) -> Video:
+        if self._on_gpu and (video := self._on_gpu.read(media, sampling, resize)):
+            return video
+        video = self._decoder().read(media, sampling, resize)
+        if self._on_gpu:
+            self._on_gpu.note_read_on_cpu(media)
+        return video
+
     def _decoder(self) -> DecoderProcess:
         if self._closed:
             raise BadSample("the workers were closed.")
@@ -74,6 +89,8 @@ class WorkerPool:
     def __exit__(self, *_: object) -> None:
         self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._on_gpu:
+            self._on_gpu.close()
         for decoder in self._decoders:
             decoder.close()
         self._threads.shutdown()

@@ -7,12 +7,13 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from vidllm.data.media.resizing import AnyResize, ResizeRule, TorchResize
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Media
 
-_START_SECONDS, _EXIT_SECONDS = 300, 2
+START_SECONDS, _EXIT_SECONDS = 300, 2
 _PR_SET_PDEATHSIG = 1
 
 
@@ -31,18 +32,21 @@ class _Question(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+_serving = threading.local()
+
+
 @dataclass
-class _AskParent:
-    """Stands for a rule in the decoder's process."""
+class AskParent:
+    """Stands for one of the parent's functions in the decoder's process."""
 
     rule: str
-    pipe: ClassVar[Connection]
 
     def __call__(self, *arguments: Any) -> Any:
-        self.pipe.send(_Question(self.rule, arguments))
-        if isinstance(answer := self.pipe.recv(), TorchResize):
+        """Return what the function does."""
+        _serving.pipe.send(_Question(self.rule, arguments))
+        if isinstance(answer := _serving.pipe.recv(), TorchResize):
             importlib.import_module("torch")
-        self.pipe.send(None)
+        _serving.pipe.send(None)
         return answer
 
 
@@ -50,26 +54,28 @@ class DecoderProcess:
     """One decoder process, started on first use and again after each death. For use by one thread."""
 
     def __init__(self, backend: str, timeout: float) -> None:
-        self._backend, self._timeout = backend, timeout
+        self._backend, self._timeout, self._import_seconds = backend, timeout, float(START_SECONDS)
         self._process: subprocess.Popen[bytes] | None = None
 
     def read(self, media: Media, sampling: Sampling, resize: AnyResize) -> Video:
-        """Return the frames that `read_media` gives in the decoder's process.
-
-        A model's own rules need transformers, so they stay in this process, and the decoder asks for their results.
-        """
-        rules: dict[str, Callable[..., Any]] = {}
-        if isinstance(sampling, SamplingRule):
-            rules["sampling"], sampling = sampling.rule, replace(sampling, rule=_AskParent("sampling"))
-        if isinstance(resize, ResizeRule):
-            rules["resize"], resize = resize.rule, replace(resize, rule=_AskParent("resize"))
-        reply = self._call(read_media, media, sampling, resize, self._backend, rules=rules)
+        """Return the frames that `read_media` gives in the decoder's process."""
+        reply = self._call_with_rules(read_media, media, sampling, resize, self._backend)
         assert isinstance(reply, Video)
         return reply
 
     def header(self, media: Media, fps: float, with_size: bool) -> Header:
         """Return what `read_header` gives in the decoder's process."""
         return self._call(read_header, media, fps, with_size, rules={})
+
+    def _call_with_rules(
+        self, function: Callable[..., Any], media: Media, sampling: Sampling, resize: AnyResize, last: Any, **rules: Any
+    ) -> Any:
+        """A model's own rules need transformers, so they stay in this process, and the decoder asks for results."""
+        if isinstance(sampling, SamplingRule):
+            rules["sampling"], sampling = sampling.rule, replace(sampling, rule=AskParent("sampling"))
+        if isinstance(resize, ResizeRule):
+            rules["resize"], resize = resize.rule, replace(resize, rule=AskParent("resize"))
+        return self._call(function, media, sampling, resize, last, rules=rules)
 
     def _call(
         self, function: Callable[..., Any], media: Media, *arguments: Any, rules: Mapping[str, Callable[..., Any]]
@@ -106,7 +112,7 @@ class DecoderProcess:
                     return message
                 answer, began = rules[message.rule](*message.arguments), time.monotonic()
                 self._pipe.send(answer)
-                if not self._pipe.poll(_START_SECONDS):
+                if not self._pipe.poll(self._import_seconds):
                     break
                 self._pipe.recv()  # The decoder has imported what the answer needs, which is not decoding.
                 deadline += time.monotonic() - began
@@ -119,20 +125,11 @@ class DecoderProcess:
         raise BadSample(f"{media.files[0]}: decoding took over {self._timeout:g} s (video.timeout).")
 
     def _start(self) -> None:
-        # A fresh interpreter, not a fork: no reader, thread or CUDA state crosses over.
         self._socket, theirs = socket.socketpair()
-        # A scheduler sends its warning signal to every process of the job. The mask is this thread's, and is inherited.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
-            )
+        self._process = start_python(f"from {__name__} import serve; serve({theirs.fileno()})", theirs)
         self._pipe = Connection(os.dup(self._socket.fileno()))
         try:
-            if self._pipe.poll(_START_SECONDS):
+            if self._pipe.poll(START_SECONDS):
                 return self._pipe.recv()
         except EOFError:
             pass
@@ -150,14 +147,36 @@ class DecoderProcess:
         return frames
 
 
+def start_python(code: str, theirs: socket.socket, **variables: str) -> subprocess.Popen[bytes]:
+    """Run code in a fresh interpreter, which gets this socket. A fork would inherit readers, threads and CUDA."""
+    # A scheduler sends its warning signal to every process of the job. The mask is this thread's, and is inherited.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    with theirs:
+        return subprocess.Popen(
+            [sys.executable, "-c", code], pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=env
+        )
+
+
 def serve(descriptor: int) -> None:
-    """Answer the parent's requests on this socket. It is all that a decoder process does."""
+    """Do all that a decoder process does."""
+    become_decoder()
+    answer_requests(descriptor)
+
+
+def become_decoder() -> None:
+    """Make this process yield to the trainer, and end with it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":  # Die with the parent, even when stuck inside a codec.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.nice(5)  # A late frame can wait in the queue; a late kernel launch idles the GPU.
+
+
+def answer_requests(descriptor: int) -> None:
+    """Answer the parent's requests on this socket, until it closes."""
+    os.set_inheritable(descriptor, False)  # Else a helper program would keep it open after a crash.
     pipe, raw = Connection(os.dup(descriptor)), socket.socket(fileno=descriptor)
-    _AskParent.pipe = pipe
+    _serving.pipe = pipe
     pipe.send(None)
     while True:
         try:

@@ -6,6 +6,7 @@ from typing import IO, Any
 
 import av
 import numpy as np
+from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
@@ -43,13 +44,13 @@ class PacketIndex:
     """Whether decoding can start at any key frame."""
 
 
-def open_video(file: IO[bytes]) -> tuple[InputContainer, VideoStream]:
+def open_video(file: IO[bytes], hwaccel: HWAccel | None = None) -> tuple[InputContainer, VideoStream]:
     """Return a file's container and its video stream, or raise `BadSample` with the reason that it has none."""
     file.seek(0)
     try:
         # An empty whitelist keeps a playlist that poses as a video from opening other files or the network.
         options = {"protocol_whitelist": "none"}
-        container = av.open(file, "r", container_options=options, buffer_size=1 << 17, **_ANY_TAGS)
+        container = av.open(file, "r", container_options=options, buffer_size=1 << 17, hwaccel=hwaccel, **_ANY_TAGS)
     except (av.FFmpegError, OSError) as error:
         if lacks_index(file):
             raise BadSample("the file is cut off: its index (the moov atom) is missing.") from None

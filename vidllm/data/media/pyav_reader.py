@@ -1,15 +1,17 @@
 """Decode the wanted frames of a video with PyAV, and as few others as its codec allows."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import IO
 
 import av
 import numpy as np
+from av.codec.hwaccel import HWAccel
 from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 from PIL import Image
 
+from vidllm.compat.pyav import discard_frame
 from vidllm.data.media.frame_sampling import Sampling, Timeline
 from vidllm.data.media.images import on_background
 from vidllm.data.media.packet_index import NO_TIME, PacketIndex, open_video, pixel_aspect, scan, timeline_of
@@ -19,7 +21,7 @@ from vidllm.errors import BadSample
 # In these codecs a frame marked as no reference really is none. In HEVC a higher temporal layer may still use it.
 _SKIPPABLE = {"h264", "mpeg2video"}
 # FFmpeg's scaler refuses these matrices now. The ffmpeg command has long shown them as BT.601, or as BT.2020.
-_STAND_IN_MATRIX = {8: 6, 10: 9, 11: 6, 12: 6, 13: 6, 14: 6}
+STAND_IN_MATRIX = {8: 6, 10: 9, 11: 6, 12: 6, 13: 6, 14: 6}
 _MOST_DAMAGE = 0.1
 # Keyed by the signs of the display matrix's a, b, c and d.
 _UPRIGHT = {
@@ -46,7 +48,8 @@ def read(
         frames = _Frames(chosen, resize, aspect)
         if packets.seekable:
             with suppress(av.FFmpegError):
-                _read_by_seeking(file, packets, frames)
+                for index, frame in seek_frames(file, packets, frames.missing):
+                    frames.offer(index, frame)
         # Timestamps were absent or untrue, or a packet is damaged, so count the frames that the decoder really gives.
         if not frames.complete:
             decoded = _read_in_order(file, packets, frames := _Frames(chosen, resize, aspect))
@@ -58,7 +61,7 @@ def read(
     return frames.array, timeline.starts[chosen], timeline.duration
 
 
-def _turned_aspect(aspect: float, turn: Image.Transpose | None) -> float:
+def turned_aspect(aspect: float, turn: Image.Transpose | None) -> float:
     """Return the pixels' aspect ratio once the frame is upright."""
     sideways = ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")
     return 1 / aspect if turn is not None and turn.name in sideways else aspect
@@ -95,13 +98,13 @@ class _Frames:
             self._size, self._turn = (frame.width, frame.height), orientation(frame)
         image = self._picture(frame)
         upright = image if self._turn is None else image.transpose(self._turn)
-        pixels = self._resized(upright, _turned_aspect(self._aspect, self._turn))
+        pixels = self._resized(upright, turned_aspect(self._aspect, self._turn))
         if not self.array.size:
             self.array = np.empty((len(self.chosen), *pixels.shape), np.uint8)
         self.array[self.chosen == index] = pixels
 
     def _picture(self, frame: av.VideoFrame) -> Image.Image:
-        frame.colorspace = _STAND_IN_MATRIX.get(frame.colorspace, frame.colorspace)
+        frame.colorspace = STAND_IN_MATRIX.get(frame.colorspace, frame.colorspace)
         has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
         layout, mode = ("rgba", "RGBA") if has_alpha else ("rgb24", "RGB")
         try:
@@ -112,20 +115,27 @@ class _Frames:
         return on_background(image) if has_alpha else image
 
 
-def _read_by_seeking(file: IO[bytes], packets: PacketIndex, frames: _Frames) -> None:
-    wanted = {int(packets.shown[index]): index for index in frames.missing}
+def seek_frames(
+    file: IO[bytes], packets: PacketIndex, indices: Iterable[int], hwaccel: HWAccel | None = None
+) -> Generator[tuple[int, av.VideoFrame]]:
+    """Yield the frames with these indices in the timeline, as far as seeking finds them."""
+    wanted = {int(packets.shown[index]): index for index in indices}
     by_time = {int(packets.pts[packet]): index for packet, index in wanted.items()}
-    container, stream = open_video(file)
+    container, stream = open_video(file, hwaccel)
+
+    def decoded(packet: av.Packet | None) -> list[tuple[int, av.VideoFrame]]:
+        return [(by_time[frame.pts or 0], frame) for frame in codec.decode(packet) if (frame.pts or 0) in by_time]
+
     with container:
         codec = stream.codec_context
         for first, last in _runs(packets, sorted(wanted)):
             for number, packet in zip(range(first, last + 1), _packets_from(stream, packets, first), strict=False):
                 if codec.name in _SKIPPABLE:
                     codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
-                for frame in codec.decode(packet):
-                    frames.offer(by_time.get(frame.pts or 0), frame)
-            for frame in codec.decode(None):
-                frames.offer(by_time.get(frame.pts or 0), frame)
+                if hwaccel and number not in wanted:  # Handing a frame out would wait for the GPU's compute units.
+                    discard_frame(packet)
+                yield from decoded(packet)
+            yield from decoded(None)
             codec.flush_buffers()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -18,7 +18,11 @@ from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import FileRef, Media, Resize
 
-_DECODERS = {"pyav": pyav_reader.read, "decord": decord_reader.read}
+if TYPE_CHECKING:
+    import torch
+
+# What NVDEC does not take is read as by default.
+_DECODERS = {"pyav": pyav_reader.read, "nvdec": pyav_reader.read, "decord": decord_reader.read}
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Video:
     times: np.ndarray
     """When each frame appears, in seconds from the first shown frame."""
     duration: float
+    gpu_frames: "torch.Tensor | None" = None
+    """The frames, if NVDEC has left them on the GPU. `frames` then has only their shape."""
 
 
 class Header(NamedTuple):
@@ -103,6 +109,18 @@ def read_header(media: Media, fps: float, with_size: bool = False) -> Header:
             return Header(stated_duration(container, stream), size, float(stream.average_rate or 0) or None)
 
 
+def is_video_file(media: Media) -> bool:
+    """Say whether `read_media` would hand this medium to a video decoder."""
+    ref = media.files[0]
+    if (
+        media.kind != "video"
+        or _is_still(media)
+        or str(ref).lower().endswith((*animations.SUFFIXES, FRAME_ARCHIVE_SUFFIX))
+    ):
+        return False
+    return is_url(ref.path) or not Path(ref.path).is_dir()
+
+
 def list_frames(folder: Path) -> tuple[FileRef, ...]:
     """Return the images in a folder, in the order of their numbers."""
     names = [path.name for path in folder.iterdir() if is_image(path.name) and not path.name.startswith(".")]
@@ -145,3 +163,8 @@ def _naming(ref: FileRef) -> Iterator[None]:
         yield
     except BadSample as error:
         raise BadSample(f"{ref}: {error}") from None
+
+
+def blank_frames(frames: int, height: int = 1, width: int = 1) -> np.ndarray:
+    """Return frames that take no memory, where only their shape matters."""
+    return np.broadcast_to(np.uint8(0), (frames, height, width, 3))

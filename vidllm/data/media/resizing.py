@@ -47,7 +47,7 @@ class FrameResizer:
     def __call__(self, image: Image.Image, pixel_aspect: float = 1) -> np.ndarray:
         """Return uint8 [height, width, 3]."""
         if isinstance(self._resize, ResizeRule):
-            check_size(width := max(round(image.width * pixel_aspect), 1), image.height)
+            check_size(width := shown_width(image.width, pixel_aspect), image.height)
             self._resize = self._resize.rule(self._frames, image.height, width)
         if isinstance(self._resize, TorchResize):
             return resize_with_torch(np.asarray(image), self._resize)
@@ -63,7 +63,22 @@ def resize_image(image: Image.Image, resize: Resize | None, pixel_aspect: float 
     """Return uint8 [height, width, 3]. `pixel_aspect` is a stored pixel's width over its height, as it is shown."""
     if resize is None:
         return np.asarray(image)
-    width, height = max(round(image.width * pixel_aspect), 1), image.height
+    size, corner = placement(resize, shown_width(image.width, pixel_aspect), image.height)
+    image = image.resize(size, resize.resample)
+    if size == (resize.width, resize.height):
+        return np.asarray(image)
+    canvas = Image.new("RGB", (resize.width, resize.height), (resize.fill,) * 3)
+    canvas.paste(image, corner)
+    return np.asarray(canvas)
+
+
+def shown_width(width: int, pixel_aspect: float) -> int:
+    """Return a frame's width in square pixels."""
+    return max(round(width * pixel_aspect), 1)
+
+
+def placement(resize: Resize, width: int, height: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Return the width and height that a frame is scaled to, and its left and top in the result. Below 0 they crop."""
     if resize.mode == "squash":
         size = resize.width, resize.height
     elif resize.mode == "shortest":
@@ -73,18 +88,13 @@ def resize_image(image: Image.Image, resize: Resize | None, pixel_aspect: float 
     else:
         ratio = max(width / resize.width, height / resize.height)
         size = max(round(width / ratio), 1), max(round(height / ratio), 1)
-    image = image.resize(size, resize.resample)
-    if size == (resize.width, resize.height):
-        return np.asarray(image)
 
     def offset(margin: int) -> int:
         if margin < 0:
             return -margin // 2
         return -(round(margin / 2) if resize.round_crop else margin // 2)
 
-    canvas = Image.new("RGB", (resize.width, resize.height), (resize.fill,) * 3)
-    canvas.paste(image, (offset(size[0] - resize.width), offset(size[1] - resize.height)))
-    return np.asarray(canvas)
+    return size, (offset(size[0] - resize.width), offset(size[1] - resize.height))
 
 
 def resize_with_torch(pixels: np.ndarray, resize: TorchResize) -> np.ndarray:

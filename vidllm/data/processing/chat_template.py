@@ -84,6 +84,11 @@ class ChatTemplate:
         try:
             text = self._apply(turns, tools, prompt, arguments)
         except BadSample:
+            if media and not self._try([{"type": "text", "text": STAND_IN}]):
+                raise BadSample(
+                    "the model's chat template takes only text. Put the released model's chat_template.json or "
+                    "chat_template.jinja into its folder, or name one as model.chat_template."
+                ) from None
             if not (functions := [call.get("function") for turn in turns for call in turn.get("tool_calls", [])]):
                 raise
             for function in functions:  # DeepSeek's template takes a call's arguments as JSON text.

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from vidllm.config import SamplingConfig
 from vidllm.config.schema import DEFAULT_FPS, DEFAULT_MAX_FRAMES
 from vidllm.data.annotations.media_tags import TAG
 from vidllm.data.media.frame_sampling import Sampling, evenly
-from vidllm.data.media.read import Video
+from vidllm.data.media.read import Video, blank_frames
 from vidllm.data.processing.chat_template import SPAN
 from vidllm.data.processing.processor import (
     HeaderReader,
@@ -19,7 +19,6 @@ from vidllm.data.processing.processor import (
     Processor,
     SizeEstimate,
     VideoSize,
-    blank_frames,
     clip_seconds,
     refuse_reserved,
     truncate,
@@ -195,7 +194,8 @@ class ComposedProcessor(Processor):
 
 def as_input(video: Video) -> VisualInput:
     """Return a decoded video or image as it is."""
-    return VisualInput("video" if video.duration else "image", video.frames, video.times, video.duration)
+    kind: Literal["video", "image"] = "video" if video.duration else "image"
+    return VisualInput(kind, video.frames, video.times, video.duration, gpu_pixels=video.gpu_frames)
 
 
 def _thin(visual: VisualInput, count: int) -> VisualInput:

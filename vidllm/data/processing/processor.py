@@ -101,11 +101,6 @@ def clip_seconds(media: Media, duration: float) -> float:
     return max(min(duration, media.end or duration) - (media.start or 0), 0)
 
 
-def blank_frames(frames: int, height: int = 1, width: int = 1) -> np.ndarray:
-    """Return frames that take no memory, where only their shape matters."""
-    return np.broadcast_to(np.uint8(0), (frames, height, width, 3))
-
-
 def truncate(example: Example, limit: int) -> Example:
     """Return the example without the end of its text. One that would lose media or all its labels is bad."""
     cut = replace(

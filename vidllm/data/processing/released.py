@@ -20,6 +20,7 @@ from vidllm.config import SamplingConfig
 from vidllm.config.schema import DEFAULT_FPS
 from vidllm.data.annotations.media_tags import TAG
 from vidllm.data.media.frame_sampling import Sampling, SamplingRule, Timeline
+from vidllm.data.media.read import blank_frames
 from vidllm.data.media.resizing import FrameResizer, ResizeRule, TorchResize
 from vidllm.data.processing.chat_template import SPAN, MediaPrompt
 from vidllm.data.processing.processor import (
@@ -28,7 +29,6 @@ from vidllm.data.processing.processor import (
     Processor,
     SizeEstimate,
     VideoSize,
-    blank_frames,
     clip_seconds,
     refuse_reserved,
     truncate,
@@ -215,7 +215,9 @@ class ReleasedProcessor(Processor):
             frames = self._frames_within(budget, *video.frames.shape[1:3])
             if len(video.times) <= frames:
                 seconds = clip_seconds(media, video.duration)
-                return VisualInput("video", video.frames, video.times, video.duration, seconds)
+                return VisualInput(
+                    "video", video.frames, video.times, video.duration, seconds, gpu_pixels=video.gpu_frames
+                )
 
     def _video_size(self, seconds: float, rate: float, height: int, width: int) -> VideoSize:
         budget, count = self.max_tokens or _UNLIMITED, min(max(round(seconds * rate), 1), _MOST_FRAMES)

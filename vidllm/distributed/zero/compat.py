@@ -1,5 +1,6 @@
 """Every patch and private attribute of DeepSpeed that vidllm relies on. They are why its minor version is pinned."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -19,6 +20,7 @@ from vidllm.distributed import collectives
 from vidllm.distributed.adam_state import MOMENTS
 
 _ALLGATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
+_MOST_FETCHES = "_PartitionedParameterCoordinator__max_ongoing_fetch_events"
 
 
 @contextmanager
@@ -80,16 +82,25 @@ def load_unswapped_groups(engine: Any, folder: Path) -> None:
                 engine.basic_optimizer.state[master][key].copy_(saved["optimizer_state_dict"]["state"][number][key])
 
 
-def remove_single_gpu_waits(optimizer: Any, sharding: dict[str, Any]) -> None:
-    """Keep the host from waiting for the compute stream in every layer. This is safe only on a single GPU.
+def remove_waits(optimizer: Any, sharding: dict[str, Any], gathers: bool) -> None:
+    """Keep the host from waiting for the compute stream in every layer.
 
     `overlap_comm` would do some of it, but also moves the gradients' reduction to another stream.
     """
     if sharding["overlap_comm"]:
         return
-    if sharding.get("offload_param", {}).get("device") == "cpu":
-        _fetch_aside(optimizer.parameter_offload.get_param_coordinator())
-    # Only kernels on the compute stream read the gradients. On any other stream, not waiting would be a race.
+    coordinator, offload = optimizer.parameter_offload.get_param_coordinator(), sharding.get("offload_param", {})
+    if offload.get("device") == "cpu" and collectives.world_size() == 1:  # The copy runs beside the layer before.
+        assert hasattr(coordinator, _ALLGATHER_STREAM), "DeepSpeed has renamed the stream on which it gathers weights."
+        setattr(coordinator, _ALLGATHER_STREAM, torch.cuda.Stream())
+        _pace_by_layers(coordinator, ahead=2)
+    elif gathers and not offload:
+        # DeepSpeed lets the host run only two weights ahead of the GPU, which is a fraction of a layer.
+        assert hasattr(coordinator, _MOST_FETCHES), "DeepSpeed has renamed its limit on fetches."
+        setattr(coordinator, _MOST_FETCHES, sys.maxsize)
+        _pace_by_layers(coordinator, ahead=6)
+    # Only kernels on the compute stream read the gradients, and that stream waits for each collective that it is given.
+    # On any other stream, not waiting would be a race.
     stream = optimizer.reduce_and_partition_stream
     if "offload_optimizer" not in sharding and stream == torch.cuda.current_stream():
         stream.synchronize = lambda: None
@@ -105,16 +116,13 @@ def skip_speculative_step(optimizer: Any) -> None:
     optimizer._reflow_checkpoint_visits.update(dict.fromkeys(weights, (0, False)))
 
 
-def _fetch_aside(coordinator: Any) -> None:
-    """Copy offloaded weights on a stream of their own, while the layer before them computes."""
-    assert hasattr(coordinator, _ALLGATHER_STREAM), "DeepSpeed has renamed the stream on which it gathers weights."
-    setattr(coordinator, _ALLGATHER_STREAM, torch.cuda.Stream())
+def _pace_by_layers(coordinator: Any, ahead: int) -> None:
     fetch, launched = coordinator.fetch_sub_module, deque[torch.cuda.Event]()
 
     def paced_fetch(module: nn.Module, forward: bool) -> None:
-        """Keep the host two layers ahead. Further, it would fetch weights faster than the GPU releases them."""
+        """Keep the host so many layers ahead. Further, it would fetch weights faster than the GPU releases them."""
         launched.append(torch.cuda.current_stream().record_event())
-        if len(launched) > 2:
+        if len(launched) > ahead:
             launched.popleft().synchronize()
         fetch(module, forward)
 

@@ -103,8 +103,8 @@ class Engine:
             os.sched_setaffinity(0, cores)  # Else decoder processes inherit the few cores that Reflow pins us to.
         if self.stage == 0:  # In 16 bits DeepSpeed has just taken a dummy step, which Adam must not count.
             optimizer.state.clear()
-        if on_gpu() and collectives.world_size() == 1 and self.stage == 3:
-            compat.remove_single_gpu_waits(self._engine.optimizer, settings.sharding)
+        if on_gpu() and self.stage == 3:
+            compat.remove_waits(self._engine.optimizer, settings.sharding, settings.gathers)
         self._engine.train()
 
     def begin(self, rates: Mapping[str, float]) -> None:

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from vidllm.compat import patched
 from vidllm.model.activations.offload import ActivationOffloader
 from vidllm.model.activations.policy import ActivationPolicy
+from vidllm.model.ops.attention import KeptAttention
 
 Forward = Callable[..., Any]
 
@@ -39,7 +40,9 @@ def apply_activation_checkpointing(
                 mlp = layer.get_submodule("mlp")
                 mlp_forward = partial(_run_mlp, mlp.forward, policy.mlp_tile_tokens, positions)
                 forward = partial(_with_mlp, forward, mlp, mlp_forward)
-            if index < policy.checkpointed_layers and torch.is_grad_enabled():
+            if index < policy.kept_attention_layers and torch.is_grad_enabled():
+                forward = partial(_checkpointed_but_attention, forward)
+            elif index < policy.checkpointed_layers and torch.is_grad_enabled():
                 forward = partial(_checkpointed, forward, offloader, index < policy.offloaded_layers)
             if isinstance(forward, partial):
                 stack.enter_context(patched(layer, "forward", forward))
@@ -61,6 +64,12 @@ def _checkpointed(
         offloader.wait_for_copy()
     with offloader.offload(hidden) if offloader and offload else nullcontext():
         return checkpoint(forward, hidden, *args, use_reentrant=False, **kwargs)
+
+
+def _checkpointed_but_attention(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    kept = KeptAttention()
+    contexts = nullcontext(), patched(kept, "is_recomputing", True)
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, kept_attention=kept, **kwargs)
 
 
 def _with_mlp(forward: Forward, mlp: nn.Module, mlp_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -26,6 +26,8 @@ class ActivationPolicy(NamedTuple):
     """How many of those offload their input to the CPU."""
     mlp_tile_tokens: int | None = None
     """How many tokens each MLP takes at a time, if not all."""
+    kept_attention_layers: int = 0
+    """How many of the checkpointed layers keep attention's output, and so recompute all but attention."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class ActivationMemoryEstimator:
     """What else attention keeps for each token: the inputs of its norms, or linear attention's intermediate values."""
     routed_dim: int = 0
     """In a mixture of experts, the width of all copies of a token that go to its experts."""
+    can_keep_attention: bool = False
 
     @classmethod
     def of(
@@ -61,7 +64,7 @@ class ActivationMemoryEstimator:
         key_dim = head_dim(text) * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads)
         other = (1 if fast_path.fused_kernels else 3) * (query_dim + key_dim) if "qwen3" in text.model_type else 0
         if "qwen3_5" in text.model_type:  # transformers' own linear attention keeps many values in fp32.
-            other = 45 * text.linear_num_value_heads * text.linear_value_head_dim
+            other = (14 if fast_path.packing else 45) * text.linear_num_value_heads * text.linear_value_head_dim
         return cls(
             depth=text.num_hidden_layers,
             hidden=text.hidden_size,
@@ -75,6 +78,7 @@ class ActivationMemoryEstimator:
             head_trains=head_trains,
             other_attention=other,
             routed_dim=text.hidden_size * (getattr(text, "num_experts_per_tok", None) or 0),
+            can_keep_attention=fast_path.packing,
         )
 
     def peak_bytes(self, tokens: int, label_tokens: int, policy: ActivationPolicy) -> float:
@@ -87,7 +91,8 @@ class ActivationMemoryEstimator:
         mlp = (3 if fused else 4) * self.mlp_dim + 2 * self.routed_dim
         kept, inputs = self.depth - policy.checkpointed_layers, policy.checkpointed_layers - policy.offloaded_layers
         skipped = tokens - label_tokens if self.tiling and kept else 0  # Positions that the last MLP leaves out.
-        held = inputs * state + kept * attention + (kept * tokens - skipped) * mlp
+        outputs = 1.1 * policy.kept_attention_layers * tokens * self.query_dim  # With their padding and log-sum-exp.
+        held = inputs * state + outputs + kept * attention + (kept * tokens - skipped) * mlp
 
         logits = min(label_tokens, TILE_ELEMENTS // self.vocabulary) if self.tiling else label_tokens
         peaks = [held + 3 * state + logits * self.vocabulary * (2.2 if fused else 7)]
@@ -97,7 +102,7 @@ class ActivationMemoryEstimator:
             peaks.append(held + max(6 * state, 3 * state + 2 * tile * self.mlp_dim - freed))
         if policy.checkpointed_layers:
             work = max(6 * state, 2 * state + tile * (mlp + 2 * self.mlp_dim))
-            peaks.append(max(inputs - 1, 1) * state + attention + work)
+            peaks.append(max(inputs - 1, 1) * state + outputs + attention + work)
         head_gradient = 2 * self.vocabulary * self.hidden if self.head_trains else 0
         return self.element_bytes * (max(peaks) + head_gradient)
 
@@ -109,12 +114,15 @@ class ActivationMemoryEstimator:
     def _policies(self, train: TrainConfig) -> list[ActivationPolicy]:
         """Return the allowed policies, from the fastest to the one that saves most."""
         tile = train.tile_tokens if self.tiling else None
-        checkpointing = [ActivationPolicy(count, 0, tile) for count in self._layer_counts(train.recompute)]
+        # Of all that a layer computes, attention's output saves the most time for its size.
+        keeps = self.can_keep_attention and train.recompute == "auto"
+        checkpointing = [ActivationPolicy(n, 0, tile, n * keeps) for n in self._layer_counts(train.recompute)]
         tile = tile or (TILE_ELEMENTS // self.mlp_dim if self.tiling else None)
+        tiling = [ActivationPolicy(self.depth, 0, tile, n) for n in range(self.depth * keeps, 0, -1)]
         offloading = [ActivationPolicy(self.depth, n, tile) for n in self._layer_counts(train.offload_activations)]
         if train.offload_activations is True:
             return offloading
-        return checkpointing if train.recompute is False else checkpointing + offloading
+        return checkpointing if train.recompute is False else checkpointing + tiling + offloading
 
     def _layer_counts(self, setting: bool | Literal["auto"]) -> Sequence[int]:
         if setting == "auto":

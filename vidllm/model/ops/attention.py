@@ -1,7 +1,9 @@
 """Causal attention that stays inside each sample of a micro-batch, with no mask and no wasted blocks."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import AttentionInterface
 
 from vidllm.errors import VidllmError
@@ -21,6 +24,27 @@ _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+class KeptAttention:
+    """Keeps the results of one checkpointed layer's attention kernels, so that its recomputation need not run them."""
+
+    def __init__(self) -> None:
+        self.is_recomputing = False
+        self._replays: deque[AbstractContextManager[Any]] = deque()
+
+    def __call__(self) -> AbstractContextManager[Any]:
+        """Return the context for the layer's next attention call."""
+        if self.is_recomputing:
+            return self._replays.popleft()
+        recording, replay = create_selective_checkpoint_contexts(_keep_attention_kernels)
+        self._replays.append(replay)
+        return recording
+
+
+def _keep_attention_kernels(_: object, operator: object, /, *__: object, **___: object) -> CheckpointPolicy:
+    is_kernel = "_scaled_dot_product_" in str(operator) or "_varlen_attn" in str(operator)
+    return CheckpointPolicy.MUST_SAVE if is_kernel else CheckpointPolicy.PREFER_RECOMPUTE
+
+
 def packed_attention(
     module: torch.nn.Module,
     query: torch.Tensor,  # [1, heads, tokens, head width]
@@ -29,6 +53,7 @@ def packed_attention(
     attention_mask: torch.Tensor | None,
     *,
     attention_layout: AttentionLayout,
+    kept_attention: KeptAttention | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -53,35 +78,21 @@ def packed_attention(
     sizes = [*lengths[:num_long], sum(lengths[num_long:])]
     # Indexing with [0] would be the same view, but its backward pass copies the gradient into another layout.
     *long_samples, tail = zip(*(t.squeeze(0).transpose(0, 1).split(sizes) for t in (query, key, value)), strict=True)
-    with sdpa_kernel(_BACKENDS, set_priority=True):
+    cu_seqlens = _cu_seqlens(lengths[num_long:], query.device) if sizes[-1] else None
+    # With dropout, a recomputation that skipped attention would go on with other random numbers.
+    with (
+        sdpa_kernel(_BACKENDS, set_priority=True),
+        kept_attention() if kept_attention and not dropout else nullcontext(),
+    ):
         outputs = [_one_sample(parts, scaling, dropout, window, flash) for parts in long_samples]
-    if sizes[-1]:
-        q, k, v = tail
-        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
-        cu_seqlens, longest = _cu_seqlens(lengths[num_long:], q.device), max(lengths[num_long:])
-        reach = (window - 1 if window else -1, 0)
-        output = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, scale=scaling, window_size=reach)
-        assert isinstance(output, torch.Tensor)
-        outputs.append(output)
+        if cu_seqlens is not None:
+            q, k, v = tail
+            k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
+            longest, reach = max(lengths[num_long:]), (window - 1 if window else -1, 0)
+            output = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, scale=scaling, window_size=reach)
+            assert isinstance(output, torch.Tensor)
+            outputs.append(output)
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
-
-
-def keep_linear_attention_apart(layers: Sequence[torch.nn.Module]) -> None:
-    """Make linear attention take packed samples one by one, since its state and its convolution would join them."""
-    for layer in layers:
-        if linear := getattr(layer, "linear_attn", None):
-            linear.forward = partial(_sample_by_sample, linear.forward)
-
-
-def _sample_by_sample(
-    forward: Callable[..., torch.Tensor],
-    hidden_states: torch.Tensor,
-    attention_layout: AttentionLayout | None = None,
-    **options: Any,
-) -> torch.Tensor:
-    if attention_layout is None or len(attention_layout.lengths) == 1:
-        return forward(hidden_states, **options)
-    return torch.cat([forward(own, **options) for own in hidden_states.split(list(attention_layout.lengths), 1)], 1)
 
 
 def padded_length(length: int) -> int:

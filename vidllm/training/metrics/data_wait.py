@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vidllm.config import Config
+from vidllm.data.media.nvdec.decoder import WORKERS as NVDEC_WORKERS
 from vidllm.distributed.cores import own_cores
 from vidllm.errors import pluralize
 
@@ -18,8 +19,8 @@ _SHARE, _FEWEST_SECONDS = 0.15, 3
 class DataWaitAdvisor:
     """Watches the last steps' metrics. The first step does not count, since nothing was read ahead for it."""
 
-    def __init__(self, config: Config, workers: int) -> None:
-        self._data, self._workers = config.data, workers
+    def __init__(self, config: Config, workers: int, on_gpu: bool = False) -> None:
+        self._data, self._workers, self._on_gpu, self._decoder = config.data, workers, on_gpu, config.video.decoder
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS)
         self._is_first, self._has_warned = True, False
 
@@ -38,7 +39,8 @@ class DataWaitAdvisor:
 
     def _advice(self) -> str:
         cores = own_cores()
-        if self._workers < max(cores - 1, 1):
+        uses_nvdec = self._on_gpu and self._decoder == "nvdec"
+        if self._workers < max(cores - 1, 1) and not (uses_nvdec and self._workers >= NVDEC_WORKERS):
             return f"Raise data.workers from {self._workers}: each rank has {pluralize(cores, 'core')}."
         cached, frames = (sum(step[key] for step in self._recent) for key in ("cached_frames", "frames"))
         if self._data.cache and 2 * cached > frames:
@@ -46,7 +48,11 @@ class DataWaitAdvisor:
             return f"Most of it comes from data.cache. Put that on a faster disk{smaller}."
         if self._data.cache:
             return "Decoding is the limit until data.cache has the videos, which is after one epoch if they fit."
+        once = "data.cache to decode each video only once"
+        if uses_nvdec:
+            return f"Decoding on the GPU is the limit. Set {once}, or run `vidllm pack --frames` beforehand."
         return (
-            f"Decoding already has each rank's {pluralize(cores, 'core')}. Set data.cache to decode each video only "
-            "once, run `vidllm pack --frames` beforehand, or give the job more cores."
+            f"Decoding already has each rank's {pluralize(cores, 'core')}. Set "
+            f"{'video.decoder=nvdec to decode on the GPU or ' if self._on_gpu else ''}{once}, "
+            "run `vidllm pack --frames` beforehand, or give the job more cores."
         )

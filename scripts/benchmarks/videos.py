@@ -1,0 +1,82 @@
+"""Video files and their annotations, made on the spot so that benchmarks need no download."""
+
+import json
+import math
+import random
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+
+WIDTH, HEIGHT, RATE = 640, 360, 10
+WEB = [30, 31] * 4
+"""The seconds of the eight web videos of a step. They give as many frames as a step of `mixed_steps`."""
+_LETTERS = 30, 99  # Of a question and of an answer: one token each, and the template adds the rest.
+
+
+def write_video(path: Path, seconds: int, rate: int) -> None:
+    """H.264 of a texture that pans, with B-frames and a key frame every five seconds."""
+    texture = np.random.default_rng(seconds).integers(16, 235, (HEIGHT // 4, WIDTH // 4), np.uint8)
+    texture = texture.repeat(6, axis=0).repeat(8, axis=1)
+    options = {"preset": "veryfast", "g": str(5 * rate), "threads": "2"}
+    with av.open(str(path), "w") as video:
+        stream = video.add_stream("libx264", rate=rate, width=WIDTH, height=HEIGHT, options=options)
+        for number in range(seconds * rate):
+            left = 2 * number % WIDTH
+            planes = np.ascontiguousarray(texture[:, left : left + WIDTH])
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")))
+        video.mux(stream.encode())
+
+
+def write_web_video(path: Path, seconds: int, seed: int) -> None:
+    """720p H.264 at 30 frames a second and 2.5 Mbit/s: textured objects that move in front of a scene that pans."""
+    chance = np.random.default_rng(seed)
+
+    def texture(height: int, width: int) -> np.ndarray:
+        octaves = (
+            Image.fromarray(chance.normal(0, 6 * scale**0.35, (height // scale, width // scale)).astype(np.float32))
+            for scale in (2, 6, 24, 96)
+        )
+        planes = sum(np.asarray(octave.resize((width, height), Image.Resampling.BICUBIC)) for octave in octaves)
+        return (128 + planes).clip(16, 235).astype(np.uint8)
+
+    # Drawn at twice the size, so that motion is in half pixels.
+    scene, sprite, motions = texture(2000, 4000), texture(400, 400), chance.uniform(0, 1, (24, 4))
+    options = {"preset": "veryfast", "g": "150", "b": "2500k", "maxrate": "3750k", "bufsize": "5000k", "threads": "3"}
+    with av.open(str(path), "w") as video:
+        stream = video.add_stream("libx264", rate=30, width=1280, height=720, options=options)
+        planes = np.empty((1080, 1280), np.uint8)
+        luma, chroma = planes[:720], planes[720:].reshape(2, 360, 640)
+        for number in range(30 * seconds):
+            top, left = int(280 + 270 * math.sin(number / 90)), int(720 + 710 * math.sin(number / 130))
+            luma[:] = scene[top : top + 1440 : 2, left : left + 2560 : 2]
+            chroma[:] = scene[top : top + 1440 : 4, left : left + 2560 : 4] // 4 + 96
+            for y, x in (1 + np.sin(motions[:, :2] * number / 25 + 7 * motions[:, 2:])) * (519, 1079):
+                luma[int(y) // 2 :, int(x) // 2 :][:200, :200] = sprite[1 - int(y) % 2 :: 2, 1 - int(x) % 2 :: 2]
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")))
+        video.mux(stream.encode())
+
+
+def make_data(root: Path, name: str, seconds: Sequence[int], web: bool) -> Path:
+    """Write a sample for each length. At `fps: 1` a video gives a frame for each of its seconds."""
+    videos = [root / (f"web-{n % len(WEB)}-{s}s.mp4" if web else f"{s}s.mp4") for n, s in enumerate(seconds)]
+
+    def write(path: Path) -> None:
+        length = seconds[number := videos.index(path)]
+        if web:
+            write_web_video(path, length, seed=number)
+        else:  # The longest are for memory, and would take minutes to make at the full rate.
+            write_video(path, length, RATE if length <= 256 else 1)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, {path for path in videos if not path.exists()}))
+    chance, rows = random.Random(0), []
+    for video in videos:
+        question, answer = ("".join(chance.choices("abcdefgh", k=n)) for n in _LETTERS)
+        turns = [{"role": "user", "content": f"<video>\n{question}"}, {"role": "assistant", "content": answer}]
+        rows.append({"messages": turns, "videos": [video.name]})
+    (root / f"{name}.json").write_text(json.dumps(rows))
+    return root / f"{name}.json"

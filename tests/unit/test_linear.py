@@ -1,0 +1,65 @@
+"""Linear layers with fused adapters or in FP8, and Qwen3.5's linear attention."""
+
+import pytest
+import torch
+import transformers as tf
+from torch import nn
+
+from support import tiny
+from support.linear import delta_rule_errors, linear_errors
+from vidllm.errors import VidllmError
+from vidllm.model import fp8_support
+from vidllm.model.llm import decoder_layers
+from vidllm.model.ops import linear_attention
+from vidllm.model.ops.linear import fp8_layers, fuse_adapters
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_fused_adapters_are_pefts(tokens):
+    assert max(linear_errors("cpu", torch.float32, adapters=True, in_fp8=False, tokens=tokens)) < 1e-5
+
+
+@pytest.mark.parametrize("adapters", [False, True])
+def test_fp8_differs_by_its_rounding(adapters):
+    errors = linear_errors("cpu", torch.bfloat16, adapters, in_fp8=True, tokens=37)
+    assert min(errors[:2]) > 0.01 and max(errors) < 0.12  # Each of two layers rounds gradients to two bits.
+
+
+def test_fp8_saves_the_weight_itself_and_evaluates_in_16_bits():
+    layer, inputs, saved = nn.Linear(32, 32).bfloat16(), torch.randn(5, 32).bfloat16(), []
+    expected = layer(inputs)
+    fuse_adapters([layer], [layer])
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, id):
+        assert not torch.equal(layer(inputs), expected)
+    assert [tensor is layer.weight for tensor in saved if tensor.numel() == 32 * 32] == [True]
+    assert torch.equal(layer.eval()(inputs), expected)
+
+
+def test_fp8_takes_the_wide_layers():
+    with torch.device("meta"):
+        layer = decoder_layers(tf.AutoModelForCausalLM.from_config(tiny.QWEN_7B))[0]
+    chosen = fp8_layers([layer], tiny.QWEN_7B.hidden_size)
+    names = [name.rpartition(".")[2] for name, module in layer.named_modules() if module in chosen]
+    assert names == ["q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def test_fp8_is_refused_where_it_cannot_work(configure, monkeypatch):
+    with pytest.raises(VidllmError, match="needs precision bf16"):
+        configure("train.fp8=true")
+    with pytest.raises(VidllmError, match="is on a CPU"):
+        fp8_support.check_device(torch.device("cpu"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
+    with pytest.raises(VidllmError, match="is on A100"):
+        fp8_support.check_device(torch.device("cuda"))
+    odd = tf.LlamaConfig(vocab_size=8, hidden_size=24, intermediate_size=40, num_hidden_layers=1, num_attention_heads=2)
+    for config, reason in [(tiny.LLMS["qwen3-moe"](8), "experts"), (odd, "multiples of 16")]:
+        with pytest.raises(VidllmError, match=reason):
+            fp8_support.check_llm(tf.AutoModelForCausalLM.from_config(config))
+
+
+@pytest.mark.parametrize("tokens", [2, 128, 700])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+def test_the_delta_rule_in_chunks_and_segments(monkeypatch, tokens, dtype, tolerance):
+    monkeypatch.setattr(linear_attention, "_SEGMENT", 384)
+    assert max(delta_rule_errors("cpu", dtype, tokens)) < tolerance

@@ -1,0 +1,1 @@
+"""Decode, convert and resize videos on the GPU, for `video.decoder: nvdec`."""

@@ -1,0 +1,93 @@
+"""The decoder's linear layers in training: with LoRA adapters fused in, and optionally in FP8.
+
+peft makes an adapter's whole output, scales it and adds it, each in a pass over memory. Here the adapter's second
+product adds into the layer's output.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import nn
+
+from vidllm.model.ops import fp8
+
+
+def fuse_adapters(layers: Sequence[nn.Module], in_fp8: Sequence[nn.Module] = ()) -> None:
+    """Fuse the adapters of these decoder layers, and let the linear layers `in_fp8` train in FP8."""
+    for linear in in_fp8:
+        linear.forward = partial(_forward, linear.forward, linear, None, True)
+    for module in (module for layer in layers for module in layer.modules()):
+        if isinstance(module, LoraLinear) and type(base := module.base_layer) is nn.Linear:  # noqa: SIM102
+            if isinstance(module.lora_dropout["default"], nn.Identity):
+                module.forward = partial(_forward, module.forward, base, module, base in in_fp8)
+
+
+def fp8_layers(layers: Sequence[nn.Module], hidden_size: int) -> list[nn.Module]:
+    """Return the linear layers that FP8 speeds up. In narrow ones, such as grouped keys, the casts would cost more."""
+    return [
+        module
+        for layer in layers
+        for name, module in layer.named_modules()
+        if type(module) is nn.Linear
+        and "lora_" not in name
+        and min(module.in_features, module.out_features) > hidden_size / 2
+        and module.in_features % fp8.ALIGNMENT == module.out_features % fp8.ALIGNMENT == 0
+    ]
+
+
+def _forward(
+    plain: Callable[[torch.Tensor], torch.Tensor], base: Any, adapter: Any, in_fp8: bool, inputs: torch.Tensor
+) -> torch.Tensor:
+    if not base.training or not inputs.numel():  # Evaluation computes as the exported model does.
+        return plain(inputs)
+    down, up, scaling = None, None, 0.0
+    if adapter:
+        down, up, scaling = (
+            adapter.lora_A["default"].weight,
+            adapter.lora_B["default"].weight,
+            adapter.scaling["default"],
+        )
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    return _Linear.apply(rows, base.weight, base.bias, down, up, scaling, in_fp8).view(*inputs.shape[:-1], -1)
+
+
+class _Linear(torch.autograd.Function):
+    """Saves the parameters themselves, and no view or copy of one, so that ZeRO-3 can release them until backward."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        inputs, weight, bias, down, up, ctx.scaling, in_fp8 = arguments
+        scales: tuple[torch.Tensor, ...] = ()
+        if in_fp8:
+            left, right = fp8.quantize(inputs, fp8.VALUES), fp8.quantize(weight, fp8.VALUES)
+            output, scales = fp8.product(left, right, inputs.dtype, bias), (left.scale, right.scale)
+        else:
+            output = inputs @ weight.T if bias is None else torch.addmm(bias, inputs, weight.T)
+        narrow = None
+        if down is not None:
+            output.addmm_(narrow := inputs @ down.T, up.T, alpha=ctx.scaling)
+        needs_inputs = weight.requires_grad or down is not None
+        ctx.save_for_backward(inputs if needs_inputs else None, weight, down, up, narrow, *scales)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (gradient,), (inputs, weight, down, up, narrow, *scales) = gradients, ctx.saved_tensors
+        of_weight = of_down = of_up = None
+        if scales:
+            small = fp8.quantize(gradient, fp8.GRADIENTS)
+            of_inputs = fp8.product(small, fp8.quantize_transposed(weight, fp8.VALUES, scales[1]), gradient.dtype)
+            if ctx.needs_input_grad[1]:
+                small = fp8.quantize_transposed(gradient, fp8.GRADIENTS, small.scale)
+                of_weight = fp8.product(small, fp8.quantize_transposed(inputs, fp8.VALUES, scales[0]), gradient.dtype)
+        else:
+            of_inputs = gradient @ weight
+            of_weight = gradient.T @ inputs if ctx.needs_input_grad[1] else None
+        if down is not None:
+            of_narrow = (gradient @ up).mul_(ctx.scaling)
+            of_down, of_up = of_narrow.T @ inputs, gradient.T @ (narrow * ctx.scaling)
+            of_inputs.addmm_(of_narrow, down)
+        return of_inputs, of_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, of_down, of_up, None, None

@@ -1,0 +1,131 @@
+"""Qwen3.5's linear attention, the gated delta rule, for packed samples and without kernels of its own.
+
+Without the flash-linear-attention package, transformers runs dozens of small kernels for every 64 tokens, and its
+backward pass takes time that grows with the square of the length. Here all chunks are computed at once, but for one
+small product each, which hands the state on.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from vidllm.compat.transformers import delta_rule_function
+from vidllm.types import AttentionLayout
+
+_CHUNK = 128
+_SEGMENT = 16384
+"""How many tokens' intermediate values are in memory at a time."""
+
+
+def keep_linear_attention_apart(layers: Sequence[nn.Module]) -> None:
+    """Make linear attention take packed samples one by one, since its state and its convolution would join them."""
+    for layer in layers:
+        if linear := getattr(layer, "linear_attn", None):
+            linear.forward = partial(_sample_by_sample, linear, linear.forward)
+
+
+def gated_delta_rule(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **_: Any
+) -> tuple[torch.Tensor, None]:
+    """Stand in for transformers' function on one sequence that starts with no state, and normalise queries and keys.
+
+    The first three are [1, tokens, heads, width]. `g`, the logarithm of the decay, and `beta` are [1, tokens, heads].
+    """
+    if (group := value.shape[2] // key.shape[2]) > 1:
+        query, key = query.repeat_interleave(group, 2), key.repeat_interleave(group, 2)
+    state = value.new_zeros(value.shape[2], key.shape[3], value.shape[3], dtype=torch.float32)
+    run: Any = partial(checkpoint, _segment, use_reentrant=False) if torch.is_grad_enabled() else _segment
+    outputs = []
+    for parts in zip(*(tensor.squeeze(0).split(_SEGMENT) for tensor in (query, key, value, g, beta)), strict=True):
+        output, state = run(*parts, state)
+        outputs.append(output)
+    return torch.cat(outputs)[None], None
+
+
+def _sample_by_sample(
+    module: nn.Module,
+    forward: Callable[..., torch.Tensor],
+    hidden_states: torch.Tensor,
+    attention_layout: AttentionLayout | None = None,
+    kept_attention: object = None,
+    **options: Any,
+) -> torch.Tensor:
+    if attention_layout is None:  # In generation.
+        return forward(hidden_states, **options)
+    with nullcontext() if hidden_states.is_cuda and _has_kernels() else delta_rule_function(module, gated_delta_rule):
+        outputs = [forward(own, **options) for own in hidden_states.split(list(attention_layout.lengths), 1)]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+@cache
+def _has_kernels() -> bool:
+    return find_spec("fla") is not None
+
+
+def _segment(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    first: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the outputs and the last state. The state, the decays and the inverse are in fp32, as in those kernels."""
+    low = torch.bfloat16 if value.dtype == torch.bfloat16 else torch.float32
+    q, k, v = (_in_chunks(tensor.to(low)) for tensor in (query, key, value))
+    q, k = _normalised(q, q.shape[-1] ** -0.5), _normalised(k, 1)
+    decay, beta = _in_chunks(g.float()[..., None]).cumsum(2), _in_chunks(beta.float()[..., None])
+    identity = torch.eye(_CHUNK, device=q.device)
+    between = (decay - decay.mT + torch.full_like(identity, -torch.inf).triu(1)).exp()  # From each earlier token.
+
+    # A token writes `written - erased @ state`, once the earlier writes of its own chunk are taken into account.
+    inverse = torch.linalg.solve_triangular(k @ k.mT * (between * beta), identity, upper=False, unitriangular=True)
+    written, erased = (inverse * beta.mT).to(low) @ v, (inverse * (beta * decay.exp()).mT).to(low) @ k
+    at_end = (k * (decay[:, :, -1:] - decay).exp().to(low)).mT
+    carried = decay[:, :, -1:].exp() * torch.eye(k.shape[-1], device=k.device) - at_end @ erased
+    states = _Recurrence.apply(carried, (at_end @ written).float(), first)
+
+    before = states[:-1].to(low)
+    output = (q * decay.exp().to(low)) @ before + (q @ k.mT * between.to(low)) @ (written - erased @ before)
+    return output.transpose(1, 2).flatten(0, 1)[: len(value)].to(value.dtype), states[-1].clone()
+
+
+def _in_chunks(tensor: torch.Tensor) -> torch.Tensor:
+    """Map [tokens, heads, width] to [chunks, heads, tokens, width]. Tokens of zeros leave the state as it is."""
+    padded = F.pad(tensor, (0, 0, 0, 0, 0, -len(tensor) % _CHUNK))
+    return padded.unflatten(0, (-1, _CHUNK)).transpose(1, 2).contiguous()
+
+
+def _normalised(tensor: torch.Tensor, length: float) -> torch.Tensor:
+    """Scale each vector to a length. With this epsilon, an RMS norm is transformers' L2 norm times a constant."""
+    width = tensor.shape[-1]
+    return F.rms_norm(tensor, (width,), eps=1e-6 / width) * (length * width**-0.5)
+
+
+class _Recurrence(torch.autograd.Function):
+    """Gives all of `states[i + 1] = factors[i] @ states[i] + terms[i]`, with one kernel for each step either way."""
+
+    @staticmethod
+    def forward(ctx: Any, factors: torch.Tensor, terms: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
+        states = torch.cat([first[None], terms])
+        rows = states.unbind()
+        for factor, before, after in zip(factors.unbind(), rows, rows[1:], strict=False):
+            after.baddbmm_(factor, before)
+        ctx.save_for_backward(factors, states)
+        return states
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        factors, states = ctx.saved_tensors
+        totals = gradients[0].clone(memory_format=torch.contiguous_format)
+        rows = totals.unbind()
+        for factor, before, after in reversed(list(zip(factors.mT.unbind(), rows, rows[1:], strict=False))):
+            before.baddbmm_(factor, after)
+        return totals[1:] @ states[:-1].mT, totals[1:], totals[0]
