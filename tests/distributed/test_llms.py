@@ -6,6 +6,7 @@ import transformers as tf
 
 from support import tiny
 from support.data import ROWS
+from support.linear import check_fp8_on_two_ranks, fp8_on_any_device
 from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run
 from vidllm.artifacts.tensors import read_config
@@ -78,3 +79,7 @@ def test_the_balancing_loss_is_the_stock_models_on_any_ranks(train, configure, m
 def test_the_balancing_loss_is_refused_for_an_llm_without_experts(train, configure):
     with pytest.raises(VidllmError, match="no load-balancing loss for llama models"):
         train(2, configure("train.router_aux_loss=0.01"))
+
+
+def test_fp8_with_torchaos_reference_kernels(train, configure):
+    check_fp8_on_two_ranks(train, configure, fp8_on_any_device)

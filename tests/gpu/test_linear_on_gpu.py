@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from support.linear import delta_rule_errors, linear_errors
-from support.runs import OFFLOAD, assert_same_run
+from support.linear import check_fp8_on_two_ranks, delta_rule_errors, linear_errors
+from vidllm.model.ops import fp8
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
 needs_fp8 = pytest.mark.skipif(
@@ -21,12 +21,23 @@ def test_fp8_differs_by_its_rounding():
 
 @needs_fp8
 def test_fp8_on_two_ranks(train, configure):
-    for more in [[], ["model.lora={rank: 4}", *OFFLOAD, "train.recompute=true"]]:
-        settings = "train.precision=bf16", "train.batch_size=5", "train.lr={connector: 1e-3, llm: 1e-3}", *more
-        in_fp8, in_bf16 = train(2, configure(*settings, "train.fp8=true")), train(2, configure(*settings))
-        assert_same_run(in_fp8, in_bf16, 0.1)
-        assert in_fp8[0]["loss"] != in_bf16[0]["loss"]
+    check_fp8_on_two_ranks(train, configure)
 
 
 def test_the_delta_rule():
     assert max(delta_rule_errors("cuda", torch.bfloat16, 700)) < 2e-2
+
+
+@needs_fp8
+@pytest.mark.parametrize("shape", [(1, 16), (37, 160), (257, 1040)])
+@pytest.mark.parametrize("dtype", [fp8.VALUES, fp8.GRADIENTS])
+def test_the_casts_are_torchaos(shape, dtype):
+    def both(matrix):
+        plain = fp8.quantize(matrix, dtype)
+        return [own.matrix.float().cpu() for own in (plain, fp8.quantize_transposed(matrix, dtype, plain.scale))]
+
+    matrix = torch.randn(shape).bfloat16()
+    assert all(map(torch.equal, both(matrix.cuda()), both(matrix)))
+    for bad in (torch.inf, torch.nan):
+        matrix[0, 3] = bad
+        assert all(own.isnan().any() for own in both(matrix.cuda()))

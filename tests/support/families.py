@@ -57,7 +57,7 @@ def qwen(name):
     if name.startswith("qwen3_5"):
         rope |= {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
         text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-        text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        text |= {"linear_key_head_dim": 64, "linear_value_head_dim": 8}
         text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
         text |= {"shared_expert_intermediate_size": 20} if "moe" in name else {}
     ids = {"vision_start_token_id": 2, "vision_end_token_id": 3, "image_token_id": 4, "video_token_id": 5}
@@ -109,6 +109,12 @@ def smolvlm():
 def make_released(name, folder):
     torch.manual_seed(sum(name.encode()))
     config, processor = qwen(name) if name.startswith("qwen") else {"internvl": internvl, "smolvlm": smolvlm}[name]()
-    tiny.shaken(tf.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    model = tiny.shaken(tf.AutoModelForImageTextToText.from_config(config))
+    for key, weight in model.state_dict().items():
+        # If linear attention forgets at once or has narrow keys, its norm divides by products that can be near zero.
+        # Rounding the weights to bf16 then doubles transformers' own gradient.
+        if key.endswith("A_log"):
+            weight -= 5
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder

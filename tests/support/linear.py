@@ -1,12 +1,14 @@
 """Fused adapters, FP8 and linear attention against peft's, torch's and transformers' own layers."""
 
 import copy
+from unittest import mock
 
 import peft
 import torch
 from torch import nn
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
+from support.runs import OFFLOAD, assert_same_run
 from vidllm.model.ops.linear import fp8_layers, fuse_adapters
 from vidllm.model.ops.linear_attention import gated_delta_rule
 
@@ -60,3 +62,16 @@ def delta_rule_errors(device, dtype, tokens):
 
     expected = with_gradients(torch_recurrent_gated_delta_rule, "cpu", torch.float32)
     return relative_errors(with_gradients(gated_delta_rule, device, dtype), expected)
+
+
+def check_fp8_on_two_ranks(train, configure, *patch):
+    """The weights stay as they are, since two runs that learn drift apart by more than one step's rounding."""
+    for more in [[], ["model.lora={rank: 4}", *OFFLOAD, "train.recompute=true"]]:
+        settings = "train.precision=bf16", "train.batch_size=5", "train.lr={connector: 1e-9, llm: 1e-9}", *more
+        in_fp8, in_bf16 = train(2, configure(*settings, "train.fp8=true"), *patch), train(2, configure(*settings))
+        assert_same_run(in_fp8, in_bf16, 0.1)
+        assert in_fp8[0]["loss"] != in_bf16[0]["loss"]
+
+
+def fp8_on_any_device():
+    return mock.patch("vidllm.model.fp8_support.check_device")

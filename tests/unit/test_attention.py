@@ -21,11 +21,11 @@ def test_attention_stays_inside_each_sample(lengths, window):
 
 @given(st.integers(1, 10**6))
 def test_padding_is_small(length):
-    assert length <= padded_length(length) <= max(length * 1.125, length + 255)
+    assert length <= padded_length(length) <= max(length * 1.0625, length + 255)
 
 
 def test_padding_leaves_few_lengths():
-    assert len({padded_length(length) for length in range(1, 16385)}) == 32
+    assert len({padded_length(length) for length in range(1, 16385)}) == 48
 
 
 USUAL = ["gemma3_text", "gpt2", "olmo2", "phi3", "qwen3_moe", "deepseek_v3"]

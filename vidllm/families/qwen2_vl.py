@@ -3,27 +3,31 @@
 import math
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import cache, cached_property, lru_cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, vision_utils
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from vidllm.artifacts.manifest import ModelSpec
+from vidllm.compat import patched
 from vidllm.compat.transformers import set_attention_implementation, vision_rotary_function
 from vidllm.data.media.resizing import TorchResize, resize_with_torch
 from vidllm.data.processing.chat_template import Placeholders
 from vidllm.data.processing.released import ReleasedProcessor
 from vidllm.families.released import ReleasedTower, TransformersFamily
 from vidllm.model.connectors.base import Connector, ConnectorDims
-from vidllm.model.ops.frame_attention import FRAME_ATTENTION
+from vidllm.model.ops.frame_attention import FRAME_ATTENTION, frame_attention
 from vidllm.model.ops.transfer import to_device
 from vidllm.types import FrameGroup, Resize, VisualInput, VisualTokenLayout
+from vidllm.vision.fused_qwen import fused_block
 from vidllm.vision.tower import Preprocessing
 
 _RECOMMENDED_FPS = 2
@@ -58,13 +62,27 @@ class QwenTower(ReleasedTower):
         pairs, (rows, columns) = len(pixels) // self.frames_per_feature, (size // patch for size in pixels.shape[2:])
         cut = pixels.view(pairs, -1, 3, rows // merge, merge, patch, columns // merge, merge, patch)
         patches = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(pairs * rows * columns, -1)
-        with vision_rotary_function(self.visual, _compiled) if self._is_compiled else nullcontext():
+        with self._kernels(pixels.device):
             output = self.visual(patches, **self._geometry(pairs, rows, columns, pixels.device))
         return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], -1).unflatten(0, (pairs, -1))
 
     def compile_kernels(self) -> None:
-        """Compile the rotary embedding, once for all sizes. It is the only part that runs as many small kernels."""
+        """Fuse the blocks if they are frozen. Otherwise compile the rotary embedding, once for all sizes."""
         self._is_compiled = True
+
+    def _kernels(self, device: torch.device) -> ExitStack:
+        stack = ExitStack()
+        if self._is_compiled and device.type == "cuda" and self._is_frozen and find_spec("liger_kernel"):
+            for block in self.blocks:
+                stack.enter_context(patched(block, "forward", partial(fused_block, block, frame_attention)))
+        elif self._is_compiled:
+            stack.enter_context(vision_rotary_function(self.visual, _compiled))
+        return stack
+
+    @property
+    def _is_frozen(self) -> bool:
+        has_adapters = any(isinstance(module, BaseTunerLayer) for module in self.blocks[0].modules())
+        return not has_adapters and not any(weight.requires_grad for weight in self.parameters())
 
     def hidden_elements(self) -> float:
         return self.patches * self._merged * self._hidden / self.frames_per_feature

@@ -20,7 +20,6 @@ from vidllm.model import fp8_support, lora, new_tokens
 from vidllm.model.activations.policy import PolicyChooser, free_memory
 from vidllm.model.connectors.checks import check_connector, check_reloading
 from vidllm.model.llm import decoder_layers
-from vidllm.model.ops import fp8
 from vidllm.model.ops.linear import fp8_layers, fuse_adapters
 from vidllm.model.video_llm import VideoLLM
 from vidllm.training.optim import adam_settings, freeze, parameter_groups, tower_optimizer
@@ -143,6 +142,4 @@ def build_model(
     if strategy.fused_adapters:
         layers = decoder_layers(llm)
         fuse_adapters(layers, fp8_layers(layers, family.dims.llm_dim) if strategy.fp8 else ())
-    if strategy.fp8:
-        fp8.compile_kernels(dtype, device)
     return VideoLLM(in_chunks(connector, family.dims, chunk_frames, device, dtype), llm, strategy.fast_path)

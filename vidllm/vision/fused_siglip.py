@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from vidllm.compat.torch import linear_gelu
+from vidllm.vision.fused_layers import linear, norm
 from vidllm.vision.tower import Tower
 from vidllm.vision.transformers_tower import TransformersTower
 
@@ -26,9 +27,9 @@ def fused_forward(tower: Any, pixels: torch.Tensor) -> torch.Tensor:
     """Return what `tower(pixels)` does. It has no backward pass."""
     hidden = _embed(tower.model.embeddings, pixels)  # [frames * patches, width]
     for block in tower.blocks:
-        hidden += _attend(block.self_attn, _norm(block.layer_norm1, hidden), len(pixels))
-        first, normed = block.mlp.fc1, _norm(block.layer_norm2, hidden)
-        hidden += _linear(block.mlp.fc2, linear_gelu(normed, first.weight, first.bias))
+        hidden += _attend(block.self_attn, norm(block.layer_norm1, hidden), len(pixels))
+        first, normed = block.mlp.fc1, norm(block.layer_norm2, hidden)
+        hidden += linear(block.mlp.fc2, linear_gelu(normed, first.weight, first.bias))
     return hidden.unflatten(0, (len(pixels), -1))
 
 
@@ -46,15 +47,4 @@ def _attend(attention: Any, hidden: torch.Tensor, frames: int) -> torch.Tensor:
     projected = torch.addmm(bias, hidden, weight.T).view(frames, -1, 3, attention.num_heads, attention.head_dim)
     query, key, value = projected.permute(2, 0, 3, 1, 4)
     output = F.scaled_dot_product_attention(query, key, value)
-    return _linear(attention.out_proj, output.transpose(1, 2).reshape_as(hidden))
-
-
-def _linear(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """While ZeRO-3 is at work, DeepSpeed replaces `F.linear` with a slower one."""
-    return torch.addmm(layer.bias, hidden, layer.weight.T)
-
-
-def _norm(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
-    from liger_kernel.transformers.functional import liger_layer_norm  # Needs Triton, and so a GPU.
-
-    return liger_layer_norm(hidden, layer.weight, layer.bias, layer.eps)
+    return linear(attention.out_proj, output.transpose(1, 2).reshape_as(hidden))

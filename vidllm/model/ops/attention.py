@@ -96,12 +96,12 @@ def packed_attention(
 
 
 def padded_length(length: int) -> int:
-    """Return a length rounded up to one of eight sizes per doubling.
+    """Return a length rounded up to one of 16 sizes per doubling.
 
     cuDNN spends about 0.2 s on each length that it has not seen. For the longest samples, more padding would cost
     more than that.
     """
-    step = min(max(1 << max(length.bit_length() - 4, 0), 256), 2048)
+    step = min(max(1 << max(length.bit_length() - 5, 0), 256), 2048)
     return -(-length // step) * step
 
 

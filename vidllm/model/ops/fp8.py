@@ -1,10 +1,8 @@
-"""Matrix products in FP8, by torchao's scaling, casts and product. Each tensor has one scale, from its largest value.
+"""Matrix products in FP8, by torchao's scaling and product. Each tensor has one scale, from its largest value.
 
 torchao's own layer saves a view of its weight, which would keep ZeRO-3 from releasing it.
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -24,15 +22,16 @@ class Scaled(NamedTuple):
 
 def quantize(matrix: torch.Tensor, dtype: torch.dtype) -> Scaled:
     """Return a matrix in FP8."""
-    flat, scale = _kernel(_quantize, matrix.is_cuda)(matrix.detach().reshape(-1).detach(), dtype)
-    return Scaled(flat.view(matrix.shape), scale)
+    from torchao.float8.float8_utils import amax_to_scale
+
+    scale = amax_to_scale(torch.linalg.vector_norm(matrix, torch.inf), dtype)
+    return _cast(matrix, scale, matrix.new_empty(matrix.shape, dtype=dtype), transposed=False)
 
 
 def quantize_transposed(matrix: torch.Tensor, dtype: torch.dtype, scale: torch.Tensor) -> Scaled:
     """Return the transpose of a matrix whose scale is known, in FP8 and with its width padded for the kernels."""
-    if extra := -len(matrix) % ALIGNMENT:
-        matrix = F.pad(matrix, (0, 0, 0, extra))
-    return Scaled(_kernel(_quantize_transposed, matrix.is_cuda)(matrix.detach().contiguous(), dtype, scale), scale)
+    rows, columns = matrix.shape
+    return _cast(matrix, scale, matrix.new_empty(columns, rows + -rows % ALIGNMENT, dtype=dtype), transposed=True)
 
 
 def product(left: Scaled, right: Scaled, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -44,27 +43,15 @@ def product(left: Scaled, right: Scaled, dtype: torch.dtype, bias: torch.Tensor 
     )
 
 
-def compile_kernels(dtype: torch.dtype, device: torch.device) -> None:
-    """Compile the casts on a large matrix. They are tuned for the first size that they see, which might be tiny."""
-    matrix = torch.ones(8192, 3584, dtype=dtype, device=device)
-    with torch.no_grad():
-        for target in (VALUES, GRADIENTS):
-            quantize_transposed(matrix, target, quantize(matrix, target).scale)
+def _cast(matrix: torch.Tensor, scale: torch.Tensor, target: torch.Tensor, transposed: bool) -> Scaled:
+    if matrix.is_cuda:
+        from vidllm.model.ops.fp8_cast import cast
 
+        cast(matrix.contiguous(), scale, target, transposed)
+    else:  # Only the tests run this, as the kernel's reference.
+        from torchao.float8.float8_utils import to_fp8_saturated
 
-@cache
-def _kernel(function: Callable, on_gpu: bool) -> Callable:
-    return torch.compile(function, dynamic=True) if on_gpu else function
-
-
-def _quantize(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    from torchao.float8.float8_utils import tensor_to_scale, to_fp8_saturated
-
-    scale = tensor_to_scale(values, dtype)
-    return to_fp8_saturated(values.float() * scale, dtype), scale
-
-
-def _quantize_transposed(matrix: torch.Tensor, dtype: torch.dtype, scale: torch.Tensor) -> torch.Tensor:
-    from torchao.float8.float8_utils import to_fp8_saturated
-
-    return to_fp8_saturated(matrix.float() * scale, dtype).T.contiguous()
+        scaled = matrix.float() * scale
+        scaled = F.pad(scaled.T, (0, -len(matrix) % ALIGNMENT)) if transposed else scaled
+        target.copy_(to_fp8_saturated(scaled, target.dtype))
+    return Scaled(target, scale)
