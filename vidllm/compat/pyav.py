@@ -1,8 +1,8 @@
-"""What vidllm needs of FFmpeg's packets that PyAV does not offer."""
+"""What vidllm needs of FFmpeg's packets and frames that PyAV does not offer."""
 
 import ctypes
 
-from av import Packet
+from av import Packet, VideoFrame
 
 _DISCARD = 4
 
@@ -24,3 +24,21 @@ def discard_frame(packet: Packet) -> None:
     if (fields.data, fields.size) != (packet.buffer_ptr, packet.size):
         raise RuntimeError("this version of PyAV lays its packets out differently")
     fields.flags |= _DISCARD
+
+
+class PlaneArray:
+    """A plane of an NV12 or P010 frame, as torch reads arrays on the GPU and numpy those on the host, with no copy.
+
+    Plane 0 is [height, width], and plane 1 [height / 2, width / 2, 2]. PyAV 19.1's own DLPack export fails on the GPU.
+    """
+
+    def __init__(self, frame: VideoFrame, index: int, sample_bytes: int) -> None:
+        self._plane = plane = frame.planes[index]  # It keeps the memory alive.
+        shape = (frame.height // 2, frame.width // 2, 2) if index else (frame.height, frame.width)
+        self.__array_interface__ = self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (plane.buffer_ptr, False),
+            "typestr": f"<u{sample_bytes}",
+            "shape": shape,
+            "strides": (plane.line_size, *(2 * sample_bytes, sample_bytes)[1 - index :]),
+        }

@@ -13,6 +13,7 @@ import torch
 from av.codec.hwaccel import HWAccel
 from torch.multiprocessing.reductions import reduce_tensor
 
+from vidllm.compat.pyav import PlaneArray
 from vidllm.data.media import pyav_reader
 from vidllm.data.media.decoder_process import answer_requests, become_decoder
 from vidllm.data.media.frame_sampling import Sampling
@@ -27,7 +28,7 @@ SHARED_BYTES = 16 << 20
 """The size of the buffer on the GPU through which one worker gets its frames."""
 # In these every decoder gives the same samples. In MPEG-2 and MPEG-4 they may drift apart.
 _CODECS = {"h264", "hevc", "vp8", "vp9"}
-_LAYOUTS = {"yuv420p", "yuvj420p", "yuv420p10le"}
+_SAMPLE_BYTES: dict[str | None, int] = {"yuv420p": 1, "yuvj420p": 1, "yuv420p10le": 2}
 _FULL_RANGE = 2
 
 Deliver = Callable[[tuple[int, ...], int, Any], None]
@@ -69,17 +70,18 @@ def read(media: Media, sampling: Sampling, resize: Resize | ResizeRule, deliver:
                 size, aspect = (codec.width, codec.height), pixel_aspect(stream)
                 if (
                     codec.codec.canonical_name not in _CODECS
-                    or codec.pix_fmt not in _LAYOUTS
+                    or codec.pix_fmt not in _SAMPLE_BYTES
                     or any(n % 2 for n in size)
                 ):
                     odd = " and of an odd size" if any(n % 2 for n in size) else ""
                     return Declined(f"it is {codec.codec.canonical_name} in {codec.pix_fmt}{odd}")
+                sample_bytes = _SAMPLE_BYTES[codec.pix_fmt]
                 packets = scan(file, container, stream, until=media.end)
             if not packets.seekable:
                 return Declined("its timestamps are absent or jump")
             chosen = sampling.choose(packets.timeline, media.start, media.end)
             with closing(pyav_reader.seek_frames(file, packets, set(chosen.tolist()), _accelerator())) as decoded:
-                _send(_converted(decoded, chosen, size, aspect, resize), len(chosen), deliver)
+                _send(_converted(decoded, chosen, size, aspect, sample_bytes, resize), len(chosen), deliver)
     except _Unsupported as error:
         return Declined(str(error))
     except av.FFmpegError as error:
@@ -124,6 +126,7 @@ def _converted(
     chosen: np.ndarray,
     size: tuple[int, int],
     aspect: float,
+    sample_bytes: int,
     resize: Resize | ResizeRule | TorchResize,
 ) -> Iterator[torch.Tensor]:
     """Yield uint8 [height, width, 3] for each of `chosen`."""
@@ -136,17 +139,26 @@ def _converted(
             raise _Unsupported("its size changes, or it is cropped at the left or top")
         turn = turn if number else pyav_reader.orientation(frame)
         matrix, is_full_range = frame.colorspace, frame.color_range == _FULL_RANGE
-        if _worker.device.type != "cuda":
-            layout = "p010le" if frame.format.components[0].bits > 8 else "nv12"
-            frame = frame.reformat(format=layout, src_color_range=frame.color_range, dst_color_range=frame.color_range)
-        luma, chroma = (torch.from_dlpack(plane.__dlpack__()) for plane in frame.planes)
-        rgb = pixels.to_rgb(luma, chroma, pyav_reader.STAND_IN_MATRIX.get(matrix, matrix), is_full_range)
+        rgb = pixels.to_rgb(
+            *_planes(frame, sample_bytes), pyav_reader.STAND_IN_MATRIX.get(matrix, matrix), is_full_range
+        )
         rgb = pixels.upright(rgb, turn)
         width = shown_width(rgb.shape[2], pyav_reader.turned_aspect(aspect, turn))
         if isinstance(resize, ResizeRule):
             check_size(width, rgb.shape[1])
             resize = resize.rule(len(chosen), rgb.shape[1], width)
         yield from [pixels.resized(rgb, resize, width)] * repeats
+
+
+def _planes(frame: av.VideoFrame, sample_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the frame's brightness and colour, where they lie."""
+    on_gpu = _worker.device.type == "cuda"
+    if not on_gpu:
+        layout = "nv12" if sample_bytes == 1 else "p010le"
+        frame = frame.reformat(format=layout, src_color_range=frame.color_range, dst_color_range=frame.color_range)
+    planes = (PlaneArray(frame, index, sample_bytes) for index in (0, 1))
+    luma, chroma = (torch.as_tensor(plane if on_gpu else np.asarray(plane), device=_worker.device) for plane in planes)
+    return luma, chroma
 
 
 def _send(frames: Iterator[torch.Tensor], count: int, deliver: Deliver) -> None:
