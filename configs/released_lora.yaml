@@ -3,7 +3,7 @@
 base: base.yaml
 model:
   lora: {rank: 16, alpha: 32}
-video: {max_tokens: 8192}
+video: {max_tokens: 8192, decoder: nvdec}
 data:
   train: [{path: data/train.json}]
 train: {batch_size: 16, lr: {llm: 1e-4}, gpu_memory: 23}

@@ -171,7 +171,7 @@ class MemoryPlanner:
 
 
 def savings(config: Config, pieces: tuple[int, int, int] = _PIECES[0]) -> dict[str, Any]:
-    """Return the overrides that would save GPU memory and leave the losses alone, the cheapest in time first."""
+    """Return the overrides that would save GPU memory and change at most the rounding, the fastest first."""
     train, zero, (tokens, connected, encoded) = config.train, config.zero, pieces
     steps: list[tuple[str, Any, bool]] = [
         ("train.kernels", "fast", train.kernels != "fast"),

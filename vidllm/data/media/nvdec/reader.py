@@ -138,10 +138,8 @@ def _converted(
         if (frame.width, frame.height) != size:
             raise _Unsupported("its size changes, or it is cropped at the left or top")
         turn = turn if number else pyav_reader.orientation(frame)
-        matrix, is_full_range = frame.colorspace, frame.color_range == _FULL_RANGE
-        rgb = pixels.to_rgb(
-            *_planes(frame, sample_bytes), pyav_reader.STAND_IN_MATRIX.get(matrix, matrix), is_full_range
-        )
+        matrix = pyav_reader.STAND_IN_MATRIX.get(frame.colorspace, frame.colorspace)
+        rgb = pixels.to_rgb(*_planes(frame, sample_bytes), matrix, frame.color_range == _FULL_RANGE)
         rgb = pixels.upright(rgb, turn)
         width = shown_width(rgb.shape[2], pyav_reader.turned_aspect(aspect, turn))
         if isinstance(resize, ResizeRule):
