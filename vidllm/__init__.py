@@ -12,7 +12,7 @@ _PUBLIC = {
     "vidllm.config.loading": ["load_config"],
     "vidllm.training.trainer": ["Trainer", "TrainResult", "train"],
     "vidllm.evaluation.offline": ["evaluate"],
-    "vidllm.evaluation.evaluator": ["Evaluation"],
+    "vidllm.evaluation.figures": ["Evaluation"],
     "vidllm.export": ["export_model"],
     "vidllm.inference": ["load"],
     "vidllm.plugins": ["register_connector", "register_reader", "register_scorer"],
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from vidllm.distributed.zero.weights import gather_weights as gather_weights
     from vidllm.distributed.zero.weights import load_weights as load_weights
     from vidllm.errors import VidllmError as VidllmError
-    from vidllm.evaluation.evaluator import Evaluation as Evaluation
+    from vidllm.evaluation.figures import Evaluation as Evaluation
     from vidllm.evaluation.offline import evaluate as evaluate
     from vidllm.export import export_model as export_model
     from vidllm.families.loading import load_tower as load_tower

@@ -1,6 +1,7 @@
 """Load a trained model and ask it about videos. Needs neither DeepSpeed nor a launcher."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from vidllm.families.building import load_for_inference, load_merged_tower, seed
 from vidllm.families.loading import family_of, open_model
 from vidllm.model.video_llm import Features, greedy_decoding
 from vidllm.types import Example, FileRef, Media, Message, MicroBatch, Role, Sample, VisualInput
-from vidllm.vision.features import FeatureSource, TowerFeatures
+from vidllm.vision.features import FeatureSource, RememberedFeatures, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
 
 MAX_NEW_TOKENS = 256
@@ -41,13 +42,13 @@ def load(path: str | Path, device: str | torch.device | None = None, dtype: torc
 class Assistant:
     """A trained model that answers questions greedily, with the frame sampling and the prompt of its training."""
 
-    def __init__(self, manifest: Manifest, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, manifest: Manifest, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
         manifest.model.check()
         self.family = family_of(manifest.model)
         self.processor = self.family.processor(manifest.video)
         with seeded(0):  # Modules draw their first weights, which must not move the caller's random numbers on.
             self.encoder = StreamingEncoder(load_merged_tower(self.family, dtype).to(device))
-            self.model = load_for_inference(self.family, device, dtype)
+            self.model = load_for_inference(self.family, device, dtype, seed)
         self.feature_source: FeatureSource = TowerFeatures(self.encoder)
 
     def chat(
@@ -63,15 +64,21 @@ class Assistant:
         max_new_tokens: int = MAX_NEW_TOKENS,
         batch_size: int = 8,
     ) -> list[str]:
-        """Answer each prompt about the video beside it, `batch_size` at a time."""
+        """Answer each prompt about the video beside it, `batch_size` at a time. Each video is encoded only once."""
         if len(videos) != len(prompts):
             raise VidllmError(f"Got {pluralize(len(videos), 'video')} but {pluralize(len(prompts), 'prompt')}.")
-        answers: list[str] = []
-        for start in range(0, len(prompts), batch_size):
-            pairs = zip(videos[start : start + batch_size], prompts[start : start + batch_size], strict=True)
-            batch = collate([self.prompt([Message("user", prompt)], self.read(video)) for video, prompt in pairs])
-            answers += self.answer(batch, self.feature_source.features(batch.visual_inputs), max_new_tokens)
-        return answers
+        by_video: dict[VideoPath, list[int]] = {}
+        for number, video in enumerate(videos):
+            by_video.setdefault(video and str(video), []).append(number)
+        order, answers = [number for own in by_video.values() for number in own], dict[int, str]()
+        read, features = lru_cache(maxsize=1)(self.read), RememberedFeatures(self.feature_source)
+        for start in range(0, len(order), batch_size):
+            numbers = order[start : start + batch_size]
+            batch = collate(
+                [self.prompt([Message("user", prompts[n])], read(videos[n] and str(videos[n]))) for n in numbers]
+            )
+            answers.update(zip(numbers, self.answer(batch, features(batch.visual_inputs), max_new_tokens), strict=True))
+        return [answers[number] for number in range(len(prompts))]
 
     def conversation(self, video: VideoPath, system: str | None = None) -> "Conversation":
         """Return a new conversation about a video or an image."""

@@ -1,7 +1,9 @@
 """The values that cross package borders. Data flows one way: Sample -> Example -> MicroBatch."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
@@ -41,6 +43,12 @@ class Media(NamedTuple):
     duration: float | None = None
     """What the annotation claims. It only guides the balancing of samples across ranks."""
 
+    @property
+    def key(self) -> tuple[object, ...]:
+        """What is equal in two media that give the same frames, however their records write them."""
+        files = tuple((os.path.normpath(ref.path), ref.offset) for ref in self.files)
+        return self.kind, files, self.start or 0.0, self.end, self.frame_rate
+
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -76,6 +84,11 @@ class Sample:
     """Why its annotation cannot be used. Such a sample keeps its place in the data's order, and is dropped there."""
     tools: str = ""
     """A JSON list of the tools that the model may call."""
+    rejected: "Sample | None" = None
+    """In a preference pair, the conversation that this one is preferred to."""
+    is_rejected: bool = False
+    number: int = field(default=-1, compare=False)
+    """Its index in its dataset. Both conversations of a pair have the same."""
 
 
 @dataclass(frozen=True)
@@ -190,9 +203,44 @@ class Example:
 
 @dataclass(frozen=True)
 class AttentionLayout:
-    """Which tokens of a micro-batch attend to which: each sequence attends causally to itself, and to no other."""
+    """Which tokens of a micro-batch attend to which: each sequence attends causally to itself, and to no other.
+
+    A sequence may end in branches, which are conversations with the tokens before them as their shared prefix. A branch
+    attends to the prefix and to itself, and never to another branch.
+    """
 
     lengths: tuple[int, ...]
+    branches: tuple[tuple[int, ...], ...] = ()
+    """The lengths of each sequence's branches. It may be left empty if no sequence has any."""
+
+    @classmethod
+    def joined(cls, layouts: Iterable["AttentionLayout"]) -> "AttentionLayout":
+        """Return these layouts end to end."""
+        sequences = [sequence for layout in layouts for sequence in layout.sequences()]
+        branches = tuple(own for _, own in sequences)
+        return cls(tuple(length for length, _ in sequences), branches if any(branches) else ())
+
+    def sequences(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Return each sequence's length, with the lengths of its branches."""
+        return [(length or 0, branches or ()) for length, branches in zip_longest(self.lengths, self.branches)]
+
+    def conversations(self) -> Iterator[tuple[range, range]]:
+        """Yield where each conversation's shared prefix lies, which may be empty, and where its own tokens do."""
+        end = 0
+        for length, branches in self.sequences():
+            prefix = range(end, end := end + length - sum(branches or [length]))
+            for own in branches or [length]:
+                yield prefix, range(end, end := end + own)
+
+    @property
+    def longest_conversation(self) -> int:
+        """The most tokens that any token attends to."""
+        return max((len(prefix) + len(own) for prefix, own in self.conversations()), default=0)
+
+    @property
+    def squared_length(self) -> int:
+        """The measure of attention's work: the squared lengths, less the pairs of tokens in different branches."""
+        return sum(length**2 - sum(own) ** 2 + sum(n**2 for n in own) for length, own in self.sequences())
 
 
 @dataclass(frozen=True)
@@ -200,13 +248,13 @@ class MicroBatch:
     """Examples packed end to end, for one forward and backward pass. Indices count through the whole micro-batch."""
 
     samples: tuple[Sample, ...]
-    """Empty in a dummy micro-batch."""
+    """One for each conversation, and none in a dummy. The k-th rejected one belongs to the k-th chosen one."""
     input_ids: np.ndarray  # [tokens]
-    position_ids: np.ndarray  # [tokens] or [axes, tokens]; they start again with each example
+    position_ids: np.ndarray  # [tokens] or [axes, tokens]; each conversation has those that it would have alone
     attention: AttentionLayout
     logit_positions: np.ndarray  # [label tokens]; the positions whose next token is trained on
     target_ids: np.ndarray  # [label tokens]; those next tokens
-    label_counts: tuple[int, ...]  # how many of the label tokens belong to each sequence
+    label_counts: tuple[int, ...]  # how many of the label tokens belong to each conversation
     visual_inputs: tuple[VisualInput, ...]
     frame_groups: tuple[FrameGroup, ...]
     visual_positions: np.ndarray

@@ -43,6 +43,9 @@ class Run:
     """Whether to end after some measured steps is a result, as when longer and longer videos fill the card."""
     web: bool = False
     """Whether the videos are web video, and the job is held to four cores."""
+    questions: int = 1
+    """The records on each video."""
+    dpo: bool = False
 
 
 def one_video(*frames: int) -> list[list[int]]:
@@ -82,6 +85,10 @@ RUNS = {
     "qwen3-vl-web": Run("qwen3-vl-2b", WEB * 10, 5, "video.decoder=nvdec video.max_tokens=7000", web=True),
     "qwen3-vl-web-swift": Run("qwen3-vl-2b", WEB * 4, 2, "tuned", peer=True, web=True),
     "qwen3-vl-long": Run("qwen3-vl-2b", one_video(16, 1024), 1, "video.fps=1 train.gpu_memory=77 video.timeout=600"),
+    "questions": Run("1.5b", [[32] * 4] * 8, 4, "data.questions_per_video=8", questions=8),
+    "questions-apart": Run("1.5b", [[32] * 4] * 3, 2, questions=8),
+    "dpo": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, dpo=True),
+    "dpo-swift": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "tuned", peer=True, dpo=True),
     "qwen2.5-vl-lora": Run("qwen2.5-vl-7b", MIXED[-2:] * 3, 2, "model.lora={}"),
     "qwen3.5": Run("qwen3.5-2b", MIXED[-2:] * 3, 2),
 }
@@ -95,11 +102,13 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
     if is_released or not run.peer:
         # Two steps more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
         lengths = [frames for step in [*run.steps, *run.steps[:2]] for frames in step]
-        data = {"train": [{"path": videos.make_data(work, name, lengths, run.web)}], "shuffle": False}
+        path = videos.make_data(work, name, lengths, run.web, run.questions, run.dpo)
+        data = {"train": [{"path": path}], "shuffle": False}
+        samples = len(run.steps[0]) * (1 if "questions_per_video" in run.options else run.questions)
         config = {
             "output_dir": str(folder),
             "data": data if run.web else data | {"workers": 8},
-            "train": {"steps": 1000, "batch_size": len(run.steps[0]), "warmup": 0},
+            "train": {"steps": 1000, "batch_size": samples, "warmup": 0},
         }
         if is_released:  # The limits leave every frame in, and at its full size.
             config["model"] = {"init_from": released_workloads.make_model(work, run.llm, toy)}
@@ -109,6 +118,7 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
             config["video"] = {"max_frames": max(lengths)}
         config["data"]["max_sample_tokens"] = 10**6
         config["train"]["lr"] = {"connector": 1e-4, "llm": 1e-5}
+        config["train"]["objective"] = {"type": "dpo" if run.dpo else "sft"}
         (folder / "run.yaml").write_text(json.dumps(config, default=str))
     options = [option.replace("=CACHE", f"={folder / 'cache'}") for option in run.options.split()]
     return vars(run) | {"name": name, "folder": str(folder), "options": options, "profile": profile}
@@ -133,7 +143,13 @@ def finish_job(job: subprocess.Popen[str], task: dict[str, Any], timeout: float)
     job.wait()
     file = Path(task["folder"], "metrics.jsonl")
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
-    return [json.loads(line) for line in lines[: len(task["steps"])]]
+    metrics = [json.loads(line) for line in lines[: len(task["steps"])]]
+    if (
+        reference := file.with_name("reference.json")
+    ).exists():  # Each step's pairs took this long in DPO's first pass.
+        for row, seconds in zip(metrics, json.loads(reference.read_text()), strict=False):
+            row |= {"reference_seconds": seconds, "seconds": row["seconds"] + seconds, "tflops": 0}
+    return metrics
 
 
 def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, Any]:
@@ -142,6 +158,8 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
     timed, steps = metrics[first:], task["steps"][first : len(metrics)]
     if task["llm"] in released_workloads.MODELS:  # Only visual tokens count, and both trainers must see the same.
         lengths, useful = [row["visual_tokens"] for row in timed], sum(r.get("tflops", 0) * r["seconds"] for r in timed)
+    elif task["questions"] > 1:
+        lengths, useful = [row["tokens"] for row in timed], sum(row["tflops"] * row["seconds"] for row in timed)
     else:
         flops = workloads.flops(task["llm"], "model.lora={}" in task["options"])
         lengths = [workloads.length(frames) for step in steps for frames in step]
@@ -151,6 +169,7 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
         "run": task["name"],
         "complete": len(metrics) == len(task["steps"]),
         "seconds": seconds / len(timed) if timed else None,
+        "records/s": task["questions"] * sum(map(len, steps)) / seconds if timed else None,
         "tokens/s": sum(lengths) / seconds if timed else None,
         "TFLOP/s": useful / seconds if timed and useful and task["llm"] != "toy" else None,
         "data wait %": 100 * sum(row.get("data_wait", 0) for row in timed) / seconds if timed else None,
@@ -159,7 +178,15 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
         "each": {"frames": [sum(step) for step in task["steps"]]}
         | {
             key: [row[key] for row in metrics]
-            for key in ("seconds", "peak_memory_gib", "loss", "grad_norm", "visual_tokens", *PHASES)
+            for key in (
+                "seconds",
+                "peak_memory_gib",
+                "loss",
+                "grad_norm",
+                "visual_tokens",
+                "reference_seconds",
+                *PHASES,
+            )
             if metrics and key in metrics[0]
         }
         | ({"planned": json.loads(planned.read_text())} if planned.exists() else {}),
@@ -209,7 +236,7 @@ def main() -> None:
         print("These toy models only try the benchmark. Their figures say nothing of either trainer.\n")
 
     complete = True
-    columns = ["seconds", "tokens/s", "TFLOP/s", "data wait %", "peak GiB", "planned GiB"]
+    columns = ["seconds", "records/s", "tokens/s", "TFLOP/s", "data wait %", "peak GiB", "planned GiB"]
     print(f"| Run | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for number, task in enumerate(tasks):
         running = job
@@ -218,7 +245,8 @@ def main() -> None:
         result = summarise(task, finish_job(running, task, args.timeout))
         complete &= result["complete"] or (task["may_end"] and result["seconds"] is not None)
         figures = " | ".join(
-            "" if result[column] is None else f"{result[column]:,.{0 if '/s' in column else 2}f}" for column in columns
+            "" if result[column] is None else f"{result[column]:,.{0 if column in ('tokens/s', 'TFLOP/s') else 2}f}"
+            for column in columns
         )
         print(
             f"| {task['name']} | {figures} |" + ("" if result["complete"] else f" ended early: {logs[number]}"),

@@ -2,8 +2,9 @@
 
 import json
 import sys
+import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from vidllm.distributed.zero.config import with_user_file, zero_settings
 from vidllm.families.loading import family_of
 from vidllm.families.resolve import resolve_model_spec
 from vidllm.training.memory_plan import MemoryPlanner
+from vidllm.training.reference import ReferenceLogProbs
 
 
 def write_plan(folder: Path, model: str, overrides: list[str], steps: list[list[int]]) -> None:
@@ -73,10 +75,24 @@ def as_on_several_gpus() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def timing_the_reference(folder: Path) -> Iterator[None]:
+    """Record how long each batch of DPO's first pass takes."""
+    fill, ends = ReferenceLogProbs._fill, [time.perf_counter()]
+
+    def timed(*arguments: Any) -> None:
+        fill(*arguments)
+        ends.append(time.perf_counter())
+        (folder / "reference.json").write_text(json.dumps([end - start for start, end in pairwise(ends)]))
+
+    with patch.object(ReferenceLogProbs, "_fill", timed):
+        yield
+
+
 def train(task: dict[str, Any], settings: list[str]) -> None:
     folder = Path(task["folder"])
     torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
-    with Trainer(load_config(folder / "run.yaml", settings)) as trainer:
+    with Trainer(load_config(folder / "run.yaml", settings)) as trainer, timing_the_reference(folder):
         for metrics in islice(trainer.steps(), len(task["steps"])):
             print(metrics, flush=True)
         if task["profile"]:

@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from swift.pipelines import sft_main
+from swift.pipelines import rlhf_main, sft_main
 from transformers import Qwen3VLVisionModel
 from transformers.trainer_callback import CallbackHandler
 
@@ -35,6 +35,8 @@ def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
         **{"max_steps": len(task["steps"]), "max_length": 32768, "logging_steps": 1000},
         **{"output_dir": folder, "save_strategy": "no", "report_to": "none", "check_model": False, "use_hf": True},
     }
+    if task["dpo"]:
+        settings |= {"rlhf_type": "dpo", "beta": 0.1}
     if task["web"]:  # As many tokens as of 360p video, and as vidllm is set to make.
         os.environ["VIDEO_MAX_TOKEN_NUM"] = "230"
     if torch.cuda.is_available():
@@ -77,7 +79,7 @@ def main() -> None:
         return end_step(*given, **options)
 
     with patch.object(Qwen3VLVisionModel, "forward", counting), patch.object(CallbackHandler, "on_step_end", timing):
-        sft_main(arguments(task, json.loads((folder / "run.yaml").read_text())))
+        (rlhf_main if task["dpo"] else sft_main)(arguments(task, json.loads((folder / "run.yaml").read_text())))
 
 
 if __name__ == "__main__":

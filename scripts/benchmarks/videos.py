@@ -60,8 +60,8 @@ def write_web_video(path: Path, seconds: int, seed: int) -> None:
         video.mux(stream.encode())
 
 
-def make_data(root: Path, name: str, seconds: Sequence[int], web: bool) -> Path:
-    """Write a sample for each length. At `fps: 1` a video gives a frame for each of its seconds."""
+def make_data(root: Path, name: str, seconds: Sequence[int], web: bool, questions: int, pairs: bool) -> Path:
+    """Write some questions, or preference pairs, for each length. At `fps: 1` a video gives a frame for each of its seconds."""
     videos = [root / (f"web-{n % len(WEB)}-{s}s.mp4" if web else f"{s}s.mp4") for n, s in enumerate(seconds)]
 
     def write(path: Path) -> None:
@@ -74,9 +74,11 @@ def make_data(root: Path, name: str, seconds: Sequence[int], web: bool) -> Path:
     with ThreadPoolExecutor() as pool:
         list(pool.map(write, {path for path in videos if not path.exists()}))
     chance, rows = random.Random(0), []
-    for video in videos:
+    for video in (video for video in videos for _ in range(questions)):
         question, answer = ("".join(chance.choices("abcdefgh", k=n)) for n in _LETTERS)
         turns = [{"role": "user", "content": f"<video>\n{question}"}, {"role": "assistant", "content": answer}]
         rows.append({"messages": turns, "videos": [video.name]})
+        if pairs:
+            rows[-1]["rejected_response"] = "".join(chance.choices("abcdefgh", k=len(answer)))
     (root / f"{name}.json").write_text(json.dumps(rows))
     return root / f"{name}.json"

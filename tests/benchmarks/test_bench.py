@@ -24,6 +24,7 @@ def test_a_mistyped_run_is_refused_with_the_names(bench, monkeypatch, capsys):
 
 def test_only_the_last_updates_count_and_a_run_that_died_has_no_figures(bench, tmp_path):
     task = {"name": "a", "llm": "1.5b", "options": [], "folder": tmp_path, "steps": [[9], [1], [2]], "measured": 2}
+    task["questions"] = 1
     metrics = [{"seconds": seconds, "peak_memory_gib": 10 * seconds} for seconds in (50, 1, 3)]
     result = bench.summarise(task, metrics)
     assert (result["complete"], result["seconds"], result["peak GiB"]) == (True, 2, 30)

@@ -103,7 +103,7 @@ def test_a_restart_on_unmended_data_is_judged_as_a_new_run_is(size, bad_in_100):
     def run(guards, bad_in_100):
         for update in range(1, 1001):
             dropped = [Dropped(guards.drawn + n, "train.json", "It is missing.") for n in range(bad_in_100)]
-            if reason := guards.note_dropped(100, dropped, size, 0.01):
+            if reason := guards.note_dropped(100, [[own] for own in dropped], size, 0.01):
                 return update, reason
         return None
 

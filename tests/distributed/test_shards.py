@@ -120,7 +120,7 @@ def test_packing_keeps_every_part_of_a_sample_and_the_frames_of_one_that_loses_s
     rows += [{kind: str(tmp_path / "a.webp"), "caption": "red"} for kind in ("image", "video")]
     config = configure(source(tmp_path, rows, data), "data.max_sample_tokens=90")
     pack(config, tmp_path / "out", frames, shard_size=3)
-    processor, loose = inputs.processor(config), read(tmp_path / "train.json", media_root=str(data))
+    processor, loose = inputs.preparer(config).processor, read(tmp_path / "train.json", media_root=str(data))
     for sample, packed in zip(loose, read(tmp_path / "out"), strict=True):
         assert (packed.messages, packed.tools) == (sample.messages, sample.tools)
         [expected], [found] = (processor(own, read_media).visual_inputs for own in (sample, packed))

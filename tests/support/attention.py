@@ -12,27 +12,44 @@ from vidllm.model.ops.attention import PACKED, packed_attention
 from vidllm.types import AttentionLayout
 
 
-def check_attention(lengths, window, device="cpu", dtype=torch.float32, tolerance=1e-5):
+def layout_of(sequences):
+    """A sequence is a length, or a list of a prefix's length and its branches'."""
+    parts = [own if isinstance(own, list) else [own] for own in sequences]
+    return AttentionLayout.joined(AttentionLayout((sum(own),), (tuple(own[1:]),)) for own in parts)
+
+
+def conversations_of(sequences):
+    """Return the tokens of each conversation, with its prefix."""
+    found, end = [], 0
+    for prefix, *branches in (own if isinstance(own, list) else [0, own] for own in sequences):
+        shared = list(range(end, end := end + prefix))
+        found += [shared + list(range(end, end := end + length)) for length in branches]
+    return found
+
+
+def check_attention(lengths, window, device="cpu", dtype=torch.float32, tolerance=1e-5, gradient=lambda own: own):
+    """`gradient` may give the output's gradient another layout in memory."""
     torch.manual_seed(0)
-    total = sum(lengths)
+    total = sum(layout_of(lengths).lengths)
     inputs = [torch.randn(1, total, heads, 64, device=device).to(dtype).transpose(1, 2) for heads in (4, 2, 2)]
     weights = torch.randn(1, total, 4, 64, device=device)
 
     def with_gradients(attend, dtype):
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
         output = attend(*leaves)
-        return [output, *torch.autograd.grad((output * weights).sum(), leaves)]
+        return [output, *torch.autograd.grad(output, leaves, gradient(weights.to(dtype)))]
 
     def dense(query, key, value):
-        sample = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(device)
-        back = torch.arange(total, device=device)[:, None] - torch.arange(total, device=device)
-        allowed = (sample[:, None] == sample) & (back >= 0) & (back < (window or total))
+        allowed = torch.zeros(total, total, dtype=torch.bool, device=device)
+        for tokens in (torch.tensor(own, device=device) for own in conversations_of(lengths)):
+            alone = torch.ones(len(tokens), len(tokens), dtype=torch.bool, device=device)
+            allowed[tokens[:, None], tokens] = alone.tril().triu(1 - (window or total))
         scores = (query @ key.repeat_interleave(2, 1).mT * 0.2).masked_fill(~allowed, -torch.inf)
         return (scores.softmax(-1) @ value.repeat_interleave(2, 1)).transpose(1, 2)
 
     def packed(*tensors):
         return packed_attention(
-            None, *tensors, None, attention_layout=AttentionLayout(tuple(lengths)), scaling=0.2, sliding_window=window
+            None, *tensors, None, attention_layout=layout_of(lengths), scaling=0.2, sliding_window=window
         )[0]
 
     for found, expected in zip(with_gradients(packed, dtype), with_gradients(dense, torch.float64), strict=True):
@@ -45,15 +62,13 @@ def check_kept_attention(lengths, device="cpu", dtype=torch.float32, tolerance=1
     config = tf.LlamaConfig(vocab_size=8, num_hidden_layers=3, attention_dropout=dropout, **sizes)
     torch.manual_seed(0)
     decoder = tf.AutoModel.from_config(config, attn_implementation=PACKED).to(device, dtype)
-    inputs, weights = torch.randn(2, 1, sum(lengths), 128, device=device, dtype=dtype)
+    inputs, weights = torch.randn(2, 1, sum(layout_of(lengths).lengths), 128, device=device, dtype=dtype)
 
     def run(policy):
         torch.manual_seed(1)
         with CountingKernels() as counter:
             with apply_activation_checkpointing(decoder.layers, policy, torch.device(device), None):
-                output = decoder(
-                    inputs_embeds=inputs, attention_layout=AttentionLayout(tuple(lengths)), use_cache=False
-                )[0]
+                output = decoder(inputs_embeds=inputs, attention_layout=layout_of(lengths), use_cache=False)[0]
             gradients = torch.autograd.grad((output * weights).sum(), list(decoder.layers.parameters()))
         return torch.cat([gradient.flatten().float() for gradient in gradients]), counter.count
 

@@ -166,8 +166,8 @@ class LastingWorkers(WorkerPool):
         self.futures = []
         return self
 
-    def submit(self, *arguments):
-        self.futures.append(super().submit(*arguments))
+    def start(self, work):
+        self.futures.append(super().start(work))
         return self.futures[-1]
 
     def __exit__(self, *_):

@@ -1,16 +1,19 @@
 """Packed attention against a dense mask. With VIDLLM_TEST_GPU, test_gpu.py runs this on the GPU's kernels too."""
 
+from unittest import mock
+
 import pytest
 import transformers as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 from support.architectures import assert_packing_changes_nothing, tiny_config
-from support.attention import check_attention, check_kept_attention
+from support.attention import check_attention, check_kept_attention, conversations_of, layout_of
 from support.runs import exhaustive
 from vidllm.errors import VidllmError
 from vidllm.model.fast_path import PACKABLE, can_pack
-from vidllm.model.ops.attention import padded_length
+from vidllm.model.ops import attention
+from vidllm.model.ops.attention_shapes import mask_shape, padded_length
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -54,3 +57,28 @@ def test_layers_that_keep_attention_do_not_recompute_it():
 def test_attention_with_dropout_is_recomputed_with_the_same_random_numbers():
     without, with_keeping = check_kept_attention([100, 30], dropout=0.3)
     assert without == with_keeping
+
+
+BRANCHED = st.lists(st.integers(2, 30) | st.lists(st.integers(1, 30), min_size=3, max_size=5), min_size=1, max_size=4)
+
+
+@given(BRANCHED, st.none() | st.integers(2, 50), st.sampled_from([1, 10, 1024]), st.booleans())
+def test_a_branch_attends_to_its_prefix_and_itself(sequences, window, long, padded):
+    with (
+        mock.patch("vidllm.model.ops.attention_shapes.LONG", long),
+        mock.patch("vidllm.model.ops.attention.mask_shape", lambda *own: mask_shape(*own[:2], padded)),
+    ):
+        attention._plan_calls.cache_clear()
+        check_attention(sequences, window)
+
+
+@given(BRANCHED)
+def test_a_layout_counts_each_pair_of_tokens_once(sequences):
+    layout, conversations = layout_of(sequences), conversations_of(sequences)
+    assert [[*prefix, *own] for prefix, own in layout.conversations()] == conversations
+    assert layout.squared_length == len({(a, b) for own in conversations for a in own for b in own})
+    assert layout.longest_conversation == max(map(len, conversations))
+
+
+def test_branches_keep_their_attention_through_recomputation():
+    assert check_kept_attention([[1030, 5, 9], 7, [4, 2, 3]]) == [24, 16]

@@ -130,3 +130,14 @@ def test_it_plans_for_unpacked_samples_where_training_cannot_pack(plan, model):
 def test_it_refuses_what_training_refuses(plan, settings, message):
     with pytest.raises(VidllmError, match=message):
         plan(8, 80, *settings)
+
+
+def test_shared_questions_and_pairs_lengthen_the_sequence(plan):
+    def tokens(*settings):
+        said = plan(8, 80, "train.max_tokens=100", *settings)[1]
+        return int(re.search(r"A micro-batch has ([\d,]+) tokens", said)[1].replace(",", ""))
+
+    alone, dpo, eight = tokens(), "train.objective={type: dpo}", "data.questions_per_video=8"
+    assert [tokens(eight) - alone, tokens(dpo) - alone, tokens(dpo, eight) - alone] == [7 * 512, 512, 15 * 512]
+    assert [tokens(eight, "train.kernels=plain"), tokens(dpo, "train.kernels=plain")] == [alone, 2 * alone]
+    assert tokens(eight, f"data.max_sample_tokens={alone + 1100}") == alone + 2 * 512

@@ -1,11 +1,12 @@
 """Prepare samples from the cache where it has their frames or features, and add those that it lacks."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ from vidllm.data.processing.processor import MediaReader, Processor
 from vidllm.types import Example, Media, Resize, Sample, VisualInput
 from vidllm.vision.features import FeatureSource, Inputs
 from vidllm.vision.tower import Tower
+
+T = TypeVar("T")
 
 _NO_BYTES = np.empty(0, np.uint8)
 _MOST_UNWRITTEN_BYTES = 2 << 30
@@ -43,6 +46,7 @@ class MediaCache:
         weight = next(tower.parameters())
         self._device, self._dtype = weight.device, weight.dtype
         self._writer = ThreadPoolExecutor(1, "vidllm-cache")
+        self._in_use: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._unwritten: deque[tuple[Future[None], int]] = deque()
 
     def prepare(self, processor: Processor, sample: Sample, read: MediaReader) -> Example:
@@ -88,17 +92,23 @@ class MediaCache:
             return visual
         key = keys.key_of(content, visual.pixels.shape, visual.tiles, visual.normalization, self._tower)
         if self.holds_features:
-            if (features := self._folder.read(key, self._empty_features)) is not None:
+            if (features := self._entry(key, self._empty_features)) is not None:
                 blank = blank_frames(*visual.pixels.shape[:3])
                 return replace(visual, pixels=blank, gpu_pixels=None, features=features, is_cached=True)
             return None if is_blank else replace(visual, cache_key=key)
-        if (pixels := self._folder.read(key, _empty_pixels)) is not None:
+        if (pixels := self._entry(key, _empty_pixels)) is not None:
             return replace(visual, pixels=pixels, gpu_pixels=None, is_cached=True)
         if is_blank:
             return None
         pixels = np.ascontiguousarray(visual.pixels) if visual.gpu_pixels is None else visual.gpu_pixels.cpu().numpy()
         self._folder.write(key, pixels.shape, pixels.reshape(-1))
         return visual
+
+    def _entry(self, key: str, allocate: Callable[[list[int]], tuple[T, np.ndarray]]) -> T | None:
+        """Return an entry's content. The questions on one video all ask for it, and only the first reads the disk."""
+        if (content := self._in_use.get(key)) is None and (content := self._folder.read(key, allocate)) is not None:
+            self._in_use[key] = content
+        return content
 
     def _empty_features(self, shape: list[int]) -> tuple[torch.Tensor, np.ndarray]:
         on_gpu = self._device.type == "cuda"

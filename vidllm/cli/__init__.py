@@ -165,6 +165,8 @@ def pack_command(
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. An error that the user can fix is printed once, without a traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # torchao trips a deprecation in torch when transformers imports it, which no user can act on.
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -7,9 +7,9 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from vidllm.config import Config
+from vidllm.data.batching.preparer import GroupPreparer
 from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.dataset import Dataset
-from vidllm.data.processing.processor import Processor
 from vidllm.distributed.cores import machine_cores
 from vidllm.errors import VidllmError
 
@@ -23,21 +23,27 @@ def splits(config: Config) -> dict[str, Dataset]:
     named = {"train": config.data.train, "eval": config.data.eval}
     if not any(named.values()):
         raise VidllmError("The config names no data. Add a source to data.train.")
-    datasets = {split: Dataset(sources, config.seed, f"data.{split}") for split, sources in named.items() if sources}
+    datasets = {split: Dataset.of(config, split) for split, sources in named.items() if sources}
     for warning in (warning for dataset in datasets.values() for warning in dataset.warnings):
         log.warning(warning)
     return datasets
 
 
-def processor(config: Config) -> Processor:
-    """Return the processor that training would use."""
+def preparer(config: Config) -> GroupPreparer:
+    """Return what prepares samples as training would, with its processor."""
     from vidllm.families.building import check_vocabulary  # Imports torch, which packing videos can do without.
     from vidllm.families.loading import family_of
     from vidllm.families.resolve import resolve_model_spec
+    from vidllm.families.sharing import sharing_of
+    from vidllm.model.fast_path import FastPath
 
-    family = family_of(resolve_model_spec(config.model, train_llm=False))
+    family, limit = family_of(resolve_model_spec(config.model, train_llm=False)), config.data.max_sample_tokens
     check_vocabulary(family)
-    return family.processor(config.video, config.data.max_sample_tokens)
+    processor, fast_path = (
+        family.processor(config.video, limit),
+        FastPath.choose(family.llm_config, config.train, False),
+    )
+    return GroupPreparer(processor, processor, sharing_of(family, fast_path, limit), fast_path.max_tokens)
 
 
 def workers(config: Config) -> WorkerPool:

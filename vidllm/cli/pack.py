@@ -21,9 +21,11 @@ from vidllm.data.batching.workers import Dropped, WorkerPool
 from vidllm.data.dataset import Dataset
 from vidllm.data.media import frame_archive
 from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX, IMAGE_SUFFIXES, VIDEO_SUFFIXES, with_suffixes
+from vidllm.data.media.frame_sampling import Sampling
 from vidllm.data.media.read import Video, list_frames
 from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.processing.processor import MediaReader, Processor
+from vidllm.data.processing.shared_media import prepare_alone
 from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError, pluralize
 from vidllm.types import FileRef, Media, Message, Sample
@@ -37,7 +39,7 @@ Members = dict[str, bytes]
 def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
     """Write data.train to `out` and data.eval to `out/eval`, skipping shards that are there. Return a summary."""
     datasets = inputs.splits(config)
-    processor = inputs.processor(config) if frames else None
+    processor = inputs.preparer(config).processor if frames else None
     settings: dict[str, Any] = {"format": FORMAT, "shard_size": shard_size}
     settings |= {"data": {split: dataset.fingerprint for split, dataset in datasets.items()}}
     settings |= {"frames": processor and frame_archive.settings_to_json(processor.sampling, processor.resize)}
@@ -45,6 +47,10 @@ def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
         log.warning("Shards hold each sample once. To keep the sources' weights, pack each source on its own.")
     if not frames and any(m.start or m.end for dataset in datasets.values() for s in dataset.spread() for m in s.media):
         log.warning("Each clip's sample gets a copy of its whole video. For clips of long videos, --frames is smaller.")
+    if config.data.questions_per_video > 1:
+        log.warning(
+            "Each sample of a shard has its own copy of its video, so data.questions_per_video finds none to share."
+        )
     try:
         _claim(out, settings)
         with inputs.workers(config) as workers:
@@ -105,20 +111,41 @@ def _write_shard(path: Path, results: Iterable[tuple[int, Members | Dropped]]) -
 def _members(processor: Processor | None, sample: Sample, read: MediaReader) -> Members:
     if sample.error:
         raise BadSample(sample.error)
-    members: Members = {}
+    videos, members = _read_as_training_does(processor, sample, read) if processor else {}, Members()
     record: dict[str, Any] = {"id": sample.id, "vidllm_source": sample.source}
-    # An animated image is a video or an image by the field that names it.
-    kinds = ["image" if media.kind == "image" and not processor else "video" for media in sample.media]
-    tags = (f"<{kind}>" for kind in kinds)
-    record |= {"messages": [_turn(message, lambda _: next(tags)) for message in sample.messages]}
-    record |= {"tools": json.loads(sample.tools)} if sample.tools else {}
-    videos = _read_as_training_does(processor, sample, read) if processor else {}
-    for number, (media, kind) in enumerate(zip(sample.media, kinds, strict=True)):
-        prefix, duration = f"{number}." if len(sample.media) > 1 else "", media.duration
+    record |= {"messages": _turns(sample, processor)} | ({"tools": json.loads(sample.tools)} if sample.tools else {})
+    record |= _add_media(members, "", sample, processor, videos)
+    if rejected := sample.rejected:
+        record["rejected_messages"] = _turns(rejected, processor)
+        if rejected.media != sample.media:
+            fields = _add_media(members, "rejected.", rejected, processor, videos)
+            record |= {f"rejected_{key}": fields[key] for key in ("videos", "images", "start", "end") if key in fields}
+    return members | {"json": json.dumps(record).encode()}
+
+
+def _kinds(sample: Sample, processor: Processor | None) -> list[str]:
+    """An animated image is a video or an image by the field that names it."""
+    return ["image" if media.kind == "image" and not processor else "video" for media in sample.media]
+
+
+def _turns(sample: Sample, processor: Processor | None) -> list[dict[str, Any]]:
+    tags = (f"<{kind}>" for kind in _kinds(sample, processor))
+    return [_turn(message, lambda _: next(tags)) for message in sample.messages]
+
+
+def _add_media(
+    members: Members, opening: str, sample: Sample, processor: Processor | None, videos: dict[object, list[Video]]
+) -> dict[str, list[Any]]:
+    """Add a conversation's media as members whose names have this opening. Return the fields that describe them."""
+    fields: dict[str, list[Any]] = {}
+    for number, (media, kind) in enumerate(zip(sample.media, _kinds(sample, processor), strict=True)):
+        prefix, duration = opening + (f"{number}." if len(sample.media) > 1 else ""), media.duration
         if processor:
             name: Any = prefix + FRAME_ARCHIVE_SUFFIX[1:]
-            frames, times = (np.concatenate([getattr(v, key) for v in videos[media]]) for key in ("frames", "times"))
-            duration = videos[media][0].duration
+            frames, times = (
+                np.concatenate([getattr(v, key) for v in videos[media.key]]) for key in ("frames", "times")
+            )
+            duration = videos[media.key][0].duration
             members[name] = frame_archive.write(frames, times, duration, processor.sampling, processor.resize)
             duration = duration or 1 / processor.sampling.fps
         else:
@@ -127,8 +154,8 @@ def _members(processor: Processor | None, sample: Sample, read: MediaReader) -> 
             name = list(copies) if _frame_files(media) else next(iter(copies))
         times_given = {"start": media.start, "end": media.end, "duration": duration, "frame_rate": media.frame_rate}
         for key, value in ({"images": name} if kind == "image" else {"videos": name} | times_given).items():
-            record.setdefault(key, []).append(value)
-    return members | {"json": json.dumps(record).encode()}
+            fields.setdefault(key, []).append(value)
+    return fields
 
 
 def _turn(message: Message, next_tag: Callable[[object], str]) -> dict[str, Any]:
@@ -138,30 +165,33 @@ def _turn(message: Message, next_tag: Callable[[object], str]) -> dict[str, Any]
     return turn if message.learn else turn | {"weight": 0}
 
 
-def _read_as_training_does(processor: Processor, sample: Sample, read: MediaReader) -> dict[Media, list[Video]]:
-    """Return each medium at the full sampling, and at any lower one that training takes to make the sample fit.
+def _read_as_training_does(processor: Processor, sample: Sample, read: MediaReader) -> dict[object, list[Video]]:
+    """Return each medium, by its key, at the full sampling and at any lower one that makes the sample fit.
 
     Under a model's own rules the frames' size depends on their number, so only what training takes in the end is kept.
     """
     if isinstance(processor.resize, ResizeRule):
-        last: dict[Media, list[Video]] = {}
+        smallest: dict[object, list[Video]] = {}
 
         def keeping(media: Media, sampling: Any, resize: Any) -> Video:
-            last[media] = [read(media, sampling, resize)]
-            return last[media][0]
+            video = read(media, sampling, resize)
+            smallest[media.key] = [min([video, *smallest.get(media.key, [])], key=lambda own: own.frames.size)]
+            return video
 
-        processor(sample, keeping)
-        return last
-    videos = {(media, processor.sampling): read(media, processor.sampling, processor.resize) for media in sample.media}
+        prepare_alone(processor, sample, keeping)
+        return smallest
+    videos: dict[object, dict[Sampling, Video]] = {}
 
-    def remembering(media: Media, sampling: Any, resize: Any) -> Video:
-        if (media, sampling) not in videos:
-            videos[media, sampling] = read(media, sampling, resize)
-        return videos[media, sampling]
+    def remembering(media: Media, sampling: Sampling, resize: Any) -> Video:
+        if sampling not in videos.setdefault(media.key, {}):
+            videos[media.key][sampling] = read(media, sampling, resize)
+        return videos[media.key][sampling]
 
+    for media in (*sample.media, *(sample.rejected.media if sample.rejected else ())):
+        remembering(media, processor.sampling, processor.resize)
     with suppress(BadSample):  # It may still suit a run with another model or a higher limit.
-        processor(sample, remembering)
-    return {media: [video for (own, _), video in videos.items() if own == media] for media in sample.media}
+        prepare_alone(processor, sample, remembering)
+    return {key: list(own.values()) for key, own in videos.items()}
 
 
 def _frame_files(media: Media) -> tuple[FileRef, ...]:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from functools import partial
 from html import escape
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +14,7 @@ from PIL import Image
 from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.batching.workers import Dropped
+from vidllm.data.processing.shared_media import Conversations, prepare_alone
 from vidllm.errors import VidllmError, pluralize
 from vidllm.types import IGNORE_INDEX, Example, VisualInput
 
@@ -42,10 +44,11 @@ mark { background: #b6f0c0 }
 def preview(config: Config, out: Path, count: int) -> Path:
     """Show `count` samples, spread evenly over the data. Return the page's path."""
     dataset = next(iter(inputs.splits(config).values()))
-    processor = inputs.processor(config)
+    processor = inputs.preparer(config).processor
     numbers = np.unique(np.linspace(0, len(dataset) - 1, count).round().astype(int)).tolist()
     with inputs.workers(config) as workers:
-        results = inputs.with_progress(workers.map(processor, (dataset[n] for n in numbers)), len(numbers), "preview")
+        prepared = workers.map(partial(prepare_alone, processor), (dataset[number] for number in numbers))
+        results = inputs.with_progress(prepared, len(numbers), "preview")
         sections = [_section(result, processor.chat.tokenizer) for result in results]
     page = out / "preview.html" if out.is_dir() else out
     try:
@@ -56,14 +59,17 @@ def preview(config: Config, out: Path, count: int) -> Path:
     return page
 
 
-def _section(result: Example | Dropped, tokenizer: Any) -> str:
+def _section(result: Conversations | Dropped, tokenizer: Any) -> str:
     if isinstance(result, Dropped):
         title, about, body = result.id, result.location, f"<p class=bad>Dropped: {escape(result.reason)}</p>"
     else:
-        title = result.sample.id
-        tokens = pluralize(len(result.input_ids), "token")
-        about = f"{result.sample.location} · {tokens}, {result.num_label_tokens:,} labelled"
-        body = "".join(map(_frames, result.visual_inputs)) + f"<pre>{_prompt(result, tokenizer)}</pre>"
+        chosen, *rejected = result
+        title, tokens = chosen.sample.id, pluralize(len(chosen.input_ids), "token")
+        about = f"{chosen.sample.location} · {tokens}, {chosen.num_label_tokens:,} labelled"
+        body = "".join(map(_frames, chosen.visual_inputs)) + f"<pre>{_prompt(chosen, tokenizer)}</pre>"
+        for other in rejected:
+            frames = "".join(map(_frames, other.visual_inputs)) if other.visual_inputs != chosen.visual_inputs else ""
+            body += f"<p>That is preferred to:</p>{frames}<pre>{_prompt(other, tokenizer)}</pre>"
     return f"<section><h2>{escape(str(title))}</h2><small>{escape(about)}</small>{body}</section>"
 
 

@@ -1,6 +1,7 @@
 """The settings of a run: their schema, how they are loaded and checked, and which may change on resume."""
 
 from vidllm.config.connectors import AnyConnectorConfig, ConnectorConfig, LlamaVidConfig, MlpConfig, PerceiverConfig
+from vidllm.config.objectives import DpoConfig
 from vidllm.config.schema import (
     CheckpointConfig,
     Config,
@@ -23,6 +24,7 @@ __all__ = [
     "Config",
     "ConnectorConfig",
     "DataConfig",
+    "DpoConfig",
     "EvalConfig",
     "JoinConfig",
     "LlamaVidConfig",

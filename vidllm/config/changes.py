@@ -26,7 +26,7 @@ def recorded_config(tree: dict[str, Any]) -> Config:
 
 def forbidden_changes(before: Config, after: Config) -> list[str]:
     """Describe each setting that differs, and that is not marked as one that may."""
-    old, new = dict(_fixed_settings(before)), dict(_fixed_settings(after))
+    old, new = dict(fixed_settings(before)), dict(fixed_settings(after))
     return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
 
 
@@ -43,14 +43,15 @@ def _without_free_settings(section: type[BaseModel], tree: dict[str, Any]) -> di
     return kept
 
 
-def _fixed_settings(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def fixed_settings(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the key and the value of each setting that may not change on resume."""
     as_json = section.model_dump(mode="json")
     for name, value in section:
         field = type(section).model_fields.get(name)
         if field and (MAY_CHANGE in field.metadata or COMPARED_BY_EFFECT in field.metadata):
             continue
         if isinstance(value, BaseModel):
-            yield from _fixed_settings(value, f"{prefix}{name}.")
+            yield from fixed_settings(value, f"{prefix}{name}.")
         else:
             yield from _flatten(prefix + name, as_json[name])
 

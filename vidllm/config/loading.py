@@ -190,8 +190,8 @@ def _text_settings() -> dict[str, str]:
 
 def _key(location: tuple[str | int, ...]) -> str:
     """Turn pydantic's location, which also names the member of a union, into the key that the user wrote."""
-    if location[:2] == CONNECTOR:
-        location = CONNECTOR + location[3:]
+    if location[:2] in (CONNECTOR, ("train", "objective")):
+        location = location[:2] + location[3:]
     if location[:2] in (("train", "recompute"), ("train", "offload_activations")):
         location = location[:2]
     return ".".join(map(str, location))
@@ -222,7 +222,7 @@ def _suggestion(key: str) -> str:
     general = ".".join(part for part in section.split(".") if not part.isdigit())
     siblings = sorted(k.rpartition(".")[2] for k in known if k.rpartition(".")[0] == general)
     if name in siblings:
-        return " It belongs to another connector type."
+        return f" It belongs to another {section.rpartition('.')[2]} type."
     if tuple(key.split(".")[:2]) == CONNECTOR and not closest(name, siblings):
         return " If the connector is your own, give its type too."
     if guess := closest(name, siblings):

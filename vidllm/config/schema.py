@@ -19,11 +19,13 @@ from vidllm.config.fields import (
     Section,
     _not_a_flag,
 )
+from vidllm.config.objectives import ObjectiveConfig, SftConfig
 from vidllm.config.sources import SourceConfig
 
 Offload = Literal["none", "cpu", "nvme"]
 Precision = Literal["bf16", "fp16", "fp32"]
 DEFAULT_FPS, DEFAULT_MAX_FRAMES = 1, 32
+MOST_QUESTIONS = 1024
 
 
 class LoraConfig(Section):
@@ -118,6 +120,8 @@ class DataConfig(Section):
     """Sources to train on."""
     eval: MayChange[list[SourceConfig]] = []
     """Sources to evaluate on, with the same keys."""
+    questions_per_video: Annotated[PositiveInt, Field(le=MOST_QUESTIONS)] = 1
+    """Up to this many records with the same media are one sample, and share the work on those media. At most 1024."""
     shuffle: bool = True
     """Shuffle each epoch, by `seed`."""
     workers: MayChange[NonNegativeInt | None] = None
@@ -145,12 +149,6 @@ class RatesConfig(Section):
     """Peak learning rate of the tower, or of its adapters. Its optimizer state is on every GPU."""
 
 
-class SftConfig(Section):
-    """Supervised fine-tuning: the mean cross-entropy over all label tokens of a step."""
-
-    type: Literal["sft"] = "sft"
-
-
 class TrainConfig(Section):
     """How to optimise, and how to use the GPU's memory."""
 
@@ -162,7 +160,7 @@ class TrainConfig(Section):
     """The global batch size: samples per optimizer step, over all ranks."""
     max_tokens: MayChange[PositiveInt | None] = None
     """Tokens per micro-batch; a longer sample gets its own. Default: 16384, or 32768 for an LLM up to 2048 wide."""
-    objective: SftConfig = SftConfig()
+    objective: ObjectiveConfig = SftConfig()
     """What is minimised, chosen by `type`."""
     lr: RatesConfig = RatesConfig(connector=1e-3, llm=1e-5)
     """What trains, and how fast. Any rate drops the default, for composed models `{connector: 1e-3, llm: 1e-5}`."""

@@ -22,6 +22,14 @@ class FieldsConfig(Section):
     """The options of a multiple-choice question: one field with a list, or one field for each."""
     answer: str | None = None
     """The answer or caption. After a conversation that ends with a question, it becomes the last turn."""
+    chosen: str | None = None
+    """The preferred answer of a pair, or its whole conversation."""
+    rejected: str | None = None
+    """The rejected answer of a pair, or its whole conversation."""
+    rejected_video: str | None = None
+    """The video of the rejected answer, if that has another."""
+    rejected_image: str | None = None
+    """The image of the rejected answer, if that has another."""
     system: str | None = None
     """The system prompt."""
     start: str | None = None
@@ -107,6 +115,8 @@ class SourceConfig(Section):
                 raise ValueError(f"has both fields.{key} and templates.{key}. Remove one")
         if self.fields.conversation and (self.fields.question or self.templates.prompt):
             raise ValueError("has fields.conversation, and also a question or a prompt of its own. Remove one")
+        if self.fields.answer and self.fields.chosen:
+            raise ValueError("has both fields.answer and fields.chosen. Remove one")
         if self.answer_is and not self.fields.options:
             raise ValueError("has answer_is, but no fields.options for the answer to choose from")
         return self

@@ -4,13 +4,15 @@ import bisect
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 
-from vidllm.config import SourceConfig
+from vidllm.config import Config, SourceConfig
 from vidllm.data.annotations import audit
+from vidllm.data.annotations.preferences import Preferences
 from vidllm.data.annotations.sources import Source, find_sources
 from vidllm.data.batching.sampler import SourceInfo
 from vidllm.data.index_cache import decode, open_index
@@ -26,7 +28,13 @@ class Dataset:
     """The samples of some sources, by index. They stay in memory-mapped files, which a machine's ranks share."""
 
     def __init__(
-        self, configs: Sequence[SourceConfig], seed: int, key: str, resuming: bool = False, format_1: bool = False
+        self,
+        configs: Sequence[SourceConfig],
+        seed: int,
+        key: str,
+        resuming: bool = False,
+        format_1: bool = False,
+        preferences: Preferences = "unread",
     ) -> None:
         """With `resuming`, unread fields that would refuse a source only give warnings."""
         self._selections: list[_Selection] = []
@@ -34,20 +42,37 @@ class Dataset:
         for number, config in enumerate(configs):
             unread: dict[str, object] = {}
             for source in find_sources(config, f"{key}.{number}", format_1):
-                table, findings = open_index(source)
+                table, findings = open_index(replace(source, preferences=preferences))
                 refusals = audit.refusals(findings, source.mapping, source.source_options(source.files[0]).media_root)
                 if refusals and len(table) and not resuming:
                     raise VidllmError("\n".join(f"{source.key}: {refusal}" for refusal in refusals))
-                self._selections.append(_Selection(source, table, seed))
+                self._selections.append(
+                    _Selection(source, table, seed, first=sum(s.part.size for s in self._selections))
+                )
                 self.warnings += [
                     f"{source.key}: {text}" for text in refusals + audit.warnings(findings, source.mapping)
                 ]
                 unread |= findings.unread
+            if preferences == "unread" and config.fields.rejected:
+                self.warnings.append(
+                    f"{key}.{number}: fields.rejected is read only with `train.objective: {{type: dpo}}`."
+                )
             if unread:
                 self.warnings.append(audit.unread_warning(f"{key}.{number}", list(unread)))
         self.parts = [selection.part for selection in self._selections]
         self._firsts = list(accumulate((part.size for part in self.parts), initial=0))
         self.fingerprint = hashlib.sha256(b"".join(selection.digest for selection in self._selections)).hexdigest()
+
+    @classmethod
+    def of(cls, config: Config, split: str, resuming: bool = False, format_1: bool = False) -> "Dataset":
+        """Return the samples of `data.train` or `data.eval`. For DPO they are pairs, as those to evaluate may be."""
+        preferences: Preferences = "required" if split == "train" else "optional"
+        preferences = preferences if config.train.objective.type == "dpo" else "unread"
+        return cls(getattr(config.data, split), config.seed, f"data.{split}", resuming, format_1, preferences)
+
+    def media_digests(self) -> list[np.ndarray]:
+        """Return for each part's samples a number that is equal where their media are, and 0 where they have none."""
+        return [selection.media_digests() for selection in self._selections]
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -68,8 +93,8 @@ class Dataset:
 class _Selection:
     """The samples of one source that its sampling strategy keeps."""
 
-    def __init__(self, source: Source, table: pa.Table, seed: int) -> None:
-        self._texts = table["sample"]
+    def __init__(self, source: Source, table: pa.Table, seed: int, first: int) -> None:
+        self._texts, self._media, self._first = table["sample"], table["media"], first
         self._numbers = select(len(table), source.config.sampling_strategy, seed)
         if not len(self._numbers):
             raise VidllmError(f"{source.key}: {source.config.path} gives no samples.")
@@ -81,7 +106,10 @@ class _Selection:
         self._check(source)
 
     def __getitem__(self, number: int) -> Sample:
-        return decode(self._texts[int(self._numbers[number])].as_py())
+        return decode(self._texts[int(self._numbers[number])].as_py(), self._first + number)
+
+    def media_digests(self) -> np.ndarray:
+        return self._media.to_numpy()[self._numbers]
 
     def spread(self, count: int) -> list[Sample]:
         return [self[int(number)] for number in np.unique(np.linspace(0, self.part.size - 1, count).astype(int))]

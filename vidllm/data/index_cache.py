@@ -18,9 +18,11 @@ from vidllm.data.storage import cache_folder, is_url, size_of
 from vidllm.errors import VidllmError
 from vidllm.types import FileRef, Media, Message, Sample
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 """Raise this whenever a record would be read or stored differently, so that cached indexes are built again."""
-_SCHEMA = pa.schema([("sample", pa.large_string()), ("file", pa.int32()), ("digest", pa.int64())])
+_SCHEMA = pa.schema(
+    [("sample", pa.large_string()), ("file", pa.int32()), ("digest", pa.int64()), ("media", pa.int64())]
+)
 _BATCH_SAMPLES, _BATCH_CHARACTERS = 16384, 1 << 25
 
 
@@ -39,15 +41,22 @@ def open_index(source: Source) -> tuple[pa.Table, Findings]:
         raise VidllmError(f"Cannot write the data's index to {path.parent}: {error}. Set VIDLLM_CACHE.") from None
 
 
-def decode(text: str) -> Sample:
-    """Return the sample that a row of the index holds."""
-    id_, location, source, messages, media, *rest = json.loads(text)
+def decode(text: str, number: int) -> Sample:
+    """Return the sample that a row of the index holds, as the one with this number."""
+    return _from_values(json.loads(text), number, is_rejected=False)
+
+
+def _from_values(values: list[Any], number: int, is_rejected: bool) -> Sample:
+    id_, location, source, messages, media, error, tools, rejected = values
+    messages = tuple(Message(*message) for message in messages)
     media = tuple(Media(kind, tuple(FileRef(*ref) for ref in files), *times) for kind, files, *times in media)
-    return Sample(id_, location, source, tuple(Message(*message) for message in messages), media, *rest)
+    rejected = rejected and _from_values(rejected, number, is_rejected=True)
+    return Sample(id_, location, source, messages, media, error, tools, rejected, is_rejected, number)
 
 
-def _encode(sample: Sample) -> str:
-    return json.dumps(list((vars(sample) | {"messages": _stored(sample.messages)}).values()))
+def _values(sample: Sample) -> list[Any]:
+    about, rejected = [sample.id, sample.location, sample.source], sample.rejected and _values(sample.rejected)
+    return [*about, _stored(sample.messages), sample.media, sample.error, sample.tools, rejected]
 
 
 def _stored(messages: tuple[Message, ...]) -> list[tuple[Any, ...]]:
@@ -69,24 +78,33 @@ def _build(source: Source, path: Path) -> tuple[pa.Table, Findings]:
         return _map(partial)
 
 
-def _batches(source: Source) -> Iterator[list[tuple[str, int, int]]]:
+def _batches(source: Source) -> Iterator[list[tuple[str, int, int, int]]]:
     audit, batch, characters = Audit(source.mapping), [], 0
     for file, sample in tqdm(
         source.read(audit), f"Indexing {source.config.path}", unit=" samples", delay=2, disable=None
     ):
-        batch.append((_encode(sample), file, _digest(sample)))
+        batch.append((json.dumps(_values(sample)), file, _digest(sample), _media_digest(sample)))
         characters += len(batch[-1][0])
         if len(batch) == _BATCH_SAMPLES or characters > _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
-    yield [*batch, (json.dumps(audit.findings.model_dump(), default=sorted), 0, 0)]
+    yield [*batch, (json.dumps(audit.findings.model_dump(), default=sorted), 0, 0, 0)]
 
 
 def _digest(sample: Sample) -> int:
     """What a sample says, wherever its files are kept. Checkpoints record this, so it must never change."""
     media = [(m.kind, [(ref.name, ref.size) for ref in m.files], m.start, m.end, m.frame_rate) for m in sample.media]
-    text = json.dumps([_stored(sample.messages), media, *([sample.tools] if sample.tools else [])])
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+    rest = [*([sample.tools] if sample.tools else []), *([_digest(sample.rejected)] if sample.rejected else [])]
+    return _hash([_stored(sample.messages), media, *rest])
+
+
+def _media_digest(sample: Sample) -> int:
+    """What is equal in samples that have the same media and bounds, or 0 for one that has none."""
+    return _hash([media.key for media in sample.media]) if sample.media else 0
+
+
+def _hash(value: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest(), signed=True)
 
 
 def _identity(source: Source) -> str:
@@ -105,4 +123,6 @@ def _identity(source: Source) -> str:
             stamps.append(file)
     reading = 1 if source.format_1 else INDEX_VERSION, source.plugin_reader and source.plugin_reader.version
     settings = source.config.model_dump(exclude={"weight", "sampling_strategy"})
-    return hashlib.sha256(json.dumps([reading, str(Path.cwd()), settings, stamps]).encode()).hexdigest()[:32]
+    return hashlib.sha256(
+        json.dumps([reading, source.preferences, str(Path.cwd()), settings, stamps]).encode()
+    ).hexdigest()[:32]

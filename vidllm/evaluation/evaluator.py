@@ -2,39 +2,57 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from vidllm import plugins
-from vidllm.config import EvalConfig
-from vidllm.data.batching.packing import collate, dummy_micro_batch
-from vidllm.data.batching.workers import Dropped, WorkerPool
+from vidllm.config import DpoConfig, EvalConfig
+from vidllm.data.batching.packing import collate, concatenate, dummy_micro_batch
+from vidllm.data.batching.preparer import GroupPreparer
+from vidllm.data.batching.workers import Dropped, WorkerPool, or_dropped
 from vidllm.data.dataset import Dataset
-from vidllm.data.processing.processor import MediaReader, Prepare, Processor
+from vidllm.data.groups import Group, GroupedDataset
+from vidllm.data.processing.processor import MediaReader
+from vidllm.data.processing.shared_media import Conversations, SharedMedia
 from vidllm.data.processing.tokenization import without_tags
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
+from vidllm.evaluation.figures import Evaluation
 from vidllm.evaluation.scoring import is_correct
-from vidllm.model.video_llm import ChoosePolicy, VideoLLM, greedy_decoding
-from vidllm.types import Example, Prediction, Sample
-from vidllm.vision.features import FeatureSource
+from vidllm.model.ops.preference import UNREADABLE, dpo_figures, pair_log_probs, require_reference
+from vidllm.model.video_llm import ChoosePolicy, VideoLLM, evaluating, greedy_decoding
+from vidllm.types import Example, MicroBatch, Prediction, Sample
+from vidllm.vision.features import FeatureSource, RememberedFeatures
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MOST_QUESTIONS = 64
+"""How many questions on one video go to the same rank, and share its features."""
+
+SetActivity = Callable[[str, Sequence[Sample]], object]
 
 
 @dataclass(frozen=True)
 class EvalExample:
     """A sample in two forms: with all its answers, for the loss, and up to its last answer, for generating that."""
 
-    full: Example
+    conversations: Conversations
     prompt: Example
     question: str
     reference: str
+
+    @property
+    def sample(self) -> Sample:
+        """The sample, which for a preference pair is the chosen conversation."""
+        return self.conversations[0].sample
 
 
 class _Result(NamedTuple):
@@ -44,122 +62,150 @@ class _Result(NamedTuple):
     prediction: Prediction
 
 
-class Evaluation(dict[str, float]):
-    """The figures of an evaluation, under the keys that metrics.jsonl has, such as `eval_loss`."""
-
-    def __init__(self, predictions: list[dict[str, Any]], dropped: list[Dropped]) -> None:
-        super().__init__(eval_samples=len(predictions), eval_skipped=len(dropped))
-        self.predictions = predictions
-        """One for each usable sample, in the data's order."""
-        self.dropped = dropped
-        by_source: dict[str, list[dict[str, Any]]] = {}
-        for prediction in predictions:
-            by_source.setdefault(f"/{prediction['source']}", []).append(prediction)
-        for suffix, own in ({"": predictions} | by_source).items():
-            tokens = sum(p["labelled_tokens"] for p in own)
-            self[f"eval_loss{suffix}"] = sum(p["loss"] * p["labelled_tokens"] for p in own) / tokens
-            if own[0]["prediction"] is not None:
-                self[f"eval_accuracy{suffix}"] = sum(p["correct"] for p in own) / len(own)
-            for name in own[0].get("scores", ()):
-                self[f"eval_{name}{suffix}"] = sum(p["scores"][name] for p in own) / len(own)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Evaluator:
     """Computes the loss on a dataset, and generates and scores answers. The ranks share the samples."""
 
     dataset: Dataset
     settings: EvalConfig
-    processor: Processor
-    prepare: Prepare
+    preparer: GroupPreparer
     feature_source: FeatureSource
     model: VideoLLM
     choose_policy: ChoosePolicy
     sharded: bool
     """Whether ZeRO-3 shards the model, so that all ranks must call it equally often."""
+    dpo: DpoConfig | None = None
+    reference_log_probs: np.ndarray | None = None
+    """For DPO: what `pair_log_probs` gave for the model at step 0."""
 
-    @torch.no_grad()
-    def __call__(self, workers: WorkerPool, set_activity: Callable[[str, Sequence[Sample]], object]) -> Evaluation:
+    def __call__(self, workers: WorkerPool, set_activity: SetActivity) -> Evaluation:
         """Collective. Return the evaluation. It draws no random number and leaves no gradient behind."""
-        rank, ranks, batch_size = collectives.rank(), collectives.world_size(), self.settings.batch_size
-        prepared = workers.map(
-            self._prepare, (self.dataset[number] for number in range(rank, len(self.dataset), ranks))
+        own = self._for_each_batch(self._score, workers, set_activity)
+        by_rank = collectives.run_on_every_rank(
+            lambda: {number: self._with_scores(result) for number, result in own.items()}, "scoring the answers"
         )
-        own: list[_Result | Dropped] = []
-        was_training = self.model.training
-        self.model.eval()
-        try:
-            for _ in range(0, len(self.dataset), ranks * batch_size):
-                set_activity("evaluating: reading samples", [])
-                ready = list(islice(prepared, batch_size))
-                groups = self._group([example for example in ready if isinstance(example, EvalExample)])
-                scored: list[_Result] = []
-                for examples in collectives.pad_to_longest_rank(groups, []):
-                    set_activity("evaluating", [example.full.sample for example in examples])
-                    scored += self._score(examples)
-                own += [example if isinstance(example, Dropped) else scored.pop(0) for example in ready]
-        finally:
-            self.model.train(was_training)
-        by_rank = collectives.run_on_every_rank(lambda: list(map(self._with_scores, own)), "scoring the answers")
-        results = [by_rank[number % ranks][number // ranks] for number in range(len(self.dataset))]
+        results = [result for _, result in sorted(item for of_rank in by_rank for item in of_rank.items())]
         predictions = [result for result in results if isinstance(result, dict)]
         if dropped := [result for result in results if isinstance(result, Dropped)]:
             first = f"The first is {dropped[0].location}: {dropped[0].reason}"
             if not predictions:
                 raise VidllmError(f"No sample of data.eval can be used. {first}")
             log.warning(f"The evaluation leaves out {pluralize(len(dropped), 'sample')}. {first}")
-        return Evaluation(predictions, dropped)
+        return Evaluation(predictions, dropped, self.dpo.sft_weight if self.dpo else 0)
 
-    def _prepare(self, sample: Sample, read: MediaReader) -> EvalExample:
-        full = self.prepare(sample, read)
+    def pair_log_probs(self, workers: WorkerPool, set_activity: SetActivity) -> np.ndarray:
+        """Collective. Return [samples, 2] for each pair's answers: 0 without a pair, and UNREADABLE if it is bad."""
+
+        def sums(examples: Sequence[EvalExample], features: RememberedFeatures) -> list[Any]:
+            numbers, values = pair_log_probs(*self._log_probs(examples, features))
+            by_number = dict(zip(numbers, values.tolist(), strict=True))
+            return [by_number.get(example.sample.number, 0) for example in examples]
+
+        values, own = np.empty((len(self.dataset), 2), np.float32), self._for_each_batch(sums, workers, set_activity)
+        for of_rank in collectives.all_gather_object(own, "the log-probabilities of data.eval"):
+            for number, result in of_rank.items():
+                values[number] = UNREADABLE if isinstance(result, Dropped) else result
+        return np.where(np.isfinite(values), values, UNREADABLE)
+
+    @torch.no_grad()
+    def _for_each_batch(
+        self,
+        work: Callable[[Sequence[EvalExample], RememberedFeatures], list[T]],
+        workers: WorkerPool,
+        set_activity: SetActivity,
+    ) -> dict[int, T | Dropped]:
+        """Collective. Return the results for this rank's samples, by their numbers. An empty batch runs a dummy."""
+        groups, results = GroupedDataset(self.dataset, MOST_QUESTIONS), dict[int, T | Dropped]()
+        own = (groups[index] for index in range(collectives.rank(), len(groups), collectives.world_size()))
+
+        def usable() -> Iterator[EvalExample]:
+            for prepared in workers.in_order(partial(self._prepare_group, group) for group in own):
+                results.update({number: one for number, one in prepared.items() if isinstance(one, Dropped)})
+                yield from (one for one in prepared.values() if isinstance(one, EvalExample))
+
+        batches, features = self._batches(usable()), RememberedFeatures(self.feature_source)
+        with evaluating(self.model):
+            while True:
+                set_activity("evaluating: reading samples", [])
+                if not collectives.any_rank(bool(examples := next(batches, []))):
+                    return results
+                set_activity("evaluating", [example.sample for example in examples])
+                results.update(zip((e.sample.number for e in examples), work(examples, features), strict=True))
+
+    def _prepare_group(self, group: Group, read: MediaReader) -> dict[int, EvalExample | Dropped]:
+        prepare = partial(self._prepare, SharedMedia(self.preparer.processor, self.preparer.prepare))
+        return {sample.number: or_dropped(prepare, sample, read) for sample in group}
+
+    def _prepare(self, shared: SharedMedia, sample: Sample, read: MediaReader) -> EvalExample:
+        conversations, processor = shared(sample, read), self.preparer.processor
+        if sample.rejected and self.reference_log_probs is not None:
+            require_reference(self.reference_log_probs, sample)
         last = max(turn for turn, message in enumerate(sample.messages) if message.is_trained_on)
         asked = replace(sample, messages=sample.messages[:last])
-        prompt = self.processor.encode(asked, full.visual_inputs, prompt=True)
+        prompt = processor.encode(asked, conversations[0].visual_inputs, prompt=True)
         question = next(message.content for message in asked.messages[::-1] if message.role == "user")
         answer = sample.messages[last]
         # A tool call has no text but what the template makes of it.
-        reference = self.processor.chat.answer_text(sample.messages[: last + 1]) if answer.tool_use else answer.content
-        return EvalExample(full, prompt, question, reference.strip())
+        reference = processor.chat.answer_text(sample.messages[: last + 1]) if answer.tool_use else answer.content
+        return EvalExample(conversations, prompt, question, reference.strip())
 
-    def _group(self, examples: Sequence[EvalExample]) -> list[list[EvalExample]]:
-        """Return micro-batches. Generation pads each to its longest prompt, so that is what must fit."""
-        groups: list[list[EvalExample]] = []
-        limit = self.model.fast_path.max_tokens
+    def _batches(self, examples: Iterable[EvalExample]) -> Iterator[list[EvalExample]]:
+        """Yield micro-batches. Generation pads each to its longest prompt, so that is what must fit."""
+        batch: list[EvalExample] = []
         for example in examples:
-            joined = [*groups[-1], example] if groups else []
-            longest = max((max(len(e.full.input_ids), len(e.prompt.input_ids)) for e in joined), default=0)
-            if joined and limit and longest * len(joined) <= limit:
-                groups[-1] = joined
-            else:
-                groups.append([example])
-        return groups
+            joined = [*batch, example]
+            longest = max(len(own.input_ids) for e in joined for own in (e.prompt, *e.conversations))
+            tokens = longest * sum(len(e.conversations) for e in joined)
+            if batch and (len(joined) > self.settings.batch_size or tokens > (self.preparer.max_tokens or 0)):
+                yield batch
+                joined = [example]
+            batch = joined
+        if batch:
+            yield batch
 
-    def _score(self, examples: Sequence[EvalExample]) -> list[_Result]:
-        """Collective. Return a line of predictions.jsonl for each example. With none, this rank runs a dummy."""
-        full = collate([example.full for example in examples]) if examples else dummy_micro_batch()
-        features = self.feature_source.features(full.visual_inputs)
-        log_probs = self.model(full, features, self.choose_policy).log_probs.split(full.label_counts)
+    def _log_probs(
+        self, examples: Sequence[EvalExample], features: RememberedFeatures
+    ) -> tuple[torch.Tensor, MicroBatch]:
+        """Collective. Return the log-probability of each label token, and the micro-batch that has them."""
+        sequences = self.preparer.sharing.sequences([example.conversations for example in examples])
+        batch = concatenate(sequences) if examples else dummy_micro_batch()
+        return self.model(batch, features(batch.visual_inputs), self.choose_policy).log_probs, batch
+
+    def _score(self, examples: Sequence[EvalExample], features: RememberedFeatures) -> list[_Result]:
+        """Collective. Return a line of predictions.jsonl for each example."""
+        log_probs, batch = self._log_probs(examples, features)
+        figures = {
+            sample.number: {"loss": -own.mean().item(), "labelled_tokens": len(own)}
+            for sample, own in zip(batch.samples, log_probs.split(batch.label_counts), strict=False)
+            if not sample.is_rejected
+        }
+        if self.dpo and self.reference_log_probs is not None:
+            numbers, policy = pair_log_probs(log_probs.cpu(), batch)
+            for name, values in dpo_figures(
+                policy, torch.tensor(self.reference_log_probs[numbers]), self.dpo.beta
+            ).items():
+                for number, value in zip(numbers, values.tolist(), strict=True):
+                    figures[number][name] = value
         answers: Sequence[str | None] = [None] * len(examples)
         if limit := self.settings.max_new_tokens:
-            prompts = collate([example.prompt for example in examples]) if examples else full
+            prompts = collate([example.prompt for example in examples]) if examples else batch
             # With synced_gpus, a rank whose answers have ended keeps calling the model until all have.
-            chat, synced = self.processor.chat, self.sharded and collectives.world_size() > 1
+            chat, synced = self.preparer.processor.chat, self.sharded and collectives.world_size() > 1
             generated = self.model.generate(
-                prompts, features, greedy_decoding(chat.stop_ids, limit), synced_gpus=synced
+                prompts, features(prompts.visual_inputs), greedy_decoding(chat.stop_ids, limit), synced_gpus=synced
             )
             answers = [chat.decode(ids) for ids in generated]
-        return [self._line(*result) for result in zip(examples, log_probs, answers, strict=False)]
+        return [self._line(e, figures[e.sample.number], answer) for e, answer in zip(examples, answers, strict=False)]
 
-    def _line(self, example: EvalExample, log_probs: torch.Tensor, answer: str | None) -> _Result:
-        sample = example.full.sample
+    def _line(self, example: EvalExample, figures: dict[str, float], answer: str | None) -> _Result:
+        sample = example.sample
         line: dict[str, Any] = {
             "id": sample.id,
             "source": sample.source,
             "prediction": answer,
             "reference": example.reference,
             "correct": None if answer is None else is_correct(answer, example.reference, example.question),
-            "loss": -log_probs.mean().item(),
-            "labelled_tokens": len(log_probs),
+            **figures,
         }
         return _Result(line, Prediction(answer or "", example.reference, without_tags(example.question), sample))
 

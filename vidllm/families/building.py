@@ -50,11 +50,11 @@ def in_chunks(
     return ChunkedConnector(connector, torch.zeros(shape, device=device, dtype=dtype), chunk_frames)
 
 
-def load_for_inference(family: ModelFamily, device: torch.device, dtype: torch.dtype) -> VideoLLM:
-    """Return the trained connector and LLM, unsharded and frozen."""
+def load_for_inference(family: ModelFamily, device: torch.device, dtype: torch.dtype, seed: int = 0) -> VideoLLM:
+    """Return the connector and the LLM, unsharded and frozen. The seed decides a connector that has not trained yet."""
     spec, connector, llm = family.spec, family.new_connector(), family.load_llm(dtype)
     try:
-        connector.load_state_dict(_with_shared_names(connector, family.connector_weights(seed=0)))
+        connector.load_state_dict(_with_shared_names(connector, family.connector_weights(seed)))
         if spec.lora and spec.adapter:
             add_llm_adapters(family, llm)
             llm.load_state_dict(saved_adapters(family, "llm", llm), strict=False)

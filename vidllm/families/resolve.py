@@ -72,9 +72,12 @@ def resolved_config(config: Config, spec: ModelSpec) -> Config:
     resolved: dict[str, object] = {"model": _resolved_model(config.model, spec)}
     if spec.family:
         resolved["video"] = config.video.with_own_defaults()
-        if "lr" not in config.train.model_fields_set:  # The usual rate is for a new connector, and would ruin this one.
-            rates = RatesConfig(connector=1e-5, llm=1e-4 if spec.lora else 1e-5)
-            resolved["train"] = config.train.model_copy(update={"lr": rates})
+    is_dpo = config.train.objective.type == "dpo"
+    # The usual rate is for a new connector, and would ruin a trained one.
+    if (spec.family or is_dpo) and "lr" not in config.train.model_fields_set:
+        rate, of_adapters = (5e-7, 5e-6) if is_dpo else (1e-5, 1e-4)
+        rates = RatesConfig(connector=rate, llm=of_adapters if spec.lora else rate)
+        resolved["train"] = config.train.model_copy(update={"lr": rates})
     return config.model_copy(update=resolved)
 
 

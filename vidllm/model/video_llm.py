@@ -1,8 +1,8 @@
 """The connector and the LLM: everything that DeepSpeed shards. The tower is not part of it."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ class ModelOutput(NamedTuple):
     """What an objective computes its loss from."""
 
     log_probs: torch.Tensor  # [label tokens], in fp32
-    router_losses: torch.Tensor | None = None  # [sequences]; only in training, and with train.router_aux_loss
+    router_losses: torch.Tensor | None = None  # [conversations]; only in training, and with train.router_aux_loss
 
 
 class Embeddings(NamedTuple):
@@ -90,16 +90,21 @@ class VideoLLM(nn.Module):
         target_ids = to_device(batch.target_ids, self.device)
         if self.fast_path.router_loss and self.training:
             logits, outputs = self._run_llm(batch, embeds, policy, output_router_logits=True)
-            balance = router_losses(self.llm, outputs.router_logits, batch.attention.lengths)
-            return ModelOutput(token_log_probs(logits, target_ids), balance)
+            places = self._places(batch)
+            tokens = (
+                to_device(places[np.r_[prefix, own].astype(int)], self.device)
+                for prefix, own in batch.attention.conversations()
+            )
+            return ModelOutput(
+                token_log_probs(logits, target_ids), router_losses(self.llm, outputs.router_logits, tokens)
+            )
         if not (tile := self.fast_path.loss_tile_tokens):
             return ModelOutput(token_log_probs(self._run_llm(batch, embeds, policy)[0], target_ids))
         # For this pass the head returns log-probabilities in place of logits. Its tiles are then inside its one call,
         # so their number makes no collective call and may differ between ranks.
         head, compiled = self.llm.get_output_embeddings(), self.fast_path.fused_kernels
         tiled = partial(chunked_log_probs, head.forward, target_ids=target_ids, tile_tokens=tile, compiled=compiled)
-        with patched(head, "forward", tiled):
-            return ModelOutput(self._run_llm(batch, embeds, policy)[0])
+        return ModelOutput(self._run_llm(batch, embeds, policy, head=tiled)[0])
 
     def logits(self, batch: MicroBatch, features: Features) -> torch.Tensor:
         """Return [len(batch.logit_positions), vocabulary]."""
@@ -138,30 +143,68 @@ class VideoLLM(nn.Module):
         return [list(takewhile(lambda id_: id_ not in config.eos_token_id, ids)) for ids in answers.tolist()]
 
     def _run_llm(
-        self, batch: MicroBatch, embeds: Embeddings, policy: ActivationPolicy, **options: Any
+        self,
+        batch: MicroBatch,
+        embeds: Embeddings,
+        policy: ActivationPolicy,
+        head: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        **options: Any,
     ) -> tuple[torch.Tensor, Any]:
-        """Return what the head gives at `batch.logit_positions`, and all of the LLM's outputs."""
-        positions = to_device(batch.logit_positions, self.device)
-        options |= {"inputs_embeds": embeds.inputs[None], "use_cache": False}
+        """Return the logits at `batch.logit_positions`, or what `head` gives there, and all of the LLM's outputs."""
+        places, lengths = self._places(batch), self._row_lengths(batch)
+        rows, columns = np.divmod(places[batch.logit_positions], max(lengths))
+        kept, among_kept = np.unique(columns, return_inverse=True)
+        positions = to_device(kept, self.device)
+
+        def select(at_kept: torch.Tensor) -> torch.Tensor:
+            if len(lengths) == 1:
+                return at_kept[0]
+            return at_kept[to_device(rows, self.device), to_device(among_kept, self.device)]
+
+        options |= {"inputs_embeds": _as_rows(embeds.inputs, lengths), "use_cache": False}
         if "position_ids" in self._llm_arguments:
-            options["position_ids"] = to_device(batch.position_ids, self.device).unsqueeze(-2)
+            position_ids = _as_rows(to_device(batch.position_ids, self.device).movedim(-1, 0), lengths)
+            options["position_ids"] = position_ids.movedim((0, 1), (-2, -1))  # [..., rows, tokens]
         if self.fast_path.packing:
             options["attention_layout"] = batch.attention
         used_positions = positions if self.fast_path.tiling else None
         with (
             apply_activation_checkpointing(self._layers, policy, self.device, used_positions),
-            self._adding(embeds.deepstack, batch.visual_positions),
+            self._adding(embeds.deepstack, places[batch.visual_positions]),
+            patched(self.llm.get_output_embeddings(), "forward", lambda hidden: head(select(hidden)))
+            if head
+            else nullcontext(),
         ):
             if "logits_to_keep" in self._llm_arguments:
                 outputs = self.llm(**options, logits_to_keep=positions)
-                return outputs.logits[0], outputs
+                return outputs.logits if head else select(outputs.logits), outputs
             outputs = self.llm(**options)
-            return outputs.logits[0, positions], outputs
+            return select(outputs.logits[:, positions]), outputs
+
+    def _row_lengths(self, batch: MicroBatch) -> tuple[int, ...]:
+        """Packed sequences are one row. Without packing a preference pair is two, which are padded at their ends."""
+        return (len(batch.input_ids),) if self.fast_path.packing else batch.attention.lengths
+
+    def _places(self, batch: MicroBatch) -> np.ndarray:
+        """Return where each token is among all those of the padded rows."""
+        lengths = self._row_lengths(batch)
+        return np.concatenate([row * max(lengths) + np.arange(length) for row, length in enumerate(lengths)])
 
     def _adding(self, deepstack: Sequence[torch.Tensor], positions: np.ndarray) -> AbstractContextManager[None]:
         if not deepstack:
             return nullcontext()
         return adding_deepstack(self._layers, deepstack, to_device(positions, self.device))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn dropout and FP8 off for the block."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
 
 
 def greedy_decoding(stop_ids: list[int], max_new_tokens: int) -> GenerationConfig:
@@ -173,3 +216,7 @@ def greedy_decoding(stop_ids: list[int], max_new_tokens: int) -> GenerationConfi
 
 def _pad_left(sequences: Sequence[torch.Tensor]) -> torch.Tensor:
     return pad_sequence(list(sequences), batch_first=True, padding_side="left")
+
+
+def _as_rows(tokens: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    return tokens[None] if len(lengths) == 1 else pad_sequence(list(tokens.split(list(lengths))), batch_first=True)

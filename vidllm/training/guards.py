@@ -27,29 +27,43 @@ class FailureCounters(BaseModel):
     """Samples drawn up to the last stop for bad data. Only the later ones are judged."""
     dropped: set[str] = set()
     """Each bad sample once, however many epochs meet it."""
+    further_dropped: int = 0
+    """The bad records of those samples, beyond the first of each."""
     last_dropped: str = ""
     nonfinite: int = 0
     nonfinite_in_a_row: int = 0
     warned_of_length: bool = False
     warned_of_removal: bool = False
+    warned_of_sharing: bool = False
 
-    def note_dropped(self, drawn: int, dropped: Sequence[Dropped], size: int, limit: float) -> str | None:
-        """Count a step's samples, out of a dataset of `size`. Return the reason to stop, if too many were dropped."""
+    def note_dropped(
+        self, drawn: int, dropped: Sequence[Sequence[Dropped]], size: int, limit: float, records_each: float = 1
+    ) -> str | None:
+        """Count a step's samples, out of a dataset of `size`. Return the reason to stop, if too many were dropped.
+
+        `dropped` has the bad records of each sample that has some, and a sample has `records_each` on average.
+        """
         self.drawn += drawn
-        for sample in dropped:
-            key = f"{sample.location} {sample.id}"
-            if key not in self.dropped and len(self.dropped) < _WARNINGS:
-                log.warning(f"Dropped {sample.location}: {sample.reason} All such samples are listed in skipped.jsonl.")
-            self.dropped.add(key)
-            self.last_dropped = f"{sample.location}: {sample.reason}"
+        for first, *others in dropped:
+            key = f"{first.location} {first.id}"
+            if key not in self.dropped:
+                if len(self.dropped) < _WARNINGS:
+                    log.warning(
+                        f"Dropped {first.location}: {first.reason} All such samples are listed in skipped.jsonl."
+                    )
+                self.dropped.add(key)
+                self.further_dropped += len(others)
+            self.last_dropped = f"{first.location}: {first.reason}"
         judged = self.drawn - self.drawn_before_stop
-        seen, bad = min(judged, size), len(self.dropped)
-        due = dropped or judged - drawn < size <= judged
-        if due and too_many(bad, seen, limit, all_seen=judged >= size):
+        seen, bad_records = min(judged, size), len(self.dropped) + self.further_dropped
+        due, records = dropped or judged - drawn < size <= judged, round(seen * records_each)
+        # The questions on one bad video are one piece of evidence, but the limit is on the share of records.
+        if due and bad_records > limit * records and too_many(len(self.dropped), seen, limit, all_seen=judged >= size):
             self.dropped.clear()  # The next job may find their files repaired.
-            self.drawn_before_stop = self.drawn
+            self.drawn_before_stop, self.further_dropped = self.drawn, 0
+            counted = pluralize(records, "sample") if records_each == 1 else f"about {pluralize(records, 'record')}"
             return (
-                f"{bad:,} of {pluralize(seen, 'sample')} were dropped, more than data.max_skipped ({limit:g}) allows. "
+                f"{bad_records:,} of {counted} were dropped, more than data.max_skipped ({limit:g}) allows. "
                 f"The last was {self.last_dropped}\n"
                 "See skipped.jsonl or run `vidllm check`. To continue this run, replace the media files or raise the "
                 "limit. Changed annotations need a new run."
@@ -76,6 +90,12 @@ class FailureCounters(BaseModel):
         if warning and not self.warned_of_removal:
             self.warned_of_removal = True
             log.warning(f"{warning} `vidllm check` counts such samples.")
+
+    def note_unshared(self, warning: str) -> None:
+        """Pass on the first warning that a video's questions go through the LLM apart."""
+        if warning and not self.warned_of_sharing:
+            self.warned_of_sharing = True
+            log.warning(f"{warning} `vidllm check` tells what is saved in all.")
 
     def note_length(self, longest: int, context: int | None) -> None:
         """Warn, once, of a sample that is longer than the LLM's context."""

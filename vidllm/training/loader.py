@@ -5,39 +5,47 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from vidllm.data.batching.balancing import balance_across_ranks
-from vidllm.data.batching.packing import collate, pack
-from vidllm.data.batching.sampler import GlobalBatchSampler
+from vidllm.data.batching.preparer import GroupPreparer, PreparedGroup, pack_groups
+from vidllm.data.batching.sharing import GroupSize
 from vidllm.data.batching.workers import Dropped, WorkerPool
-from vidllm.data.dataset import Dataset
-from vidllm.data.processing.processor import Prepare, Processor, SizeEstimate
-from vidllm.data.processing.prompt_check import removal_warning
+from vidllm.data.groups import Group, GroupedDataset
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.training.metrics.flops import Flops
-from vidllm.types import Example, MicroBatch, Sample, VisualInput, count_frames
+from vidllm.types import AttentionLayout, MicroBatch, Sample, VisualInput, count_frames
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class RankBatchStats:
-    """What the other ranks need to know of one rank's part of a step."""
+    """What the other ranks need to know of one rank's part of a step. What is shared counts once."""
 
     micro_batches: int
+    drawn: int
+    """The samples of `train.batch_size`, each of which is a group of records."""
+    samples: int
+    """Those of them of which a record could be used."""
+    records: int
     label_tokens: int
-    lengths: list[int]
+    rejected_label_tokens: int
+    attention: AttentionLayout
     frames: int
     cached_frames: int
     visual_tokens: int
     tower_work: float
     """In frames of the tower's usual size."""
-    dropped: list[Dropped]
+    dropped: list[list[Dropped]]
+    """The bad records of each sample that has some."""
     removed_text_warning: str
     """A warning, if the chat template removes text from one of the samples."""
+    unshared_warning: str
+    """A warning, if the questions of one of the samples cannot share the LLM's pass."""
     data_wait: float = 0
     """Seconds that the trainer waited for the batch."""
 
@@ -54,10 +62,10 @@ class RankBatch:
 class PendingBatch(NamedTuple):
     """One rank's part of a step, while the workers still prepare it."""
 
-    samples: Sequence[Sample]
-    futures: Sequence[Future[Example | Dropped]]
+    groups: Sequence[Group]
+    futures: Sequence[Future[PreparedGroup]]
     preferred: Sequence[int]
-    """The micro-batch that load balancing chose for each sample."""
+    """The micro-batch that load balancing chose for each group."""
 
     def is_ready(self) -> bool:
         """Say whether all samples are prepared. A worker's error is not raised here: it belongs to its own step."""
@@ -65,40 +73,37 @@ class PendingBatch(NamedTuple):
 
 
 class DistributedLoader:
-    """Yields this rank's batch for each of some steps. Every rank reads equally far ahead."""
+    """Yields this rank's part of each of some global batches. Every rank reads equally far ahead."""
 
     def __init__(
         self,
-        steps: range,
+        batches: Iterable[list[int]],
         *,
-        dataset: Dataset,
-        sampler: GlobalBatchSampler,
-        processor: Processor,
-        prepare: Prepare,
+        batch_size: int,
+        groups: GroupedDataset,
+        preparer: GroupPreparer,
         workers: WorkerPool,
         flops: Flops,
         tower_work: Callable[[Iterable[VisualInput]], float],
-        max_tokens: int | None,
         heartbeat: Heartbeat,
     ) -> None:
-        """Collective."""
-        self._dataset, self._sampler, self._processor, self._workers = dataset, sampler, processor, workers
-        self._flops, self._max_tokens, self._heartbeat = flops, max_tokens, heartbeat
-        self._prepare, self._tower_work = prepare, tower_work
+        """Collective. `batches` hold indices into `groups`."""
+        self._groups, self._preparer, self._workers = groups, preparer, workers
+        self._flops, self._tower_work, self._heartbeat = flops, tower_work, heartbeat
         # One step ahead, or enough to keep all workers busy. Headers are read one step before that.
         most_workers = collectives.all_reduce_max(workers.count)  # Machines may differ in their cores.
-        self._depth = -(-2 * most_workers * collectives.world_size() // sampler.batch_size)
-        estimated = _read_ahead(map(self._estimate_sizes, steps), min(self._depth, 1))
-        self._assigned = (self._assign(*step) for step in estimated)
+        self._depth = -(-2 * most_workers * collectives.world_size() // batch_size)
+        estimated = _read_ahead(map(self._estimate_sizes, batches), min(self._depth, 1))
+        self._assigned = (self._assign(*batch) for batch in estimated)
         self._queue: deque[PendingBatch | RankBatch] = deque()
 
-    def next_batch(self, step: int) -> RankBatch:
-        """Collective. Return the next step's batch, and start on a later one."""
+    def next_batch(self, title: str) -> RankBatch:
+        """Collective. Return the next batch, and start on a later one. `title` is what a report of a stall calls it."""
         began = time.perf_counter()
         self._queue.extend(islice(self._assigned, self._depth + 1 - len(self._queue)))
         if isinstance(batch := self._queue.popleft(), PendingBatch):
-            for sample, future in zip(batch.samples, batch.futures, strict=True):
-                self._wait(future, f"step {step}: decoding", sample)
+            for group, future in zip(batch.groups, batch.futures, strict=True):
+                self._wait(future, f"{title}: decoding", group)
             batch = self._pack(batch)
         return replace(batch, stats=replace(batch.stats, data_wait=time.perf_counter() - began))
 
@@ -108,57 +113,58 @@ class DistributedLoader:
             self._queue[0] = self._pack(pending)
         return self._queue[0].micro_batches if self._queue and isinstance(self._queue[0], RankBatch) else ()
 
-    def _estimate_sizes(self, step: int) -> tuple[list[int], list[tuple[Sample, Future[SizeEstimate | Dropped]]]]:
+    def _estimate_sizes(self, indices: list[int]) -> tuple[list[int], list[tuple[Group, Future[GroupSize]]]]:
         """Few annotations say how long their videos are, so the ranks share the work of reading the headers."""
-        indices, ranks = self._sampler.indices(step), collectives.world_size()
-        own = [self._dataset[index] for index in indices[collectives.rank() :: ranks]] if ranks > 1 else []
-        return indices, [(sample, self._workers.estimate_size(self._processor, sample)) for sample in own]
+        ranks, estimate = collectives.world_size(), self._preparer.estimate_size
+        own = [self._groups[index] for index in indices[collectives.rank() :: ranks]] if ranks > 1 else []
+        return indices, [(group, self._workers.start_with_headers(partial(estimate, group))) for group in own]
 
-    def _assign(self, indices: list[int], own: list[tuple[Sample, Future[SizeEstimate | Dropped]]]) -> PendingBatch:
+    def _assign(self, indices: list[int], own: list[tuple[Group, Future[GroupSize]]]) -> PendingBatch:
         """Collective. Choose this rank's samples of a step, and start decoding them."""
         ranks, preferred = collectives.world_size(), dict.fromkeys(range(len(indices)), 0)
         if ranks > 1:
-            results = (self._wait(future, "reading a header", sample) for sample, future in own)
-            # A bad sample costs nothing, and is dropped when its turn comes.
-            own_sizes = [size if isinstance(size, SizeEstimate) else SizeEstimate(0, 0, True) for size in results]
+            own_sizes = [self._wait(future, "reading a header", group) for group, future in own]
             by_rank = collectives.all_gather_object(own_sizes, "the sizes of a step's samples")
             sizes = [by_rank[number % ranks][number // ranks] for number in range(len(indices))]
-            costs = [self._flops.count(size.frames, [size.tokens], 0) for size in sizes]
-            micro_steps = balance_across_ranks(costs, [size.tokens for size in sizes], ranks, self._max_tokens)
+            costs = [self._flops.of_layout(size.frames, size.attention, 0) for size in sizes]
+            lengths = [sum(size.attention.lengths) for size in sizes]
+            micro_steps = balance_across_ranks(costs, lengths, ranks, self._preparer.max_tokens)
             known = all(size.known for size in sizes)  # Micro-batches that were planned on guesses would be half empty.
             preferred = {
                 number: turn if known else 0
                 for turn, micro_step in enumerate(micro_steps)
                 for number in micro_step[collectives.rank()]
             }
-        samples = [self._dataset[indices[number]] for number in preferred]
-        futures = [self._workers.submit(self._prepare, sample) for sample in samples]
-        return PendingBatch(samples, futures, list(preferred.values()))
+        groups = [self._groups[indices[number]] for number in preferred]
+        futures = [self._workers.start(partial(self._preparer, group)) for group in groups]
+        return PendingBatch(groups, futures, list(preferred.values()))
 
     def _pack(self, pending: PendingBatch) -> RankBatch:
-        results = [future.result() for future in pending.futures]
-        examples = [result for result in results if isinstance(result, Example)]
-        preferred = [own for result, own in zip(results, pending.preferred, strict=True) if isinstance(result, Example)]
-        micro_batches = [collate(group) for group in pack(examples, self._max_tokens, preferred)]
-        inputs = [visual for example in examples for visual in example.visual_inputs]
+        prepared = [future.result() for future in pending.futures]
+        batches = pack_groups(prepared, pending.preferred, self._preparer.max_tokens)
+        inputs = dict.fromkeys(visual for batch in batches for visual in batch.visual_inputs)
+        labels = [own for batch in batches for own in zip(batch.samples, batch.label_counts, strict=True)]
         stats = RankBatchStats(
-            micro_batches=len(micro_batches),
-            label_tokens=sum(example.num_label_tokens for example in examples),
-            lengths=[len(example.input_ids) for example in examples],
-            frames=sum(example.num_frames for example in examples),
+            micro_batches=len(batches),
+            drawn=len(prepared),
+            samples=sum(1 for group in prepared if group.parts),
+            records=sum(not sample.is_rejected for sample, _ in labels),
+            label_tokens=sum(count for _, count in labels),
+            rejected_label_tokens=sum(count for sample, count in labels if sample.is_rejected),
+            attention=AttentionLayout.joined(batch.attention for batch in batches),
+            frames=count_frames(inputs),
             cached_frames=count_frames(visual for visual in inputs if visual.is_cached),
-            visual_tokens=sum(int((example.visual_positions >= 0).sum()) for example in examples),
+            visual_tokens=sum(int((batch.visual_positions >= 0).sum()) for batch in batches),
             tower_work=self._tower_work(visual for visual in inputs if visual.features is None),
-            dropped=[result for result in results if isinstance(result, Dropped)],
-            removed_text_warning=next(
-                (removal_warning(e.sample.location, e.removed) for e in examples if e.removed), ""
-            ),
+            dropped=[group.dropped for group in prepared if group.dropped],
+            removed_text_warning=next(filter(None, (group.removed_text_warning for group in prepared)), ""),
+            unshared_warning=next(filter(None, (group.unshared_warning for group in prepared)), ""),
         )
-        return RankBatch(pending.samples, micro_batches, stats)
+        return RankBatch([sample for group in pending.groups for sample in group], batches, stats)
 
-    def _wait(self, future: Future[T], activity: str, sample: Sample) -> T:
+    def _wait(self, future: Future[T], activity: str, group: Group) -> T:
         if not future.done():
-            self._heartbeat.set_activity(activity, [sample], shared=False)
+            self._heartbeat.set_activity(activity, group, shared=False)
         return future.result()
 
 

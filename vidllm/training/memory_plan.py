@@ -63,12 +63,9 @@ class MemoryPlanner:
 
         Shorter samples can fill a micro-batch further. If only such a one does not fit, the figures are for that.
         """
-        strategy, longest, own = (
-            self._strategy(config, gpus),
-            self._longest(config),
-            -(-config.train.batch_size // gpus),
-        )
-        limit = strategy.fast_path.max_tokens or longest
+        strategy = self._strategy(config, gpus)
+        longest, _, parts = self._part(config, strategy)
+        own, limit = parts * -(-config.train.batch_size // gpus), strategy.fast_path.max_tokens or longest
         typical = self._micro_batch(config, strategy, gpus, memory, longest * max(min(limit // longest, own), 1))
         fullest = self._micro_batch(config, strategy, gpus, memory, max(min(limit, longest * own), longest))
         return fullest if typical.fits and not fullest.fits else typical
@@ -103,8 +100,18 @@ class MemoryPlanner:
     def _strategy(self, config: Config, gpus: int) -> Strategy:
         return Strategy.choose(config, self._user_file, self._family, gpus, gpu=True)
 
-    def _longest(self, config: Config) -> int:
-        return min(self.largest_video(config).tokens + TEXT_TOKENS, config.data.max_sample_tokens)
+    def _part(self, config: Config, strategy: Strategy) -> tuple[int, int, int]:
+        """Return the tokens and the text's tokens of the least that a micro-batch holds, and how many make a sample.
+
+        That is one sequence with all its branches, or a pair whose two answers cannot share one.
+        """
+        video, limit = self.largest_video(config).tokens, config.data.max_sample_tokens
+        questions, answers = config.data.questions_per_video, 2 if config.train.objective.type == "dpo" else 1
+        alone, text = min(video + TEXT_TOKENS, limit), answers * TEXT_TOKENS
+        if strategy.sharing.obstacle:
+            return answers * alone, text, questions
+        together = 1 if strategy.sharing.why_never else max(min(questions, (limit - video) // text), 1)
+        return alone + together * text - TEXT_TOKENS, together * text, -(-questions // together)
 
     def _micro_batch(self, config: Config, strategy: Strategy, gpus: int, memory: float, tokens: int) -> MemoryEstimate:
         train, family, element = config.train, self._family, strategy.dtype.itemsize
@@ -114,10 +121,13 @@ class MemoryPlanner:
         video, dims, usual = self.largest_video(config), family.dims, family.preprocessing.resize
         area, unit = video.height * video.width / (usual.height * usual.width), family.frames_per_feature
         own_frames = video.frames * -(-train.batch_size // gpus)
-        frames = min(tokens * video.frames / max(video.tokens, 1), own_frames)
+        longest, text, parts = self._part(config, strategy)
+        per_video = longest if text > TEXT_TOKENS and not strategy.sharing.obstacle else video.tokens
+        frames = min(tokens * video.frames / max(per_video, 1), own_frames)
         frame_bytes = dims.patches * dims.vision_dim * element * area / unit
         prefetched = min(own_frames * frame_bytes, strategy.prefetch_bytes)
-        gpu["features"] = max(frames * frame_bytes * (3 if tower_trains else 1), prefetched)
+        kept = video.frames if parts > 1 else 0  # Of a video whose questions take several micro-batches.
+        gpu["features"] = max((frames + kept) * frame_bytes * (3 if tower_trains else 1), prefetched)
         at_once = config.video.connector_frames * unit
         # A released connector keeps its features normalised, and twice more around its activation.
         growth = 3.3 if family.spec.family else 1 + 1.3 * dims.llm_dim / dims.vision_dim
@@ -134,10 +144,12 @@ class MemoryPlanner:
         if config.data.cache and config.data.cache_features and not tower_trains:
             host["frames"] = max(host["frames"], held * frame_bytes)
 
+        label_tokens, activations = min(tokens * text // longest, tokens), strategy.activations
+        if text > TEXT_TOKENS and not strategy.sharing.obstacle:
+            gpu["attention masks"], activations = element * label_tokens * longest, activations.with_branches()
         budget = MEMORY_FRACTION * memory - sum(gpu.values())
-        label_tokens = min(tokens * TEXT_TOKENS // self._longest(config), tokens)
-        policy = strategy.activations.cheapest(tokens, label_tokens, budget, train)
-        gpu["activations"] = strategy.activations.peak_bytes(tokens, label_tokens, policy)
+        policy = activations.cheapest(tokens, label_tokens, budget, train)
+        gpu["activations"] = activations.peak_bytes(tokens, label_tokens, policy)
         host["activations"] = policy.offloaded_layers * tokens * dims.llm_dim * element
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
         sharding = strategy.sharding

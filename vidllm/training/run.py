@@ -4,9 +4,10 @@ import gc
 import logging
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +16,28 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from vidllm.config import Config
 from vidllm.data.batching.sampler import GlobalBatchSampler
+from vidllm.data.processing.processor import Processor
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.distributed.zero.config import with_user_file
 from vidllm.distributed.zero.optimizer_state import check_loadable
 from vidllm.distributed.zero.setup import build_ops, check_machine
 from vidllm.errors import VidllmError, pluralize
-from vidllm.evaluation.evaluator import Evaluation, Evaluator
+from vidllm.evaluation.figures import Evaluation
 from vidllm.evaluation.workers import start_workers
 from vidllm.families.loading import family_of
 from vidllm.training.build import training_model
-from vidllm.training.checkpoint.resume import find_saved_run, starting_point
+from vidllm.training.checkpoint.resume import find_saved_run, first_model, starting_point
 from vidllm.training.checkpoint.save import save_checkpoint
-from vidllm.training.inputs import check_prompts, index_data
-from vidllm.training.loader import DistributedLoader
+from vidllm.training.inputs import check_prompts, describe_sharing, index_data
 from vidllm.training.metrics.data_wait import DataWaitAdvisor
-from vidllm.training.metrics.flops import Flops, frames_of_usual_size
 from vidllm.training.metrics.logger import MetricsLogger, recorded_metrics, was_evaluated
 from vidllm.training.metrics.step_metrics import StepMetrics
 from vidllm.training.metrics.trackers import Trackers
 from vidllm.training.objectives import build_objective
 from vidllm.training.optim import LRSchedule
+from vidllm.training.pipeline import Pipeline
+from vidllm.training.reference import ReferenceLogProbs
 from vidllm.training.step import StepResult, TrainStep
 from vidllm.training.strategy import Strategy
 
@@ -55,20 +57,21 @@ class Run:
         heartbeat.transferring("looking for a checkpoint")
         saved = find_saved_run(config.output_dir)
         self._begin("indexing the data", config.output_dir)
-        self._dataset, self._eval_dataset = index_data(config, saved.state if saved else None)
+        self._groups, self._eval_dataset = index_data(config, saved.state if saved else None)
         train, shuffle = config.train, config.data.shuffle
         self._sampler = GlobalBatchSampler(
-            self._dataset.parts, train.batch_size, config.seed, shuffle, train.steps, train.epochs
+            self._groups.parts, train.batch_size, config.seed, shuffle, train.steps, train.epochs
         )
         heartbeat.transferring("finding the models", Path(HF_HUB_CACHE))
         self.config, self._spec, self.state = starting_point(
-            config, saved, self._sampler.steps, self._dataset.fingerprint
+            config, saved, self._sampler.steps, self._groups.fingerprint
         )
         self.checkpoint = saved.folder if saved else None
         """The newest checkpoint."""
         read_last = partial(recorded_metrics, config.output_dir, self.state.step)
         self.metrics = collectives.run_on_rank0(read_last, "the last metrics") if saved else {}
         """The last step's line of metrics.jsonl."""
+        self._reference: ReferenceLogProbs | None = None
         self.is_loaded = False
 
     def has_work(self) -> bool:
@@ -88,21 +91,24 @@ class Run:
         processor = family.processor(config.video, config.data.max_sample_tokens)
         if self._spec.family:
             log.info(processor.describe())
-        check_prompts(family, self._dataset, resuming=self.checkpoint is not None)
+        check_prompts(family, self._groups.dataset, resuming=self.checkpoint is not None)
+        describe_sharing(config, self._groups, strategy.sharing)
         trackers = cleanup.enter_context(closing(Trackers()))
         collectives.run_on_rank0(partial(trackers.start, config, state.step), "starting the trackers")
 
         if config.zero.offload_optimizer != "none" or strategy.sharding.swap_folder:
             self._begin("preparing DeepSpeed's offload code, which takes minutes the first time", config.output_dir)
             build_ops(strategy.sharding)
-        self._begin("loading the models", config.output_dir)
         cleanup.push(partial(self._remove_swap_files, strategy.sharding.swap_folder))
+        self._workers = cleanup.enter_context(start_workers(config, self._device))
+        self._reference = reference = self._open_reference(strategy, processor)
+        self._begin("loading the models", config.output_dir)
         loaded = cleanup.enter_context(training_model(config, family, strategy, self._device))
         self._train_step = TrainStep(
             engine=loaded.engine,
             feature_source=loaded.feature_source,
             prefetcher=loaded.prefetcher,
-            objective=build_objective(config.train),
+            objective=build_objective(config.train, reference.train if reference else None),
             choose_policy=loaded.choose_policy,
             heartbeat=self._heartbeat,
             seed=config.seed,
@@ -112,41 +118,21 @@ class Run:
             self._begin(f"resuming from {resumed}", config.output_dir)
             loaded.engine.load(resumed, self._train_step.zero_gradient_step)
 
-        flops = Flops.of(loaded.encoder.tower, loaded.model, strategy.trainable)
-        self._workers = cleanup.enter_context(start_workers(config, self._device))
-        prepare = partial(loaded.cache.prepare, processor) if loaded.cache else processor
-        self._loader = DistributedLoader(
-            range(state.step + 1, state.steps + 1),
-            dataset=self._dataset,
-            sampler=self._sampler,
-            processor=processor,
-            prepare=prepare,
-            workers=self._workers,
-            flops=flops,
-            tower_work=partial(frames_of_usual_size, loaded.encoder.tower),
-            max_tokens=strategy.fast_path.max_tokens,
-            heartbeat=self._heartbeat,
-        )
+        self._pipeline = pipeline = Pipeline(config, strategy, processor, self._workers, self._heartbeat, loaded)
+        batches = map(self._sampler.indices, range(state.step + 1, state.steps + 1))
+        self._loader = pipeline.loader(self._groups, batches, reference.train if reference else None)
         self._evaluator = None
         if self._eval_dataset:
-            self._evaluator = Evaluator(
-                dataset=self._eval_dataset,
-                settings=config.eval,
-                processor=processor,
-                prepare=prepare,
-                feature_source=loaded.feature_source,
-                model=loaded.model,
-                choose_policy=loaded.choose_policy,
-                sharded=config.zero.stage == 3,
-            )
-        self._save = partial(save_checkpoint, config, state, family, strategy, loaded)
-        self._rates, self._step_metrics = LRSchedule(config.train, state.steps), StepMetrics(flops, self._device)
+            self._evaluator = pipeline.evaluator(self._eval_dataset, reference.eval if reference else None)
+        self._save = partial(save_checkpoint, config, state, family, strategy, loaded, reference)
+        self._rates = LRSchedule(config.train, state.steps)
+        self._step_metrics = StepMetrics(pipeline.flops, self._device)
         self._data_wait = DataWaitAdvisor(config, self._workers.count, self._device.type == "cuda")
         self._logger = MetricsLogger(config, strategy.sharding.deepspeed, state.step, trackers) if rank == 0 else None
         self._context = getattr(family.llm_config.get_text_config(), "max_position_embeddings", None)
         log.info(
             f"Training the {' and '.join(config.train.lr.model_dump(exclude_none=True))} for "
-            f"{pluralize(state.steps, 'step')} on {pluralize(len(self._dataset), 'sample')}: "
+            f"{pluralize(state.steps, 'step')} on {pluralize(len(self._groups), 'sample')}: "
             f"{pluralize(ranks, 'GPU rank' if self._device.type == 'cuda' else 'CPU rank')}, "
             f"ZeRO-{config.zero.stage}, {config.train.precision}"
         )
@@ -157,11 +143,13 @@ class Run:
     def steps(self) -> Iterator[dict[str, Any]]:
         """Take the remaining steps, and yield each one's metrics once it is logged, saved and evaluated."""
         config, state = self.config, self.state
+        if pause := self._complete_reference(self._agreed_reason_to_pause):
+            log.info(f"Stopped before the first step, {pause}. The same command continues the run.")
+            return
         self._evaluate_if_due()  # A job may have ended between a checkpoint and its evaluation.
         while state.step < state.steps:
             bad_data, bad_gradients = self._take_step(state.step + 1)
-            reasons = collectives.all_gather_object(self._reason_to_pause(), "whether to go on")
-            pause = next(filter(None, reasons), None)
+            pause = self._agreed_reason_to_pause()
             if bad_gradients:
                 raise VidllmError(bad_gradients)
             if state.step % config.checkpoint.every == 0 or state.step == state.steps or pause or bad_data:
@@ -185,13 +173,16 @@ class Run:
     def evaluate(self) -> Evaluation:
         """Return the model's figures on `data.eval`."""
         assert self._evaluator is not None
+        self._complete_reference(lambda: None)
         return self._evaluator(self._workers, self._heartbeat.set_activity)
 
     def _take_step(self, step: int) -> tuple[str | None, str | None]:
         """Train on one global batch, and log it. Return the data's and the gradients' reason to stop, if any."""
         began, rates = time.perf_counter(), self._rates(step)
-        result = self._train_step(step, self._loader.next_batch(step), rates, self._loader.upcoming)
+        result = self._train_step(step, self._loader.next_batch(f"step {step}"), rates, self._loader.upcoming)
         self.metrics = self._step_metrics.measure(step, result, rates, time.perf_counter() - began)
+        if self._reference and self._reference.seconds:
+            self.metrics["reference_seconds"], self._reference.seconds = self._reference.seconds, 0
         self.state.step = step
         self._heartbeat.timeout = self.config.train.timeout  # The first step had longer, since it compiles.
         progress = step, self.state.steps, self._step_metrics.summary(self.metrics, self.state.steps)
@@ -204,19 +195,54 @@ class Run:
         return reasons
 
     def _count_failures(self, step: int, result: StepResult) -> tuple[str | None, str | None]:
-        counters, config = self.state.guards, self.config
-        dropped = [sample for rank in result.stats for sample in rank.dropped]
-        lengths = [length for rank in result.stats for length in rank.lengths]
+        counters, config, stats, groups = self.state.guards, self.config, result.stats, self._groups
+        dropped, drawn = [own for rank in stats for own in rank.dropped], sum(rank.drawn for rank in stats)
         if self._logger:
-            self._logger.skipped(step, "train", dropped)
-        counters.note_removal(
-            next((rank.removed_text_warning for rank in result.stats if rank.removed_text_warning), "")
-        )
-        counters.note_length(max(lengths, default=0), self._context)
+            self._logger.skipped(step, "train", chain.from_iterable(dropped))
+        for rank in stats:
+            counters.note_removal(rank.removed_text_warning)
+            counters.note_unshared(rank.unshared_warning)
+        counters.note_length(max(rank.attention.longest_conversation for rank in stats), self._context)
         return (
-            counters.note_dropped(len(lengths) + len(dropped), dropped, len(self._dataset), config.data.max_skipped),
+            counters.note_dropped(
+                drawn, dropped, len(groups), config.data.max_skipped, len(groups.dataset) / len(groups)
+            ),
             counters.note_gradient(step, result.grad_norm, config.train.max_nonfinite),
         )
+
+    def _open_reference(self, strategy: Strategy, processor: Processor) -> ReferenceLogProbs | None:
+        """For DPO, return the reference's log-probabilities. A resumed job that lacks some computes those first."""
+        config, state, workers = self.config, self.state, self._workers
+        if config.train.objective.type != "dpo":
+            return None
+        reference = ReferenceLogProbs(config, state, self._groups, self._sampler, self._eval_dataset, self.checkpoint)
+        repaired, spec = reference.find_repaired(processor, workers, self._heartbeat), None
+        if self.checkpoint and (repaired or not reference.is_complete):
+            try:
+                self._heartbeat.transferring("finding the model of step 0", Path(HF_HUB_CACHE))
+                spec = first_model(config, state)
+            except VidllmError as error:
+                if not reference.is_complete:
+                    raise
+                log.warning(f"{error} The run goes on without the pairs that were repaired.")
+                return reference
+        reference.forget(repaired)
+        if spec and not reference.is_complete:
+            self._begin("loading the model of step 0, for the pairs that it has not scored yet", config.output_dir)
+            with training_model(config, family_of(spec), strategy, self._device) as first:
+                reference.compute(Pipeline(config, strategy, processor, workers, self._heartbeat, first))
+            del first
+            gc.collect()
+        return reference
+
+    def _complete_reference(self, reason_to_pause: Callable[[], str | None]) -> str | None:
+        """Before DPO's first step, let the model compute the reference's log-probabilities. Return why it paused."""
+        if self.state.step or not self._reference or self._reference.is_complete:
+            return None
+        return self._reference.compute(self._pipeline, reason_to_pause)
+
+    def _agreed_reason_to_pause(self) -> str | None:
+        return next(filter(None, collectives.all_gather_object(self._reason_to_pause(), "whether to go on")), None)
 
     def _reason_to_pause(self) -> str | None:
         stop_file, limit = self.config.output_dir / STOP_FILE, self.config.train.time_limit
@@ -246,6 +272,8 @@ class Run:
             self._logger.evaluation(self.state.step, evaluation)
         scores = "".join(f"  {n} {evaluation[f'eval_{n}']:.4g}" for n in self.config.eval.scorers)
         accuracy = f"  accuracy {evaluation['eval_accuracy']:.1%}" if "eval_accuracy" in evaluation else ""
+        if "eval_reward_accuracy" in evaluation:
+            accuracy = f"  preference accuracy {evaluation['eval_reward_accuracy']:.1%}{accuracy}"
         log.info(f"Evaluation at step {self.state.step}: loss {evaluation['eval_loss']:.4f}{accuracy}{scores}")
 
     def _begin(self, activity: str, folder: Path) -> None:

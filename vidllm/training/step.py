@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,7 @@ from vidllm.training.loader import RankBatch, RankBatchStats
 from vidllm.training.metrics.stopwatch import PHASES, Stopwatch
 from vidllm.training.objectives.base import Objective, StepTotals
 from vidllm.types import MicroBatch
-from vidllm.vision.features import FeaturePrefetcher, FeatureSource
+from vidllm.vision.features import FeaturePrefetcher, FeatureSource, StepFeatures, first_uses
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class TrainStep:
         self.heartbeat.set_activity(f"step {step}: agreeing on its micro-batches", batch.samples)
         stats = collectives.all_gather_object(batch.stats, f"the micro-batches of step {step}")
         count = max(rank.micro_batches for rank in stats)
-        totals = StepTotals(sum(len(rank.lengths) for rank in stats), sum(rank.label_tokens for rank in stats))
+        chosen_tokens = sum(rank.label_tokens - rank.rejected_label_tokens for rank in stats)
+        totals = StepTotals(sum(rank.records for rank in stats), chosen_tokens)
         if not totals.label_tokens:
             return StepResult({}, None, stats, dict.fromkeys(PHASES, 0.0))
 
@@ -62,12 +63,13 @@ class TrainStep:
         self.engine.begin(rates)
         stopwatch = Stopwatch(self.device)
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)
-        dummies = [dummy_micro_batch()] * (count - len(batch.micro_batches))
-        for number, micro_batch in enumerate([*batch.micro_batches, *dummies], 1):
+        micro_batches = [*batch.micro_batches, *[dummy_micro_batch()] * (count - len(batch.micro_batches))]
+        step_features = StepFeatures(self.feature_source, [own.visual_inputs for own in micro_batches])
+        for number, micro_batch in enumerate(micro_batches, 1):
             where = f"micro-batch {number} of {count}, {len(micro_batch.input_ids):,} tokens"
             self.heartbeat.set_activity(f"step {step}: forward, {where}", micro_batch.samples)
             stopwatch.begin("tower")
-            features = self.feature_source.features(micro_batch.visual_inputs)
+            features = step_features.of(number - 1)
             stopwatch.begin("llm")
             loss = self.objective.loss(self.engine(micro_batch, features, self.choose_policy), micro_batch, totals)
             for name in loss.metrics:
@@ -75,12 +77,12 @@ class TrainStep:
             self.heartbeat.set_activity(f"step {step}: backward, {where}", micro_batch.samples)
             self.engine.backward(loss.value, last=number == count)
             stopwatch.begin("tower")
-            self.feature_source.backward(features, micro_batch.visual_inputs)
+            step_features.release(number - 1)
             del features, loss  # Else they would stay through the next micro-batch's tower and the optimizer's step.
 
         self.heartbeat.set_activity(f"step {step}: optimizer", batch.samples)
         stopwatch.begin("optimizer")
-        with self.prefetcher.prefetching([b.visual_inputs for b in upcoming()]) if self.prefetcher else nullcontext():
+        with self._prefetching(upcoming):
             grad_norm = self.engine.step()
             own = {name: torch.stack(values).sum().item() for name, values in parts.items()}
             stopwatch.begin("tower")  # What is left of encoding ahead.
@@ -89,6 +91,11 @@ class TrainStep:
         return StepResult(
             losses, grad_norm, stats, {p: sum(rank[p] for _, rank in by_rank) / len(stats) for p in PHASES}
         )
+
+    def _prefetching(self, upcoming: Callable[[], Sequence[MicroBatch]]) -> AbstractContextManager[None]:
+        if not self.prefetcher:
+            return nullcontext()
+        return self.prefetcher.prefetching(first_uses([batch.visual_inputs for batch in upcoming()]))
 
     def zero_gradient_step(self) -> None:
         """Collective. Run a backward pass that gives every parameter a gradient of zero."""

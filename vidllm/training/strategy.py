@@ -7,8 +7,10 @@ import torch
 
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import Config, TrainableParts
+from vidllm.data.batching.sharing import Sharing
 from vidllm.distributed.zero.config import ZeroSettings, zero_settings
 from vidllm.families.base import ModelFamily
+from vidllm.families.sharing import sharing_of
 from vidllm.model.activations.policy import ActivationMemoryEstimator
 from vidllm.model.fast_path import FastPath
 
@@ -24,6 +26,7 @@ class Strategy:
     sharding: ZeroSettings
     fast_path: FastPath
     activations: ActivationMemoryEstimator
+    sharing: Sharing
     fused_adapters: bool
     fp8: bool
     compiled_tower: bool
@@ -46,6 +49,7 @@ class Strategy:
             activations=ActivationMemoryEstimator.of(
                 family.llm_config, fast_path, dtype.itemsize, trainable.llm == "full"
             ),
+            sharing=sharing_of(family, fast_path, config.data.max_sample_tokens),
             fused_adapters=train.kernels == "fast",
             fp8=train.fp8,
             compiled_tower=fast_on_gpu,

@@ -21,7 +21,7 @@ from vidllm.distributed.process_group import unsupervised_timeout
 from vidllm.distributed.shared_folder import check_shared_folder
 from vidllm.distributed.zero.setup import deepspeed_session
 from vidllm.errors import VidllmError
-from vidllm.evaluation.evaluator import Evaluation
+from vidllm.evaluation.figures import Evaluation
 from vidllm.training.memory_plan import savings
 from vidllm.training.preflight import check_run
 from vidllm.training.run import Run

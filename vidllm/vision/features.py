@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -35,6 +36,45 @@ class TowerFeatures(FeatureSource):
 
     def backward(self, features: Sequence[torch.Tensor], inputs: Inputs) -> None:
         self.encoder.backward_each(features, inputs)
+
+
+class StepFeatures:
+    """Gives each micro-batch of a step its features. An input that several have is encoded once, and kept meanwhile."""
+
+    def __init__(self, source: FeatureSource, inputs: Sequence[Inputs]) -> None:
+        """`inputs` are those of each micro-batch, in their order."""
+        self._source, self._inputs, self._new = source, inputs, first_uses(inputs)
+        self._last_use = {visual: number for number, own in enumerate(inputs) for visual in own}
+        self._held: dict[VisualInput, torch.Tensor] = {}
+
+    def of(self, number: int) -> list[torch.Tensor]:
+        """Return the features of the micro-batch with this index."""
+        self._held |= zip(self._new[number], self._source.features(self._new[number]), strict=True)
+        return [self._held[visual] for visual in self._inputs[number]]
+
+    def release(self, number: int) -> None:
+        """Let go of the features that no later micro-batch needs, and pass their gradients on to the tower."""
+        done = tuple(visual for visual in self._inputs[number] if self._last_use[visual] == number)
+        self._source.backward([self._held.pop(visual) for visual in done], done)
+
+
+def first_uses(inputs: Sequence[Inputs]) -> list[Inputs]:
+    """Return each micro-batch's inputs without those that an earlier one has."""
+    first_use = {visual: number for number, own in reversed(list(enumerate(inputs))) for visual in own}
+    return [tuple(visual for visual in own if first_use[visual] == number) for number, own in enumerate(inputs)]
+
+
+class RememberedFeatures:
+    """Encodes each input once, and keeps its features for as long as the input itself lives. It is not for training."""
+
+    def __init__(self, source: FeatureSource) -> None:
+        self._source, self._known = source, WeakKeyDictionary[VisualInput, torch.Tensor]()
+
+    def __call__(self, inputs: Inputs) -> list[torch.Tensor]:
+        """Return the features of each input."""
+        new = tuple(visual for visual in inputs if visual not in self._known)
+        self._known.update(zip(new, self._source.features(new), strict=True))
+        return [self._known[visual] for visual in inputs]
 
 
 class FeaturePrefetcher(FeatureSource):

@@ -120,7 +120,7 @@ def unread_warning(key: str, names: list[str]) -> str:
     """Name each unread field once, in the line that would silence the warning."""
     hints = {
         r"start|begin|(\b|_)end|time|span|segment|bound": " If some are clip bounds, the whole video is used.",
-        r"reject|negative": " A rejected answer is not trained on.",
+        r"reject|negative": " A rejected answer is trained on only with `train.objective: {type: dpo}`.",
     }
     return (
         f"{key} has {pluralize(len(names), 'field')} that no sample uses."

@@ -1,5 +1,6 @@
 """How a source's records become samples: the usual field names, and the source's own settings."""
 
+import copy
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -54,6 +55,16 @@ class FieldMapping:
         self.named |= {*self.for_each, *self._exclude}
         self.consumed = {*self.for_each, *self._exclude, *([field_name(config.join.by)] if config.join else [])}
         """The fields that have done their work before a record is read."""
+        self.replaced: set[str] = set()
+        """The parts whose fields take the place of what the conversation itself has, as a rejected answer does."""
+
+    def with_fields(self, **fields: str | None) -> "FieldMapping":
+        """Return a copy that reads some parts of the sample from other fields, or with None from the usual ones."""
+        other = copy.copy(self)
+        other.fields = {role: name for role, name in (self.fields | fields).items() if name}
+        other.templates = {r: t for r, t in self.templates.items() if r not in fields or r == "answer"}
+        other.replaced = self.replaced | fields.keys()
+        return other
 
     def sets(self, role: str) -> bool:
         """Say whether the source says where this part of a sample comes from."""

@@ -42,7 +42,9 @@ def read_turns(record: Record, mapping: FieldMapping, caption_prompt: str | None
     if name and ("conversation" in mapping.fields or not asks_anew):
         messages += reader.conversation(name, parse_list(record.get(name)))
         if mapping.sets("answer") and (answer := mapping.read(record, "answer")) is not None:
-            if messages and messages[-1].role == "assistant":
+            if "rejected" in mapping.replaced:
+                messages = _without_answer(messages, whole_round=isinstance(answer, list))
+            elif messages and messages[-1].role == "assistant":
                 raise BadSample(f"its {name} ends with an answer already, so the source's answer has no place.")
             messages += reader.answer(answer, mapping.fields.get("answer", "answer"))
     else:
@@ -53,10 +55,17 @@ def read_turns(record: Record, mapping: FieldMapping, caption_prompt: str | None
     if not answers and any(message.role == "assistant" and message.content.strip() for message in messages):
         raise BadSample("every answer in it has a weight of 0, so it has nothing to learn.")
     if not answers:
-        raise BadSample(f"it has no answer to learn. {_which_field(record, 'answer')}")
+        raise BadSample(f"it has no answer to learn. {which_field(record, 'answer')}")
     if not any(message.role == "user" for message in messages[: answers[-1]]):
         raise BadSample("it has no user turn before an answer. Check the order and the roles of its turns.")
     return messages, reader.inline
+
+
+def is_conversation(value: Any) -> bool:
+    """Say whether a value is a list of turns that begins with a prompt, and not with an answer."""
+    if not _are_turns(turns := parse_list(value)):
+        return False
+    return _ROLES.get(str(Record(turns[0]).first(("role", "from"))).strip().lower()) in ("system", "user")
 
 
 def read_tools(record: Record) -> str:
@@ -66,7 +75,15 @@ def read_tools(record: Record) -> str:
     return _as_json(tools) if _are_objects(tools) and record.get("tools") else ""
 
 
-def _which_field(record: Record, role: str) -> str:
+def _without_answer(messages: list[Message], whole_round: bool) -> list[Message]:
+    """Drop the answer that ends a conversation, or with `whole_round` all that follows its last question."""
+    if whole_round:
+        return messages[: max((turn for turn, own in enumerate(messages, 1) if own.role == "user"), default=0)]
+    return messages[:-1] if messages and messages[-1].role == "assistant" else messages
+
+
+def which_field(record: Record, role: str) -> str:
+    """Return advice on naming the field that holds a part of the sample."""
     advice = (
         f"Its fields are {format_list(record.fields, 15)}. If one is the {role}, name it: `fields: {{{role}: NAME}}`."
     )
@@ -128,9 +145,9 @@ class _TurnReader:
         if is_blank(question):
             is_caption = said in DEFAULT_FIELDS["caption"] or mapping.sets("answer")
             if not is_caption or "question" in mapping.fields or "prompt" in mapping.templates or options:
-                raise BadSample(f"it has an answer but no question. {_which_field(record, 'question')}")
+                raise BadSample(f"it has an answer but no question. {which_field(record, 'question')}")
             if caption_prompt is None:
-                raise NoMedia(f"it has a caption but no video or image. {_which_field(record, 'video')}")
+                raise NoMedia(f"it has a caption but no video or image. {which_field(record, 'video')}")
             question = caption_prompt
         history = self._history()
         prompt = self._one_text(question, asked or "question", record)

@@ -4,14 +4,15 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vidllm.data.annotations.audit import Audit
 from vidllm.data.annotations.field_mapping import DEFAULT_FIELDS, FieldMapping
 from vidllm.data.annotations.json_reader import MAX_RECORD_CHARACTERS
 from vidllm.data.annotations.media_tags import TAG, place_media
-from vidllm.data.annotations.messages import Inline, read_tools, read_turns
+from vidllm.data.annotations.messages import Inline, read_tools, read_turns, which_field
+from vidllm.data.annotations.preferences import Preferences, as_pair, chosen_mapping, rejected_mapping
 from vidllm.data.annotations.record import Record, parse_list
 from vidllm.data.media.file_names import is_image
 from vidllm.data.storage import is_url
@@ -34,6 +35,7 @@ class SourceOptions:
     mapping: FieldMapping = field(default_factory=FieldMapping)
     members: Mapping[str, FileRef] = field(default_factory=dict)
     """In a shard, the files beside this record, by the names that it may call them."""
+    preferences: Preferences = "unread"
 
 
 def to_samples(
@@ -57,7 +59,7 @@ def to_sample(
         if (given := source_options.mapping.read(record, "id")) is not None:
             id_ = given if isinstance(given, str | int) else str(given)
         source = str(record.first(("vidllm_source",)) or source)
-        sample = Sample(id_, location, source, *_read(record, source_options), tools=read_tools(record))
+        sample = _read_pair(record, source_options, Sample(id_, location, source))
     except BadSample as error:
         sample = Sample(id_, location, source, error=str(error))
         if audit and isinstance(error, NoMedia):
@@ -65,6 +67,25 @@ def to_sample(
     if audit:
         audit.note(record, sample)
     return sample
+
+
+def _read_pair(record: Record, source_options: SourceOptions, empty: Sample) -> Sample:
+    """Return the record's conversation, with the rejected one if the source is read as pairs."""
+
+    def read(mapping: FieldMapping) -> Sample:
+        options = source_options if mapping is source_options.mapping else replace(source_options, mapping=mapping)
+        return Sample(empty.id, empty.location, empty.source, *_read(record, options), tools=read_tools(record))
+
+    preferences = source_options.preferences
+    chosen = read(mapping := chosen_mapping(record, source_options.mapping, preferences))
+    if preferences != "unread" and (other := rejected_mapping(record, mapping)):
+        try:
+            return as_pair(chosen, read(other), record)
+        except BadSample as error:
+            raise BadSample(f"in its rejected conversation, {error}") from None
+    if preferences == "required":
+        raise BadSample(f"it has no rejected answer, which DPO needs. {which_field(record, 'rejected')}")
+    return chosen
 
 
 def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
@@ -124,7 +145,7 @@ def _note_blank_media(record: Record, mapping: FieldMapping) -> None:
 def _media(kind: str, named: Any, inline: Inline, record: Record, source_options: SourceOptions) -> list[Media]:
     parts = [(path, part) for own, path, part in inline if own == kind]
     entries = [path for path, _ in parts if path is not None]
-    if entries:
+    if entries and kind not in source_options.mapping.replaced:
         parts = [(path, part) for path, part in parts if path is not None]
     else:
         entries = named if isinstance(named, list) else [] if named is None else [named]

@@ -19,6 +19,7 @@ from vidllm.data.annotations import format_1
 from vidllm.data.annotations.audit import Audit
 from vidllm.data.annotations.field_mapping import FieldMapping
 from vidllm.data.annotations.join import Join
+from vidllm.data.annotations.preferences import Preferences
 from vidllm.data.annotations.readers import SUFFIXES, read_records, read_with_plugin
 from vidllm.data.annotations.samples import SourceOptions, to_samples
 from vidllm.data.annotations.tar_reader import read_shard, shard_samples
@@ -47,6 +48,7 @@ class Source:
     """What an error calls it, such as `data.train.0`."""
     format_1: bool = False
     """Whether to read it as the release of format 1 did, for a run that began then."""
+    preferences: Preferences = "unread"
 
     @property
     def is_sharded(self) -> bool:
@@ -98,7 +100,9 @@ class Source:
         config = self.config
         root = config.media_root or (path.rpartition("/")[0] if is_url(path) else str(Path(path).parent))
         name = config.name or PurePosixPath(config.path).name
-        return SourceOptions(name, _absolute(root), config.caption_prompt, config.frame_rate, self.mapping)
+        return SourceOptions(
+            name, _absolute(root), config.caption_prompt, config.frame_rate, self.mapping, preferences=self.preferences
+        )
 
     def _read_shards(self, audit: Audit) -> Iterator[tuple[int, Sample]]:
         with ThreadPoolExecutor(16) as pool:

@@ -1,14 +1,18 @@
 """Sequence packing: group examples, and lay each group end to end as one micro-batch."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 
 from vidllm.data.batching.balancing import balance_across_ranks
-from vidllm.types import IGNORE_INDEX, AttentionLayout, Example, FrameGroup, MicroBatch, VisualInput
+from vidllm.types import IGNORE_INDEX, AttentionLayout, Example, MicroBatch
+
+T = TypeVar("T", Example, MicroBatch)
 
 
-def pack(examples: Sequence[Example], max_tokens: int | None, preferred: Sequence[int] = ()) -> list[list[Example]]:
+def pack(examples: Sequence[T], max_tokens: int | None, preferred: Sequence[int] = ()) -> list[list[T]]:
     """Group examples into micro-batches of up to `max_tokens`, longest first in each. With None, each is alone.
 
     `preferred` has the micro-batch that load balancing chose for each example. Without it, the groups are as few as
@@ -22,9 +26,9 @@ def pack(examples: Sequence[Example], max_tokens: int | None, preferred: Sequenc
     return groups if more else [[examples[index] for index in group] for group in even]
 
 
-def _first_fit(examples: Sequence[Example], max_tokens: int | None, preferred: Sequence[int]) -> list[list[Example]]:
+def _first_fit(examples: Sequence[T], max_tokens: int | None, preferred: Sequence[int]) -> list[list[T]]:
     """Put each example into its preferred group if it fits there, and otherwise into the first with room."""
-    groups: list[list[Example]] = [[] for _ in range(len(examples) + max(preferred, default=0))]
+    groups: list[list[T]] = [[] for _ in range(len(examples) + max(preferred, default=0))]
     used = [0] * len(groups)
     longest_first = sorted(zip(examples, preferred, strict=True), key=lambda pair: -len(pair[0].input_ids))
     for example, preferred_index in longest_first:
@@ -36,31 +40,50 @@ def _first_fit(examples: Sequence[Example], max_tokens: int | None, preferred: S
 
 
 def collate(examples: Sequence[Example]) -> MicroBatch:
-    """Return the micro-batch that holds these examples, in their order."""
-    logit_positions, target_ids, visual_positions = [], [], []
-    inputs: list[VisualInput] = []
-    frame_groups: list[FrameGroup] = []
-    start = 0
-    for example in examples:
-        # Labels are shifted within the example, so that no sample predicts the next one's first token.
-        own = np.flatnonzero(example.labels[1:] != IGNORE_INDEX)
-        logit_positions.append(start + own)
-        target_ids.append(example.labels[own + 1])
-        visual_positions.append(np.where(example.visual_positions < 0, -1, start + example.visual_positions))
-        frame_groups += [group._replace(input=len(inputs) + group.input) for group in example.frame_groups]
-        inputs += example.visual_inputs
-        start += len(example.input_ids)
+    """Return the micro-batch that holds these examples, in their order, each as a sequence of its own."""
+    return concatenate([as_sequence([example]) for example in examples])
+
+
+def as_sequence(examples: Sequence[Example], prefix: int = 0) -> MicroBatch:
+    """Return one example, or several as the branches of their first `prefix` tokens.
+
+    The prefix must hold all their visual tokens, and no position that predicts a label.
+    """
+    first, lengths = examples[0], [len(example.input_ids) - prefix for example in examples]
+    # Labels are shifted within each example, so that none predicts the next one's first token.
+    predicting = [np.flatnonzero(example.labels[1:] != IGNORE_INDEX) for example in examples]
+    shifts = accumulate(lengths, initial=0)
     return MicroBatch(
         samples=tuple(example.sample for example in examples),
-        input_ids=np.concatenate([example.input_ids for example in examples]),
-        position_ids=np.concatenate([example.position_ids for example in examples], axis=-1),
-        attention=AttentionLayout(tuple(len(example.input_ids) for example in examples)),
-        logit_positions=np.concatenate(logit_positions),
-        target_ids=np.concatenate(target_ids),
-        label_counts=tuple(map(len, target_ids)),
+        input_ids=np.concatenate([first.input_ids, *(example.input_ids[prefix:] for example in examples[1:])]),
+        position_ids=np.concatenate([first.position_ids, *(e.position_ids[..., prefix:] for e in examples[1:])], -1),
+        attention=AttentionLayout((prefix + sum(lengths),), (tuple(lengths),) if len(examples) > 1 else ()),
+        logit_positions=np.concatenate([own + shift for own, shift in zip(predicting, shifts, strict=False)]),
+        target_ids=np.concatenate([e.labels[own + 1] for e, own in zip(examples, predicting, strict=True)]),
+        label_counts=tuple(map(len, predicting)),
+        visual_inputs=first.visual_inputs,
+        frame_groups=first.frame_groups,
+        visual_positions=first.visual_positions,
+    )
+
+
+def concatenate(batches: Sequence[MicroBatch]) -> MicroBatch:
+    """Return these micro-batches end to end. A visual input that several have stands in it once."""
+    inputs = {visual: index for index, visual in enumerate(dict.fromkeys(v for b in batches for v in b.visual_inputs))}
+    placed = list(zip(batches, accumulate((len(batch.input_ids) for batch in batches), initial=0), strict=False))
+    return MicroBatch(
+        samples=tuple(sample for batch in batches for sample in batch.samples),
+        input_ids=np.concatenate([batch.input_ids for batch in batches]),
+        position_ids=np.concatenate([batch.position_ids for batch in batches], axis=-1),
+        attention=AttentionLayout.joined(batch.attention for batch in batches),
+        logit_positions=np.concatenate([start + batch.logit_positions for batch, start in placed]),
+        target_ids=np.concatenate([batch.target_ids for batch in batches]),
+        label_counts=tuple(count for batch in batches for count in batch.label_counts),
         visual_inputs=tuple(inputs),
-        frame_groups=tuple(frame_groups),
-        visual_positions=np.concatenate(visual_positions),
+        frame_groups=tuple(g._replace(input=inputs[b.visual_inputs[g.input]]) for b in batches for g in b.frame_groups),
+        visual_positions=np.concatenate(
+            [np.where(batch.visual_positions < 0, -1, start + batch.visual_positions) for batch, start in placed]
+        ),
     )
 
 

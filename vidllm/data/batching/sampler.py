@@ -46,6 +46,18 @@ class GlobalBatchSampler:
         draws = range((step - 1) * self.batch_size, min(step * self.batch_size, self._draws))
         return [int(self._epoch(draw // self.epoch_size)[draw % self.epoch_size]) for draw in draws]
 
+    def first_draws(self, step: int, wanted: np.ndarray) -> np.ndarray:
+        """Return the indices of the `wanted` samples that this step or a later one draws, in the order that they do."""
+        first, wanted, found = (step - 1) * self.batch_size, wanted.copy(), [np.empty(0, np.int64)]
+        for start in range(first - first % self.epoch_size, self._draws, self.epoch_size):
+            if not wanted.any():
+                break
+            drawn = self._epoch(start // self.epoch_size)[max(first - start, 0) : self._draws - start]
+            drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+            found.append(drawn[wanted[drawn]])
+            wanted[drawn] = False
+        return np.concatenate(found)
+
     def _order(self, epoch: int) -> np.ndarray:
         # NumPy promises never to change RandomState's stream, so a run resumes in the same order after an upgrade.
         random = np.random.RandomState([self._seed, epoch])

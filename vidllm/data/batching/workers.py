@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.media.frame_sampling import Sampling
 from vidllm.data.media.read import Video
 from vidllm.data.media.resizing import ResizeRule
-from vidllm.data.processing.processor import MediaReader, Processor, SizeEstimate
+from vidllm.data.processing.processor import HeaderReader, MediaReader
 from vidllm.errors import BadSample
 from vidllm.types import Media, Resize, Sample
 
@@ -50,21 +51,27 @@ class WorkerPool:
 
         self._threads = ThreadPoolExecutor(max(count, 1), "vidllm-worker", start)
 
+    def start(self, work: Callable[[MediaReader], T]) -> Future[T]:
+        """Start some work, which gets a function that reads media."""
+        return self._threads.submit(work, self._read)
+
     def submit(self, work: Callable[[Sample, MediaReader], T], sample: Sample) -> Future[T | Dropped]:
         """Start `work` on a sample. A bad sample's result is `Dropped`."""
-        return self._threads.submit(_or_dropped, work, sample, self._read)
+        return self.start(partial(or_dropped, work, sample))
 
-    def estimate_size(self, processor: Processor, sample: Sample) -> Future[SizeEstimate | Dropped]:
-        """Start estimating a sample's size from its files' headers."""
-        return self._threads.submit(
-            _or_dropped, processor.estimate_size, sample, lambda *ask: self._decoder().header(*ask)
-        )
+    def start_with_headers(self, work: Callable[[HeaderReader], T]) -> Future[T]:
+        """Start some work, which gets a function that reads what media say of themselves."""
+        return self._threads.submit(work, lambda *ask: self._decoder().header(*ask))
 
     def map(self, work: Callable[[Sample, MediaReader], T], samples: Iterable[Sample]) -> Iterator[T | Dropped]:
-        """Yield results in order, holding only a few at a time."""
-        queue: deque[Future[T | Dropped]] = deque()
-        for sample in samples:
-            queue.append(self.submit(work, sample))
+        """Yield the result of `submit` for each sample, in order."""
+        return self.in_order(partial(or_dropped, work, sample) for sample in samples)
+
+    def in_order(self, works: Iterable[Callable[[MediaReader], T]]) -> Iterator[T]:
+        """Yield the result of `start` for each piece of work, holding only a few at a time."""
+        queue: deque[Future[T]] = deque()
+        for work in works:
+            queue.append(self.start(work))
             if len(queue) > 4 * self.count:
                 yield queue.popleft().result()
         while queue:
@@ -96,7 +103,8 @@ class WorkerPool:
         self._threads.shutdown()
 
 
-def _or_dropped(work: Callable[[Sample, Any], T], sample: Sample, reader: Any) -> T | Dropped:
+def or_dropped(work: Callable[[Sample, Any], T], sample: Sample, reader: Any) -> T | Dropped:
+    """Return what `work` gives for a sample, or why that sample is bad."""
     try:
         return work(sample, reader)
     except BadSample as error:

@@ -116,7 +116,8 @@ class ComposedProcessor(Processor):
                 inputs.append(self._estimated_image(media, read_header, images))
         example = self.encode(sample, inputs)
         kept = min((self.max_tokens or sys.maxsize) / len(example.input_ids), 1)
-        return SizeEstimate(round(example.num_frames * kept), round(len(example.input_ids) * kept), known)
+        tokens, of_media = len(example.input_ids), int((example.visual_positions >= 0).sum())
+        return SizeEstimate(round(example.num_frames * kept), round(tokens * kept), known, round(of_media * kept))
 
     def largest_video(self) -> VideoSize:
         frames = min(self.sampling.max_frames, self.layout.frames_within(self.max_tokens or sys.maxsize))

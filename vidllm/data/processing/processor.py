@@ -29,6 +29,8 @@ class SizeEstimate(NamedTuple):
     tokens: int
     known: bool
     """Whether every video's duration is known. If not, that video counts as a long one."""
+    media_tokens: int
+    """How many of the tokens its media take."""
 
 
 class VideoSize(NamedTuple):

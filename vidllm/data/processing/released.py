@@ -88,6 +88,8 @@ class ReleasedProcessor(Processor):
         self._runs = re.compile("|".join(f"(?:{token})+" for token in tokens))
         short, long = (self._text_length(groups) for groups in (2, 4))
         self._text_per_group = (long - short) // 2
+        bare = self.chat.encode([Message("user", SPAN)], prompt=True, media=[MediaPrompt("video", "")])
+        self._text_per_video = short - 2 * self._text_per_group - len(bare.ids)
 
     # What a family provides.
 
@@ -169,7 +171,7 @@ class ReleasedProcessor(Processor):
     def estimate_size(self, sample: Sample, read_header: HeaderReader) -> SizeEstimate:
         if sample.error:
             raise BadSample(sample.error)
-        pixels, tokens, known = 0, self._text_tokens(sample), True
+        pixels, tokens, known, text = 0, 0, True, self._text_tokens(sample)
         for media in sample.media:
             header = read_header(media, self.sampling.fps, True)
             whole, size = media.duration or media.end or header.duration, header.size or _USUAL_SIZE
@@ -178,9 +180,10 @@ class ReleasedProcessor(Processor):
             rate = header.rate or _USUAL_RATE
             frames, height, width = self._video_size(seconds, rate, *size)[:3] if seconds else self._image_shape(*size)
             pixels += self._groups(frames) * self.frames_per_group * height * width
-            tokens += self._cost((frames, height, width), seconds > 0)
-        kept = min((self.max_tokens or _UNLIMITED) / tokens, 1)
-        return SizeEstimate(pixels * kept / self._usual_pixels, round(tokens * kept), known)
+            tokens += self._cost((frames, height, width), seconds > 0) + (self._text_per_video if seconds else 0)
+        kept = min((self.max_tokens or _UNLIMITED) / (text + tokens), 1)
+        frames_worth = pixels * kept / self._usual_pixels
+        return SizeEstimate(frames_worth, round((text + tokens) * kept), known, round(tokens * kept))
 
     def largest_video(self) -> VideoSize:
         # Sizes are rounded down, which costs small frames the most. So a shorter video may have more tokens.

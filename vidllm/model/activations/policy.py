@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from vidllm.config import TrainConfig
 from vidllm.model.fast_path import TILE_ELEMENTS, FastPath
 from vidllm.model.llm import head_dim
+from vidllm.model.ops.attention_shapes import mask_elements
 from vidllm.types import MicroBatch
 
 MEMORY_FRACTION = 0.9
@@ -81,6 +82,10 @@ class ActivationMemoryEstimator:
             can_keep_attention=fast_path.packing,
         )
 
+    def with_branches(self) -> "ActivationMemoryEstimator":
+        """Return the estimator for shared prefixes, whose branches attend to a copy of all keys and values."""
+        return replace(self, other_attention=self.other_attention + round(2.5 * self.key_dim))
+
     def peak_bytes(self, tokens: int, label_tokens: int, policy: ActivationPolicy) -> float:
         """Return the highest of three peaks in backward: at the head, the top layer, and a recomputed layer."""
         state, fused = tokens * self.hidden, self.fused_kernels
@@ -149,7 +154,9 @@ class PolicyChooser:
         gradients_to_come = 2 * sum(own.nbytes for own in features if own.requires_grad)
         embeddings = element * tokens * self.estimator.hidden  # The estimate counts them, as the first layer's input.
         budget = free_memory(self.device) + embeddings - weights_to_come - gradients_to_come
-        return self.estimator.cheapest(tokens, len(batch.target_ids), budget, self.train)
+        estimator = self.estimator.with_branches() if batch.attention.branches else self.estimator
+        budget -= element * mask_elements(batch.attention)
+        return estimator.cheapest(tokens, len(batch.target_ids), budget, self.train)
 
 
 def free_memory(device: torch.device) -> float:

@@ -37,6 +37,22 @@ def check_reloading(first: Connector, second: Connector, dims: ConnectorDims) ->
         )
 
 
+@torch.no_grad()
+def reads_question(connector: Connector, dims: ConnectorDims) -> bool:
+    """Say whether a connector, on the CPU and in fp32, looks at the question or gives other tokens for another."""
+    looked = False
+
+    class Watched(FrameGroup):
+        def __getattribute__(self, name: str) -> object:
+            nonlocal looked
+            looked |= name == "question"
+            return super().__getattribute__(name)
+
+    (features, groups), connector = _probe(connector, dims), _as_if_trained(connector).eval()
+    others = [Watched(*group._replace(question="And then?")) for group in groups]
+    return not torch.equal(connector(features, groups), connector(features, others)) or looked
+
+
 def _probe(connector: Connector, dims: ConnectorDims) -> tuple[torch.Tensor, list[FrameGroup]]:
     frames = tuple(range(connector.layout.frames_per_group))
     shape = (len(_QUESTIONS), len(frames), dims.patches, dims.vision_dim)

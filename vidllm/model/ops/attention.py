@@ -1,25 +1,27 @@
-"""Causal attention that stays inside each sample of a micro-batch, with no mask and no wasted blocks."""
+"""Causal attention that stays inside each conversation of a micro-batch. Only branches of a prefix need a mask."""
 
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from itertools import accumulate
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import AttentionInterface
 
 from vidllm.errors import VidllmError
+from vidllm.model.ops.attention_shapes import LONG, branch_mask, mask_shape, padded_length
+from vidllm.model.ops.transfer import to_device
 from vidllm.types import AttentionLayout
 
 PACKED = "vidllm_packed"
-# Below this length one variable-length call for all samples beats a faster kernel for each.
-_LONG = 1024
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -69,64 +71,138 @@ def packed_attention(
             f"{type(module).__name__} is not plain causal attention, so its samples cannot be packed. "
             "Set train.kernels=plain."
         )
-    lengths, flash = attention_layout.lengths, has_flash(query, value)
-    window = sliding_window if sliding_window and sliding_window < max(lengths) else None
-    # Samples are packed longest first, so the samples that suit the variable-length kernel are a tail.
-    num_long = len(lengths)
-    if flash and not dropout:
-        num_long = 0 if window else next((i for i, length in enumerate(lengths) if length < _LONG), num_long)
-    sizes = [*lengths[:num_long], sum(lengths[num_long:])]
+    window = sliding_window if sliding_window and sliding_window < attention_layout.longest_conversation else None
+    kernels = _Kernels(scaling, dropout, window, has_flash(query, value))
+    calls = _plan_calls(attention_layout, kernels, query.device, query.dtype)
     # Indexing with [0] would be the same view, but its backward pass copies the gradient into another layout.
-    *long_samples, tail = zip(*(t.squeeze(0).transpose(0, 1).split(sizes) for t in (query, key, value)), strict=True)
-    cu_seqlens = _cu_seqlens(lengths[num_long:], query.device) if sizes[-1] else None
+    sizes = [sum(call.lengths) for call in calls]
+    inputs = zip(*(t.squeeze(0).transpose(0, 1).split(sizes) for t in (query, key, value)), strict=True)
     # With dropout, a recomputation that skipped attention would go on with other random numbers.
     with (
         sdpa_kernel(_BACKENDS, set_priority=True),
         kept_attention() if kept_attention and not dropout else nullcontext(),
     ):
-        outputs = [_one_sample(parts, scaling, dropout, window, flash) for parts in long_samples]
-        if cu_seqlens is not None:
-            q, k, v = tail
-            k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
-            longest, reach = max(lengths[num_long:]), (window - 1 if window else -1, 0)
-            output = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, scale=scaling, window_size=reach)
-            assert isinstance(output, torch.Tensor)
-            outputs.append(output)
+        outputs = [own for call, parts in zip(calls, inputs, strict=True) for own in _attend(call, parts, kernels)]
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
 
 
-def padded_length(length: int) -> int:
-    """Return a length rounded up to one of 16 sizes per doubling.
+class _Kernels(NamedTuple):
+    scaling: float | None
+    dropout: float
+    window: int | None
+    flash: bool
 
-    cuDNN spends about 0.2 s on each length that it has not seen. For the longest samples, more padding would cost
-    more than that.
-    """
-    step = min(max(1 << max(length.bit_length() - 5, 0), 256), 2048)
-    return -(-length // step) * step
-
-
-@lru_cache(maxsize=4)
-def _cu_seqlens(lengths: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """Return where the sequences begin and end. The cache makes it one copy to the GPU for all layers."""
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, pin_memory=True).to(device, non_blocking=True)
+    def take_varlen(self, length: int) -> bool:
+        return self.flash and not self.dropout and (self.window is not None or length < LONG)
 
 
-def _one_sample(
-    parts: Sequence[torch.Tensor], scaling: float | None, dropout: float, window: int | None, flash: bool
-) -> torch.Tensor:
-    """Take query, key and value, and return the output, all as [tokens, heads, head width]."""
-    query, mask = parts[0], None
+class _Call(NamedTuple):
+    """One sequence, or a run of those that suit the variable-length kernel."""
+
+    lengths: tuple[int, ...]
+    causal_tokens: int
+    """How many of the tokens need no mask: all, or a prefix before its branches."""
+    cu_seqlens: torch.Tensor | None
+    mask: torch.Tensor | None = None
+    """[the other tokens, all tokens], to add to the scores."""
+
+
+@lru_cache(maxsize=2)  # Layers with and without a window may alternate.
+def _plan_calls(layout: AttentionLayout, kernels: _Kernels, device: torch.device, dtype: torch.dtype) -> list[_Call]:
+    """Return the calls for a micro-batch. The cache makes their tensors once for all layers."""
+
+    def cu_seqlens(lengths: Sequence[int]) -> torch.Tensor:
+        return to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
+
+    calls = []
+    for is_varlen, run in groupby(layout.sequences(), lambda own: not own[1] and kernels.take_varlen(own[0])):
+        if is_varlen:
+            lengths = tuple(length for length, _ in run)
+            calls.append(_Call(lengths, sum(lengths), cu_seqlens(lengths)))
+            continue
+        for length, branches in run:
+            if not branches:
+                calls.append(_Call((length,), length, None))
+                continue
+            causal, *shape = mask_shape(length, branches, kernels.flash)
+            mask = branch_mask(length, branches, causal, shape, kernels.window, device).to(dtype)
+            calls.append(_Call((length,), causal, cu_seqlens([causal]) if kernels.take_varlen(causal) else None, mask))
+    return calls
+
+
+def _attend(call: _Call, parts: Sequence[torch.Tensor], kernels: _Kernels) -> list[torch.Tensor]:
+    """Take query, key and value, and return the output in pieces, all as [tokens, heads, head width]."""
+    if call.mask is None:
+        return [_causal(parts, call, kernels)]
+    query, key, value = parts
+    of_prefix, of_rest = query.split([call.causal_tokens, len(query) - call.causal_tokens])
+    rest = [_padded(of_rest, len(call.mask)), *(_padded(own, call.mask.shape[1]) for own in (key, value))]
+    masked = _sdpa(rest, call.mask, kernels)[: len(of_rest)]
+    if not call.causal_tokens:
+        return [masked]
+    return [_causal([of_prefix, key[: call.causal_tokens], value[: call.causal_tokens]], call, kernels), masked]
+
+
+def _causal(parts: Sequence[torch.Tensor], call: _Call, kernels: _Kernels) -> torch.Tensor:
+    (query, key, value), mask, window = parts, None, kernels.window
+    if (ends := call.cu_seqlens) is not None:
+        key, value = (own.repeat_interleave(query.shape[1] // own.shape[1], dim=1) for own in (key, value))
+        longest, reach = min(max(call.lengths), len(query)), (window - 1 if window else -1, 0)
+        output = varlen_attn(query, key, value, ends, ends, longest, longest, scale=kernels.scaling, window_size=reach)
+        assert isinstance(output, torch.Tensor)
+        return output
     if window:
         mask = torch.ones(len(query), len(query), dtype=torch.bool, device=query.device).tril().triu(1 - window)
-    elif flash and (extra := padded_length(len(query)) - len(query)):
-        parts = [F.pad(part, (0, 0, 0, 0, 0, extra)) for part in parts]  # No real token looks ahead to these.
-    if query.is_cuda and not flash:  # The only other kernel that needs no square matrix lacks GQA.
-        parts = [part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in parts]
+    elif kernels.flash:
+        parts = [_padded(part, padded_length(len(query))) for part in parts]  # No real token looks ahead to these.
+    return _sdpa(parts, mask, kernels)[: len(query)]
+
+
+def _padded(tensor: torch.Tensor, length: int) -> torch.Tensor:
+    return tensor if len(tensor) == length else F.pad(tensor, (0, 0, 0, 0, 0, length - len(tensor)))
+
+
+def _sdpa(parts: Sequence[torch.Tensor], mask: torch.Tensor | None, kernels: _Kernels) -> torch.Tensor:
+    """Attend causally, or by a mask. Inputs and output are [tokens, heads, head width]."""
     q, k, v = (part[None].transpose(1, 2) for part in parts)
+    mask, group = None if mask is None else mask[None, None], q.shape[1] // k.shape[1]
+    if q.is_cuda and group > 1 and not _takes_grouped_keys(q, k, v, mask, kernels):
+        k, v = (part.repeat_interleave(group, dim=1)[None].transpose(1, 2) for part in parts[1:])
     output = F.scaled_dot_product_attention(
-        q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
+        q,
+        k,
+        v,
+        mask,
+        kernels.dropout,
+        is_causal=mask is None,
+        scale=kernels.scaling,
+        enable_gqa=q.shape[1] != k.shape[1],
     )
-    return output.transpose(1, 2).squeeze(0)[: len(query)]
+    return _ContiguousGradient.apply(output.transpose(1, 2).squeeze(0))
+
+
+def _takes_grouped_keys(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, kernels: _Kernels
+) -> bool:
+    """FlashAttention takes no mask, and the only other kernel beside cuDNN's that needs no square matrix lacks GQA."""
+    if mask is None:
+        return kernels.flash
+    return can_use_cudnn_attention(SDPAParams(q, k, v, mask, kernels.dropout, False, True))
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    """Pins the layout of attention's output gradient.
+
+    cuDNN's backward pass keeps the strides that it first saw for a shape, and gives wrong gradients for any others.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor) -> torch.Tensor:
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0].contiguous()
 
 
 def has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:

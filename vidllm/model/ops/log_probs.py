@@ -23,16 +23,16 @@ def chunked_log_probs(
     tile_tokens: int,
     compiled: bool,
 ) -> torch.Tensor:
-    """Return [1, tokens] from hidden states [1, tokens, hidden], with the logits of `tile_tokens` at a time."""
+    """Return [tokens] from hidden states [tokens, hidden], with the logits of `tile_tokens` at a time."""
     log_probs = _compiled_log_probs() if compiled else token_log_probs
 
     def one_tile(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return log_probs(head(states), targets)
 
-    tiles = list(zip(hidden[0].split(tile_tokens), target_ids.split(tile_tokens), strict=True))
+    tiles = list(zip(hidden.split(tile_tokens), target_ids.split(tile_tokens), strict=True))
     recompute = len(tiles) > 1 and torch.is_grad_enabled()
     run = partial(checkpoint, one_tile, use_reentrant=False) if recompute else one_tile
-    return torch.cat([run(*tile) for tile in tiles])[None]
+    return torch.cat([run(*tile) for tile in tiles])
 
 
 @cache

@@ -1,7 +1,7 @@
 """The load-balancing loss of a mixture of experts, for each sample on its own, so that packing does not change it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from transformers import PreTrainedModel
@@ -12,9 +12,11 @@ def load_balancing_function(llm_class: type[PreTrainedModel]) -> Callable[..., t
     return getattr(sys.modules[llm_class.__module__], "load_balancing_loss_func", None)
 
 
-def router_losses(llm: PreTrainedModel, router_logits: Sequence[torch.Tensor], lengths: Sequence[int]) -> torch.Tensor:
-    """Return [sequences], from router logits [tokens, experts] for each layer."""
+def router_losses(
+    llm: PreTrainedModel, router_logits: Sequence[torch.Tensor], tokens: Iterable[torch.Tensor]
+) -> torch.Tensor:
+    """Return [conversations], from router logits [tokens, experts] for each layer, and each conversation's tokens."""
     function = load_balancing_function(type(llm))
     assert function is not None
-    sequences = zip(*(logits.flatten(0, -2).float().split(list(lengths)) for logits in router_logits), strict=True)
-    return torch.stack([function(own, own[0].shape[-1], llm.num_experts_per_tok) for own in sequences])
+    logits = torch.stack([own.flatten(0, -2) for own in router_logits]).float()
+    return torch.stack([function(logits[:, own].unbind(), logits.shape[-1], llm.num_experts_per_tok) for own in tokens])

@@ -58,6 +58,26 @@ def starting_point(config: Config, saved: SavedRun | None, steps: int, data: str
     return StartingPoint(config, spec, state)
 
 
+def first_model(config: Config, state: TrainState) -> ModelSpec:
+    """Collective. Return the model that a resumed run had at step 0, from the weights that it began with."""
+
+    def find() -> ModelSpec:
+        why = "This job has pairs that DPO's reference, the model at step 0, has not scored yet"
+        try:
+            first = resolve_model_spec(config.model, config.train.lr.llm is not None)
+        except VidllmError as error:
+            raise VidllmError(f"{why}, so it needs the weights that the run began with. {error}") from None
+        if _identities(first) != state.start:
+            raise VidllmError(f"{why}, but the weights that the run began with have changed. Put them back.")
+        return first
+
+    return collectives.run_on_rank0(find, "finding the model of step 0")
+
+
+def _identities(spec: ModelSpec) -> list[str]:
+    return [ref.digest or ref.revision or ref.name for ref in spec.weight_refs()]
+
+
 def _needs_optimizer(folder: Path) -> bool:
     """A checkpoint that ends its run may have had its optimizer deleted, which is not damage."""
     try:
@@ -72,7 +92,7 @@ def _model_spec(config: Config, saved: SavedRun | None) -> tuple[ModelSpec, list
     first, start = None, saved.state.start if saved else []
     if not saved or _moved_sources(recorded_config(saved.state.config), config):
         first = resolve_model_spec(config.model, config.train.lr.llm is not None)
-        start = [ref.digest or ref.revision or ref.name for ref in first.weight_refs()]
+        start = _identities(first)
     spec = resume_model(saved.spec, config.model, first) if saved else first
     assert spec is not None
     spec.check()

@@ -20,13 +20,19 @@ from vidllm.families.base import ModelFamily
 from vidllm.model import lora
 from vidllm.training.build import TrainingModel
 from vidllm.training.checkpoint.state import TrainState
+from vidllm.training.reference import ReferenceLogProbs
 from vidllm.training.strategy import Strategy
 
 _PARTIAL = ".checkpoint.partial"
 
 
 def save_checkpoint(
-    config: Config, state: TrainState, family: ModelFamily, strategy: Strategy, loaded: TrainingModel
+    config: Config,
+    state: TrainState,
+    family: ModelFamily,
+    strategy: Strategy,
+    loaded: TrainingModel,
+    reference: ReferenceLogProbs | None,
 ) -> Path:
     """Collective. Return a new checkpoint. It is a hidden folder until it is safe on disk."""
     final = config.output_dir / f"checkpoint-{state.step}"
@@ -40,7 +46,7 @@ def save_checkpoint(
         writers = _writers(loaded, strategy.trainable, family)
         spec = write_parts(folder, family, writers, strategy.dtype, is_writing_rank=collectives.rank() == 0)
         loaded.engine.save(folder)
-        collectives.run_on_rank0(lambda: _finish_files(folder, state), "finishing a checkpoint")
+        collectives.run_on_rank0(lambda: _finish_files(folder, state, reference), "finishing a checkpoint")
         own = {name: _synced_checksum(folder / name) for name in _own_files(folder, loaded.engine.stage)}
         checksums = {
             name: value
@@ -64,6 +70,8 @@ def save_checkpoint(
             f"Could not write {final}; the disk may be full, with {free:.1f} GiB free ({str(error).splitlines()[0]}). "
             "Earlier checkpoints are unharmed. Make room, and run the same command again."
         ) from None
+    if reference:
+        reference.note_saved()
     return final
 
 
@@ -97,8 +105,10 @@ def _make_empty(folder: Path) -> None:
     folder.mkdir()
 
 
-def _finish_files(folder: Path, state: TrainState) -> None:
+def _finish_files(folder: Path, state: TrainState, reference: ReferenceLogProbs | None) -> None:
     state.write(folder)
+    if reference:
+        reference.write(folder)
     for script in folder.glob("*.py"):  # DeepSpeed's converters, which `vidllm export` replaces.
         script.unlink()
     set_ordinary_permissions(folder)

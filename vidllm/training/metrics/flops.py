@@ -11,7 +11,7 @@ from vidllm.distributed.zero.weights import full_shape
 from vidllm.model.llm import decoder_layers, head_dim, linear_attention_layers
 from vidllm.model.lora import is_adapter
 from vidllm.model.video_llm import VideoLLM
-from vidllm.types import VisualInput
+from vidllm.types import AttentionLayout, VisualInput
 from vidllm.vision.tower import Tower
 
 # The makers' dense 16-bit rates, in TFLOP/s. The first name that matches counts.
@@ -62,7 +62,11 @@ class Flops:
 
     def count(self, frames: float, lengths: Sequence[int], label_tokens: int) -> float:
         """Return the FLOPs for so many frames of the usual size, for these sequences, and for so many label tokens."""
-        llm = sum(self.per_token * length + self.per_squared_length * length**2 for length in lengths)
+        return self.of_layout(frames, AttentionLayout(tuple(lengths)), label_tokens)
+
+    def of_layout(self, frames: float, attention: AttentionLayout, label_tokens: int) -> float:
+        """Return what `count` does, for sequences that may have branches."""
+        llm = self.per_token * sum(attention.lengths) + self.per_squared_length * attention.squared_length
         return self.per_frame * frames + llm + self.per_label_token * label_tokens
 
 

@@ -10,7 +10,7 @@ from vidllm.artifacts.json_lines import append_lines, json_line, write_lines, wr
 from vidllm.config import Config
 from vidllm.config.loading import to_yaml
 from vidllm.data.batching.workers import Dropped
-from vidllm.evaluation.evaluator import Evaluation
+from vidllm.evaluation.figures import Evaluation
 from vidllm.training.metrics.trackers import Trackers
 
 

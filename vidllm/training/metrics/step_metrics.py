@@ -11,6 +11,7 @@ from tqdm import tqdm
 from vidllm.distributed import collectives
 from vidllm.training.metrics.flops import Flops, peak_rate
 from vidllm.training.step import StepResult
+from vidllm.types import AttentionLayout
 
 
 class StepMetrics:
@@ -24,9 +25,10 @@ class StepMetrics:
         """Collective. Return the step's line of metrics.jsonl."""
         stats, by_rank = result.stats, collectives.all_gather_object((seconds, self._peak_memory()), "a step's metrics")
         seconds = by_rank[0][0]  # So that every rank has the same figures.
-        lengths = [length for rank in stats for length in rank.lengths]
+        attention = AttentionLayout.joined(rank.attention for rank in stats)
+        tokens, work = sum(attention.lengths), sum(rank.tower_work for rank in stats)
         frames, label_tokens = sum(rank.frames for rank in stats), sum(rank.label_tokens for rank in stats)
-        rate = self._flops.count(sum(rank.tower_work for rank in stats), lengths, label_tokens) / seconds / len(stats)
+        rate = self._flops.of_layout(work, attention, label_tokens) / seconds / len(stats)
         self._recent.append(seconds)
         return {
             "step": step,
@@ -34,18 +36,19 @@ class StepMetrics:
             "grad_norm": result.grad_norm,
             **result.losses,
             **{f"lr_{part}": value for part, value in rates.items()},
-            "samples": len(lengths),
-            "skipped": sum(len(rank.dropped) for rank in stats),
+            "samples": sum(rank.samples for rank in stats),
+            "records": sum(rank.records for rank in stats),
+            "skipped": sum(len(own) for rank in stats for own in rank.dropped),
             "frames": frames,
             "cached_frames": sum(rank.cached_frames for rank in stats),
-            "tokens": sum(lengths),
+            "tokens": tokens,
             "visual_tokens": sum(rank.visual_tokens for rank in stats),
             "labelled_tokens": label_tokens,
             "rows": max(rank.micro_batches for rank in stats),
             "seconds": seconds,
             "data_wait": min(max(rank.data_wait for rank in stats), seconds),  # Another rank may have begun sooner.
             **{f"{phase}_seconds": own for phase, own in result.seconds.items()},
-            "tokens_per_second": sum(lengths) / seconds,
+            "tokens_per_second": tokens / seconds,
             "peak_memory_gib": max(peak for _, peak in by_rank) / 2**30,
             "tflops": rate / 1e12,
             "mfu": rate / self._peak if self._peak else None,
@@ -56,6 +59,7 @@ class StepMetrics:
         loss = "none" if values["loss"] is None else f"{values['loss']:.4f}"
         typical = sorted(self._recent)[(len(self._recent) - 1) // 2]
         left = tqdm.format_interval(typical * (steps - values["step"]))
+        loss += f"  preference accuracy {values['reward_accuracy']:.0%}" if "reward_accuracy" in values else ""
         return f"loss {loss}  {values['tokens_per_second']:,.0f} tokens/s  {left} left"
 
     def _peak_memory(self) -> int:

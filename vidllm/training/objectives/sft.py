@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vidllm.model.video_llm import ModelOutput
-from vidllm.training.objectives.base import Loss, Objective, StepTotals
+from vidllm.training.objectives.base import Loss, Objective, StepTotals, with_router_loss
 from vidllm.types import MicroBatch
 
 
@@ -16,9 +16,5 @@ class SupervisedFineTuning(Objective):
 
     def loss(self, output: ModelOutput, batch: MicroBatch, totals: StepTotals) -> Loss:
         cross_entropy = -output.log_probs.sum() / totals.label_tokens
-        if output.router_losses is None or self.router_coefficient is None:
-            return Loss(cross_entropy, {"loss": cross_entropy})
-        balance = output.router_losses[: len(batch.samples)].sum() / totals.samples  # A dummy has no samples.
-        return Loss(
-            cross_entropy + self.router_coefficient * balance, {"loss": cross_entropy, "router_aux_loss": balance}
-        )
+        loss = Loss(cross_entropy, {"loss": cross_entropy})
+        return with_router_loss(loss, output, batch, totals.samples, self.router_coefficient)

@@ -1,0 +1,127 @@
+"""Let conversations that begin alike go through the LLM as one sequence: a shared prefix, and a branch for each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from vidllm.data.annotations.media_tags import TAG
+from vidllm.data.batching.packing import as_sequence, concatenate
+from vidllm.data.processing.processor import HeaderReader, Processor, SizeEstimate
+from vidllm.data.processing.shared_media import Conversations
+from vidllm.errors import BadSample
+from vidllm.types import IGNORE_INDEX, AttentionLayout, Example, MicroBatch, Sample
+
+
+class GroupSize(NamedTuple):
+    """About how much work a group of samples will be."""
+
+    frames: float
+    attention: AttentionLayout
+    known: bool
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What a model lets conversations share. They share the decoding and the tower in any case."""
+
+    obstacle: str
+    """Why the LLM must take each conversation whole, if it must."""
+    reads_question: bool
+    """Whether the visual tokens depend on the question, so that only the answers to one question can share them."""
+    max_tokens: int
+    """The limit for a sequence with all its branches. A preference pair may pass it."""
+
+    def sequences(self, samples: Sequence[Conversations]) -> list[MicroBatch]:
+        """Return the samples in as few sequences as they can share. Both conversations of a pair are in one entry."""
+        alike: dict[tuple[object, ...], list[Conversations]] = {}
+        for sample in samples:
+            alike.setdefault(tuple(map(self._key, sample)), []).append(sample)
+        entries = []
+        for keys, same in alike.items():
+            for run in self._within_limit(same):
+                sides = [[e for sample in run for e in sample]] if keys[0] == keys[-1] else list(zip(*run, strict=True))
+                entries.append(concatenate([sequence for side in sides for sequence in _branched(side)]))
+        return entries
+
+    @property
+    def why_never(self) -> str:
+        """Why different questions never share the LLM's pass in this model, if that is so."""
+        return self.obstacle or ("the connector reads the question" if self.reads_question else "")
+
+    def why_apart(self, samples: Sequence[Conversations]) -> str:
+        """Return why a group's samples go through the LLM in several sequences, where the model would allow one."""
+        examples = [sample[0] for sample in samples]
+        if self.why_never or len(examples) < 2:
+            return ""
+        if len({example.visual_inputs for example in examples}) > 1:
+            return "some lose more of the video than others to fit into data.max_sample_tokens"
+        if any(_first_predicting(example) < _media_end(example) for example in examples):
+            return "an answer comes before a video"
+        if len(set(map(self._key, examples))) > 1:
+            return "their text before the video differs"
+        return "together they are over data.max_sample_tokens" if len(self._within_limit(samples)) > 1 else ""
+
+    def estimate_size(self, processor: Processor, group: Sequence[Sample], read_header: HeaderReader) -> GroupSize:
+        """Return a group's size without decoding. A bad sample costs nothing, and is dropped when its turn comes."""
+        frames: dict[object, float] = {}
+        alike: dict[object, list[SizeEstimate]] = {}
+        read_header, known = cache(read_header), True
+        for number, sample in enumerate(own for first in group for own in (first, first.rejected) if own):
+            try:
+                size = processor.estimate_size(sample, read_header)
+            except BadSample:
+                continue
+            media, known = tuple(medium.key for medium in sample.media), known and size.known
+            frames[media] = size.frames
+            opening = "".join(message.content for message in sample.messages).rpartition(TAG)[0]
+            key = number if self.obstacle else (media, opening, self.reads_question and sample.number)
+            alike.setdefault(key, []).append(size)
+        return GroupSize(sum(frames.values()), AttentionLayout.joined(map(_estimated_layout, alike.values())), known)
+
+    def _key(self, example: Example) -> object:
+        """Return what is equal in the examples that can share all up to their last visual token."""
+        end = _media_end(example)
+        if self.obstacle or _first_predicting(example) < end:
+            return id(example)
+        groups = tuple(g if self.reads_question else g._replace(question="") for g in example.frame_groups)
+        arrays = example.input_ids[:end], example.position_ids[..., :end], example.visual_positions
+        return example.visual_inputs, groups, *(array.tobytes() for array in arrays)
+
+    def _within_limit(self, samples: Sequence[Conversations]) -> list[list[Conversations]]:
+        runs: list[list[Conversations]] = []
+        room = 0
+        for sample in samples:
+            own = sum(len(example.input_ids) - _media_end(example) for example in sample)
+            if own > room:
+                runs.append([])
+                room = self.max_tokens - _media_end(sample[0])
+            runs[-1].append(sample)
+            room -= own
+        return runs
+
+
+def _branched(examples: Sequence[Example]) -> list[MicroBatch]:
+    """The last token of a prompt stays in each branch, so that no position has two targets."""
+    first, prefix = examples[0], min(map(_first_predicting, examples))
+    for other in examples[1:]:
+        differs = first.input_ids[:prefix] != other.input_ids[:prefix]
+        differs |= np.atleast_2d(first.position_ids[..., :prefix] != other.position_ids[..., :prefix]).any(0)
+        prefix = int(np.append(differs, True).argmax())
+    return [as_sequence(examples, prefix)] if prefix else [as_sequence([example]) for example in examples]
+
+
+def _media_end(example: Example) -> int:
+    return int(example.visual_positions.max(initial=-1)) + 1
+
+
+def _first_predicting(example: Example) -> int:
+    return int((example.labels[1:] != IGNORE_INDEX).argmax())
+
+
+def _estimated_layout(sizes: Sequence[SizeEstimate]) -> AttentionLayout:
+    prefix = min(size.media_tokens for size in sizes)
+    branches = tuple(size.tokens - prefix for size in sizes)
+    return AttentionLayout((prefix + sum(branches),), (branches,) if len(sizes) > 1 else ())

@@ -1,0 +1,76 @@
+"""Connect a run's data with a model that is loaded."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from vidllm.config import Config, DpoConfig
+from vidllm.data.batching.preparer import GroupPreparer
+from vidllm.data.batching.workers import WorkerPool
+from vidllm.data.dataset import Dataset
+from vidllm.data.groups import GroupedDataset
+from vidllm.data.processing.processor import Processor
+from vidllm.distributed.heartbeat import Heartbeat
+from vidllm.evaluation.evaluator import Evaluator
+from vidllm.model.ops.preference import require_reference
+from vidllm.training.build import TrainingModel
+from vidllm.training.loader import DistributedLoader
+from vidllm.training.metrics.flops import Flops, frames_of_usual_size
+from vidllm.training.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Makes the loaders and the evaluator for a model."""
+
+    config: Config
+    strategy: Strategy
+    processor: Processor
+    workers: WorkerPool
+    heartbeat: Heartbeat
+    loaded: TrainingModel
+
+    @cached_property
+    def flops(self) -> Flops:
+        """The model's FLOPs for each kind of work."""
+        return Flops.of(self.loaded.encoder.tower, self.loaded.model, self.strategy.trainable)
+
+    def loader(
+        self, groups: GroupedDataset, batches: Iterable[list[int]], reference: np.ndarray | None = None
+    ) -> DistributedLoader:
+        """Collective. Return a loader of these global batches. It drops the pairs that `reference` lacks."""
+        preparer = self._preparer()
+        if reference is not None:
+            preparer = replace(preparer, check=partial(require_reference, reference))
+        return DistributedLoader(
+            batches,
+            batch_size=self.config.train.batch_size,
+            groups=groups,
+            preparer=preparer,
+            workers=self.workers,
+            flops=self.flops,
+            tower_work=partial(frames_of_usual_size, self.loaded.encoder.tower),
+            heartbeat=self.heartbeat,
+        )
+
+    def evaluator(self, dataset: Dataset, reference: np.ndarray | None = None) -> Evaluator:
+        """Return the evaluator on a dataset. For DPO, `reference` has the log-probabilities of its pairs at step 0."""
+        config, loaded = self.config, self.loaded
+        return Evaluator(
+            dataset=dataset,
+            settings=config.eval,
+            preparer=self._preparer(),
+            feature_source=loaded.feature_source,
+            model=loaded.model,
+            choose_policy=loaded.choose_policy,
+            sharded=config.zero.stage == 3,
+            dpo=config.train.objective if isinstance(config.train.objective, DpoConfig) else None,
+            reference_log_probs=reference,
+        )
+
+    def _preparer(self) -> GroupPreparer:
+        cache, processor = self.loaded.cache, self.processor
+        prepare = partial(cache.prepare, processor) if cache else processor
+        return GroupPreparer(processor, prepare, self.strategy.sharing, self.strategy.fast_path.max_tokens)
