@@ -61,7 +61,7 @@ def write_web_video(path: Path, seconds: int, seed: int) -> None:
 
 
 def make_data(root: Path, name: str, seconds: Sequence[int], web: bool, questions: int, pairs: bool) -> Path:
-    """Write some questions, or preference pairs, for each length. At `fps: 1` a video gives a frame for each of its seconds."""
+    """Write some questions, or preference pairs, for each length. At `fps: 1` a second gives a frame."""
     videos = [root / (f"web-{n % len(WEB)}-{s}s.mp4" if web else f"{s}s.mp4") for n, s in enumerate(seconds)]
 
     def write(path: Path) -> None:
