@@ -18,7 +18,6 @@ from unittest.mock import patch
 
 import peer
 import torch
-import workloads
 from released_workloads import TOKENS_A_SECOND
 
 from vidllm import Trainer, load_config
@@ -39,7 +38,7 @@ def write_plan(folder: Path, model: str, overrides: list[str], steps: list[list[
         return [f"video.max_frames={frames}", f"video.max_tokens={(frames + 1) // 2 * TOKENS_A_SECOND[model]}"]
 
     memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else 80 * 2**30
-    limits = [step[0] if len(step) == 1 else workloads.MOST_FRAMES for step in steps]
+    limits = [step[0] if len(step) == 1 else max(map(max, steps)) for step in steps]
     configs = [with_user_file(load_config(folder / "run.yaml", [*overrides, *longest(n)])) for n in limits]
     planner = MemoryPlanner(family_of(resolve_model_spec(configs[0][0].model, train_llm=True)), *configs[0])
     planned = [sum(planner.estimate(config, 1, memory).gpu.values()) / 2**30 for config, _ in configs]

@@ -3,9 +3,10 @@
 import open_clip
 import pytest
 
-from support.data import ROWS
+from support.data import ROWS, source
 from support.families import FAMILIES
 from support.launching import ROOT
+from support.questions import PAIRS, QUESTIONS, plain_dpo
 from support.runs import assert_same_run, exhaustive
 from support.stock import Stock
 from vidllm.config.loading import load_config
@@ -75,6 +76,16 @@ def test_a_released_models_recipe_starts_at_the_stock_loss(train, model, data, t
     assert metrics[0]["loss"] == pytest.approx(Stock(tiny_model).loss(ROWS, data).item(), rel=2e-2)
 
 
+@pytest.mark.parametrize(("name", "rows"), [("shared_questions", QUESTIONS), ("dpo", PAIRS)])
+def test_the_recipes_that_share_a_video_start_at_the_stock_loss(train, model, data, tmp_path, name, rows):
+    overrides = [f"output_dir={tmp_path}", source(tmp_path, rows, data), "data.workers=1", *SMALL, "train.batch_size=6"]
+    config = load_config(
+        ROOT / f"configs/{name}.yaml", [*overrides, f"model.init_from={model('qwen3_vl')}", "video={}"]
+    )
+    stock = plain_dpo(config) if name == "dpo" else Stock(model("qwen3_vl"))
+    assert train(2, config)[0]["loss"] == pytest.approx(stock.loss(rows, data).item(), rel=2e-2)
+
+
 def test_no_recipe_is_left_out():
     names = {file.stem for file in (ROOT / "configs").glob("*.yaml")}
     assert names == {
@@ -82,6 +93,8 @@ def test_no_recipe_is_left_out():
         "demo",
         "released_lora",
         "released_full",
+        "shared_questions",
+        "dpo",
         *FAMILY_RECIPES,
         *(name for chain in CHAINS for name in chain),
     }

@@ -32,8 +32,11 @@ WORKERS = 8
 """The default number of videos at a time. They need few cores, and an H100 has seven decoders."""
 MOST_FRAME_BYTES = 1 << 30
 """How much GPU memory the decoded frames of a rank may take. Further videos wait on the host."""
-PROCESS_BYTES, WORKER_BYTES = 700 << 20, 200 << 20
-"""About what the decoder's process takes on the GPU by itself, and for each video of 1080p that it reads at once."""
+PROCESS_BYTES, WORKER_BYTES = 1200 << 20, 200 << 20
+"""About what the decoder's process takes on the GPU by itself, and for each video of 1080p that it reads at once.
+
+With eight videos of 720p it took 1.7 to 1.9 GiB on an H200.
+"""
 _MOST_REASONS = 10
 
 
