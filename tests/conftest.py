@@ -69,7 +69,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ranks():
     """Return the process group of a given size."""
-    groups = {count: ranks_module.Ranks(count) for count in (1, 2, 3)}
+    groups = {count: ranks_module.Ranks(count) for count in (1, 2, 3, 4)}
     yield groups.__getitem__
     for group in groups.values():
         group.close()

@@ -10,6 +10,7 @@ from transformers import TextStreamer
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
+from vidllm.config import TrainConfig
 from vidllm.data.annotations.media_tags import place_media
 from vidllm.data.batching.packing import collate
 from vidllm.data.media.read import read_media
@@ -42,13 +43,20 @@ def load(path: str | Path, device: str | torch.device | None = None, dtype: torc
 class Assistant:
     """A trained model that answers questions greedily, with the frame sampling and the prompt of its training."""
 
-    def __init__(self, manifest: Manifest, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int = 0,
+        settings: TrainConfig | None = None,
+    ) -> None:
         manifest.model.check()
         self.family = family_of(manifest.model)
         self.processor = self.family.processor(manifest.video)
         with seeded(0):  # Modules draw their first weights, which must not move the caller's random numbers on.
             self.encoder = StreamingEncoder(load_merged_tower(self.family, dtype).to(device))
-            self.model = load_for_inference(self.family, device, dtype, seed)
+            self.model = load_for_inference(self.family, device, dtype, seed, settings)
         self.feature_source: FeatureSource = TowerFeatures(self.encoder)
 
     def chat(

@@ -1,10 +1,10 @@
 """The values that cross package borders. Data flows one way: Sample -> Example -> MicroBatch."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -162,6 +162,9 @@ class VisualInput:
     is_cached: bool = False  # whether its pixels or its features come from data.cache
     features: "torch.Tensor | None" = None  # from the cache, on the host; `pixels` are then blank
     cache_key: str | None = None  # under which its features are to be stored
+    # Under sequence parallelism a video's `pixels` are blank. These are each rank's frames, and this rank's own.
+    shares: tuple[tuple[int, int], ...] = ()
+    part: "VisualInput | None" = None
 
 
 class FrameGroup(NamedTuple):
@@ -188,6 +191,7 @@ class Example:
     visual_inputs: tuple[VisualInput, ...]
     frame_groups: tuple[FrameGroup, ...]
     visual_positions: np.ndarray  # where each of the groups' tokens goes, in their order; -1 for one that is unused
+    group_sizes: np.ndarray  # [frame groups]; how many of the visual positions each has
     removed: str = ""  # some of the sample's text that the chat template leaves out
 
     @property
@@ -244,6 +248,29 @@ class AttentionLayout:
 
 
 @dataclass(frozen=True)
+class SequenceGroup:
+    """The ranks that split each of their samples among them, for `train.sequence_parallel`."""
+
+    rank: int
+    """This rank's place in the group."""
+    size: int
+    process_group: Any
+    """For tensors."""
+    gather: Callable[[Any], list[Any]]
+    """Collective in the group. Returns each rank's value."""
+
+
+@dataclass(frozen=True)
+class TokenSplit:
+    """Which tokens of a micro-batch each rank of a sequence group has. A rank's own end with one token of padding."""
+
+    counts: tuple[int, ...]
+    """For each rank, without the padding."""
+    order: np.ndarray  # [tokens]; the positions of the first rank's tokens, then those of the second's, and so on
+    own_labels: np.ndarray  # which of the whole's label tokens this rank predicts
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     """Examples packed end to end, for one forward and backward pass. Indices count through the whole micro-batch."""
 
@@ -258,6 +285,9 @@ class MicroBatch:
     visual_inputs: tuple[VisualInput, ...]
     frame_groups: tuple[FrameGroup, ...]
     visual_positions: np.ndarray
+    group_sizes: np.ndarray
+    split: TokenSplit | None = None
+    """Set in one rank's part of a micro-batch. Its `samples`, `attention` and `label_counts` are still the whole's."""
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,16 @@ def numbered(number, length):
     groups = tuple(FrameGroup(0, (frame,)) for frame in range(count))
     positions = np.array([[frame, -1] for frame in range(count)], np.int64).ravel()
     axes = np.stack([np.arange(length), np.full(length, number)])
-    return Example(None, np.full(length, number), labels, axes, (visual,), groups, positions)
+    return Example(
+        None,
+        np.full(length, number),
+        labels,
+        axes,
+        (visual,),
+        groups,
+        positions,
+        np.full(len(groups), len(positions) // len(groups)),
+    )
 
 
 @given(st.lists(st.integers(2, 60), min_size=1, max_size=25), st.integers(1, 100))

@@ -15,10 +15,10 @@ from vidllm.cache import keys
 from vidllm.cache.folder import CacheFolder
 from vidllm.config import Config
 from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.read import Video, blank_frames
+from vidllm.data.media.read import Video, VideoPart, blank_frames
 from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.processing.processor import MediaReader, Processor
-from vidllm.types import Example, Media, Resize, Sample, VisualInput
+from vidllm.types import Example, Media, Resize, Sample, SequenceGroup, VisualInput
 from vidllm.vision.features import FeatureSource, Inputs
 from vidllm.vision.tower import Tower
 
@@ -35,11 +35,11 @@ class MediaCache:
     an example. The second has the frames or the features in the end, and is shared by all records that arrive at those.
     """
 
-    def __init__(self, config: Config, tower: Tower, tower_trains: bool) -> None:
+    def __init__(self, config: Config, tower: Tower, tower_trains: bool, ranks: SequenceGroup | None = None) -> None:
         assert config.data.cache is not None
         self._folder, self._decoder = (
             CacheFolder(config.data.cache, config.data.cache_gib * 2**30),
-            config.video.decoder,
+            config.video.decoder + (f", part {ranks.rank} of {ranks.size}" if ranks else ""),
         )
         self.holds_features = config.data.cache_features and not tower_trains
         self._tower = keys.tower_identity(tower) if self.holds_features else None
@@ -88,8 +88,11 @@ class MediaCache:
 
     def _filled(self, visual: VisualInput, content: str | None, is_blank: bool) -> VisualInput | None:
         """Return the input with what the cache has for it, or None if its medium must be decoded after all."""
-        if content is None:
+        if content is None or not len(visual.pixels):
             return visual
+        if visual.part:
+            part = self._filled(visual.part, content, is_blank)
+            return replace(visual, part=part) if part else None
         key = keys.key_of(content, visual.pixels.shape, visual.tiles, visual.normalization, self._tower)
         if self.holds_features:
             if (features := self._entry(key, self._empty_features)) is not None:
@@ -136,6 +139,9 @@ class _Reader:
         if known and media not in self.must_decode:
             self.undecoded.add(media)
             video = Video(blank_frames(*known["shape"]), np.array(known["times"]), known["duration"])
+            if shares := known.get("shares"):
+                part = VideoPart(tuple(map(tuple, shares)), blank_frames(known["own"], *known["shape"][1:]))
+                video = replace(video, part=part)
         else:
             video = self._read(media, sampling, resize)
             if not source[0] or keys.media_identity(media) != source[0]:  # It may have changed while it was read.
@@ -144,6 +150,8 @@ class _Reader:
                 return video
         description: dict[str, Any] = {"shape": list(video.frames.shape[:3]), "times": video.times.tolist()}
         description["duration"] = float(video.duration)
+        if video.part:
+            description |= {"shares": list(map(list, video.part.shares)), "own": len(video.part.frames)}
         if description != known:
             self._folder.write(key, description, _NO_BYTES)
         self.contents[media] = keys.key_of(source, description)

@@ -30,7 +30,10 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     _print(estimate, min(gpus, gpus_per_host))
     if estimate.fits:
         print(f"\nIt fits on {pluralize(gpus, 'GPU')} of {gib:g} GiB.")
-    elif found := planner.cheapest(config, gpus, gib * GIB):
+        if estimate.policy.offloaded_layers and (found := planner.smallest_split(config, gpus, gib * GIB)):
+            size = found[0]["train.sequence_parallel"]
+            print(f"Its activations go to the host. train.sequence_parallel={size} would send fewer there.")
+    elif found := planner.cheapest(config, gpus, gib * GIB) or planner.smallest_split(config, gpus, gib * GIB):
         overrides = " ".join(f"{key}={value}" for key, value in found[0].items())
         print(f"{too_big}. It does, with the same losses, with:\n  {overrides}\n")
         _print(found[1], min(gpus, gpus_per_host))
@@ -58,14 +61,17 @@ def _print_run(config: Config, family: ModelFamily, video: VideoSize, gpus: int)
             f"data.max_sample_tokens is {config.data.max_sample_tokens:,}, so a video gets at most "
             f"{pluralize(video.frames, 'frame')} and not {processor.sampling.max_frames:,}."
         )
-    if gpus > config.train.batch_size:
-        print(f"train.batch_size is {config.train.batch_size}, so {gpus - config.train.batch_size} of the GPUs idle.")
+    if (idle := gpus - config.train.batch_size * config.train.sequence_parallel) > 0:
+        print(
+            f"train.batch_size is {config.train.batch_size}, so {idle} of the GPUs idle. "
+            "A higher train.sequence_parallel would use them."
+        )
 
 
 def _print(estimate: MemoryEstimate, ranks: int) -> None:
     policy = estimate.policy
     print(
-        f"A micro-batch has {estimate.tokens:,} tokens: "
+        f"A micro-batch has {estimate.tokens:,} tokens on each GPU: "
         f"{pluralize(policy.checkpointed_layers, 'layer')} checkpointed, {policy.offloaded_layers} offloaded"
         + (
             f", MLP in tiles of {policy.mlp_tile_tokens:,}."

@@ -14,12 +14,15 @@ import torch.distributed as dist
 
 from vidllm.compat.torch import collectives_begun, default_store
 from vidllm.errors import VidllmError, format_list
+from vidllm.types import SequenceGroup
 
 T = TypeVar("T")
 
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 """The timeout where ending a stalled run is left to a watchdog, which can say why."""
 _control_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_timeouts: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
+_sequence_groups: weakref.WeakKeyDictionary[Any, dict[int, list[Any]]] = weakref.WeakKeyDictionary()
 
 
 def rank() -> int:
@@ -36,6 +39,24 @@ def open_control_group(timeout: timedelta) -> None:
     """Collective. Make the gloo group in which the functions here run, unless it exists."""
     if world_size() > 1 and dist.group.WORLD not in _control_groups:
         _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
+        _timeouts[dist.group.WORLD] = timeout
+
+
+def sequence_group(size: int) -> SequenceGroup | None:
+    """Collective. Return this rank's group of `size` adjacent ranks, or None for a size of 1."""
+    if size == 1:
+        return None
+    made = _sequence_groups.setdefault(dist.group.WORLD, {})
+    if size not in made:
+        timeout = _timeouts.get(dist.group.WORLD, COLLECTIVE_TIMEOUT)
+        made[size] = [dist.new_subgroups(size, timeout=timeout, backend=own)[0] for own in (None, "gloo")]
+    for_tensors, for_objects = made[size]
+
+    def gather(value: Any) -> list[Any]:
+        dist.all_gather_object(gathered := [None] * size, value, group=for_objects)
+        return gathered
+
+    return SequenceGroup(rank() % size, size, for_tensors, gather)
 
 
 def all_gather_object(value: T, about: str) -> list[T]:

@@ -17,15 +17,15 @@ from vidllm.data.batching.packing import collate, concatenate, dummy_micro_batch
 from vidllm.data.batching.preparer import GroupPreparer
 from vidllm.data.batching.workers import Dropped, WorkerPool, or_dropped
 from vidllm.data.dataset import Dataset
-from vidllm.data.groups import Group, GroupedDataset
-from vidllm.data.processing.processor import MediaReader
-from vidllm.data.processing.shared_media import Conversations, SharedMedia
+from vidllm.data.groups import GroupedDataset
+from vidllm.data.processing.shared_media import Conversations
 from vidllm.data.processing.tokenization import without_tags
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
 from vidllm.evaluation.figures import Evaluation
 from vidllm.evaluation.scoring import is_correct
-from vidllm.model.ops.preference import UNREADABLE, dpo_figures, pair_log_probs, require_reference
+from vidllm.evaluation.split_generation import generate_split
+from vidllm.model.ops.preference import UNREADABLE, dpo_figures, pair_log_probs
 from vidllm.model.video_llm import ChoosePolicy, VideoLLM, evaluating, greedy_decoding
 from vidllm.types import Example, MicroBatch, Prediction, Sample
 from vidllm.vision.features import FeatureSource, RememberedFeatures
@@ -115,31 +115,32 @@ class Evaluator:
         set_activity: SetActivity,
     ) -> dict[int, T | Dropped]:
         """Collective. Return the results for this rank's samples, by their numbers. An empty batch runs a dummy."""
-        groups, results = GroupedDataset(self.dataset, MOST_QUESTIONS), dict[int, T | Dropped]()
-        own = (groups[index] for index in range(collectives.rank(), len(groups), collectives.world_size()))
+        groups, preparer = GroupedDataset(self.dataset, MOST_QUESTIONS), self.preparer
+        place, size = (ranks.rank, ranks.size) if (ranks := preparer.sequence_group) else (0, 1)
+        own = range(collectives.rank() // size, len(groups), collectives.world_size() // size)
+        results: dict[int, T | Dropped] = {}
 
         def usable() -> Iterator[EvalExample]:
-            for prepared in workers.in_order(partial(self._prepare_group, group) for group in own):
-                results.update({number: one for number, one in prepared.items() if isinstance(one, Dropped)})
-                yield from (one for one in prepared.values() if isinstance(one, EvalExample))
+            prepared = workers.in_order(partial(preparer.conversations, groups[index]) for index in own)
+            for group, read in zip(map(groups.__getitem__, own), prepared, strict=True):
+                for sample, result in zip(group, preparer.agreed(group, read, workers) or read, strict=True):
+                    example = result if isinstance(result, Dropped) else or_dropped(self._with_prompt, sample, result)
+                    if isinstance(example, Dropped):
+                        results[sample.number] = example
+                    else:
+                        yield example
 
         batches, features = self._batches(usable()), RememberedFeatures(self.feature_source)
         with evaluating(self.model):
             while True:
                 set_activity("evaluating: reading samples", [])
                 if not collectives.any_rank(bool(examples := next(batches, []))):
-                    return results
+                    return {} if place else results  # The ranks of a sequence group all have the same.
                 set_activity("evaluating", [example.sample for example in examples])
                 results.update(zip((e.sample.number for e in examples), work(examples, features), strict=True))
 
-    def _prepare_group(self, group: Group, read: MediaReader) -> dict[int, EvalExample | Dropped]:
-        prepare = partial(self._prepare, SharedMedia(self.preparer.processor, self.preparer.prepare))
-        return {sample.number: or_dropped(prepare, sample, read) for sample in group}
-
-    def _prepare(self, shared: SharedMedia, sample: Sample, read: MediaReader) -> EvalExample:
-        conversations, processor = shared(sample, read), self.preparer.processor
-        if sample.rejected and self.reference_log_probs is not None:
-            require_reference(self.reference_log_probs, sample)
+    def _with_prompt(self, sample: Sample, conversations: Conversations) -> EvalExample:
+        processor = self.preparer.processor
         last = max(turn for turn, message in enumerate(sample.messages) if message.is_trained_on)
         asked = replace(sample, messages=sample.messages[:last])
         prompt = processor.encode(asked, conversations[0].visual_inputs, prompt=True)
@@ -168,7 +169,7 @@ class Evaluator:
     ) -> tuple[torch.Tensor, MicroBatch]:
         """Collective. Return the log-probability of each label token, and the micro-batch that has them."""
         sequences = self.preparer.sharing.sequences([example.conversations for example in examples])
-        batch = concatenate(sequences) if examples else dummy_micro_batch()
+        batch = self.preparer.own_part(concatenate(sequences)) if examples else dummy_micro_batch()
         return self.model(batch, features(batch.visual_inputs), self.choose_policy).log_probs, batch
 
     def _score(self, examples: Sequence[EvalExample], features: RememberedFeatures) -> list[_Result]:
@@ -186,16 +187,19 @@ class Evaluator:
             ).items():
                 for number, value in zip(numbers, values.tolist(), strict=True):
                     figures[number][name] = value
-        answers: Sequence[str | None] = [None] * len(examples)
-        if limit := self.settings.max_new_tokens:
-            prompts = collate([example.prompt for example in examples]) if examples else batch
-            # With synced_gpus, a rank whose answers have ended keeps calling the model until all have.
-            chat, synced = self.preparer.processor.chat, self.sharded and collectives.world_size() > 1
-            generated = self.model.generate(
-                prompts, features(prompts.visual_inputs), greedy_decoding(chat.stop_ids, limit), synced_gpus=synced
-            )
-            answers = [chat.decode(ids) for ids in generated]
+        answers = self._answers(examples, features) if self.settings.max_new_tokens else [None] * len(examples)
         return [self._line(e, figures[e.sample.number], answer) for e, answer in zip(examples, answers, strict=False)]
+
+    def _answers(self, examples: Sequence[EvalExample], features: RememberedFeatures) -> Sequence[str | None]:
+        """Collective. Return the greedy answer to each example's prompt."""
+        prompts = collate([example.prompt for example in examples]) if examples else dummy_micro_batch()
+        chat, limit = self.preparer.processor.chat, self.settings.max_new_tokens
+        if self.preparer.sequence_group:
+            generated = generate_split(self.model, prompts, features, self.preparer, self.choose_policy, limit)
+        else:  # With synced_gpus, a rank whose answers have ended keeps calling the model until all have.
+            config, synced = greedy_decoding(chat.stop_ids, limit), self.sharded and collectives.world_size() > 1
+            generated = self.model.generate(prompts, features(prompts.visual_inputs), config, synced_gpus=synced)
+        return [chat.decode(ids) for ids in generated]
 
     def _line(self, example: EvalExample, figures: dict[str, float], answer: str | None) -> _Result:
         sample = example.sample

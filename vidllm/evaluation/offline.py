@@ -2,12 +2,12 @@
 
 import gc
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -15,9 +15,8 @@ from vidllm.artifacts.json_lines import write_lines
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.cache.media import MediaCache
-from vidllm.config import Config, DpoConfig, SamplingConfig
+from vidllm.config import Config, DpoConfig, SamplingConfig, TrainConfig
 from vidllm.config.loading import as_config
-from vidllm.data.batching.preparer import GroupPreparer
 from vidllm.data.dataset import Dataset
 from vidllm.distributed import collectives
 from vidllm.distributed.launchers import launched_world_size
@@ -25,7 +24,7 @@ from vidllm.distributed.process_group import process_group, unsupervised_timeout
 from vidllm.errors import VidllmError
 from vidllm.evaluation.evaluator import Evaluator, SetActivity
 from vidllm.evaluation.figures import Evaluation
-from vidllm.evaluation.workers import start_workers
+from vidllm.evaluation.workers import preparer_for, start_workers
 from vidllm.families.loading import open_model
 from vidllm.families.resolve import resolve_model_spec
 from vidllm.families.sharing import sharing_of
@@ -58,16 +57,16 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
             stack.enter_context(start_workers(config, device)),
         )
         reference = None
-        if isinstance(dpo := config.train.objective, DpoConfig):
+        if config.train.objective.type == "dpo":
             log.info("Computing the log-probabilities of DPO's reference, which is the config's model at step 0")
-            first = resolve_model_spec(config.model, config.train.lr.llm is not None)
-            with _evaluator(manifest.model_copy(update={"model": first}), config, dataset, device) as (own, progress):
-                reference = own.pair_log_probs(workers, progress)
-            del own
+            first = manifest.model_copy(
+                update={"model": resolve_model_spec(config.model, config.train.lr.llm is not None)}
+            )
+            with _evaluator(first, config, dataset, device, None) as (evaluator, progress):
+                reference = evaluator.pair_log_probs(workers, progress)
+            del evaluator
             gc.collect()  # The two models are never in memory together.
-        with _evaluator(manifest, config, dataset, device) as (evaluator, progress):
-            if isinstance(dpo, DpoConfig):
-                evaluator = replace(evaluator, dpo=dpo, reference_log_probs=reference)
+        with _evaluator(manifest, config, dataset, device, reference) as (evaluator, progress):
             evaluation = evaluator(workers, progress)
         if predictions and collectives.rank() == 0:
             write_lines(Path(predictions), evaluation.predictions)
@@ -84,32 +83,33 @@ def _with_settings(manifest: Manifest, config: Config) -> Manifest:
 
 @contextmanager
 def _evaluator(
-    manifest: Manifest, config: Config, dataset: Dataset, device: torch.device
+    manifest: Manifest, config: Config, dataset: Dataset, device: torch.device, reference: np.ndarray | None
 ) -> Iterator[tuple[Evaluator, SetActivity]]:
     """Load a model, and yield its evaluator with the function that moves its progress bar."""
     dtype = DTYPES[manifest.precision] if device.type == "cuda" else torch.float32
-    assistant = Assistant(manifest, device, dtype, config.seed)
+    split = math.gcd(config.train.sequence_parallel, collectives.world_size())  # It may have fewer ranks than training.
+    assistant = Assistant(manifest, device, dtype, config.seed, TrainConfig(sequence_parallel=split))
+    family, model = assistant.family, assistant.model
+    model.sequence_group = ranks = collectives.sequence_group(split)
     assistant.encoder.chunk_frames = config.video.chunk_frames
-    assistant.model.chunked.chunk_frames = config.video.connector_frames
-    family, fast_path = assistant.family, assistant.model.fast_path
-    estimator = ActivationMemoryEstimator.of(family.llm_config, fast_path, dtype.itemsize, head_trains=False)
+    model.chunked.chunk_frames = config.video.connector_frames
+    estimator = ActivationMemoryEstimator.of(family.llm_config, model.fast_path, dtype.itemsize, head_trains=False)
     processor, cache = family.processor(manifest.video, config.data.max_sample_tokens), None
-    sharing, own = (
-        sharing_of(family, fast_path, config.data.max_sample_tokens),
-        len(dataset) // collectives.world_size(),
-    )
+    sharing = sharing_of(family, model.fast_path, config.data.max_sample_tokens)
+    own = len(dataset) * split // collectives.world_size()
     with ExitStack() as stack:
         if config.data.cache:
-            cache = stack.enter_context(closing(MediaCache(config, assistant.encoder.tower, tower_trains=False)))
-        prepare = partial(cache.prepare, processor) if cache else processor
+            cache = stack.enter_context(closing(MediaCache(config, assistant.encoder.tower, False, ranks)))
         bar = stack.enter_context(tqdm(total=own, unit="sample", disable=True if collectives.rank() else None))
         evaluator = Evaluator(
             dataset=dataset,
             settings=config.eval,
-            preparer=GroupPreparer(processor, prepare, sharing, fast_path.max_tokens),
+            preparer=preparer_for(model, processor, cache, sharing, reference),
             feature_source=cache.around(assistant.feature_source) if cache else assistant.feature_source,
-            model=assistant.model,
-            choose_policy=PolicyChooser(estimator, config.train, device),
+            model=model,
+            choose_policy=PolicyChooser(estimator.split_over(split), config.train, device, sequence_group=ranks),
             sharded=False,
+            dpo=config.train.objective if isinstance(config.train.objective, DpoConfig) else None,
+            reference_log_probs=reference,
         )
         yield evaluator, lambda _, samples: bar.update(len(samples))

@@ -15,7 +15,7 @@ from vidllm.data.media import frame_archive
 from vidllm.data.media.read import Video, blank_frames
 from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.processing.chat_template import SPAN
-from vidllm.data.processing.composed import ComposedProcessor, Span, as_input
+from vidllm.data.processing.composed import ComposedProcessor, Span
 from vidllm.data.processing.processor import HeaderReader
 from vidllm.data.processing.released import as_frames
 from vidllm.data.processing.tokenization import ChatFormat
@@ -68,7 +68,7 @@ class AnyResProcessor(ComposedProcessor):
 
     def _visual_inputs(self, videos: Sequence[Video], may_cut: bool = True) -> tuple[VisualInput, ...]:
         cuts = may_cut and sum(not video.duration for video in videos) == 1
-        return tuple(own if own.kind == "video" else self._image(own, cuts) for own in map(as_input, videos))
+        return tuple(own if own.kind == "video" else self._image(own, cuts) for own in map(Video.as_input, videos))
 
     def _image(self, image: VisualInput, cuts: bool) -> VisualInput:
         pixels = torch.tensor(image.pixels[0]).permute(2, 0, 1)

@@ -50,7 +50,9 @@ def in_chunks(
     return ChunkedConnector(connector, torch.zeros(shape, device=device, dtype=dtype), chunk_frames)
 
 
-def load_for_inference(family: ModelFamily, device: torch.device, dtype: torch.dtype, seed: int = 0) -> VideoLLM:
+def load_for_inference(
+    family: ModelFamily, device: torch.device, dtype: torch.dtype, seed: int = 0, settings: TrainConfig | None = None
+) -> VideoLLM:
     """Return the connector and the LLM, unsharded and frozen. The seed decides a connector that has not trained yet."""
     spec, connector, llm = family.spec, family.new_connector(), family.load_llm(dtype)
     try:
@@ -61,7 +63,7 @@ def load_for_inference(family: ModelFamily, device: torch.device, dtype: torch.d
     except RuntimeError as error:
         raise VidllmError(f"The saved weights do not fit the model: {' '.join(str(error).split())[:600]}") from None
     chunked = in_chunks(connector.to(dtype), family.dims, VideoConfig().connector_frames, device, dtype)
-    fast_path = FastPath.choose(family.llm_config, TrainConfig(), gpu_kernels=False)
+    fast_path = FastPath.choose(family.llm_config, settings or TrainConfig(), gpu_kernels=False)
     return VideoLLM(chunked, llm, fast_path).to(device).eval().requires_grad_(False)
 
 

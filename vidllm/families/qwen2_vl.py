@@ -154,7 +154,7 @@ class Mergers(Connector):
 class Qwen2VlProcessor(ReleasedProcessor):
     """Each video and image keeps about its own size, within the processor's limits."""
 
-    frames_per_group = 2
+    frames_per_group = frames_per_feature = 2
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

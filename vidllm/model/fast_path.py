@@ -46,6 +46,13 @@ class FastPath:
     fused_kernels: bool
     router_loss: bool
     """Whether training also needs the load-balancing loss of a mixture of experts."""
+    splits: bool = False
+    """Whether several ranks split each sequence."""
+
+    @property
+    def own_attention(self) -> bool:
+        """Whether the LLM runs vidllm's attention, with all sequences of a micro-batch in one row."""
+        return self.packing or self.splits
 
     @property
     def packing(self) -> bool:
@@ -69,6 +76,11 @@ class FastPath:
                 f"train.router_aux_loss is set, but transformers has no load-balancing loss for {kind} models. "
                 "Remove the setting."
             )
+        if train.sequence_parallel > 1 and not can_split(llm_config):
+            raise VidllmError(
+                f"train.sequence_parallel is set, but {kind} models join tokens by more than plain causal attention, "
+                "as linear attention does, so their sequences cannot be split. Remove the setting."
+            )
         # The host's work for a micro-batch is the same at any length, so a narrow LLM needs long ones to fill a GPU.
         max_tokens = train.max_tokens or (32768 if text.hidden_size <= 2048 else 16384)
         loss_tile = min(train.tile_tokens or TILE_ELEMENTS, TILE_ELEMENTS // text.vocab_size)
@@ -78,6 +90,7 @@ class FastPath:
             loss_tile_tokens=loss_tile if fast and kind in _TILEABLE and not router_loss else None,
             fused_kernels=fast and gpu_kernels and kind in _FUSED and find_spec("liger_kernel") is not None,
             router_loss=router_loss,
+            splits=train.sequence_parallel > 1,
         )
 
 
@@ -95,4 +108,15 @@ def can_pack(llm_config: PreTrainedConfig) -> bool:
         # These choose their frequencies by the longest position in the call, which would be another sample's.
         and "dynamic" not in rope
         and "longrope" not in rope
+    )
+
+
+def can_split(llm_config: PreTrainedConfig) -> bool:
+    """Say whether causal attention is all that joins tokens, so that the other layers may take any of them."""
+    text = llm_config.get_text_config()
+    return (
+        text.model_type in {*PACKABLE, *_PACKABLE_RELEASED, "gemma2"}
+        and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        and (text.model_type == "gemma2" or takes_attention_function(llm_class(llm_config)))
+        and not getattr(text, "use_bidirectional_attention", None)
     )

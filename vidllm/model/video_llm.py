@@ -23,11 +23,13 @@ from vidllm.model.fast_path import FastPath
 from vidllm.model.llm import decoder_layers
 from vidllm.model.ops.attention import PACKED
 from vidllm.model.ops.deepstack import adding_deepstack
+from vidllm.model.ops.key_cache import KeyCache
 from vidllm.model.ops.linear_attention import keep_linear_attention_apart
 from vidllm.model.ops.log_probs import chunked_log_probs, token_log_probs
 from vidllm.model.ops.router_loss import router_losses
+from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.ops.transfer import to_device
-from vidllm.types import MicroBatch
+from vidllm.types import MicroBatch, SequenceGroup
 
 Features = Sequence[torch.Tensor]
 """The tower's output for each visual input of a micro-batch: [frames, patches, vision_dim]."""
@@ -57,12 +59,14 @@ class VideoLLM(nn.Module):
     def __init__(self, chunked: ChunkedConnector, llm: PreTrainedModel, fast_path: FastPath) -> None:
         super().__init__()
         self.chunked, self.llm, self.fast_path = chunked, llm, fast_path
+        self.sequence_group: SequenceGroup | None = None
+        """The ranks that have the other parts of a micro-batch that is split."""
         self._layers = decoder_layers(llm)
         self._llm_arguments = set(inspect.signature(llm.forward).parameters)
         # transformers' SDPA leaves out the cap on attention scores.
         capped = getattr(llm.config.get_text_config(), "attn_logit_softcapping", None)
         self._unpacked_attention = "eager" if capped else attention_implementation(llm)
-        set_attention_implementation(llm, PACKED if fast_path.packing else self._unpacked_attention)
+        set_attention_implementation(llm, PACKED if fast_path.own_attention else self._unpacked_attention)
         if fast_path.packing:
             keep_linear_attention_apart(self._layers)
 
@@ -81,30 +85,37 @@ class VideoLLM(nn.Module):
         return [self.chunked, *self._layers]
 
     def forward(self, batch: MicroBatch, features: Features, choose_policy: ChoosePolicy | None = None) -> ModelOutput:
-        """Return the log-probability of each of `batch.target_ids`.
+        """Return the log-probability of each label token. Each rank with a part of a micro-batch gets the whole's.
 
         `choose_policy` is asked how to save activation memory, after the connector has run. By default all is kept.
         """
-        embeds = self.embed(batch, features)
+        embeds, exchange = self.embed(batch, features), self._exchange(batch)
         policy = choose_policy(batch, features) if choose_policy else ActivationPolicy()
-        target_ids = to_device(batch.target_ids, self.device)
+        run = partial(self._run_llm, batch, embeds, policy, exchange)
+        target_ids, balance = to_device(batch.target_ids, self.device), None
         if self.fast_path.router_loss and self.training:
-            logits, outputs = self._run_llm(batch, embeds, policy, output_router_logits=True)
-            places = self._places(batch)
-            tokens = (
-                to_device(places[np.r_[prefix, own].astype(int)], self.device)
-                for prefix, own in batch.attention.conversations()
-            )
-            return ModelOutput(
-                token_log_probs(logits, target_ids), router_losses(self.llm, outputs.router_logits, tokens)
-            )
-        if not (tile := self.fast_path.loss_tile_tokens):
-            return ModelOutput(token_log_probs(self._run_llm(batch, embeds, policy)[0], target_ids))
-        # For this pass the head returns log-probabilities in place of logits. Its tiles are then inside its one call,
-        # so their number makes no collective call and may differ between ranks.
-        head, compiled = self.llm.get_output_embeddings(), self.fast_path.fused_kernels
-        tiled = partial(chunked_log_probs, head.forward, target_ids=target_ids, tile_tokens=tile, compiled=compiled)
-        return ModelOutput(self._run_llm(batch, embeds, policy, head=tiled)[0])
+            logits, outputs = run(output_router_logits=True)
+            log_probs, balance = token_log_probs(logits, target_ids), self._router_losses(batch, outputs, exchange)
+        elif tile := self.fast_path.loss_tile_tokens:
+            # For this pass the head returns log-probabilities in place of logits. Its tiles are then inside its one
+            # call, so their number makes no collective call and may differ between ranks.
+            head, compiled = self.llm.get_output_embeddings().forward, self.fast_path.fused_kernels
+            tiled = partial(chunked_log_probs, head, target_ids=target_ids, tile_tokens=tile, compiled=compiled)
+            log_probs = run(tiled)[0]
+        else:
+            log_probs = token_log_probs(run()[0], target_ids)
+        return ModelOutput(exchange.all_labels(log_probs, sum(batch.label_counts)) if exchange else log_probs, balance)
+
+    @torch.no_grad()
+    def next_tokens(
+        self, batch: MicroBatch, features: Features, cache: KeyCache, choose_policy: ChoosePolicy
+    ) -> list[int]:
+        """Return the likeliest token after each label position of a split micro-batch, and extend the cache."""
+        embeds, exchange = self.embed(batch, features), self._exchange(batch)
+        options = {"key_cache": cache} if exchange else {}
+        ids = self._run_llm(batch, embeds, choose_policy(batch, features), exchange, None, **options)[0].argmax(-1)
+        cache.has_prompts = True
+        return (exchange.all_labels(ids, sum(batch.label_counts)) if exchange else ids).tolist()
 
     def logits(self, batch: MicroBatch, features: Features) -> torch.Tensor:
         """Return [len(batch.logit_positions), vocabulary]."""
@@ -147,6 +158,7 @@ class VideoLLM(nn.Module):
         batch: MicroBatch,
         embeds: Embeddings,
         policy: ActivationPolicy,
+        exchange: HeadExchange | None = None,
         head: Callable[[torch.Tensor], torch.Tensor] | None = None,
         **options: Any,
     ) -> tuple[torch.Tensor, Any]:
@@ -165,8 +177,10 @@ class VideoLLM(nn.Module):
         if "position_ids" in self._llm_arguments:
             position_ids = _as_rows(to_device(batch.position_ids, self.device).movedim(-1, 0), lengths)
             options["position_ids"] = position_ids.movedim((0, 1), (-2, -1))  # [..., rows, tokens]
-        if self.fast_path.packing:
+        if self.fast_path.own_attention:
             options["attention_layout"] = batch.attention
+        if exchange:
+            options["head_exchange"] = exchange
         used_positions = positions if self.fast_path.tiling else None
         with (
             apply_activation_checkpointing(self._layers, policy, self.device, used_positions),
@@ -181,9 +195,19 @@ class VideoLLM(nn.Module):
             outputs = self.llm(**options)
             return select(outputs.logits[:, positions]), outputs
 
+    def _exchange(self, batch: MicroBatch) -> HeadExchange | None:
+        ranks = self.sequence_group
+        return HeadExchange(ranks, batch.split, self.device) if ranks and batch.split else None
+
+    def _router_losses(self, batch: MicroBatch, outputs: Any, exchange: HeadExchange | None) -> torch.Tensor:
+        logits = torch.stack([layer.flatten(0, -2) for layer in outputs.router_logits], 1).float()
+        logits = exchange.all_tokens(logits) if exchange else logits[to_device(self._places(batch), self.device)]
+        tokens = (np.r_[prefix, own].astype(int) for prefix, own in batch.attention.conversations())
+        return router_losses(self.llm, (logits[to_device(own, self.device)] for own in tokens))
+
     def _row_lengths(self, batch: MicroBatch) -> tuple[int, ...]:
         """Packed sequences are one row. Without packing a preference pair is two, which are padded at their ends."""
-        return (len(batch.input_ids),) if self.fast_path.packing else batch.attention.lengths
+        return (len(batch.input_ids),) if self.fast_path.own_attention else batch.attention.lengths
 
     def _places(self, batch: MicroBatch) -> np.ndarray:
         """Return where each token is among all those of the padded rows."""

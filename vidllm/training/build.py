@@ -11,6 +11,7 @@ from vidllm.cache.media import MediaCache
 from vidllm.compat.liger import apply_liger_kernels
 from vidllm.config import Config
 from vidllm.config.connectors import PluginConnectorConfig
+from vidllm.distributed import collectives
 from vidllm.distributed.zero.engine import Engine, partitioning, size_swap_buffers
 from vidllm.distributed.zero.setup import memory_limit
 from vidllm.distributed.zero.weights import count_weights, load_weights
@@ -57,15 +58,16 @@ def training_model(
         encoder = StreamingEncoder(tower, config.video.chunk_frames, strategy.compiled_tower)
         replicated = None if strategy.trainable.tower == "frozen" else tower_optimizer(encoder, train)
         model = build_model(family, strategy, config.seed, config.video.connector_frames, device)
+        model.sequence_group = ranks = collectives.sequence_group(train.sequence_parallel)
         parts = {"connector": model.connector, "llm": model.llm}
         gathered = sharding.gathered_weights(count_weights(model))
-        choose_policy = PolicyChooser(strategy.activations, train, device, gathered, list(model.parameters()))
+        choose_policy = PolicyChooser(strategy.activations, train, device, gathered, list(model.parameters()), ranks)
         groups = parameter_groups(parts, train.weight_decay)
         engine = Engine(model, parts, model.leaves(), groups, adam_settings(train), sharding, replicated)
         stack.callback(engine.close)
         cache, prefetcher = None, None
         if config.data.cache:
-            cache = stack.enter_context(closing(MediaCache(config, tower, tower_trains=replicated is not None)))
+            cache = stack.enter_context(closing(MediaCache(config, tower, replicated is not None, ranks)))
         source = cache.around(TowerFeatures(encoder)) if cache else TowerFeatures(encoder)
         if strategy.prefetch_bytes:
             stepping = 4 * sharding.stepped_weights  # The optimizer's step holds these gradients in fp32.

@@ -90,9 +90,12 @@ class DistributedLoader:
         """Collective. `batches` hold indices into `groups`."""
         self._groups, self._preparer, self._workers = groups, preparer, workers
         self._flops, self._tower_work, self._heartbeat = flops, tower_work, heartbeat
+        # The ranks of a sequence group all get the same samples, and so count as one.
+        self._place, size = (ranks.rank, ranks.size) if (ranks := preparer.sequence_group) else (0, 1)
+        self._replica, self._replicas = collectives.rank() // size, collectives.world_size() // size
         # One step ahead, or enough to keep all workers busy. Headers are read one step before that.
         most_workers = collectives.all_reduce_max(workers.count)  # Machines may differ in their cores.
-        self._depth = -(-2 * most_workers * collectives.world_size() // batch_size)
+        self._depth = -(-2 * most_workers * self._replicas // batch_size)
         estimated = _read_ahead(map(self._estimate_sizes, batches), min(self._depth, 1))
         self._assigned = (self._assign(*batch) for batch in estimated)
         self._queue: deque[PendingBatch | RankBatch] = deque()
@@ -109,6 +112,8 @@ class DistributedLoader:
 
     def upcoming(self) -> Sequence[MicroBatch]:
         """Not collective. Return the micro-batches that `next_batch` will give, or none if that would mean waiting."""
+        if self._preparer.sequence_group:  # Its ranks would have to agree on their samples first.
+            return ()
         if self._queue and isinstance(pending := self._queue[0], PendingBatch) and pending.is_ready():
             self._queue[0] = self._pack(pending)
         return self._queue[0].micro_batches if self._queue and isinstance(self._queue[0], RankBatch) else ()
@@ -116,36 +121,43 @@ class DistributedLoader:
     def _estimate_sizes(self, indices: list[int]) -> tuple[list[int], list[tuple[Group, Future[GroupSize]]]]:
         """Few annotations say how long their videos are, so the ranks share the work of reading the headers."""
         ranks, estimate = collectives.world_size(), self._preparer.estimate_size
-        own = [self._groups[index] for index in indices[collectives.rank() :: ranks]] if ranks > 1 else []
+        own = [self._groups[index] for index in indices[collectives.rank() :: ranks]] if self._replicas > 1 else []
         return indices, [(group, self._workers.start_with_headers(partial(estimate, group))) for group in own]
 
     def _assign(self, indices: list[int], own: list[tuple[Group, Future[GroupSize]]]) -> PendingBatch:
         """Collective. Choose this rank's samples of a step, and start decoding them."""
         ranks, preferred = collectives.world_size(), dict.fromkeys(range(len(indices)), 0)
-        if ranks > 1:
+        if self._replicas > 1:
             own_sizes = [self._wait(future, "reading a header", group) for group, future in own]
             by_rank = collectives.all_gather_object(own_sizes, "the sizes of a step's samples")
             sizes = [by_rank[number % ranks][number // ranks] for number in range(len(indices))]
             costs = [self._flops.of_layout(size.frames, size.attention, 0) for size in sizes]
             lengths = [sum(size.attention.lengths) for size in sizes]
-            micro_steps = balance_across_ranks(costs, lengths, ranks, self._preparer.max_tokens)
+            micro_steps = balance_across_ranks(costs, lengths, self._replicas, self._preparer.max_tokens)
             known = all(size.known for size in sizes)  # Micro-batches that were planned on guesses would be half empty.
             preferred = {
                 number: turn if known else 0
                 for turn, micro_step in enumerate(micro_steps)
-                for number in micro_step[collectives.rank()]
+                for number in micro_step[self._replica]
             }
         groups = [self._groups[indices[number]] for number in preferred]
         futures = [self._workers.start(partial(self._preparer, group)) for group in groups]
         return PendingBatch(groups, futures, list(preferred.values()))
 
     def _pack(self, pending: PendingBatch) -> RankBatch:
-        prepared = [future.result() for future in pending.futures]
-        batches = pack_groups(prepared, pending.preferred, self._preparer.max_tokens)
-        inputs = dict.fromkeys(visual for batch in batches for visual in batch.visual_inputs)
+        """Collective in a sequence group."""
+        preparer, prepared = self._preparer, [future.result() for future in pending.futures]
+        for number, group in enumerate(pending.groups):
+            if agreed := preparer.agreed(group, prepared[number].results, self._workers):
+                prepared[number] = preparer.assemble(agreed)
+        batches = pack_groups(prepared, pending.preferred, preparer.max_tokens)
+        parts = list(map(preparer.own_part, batches))
+        inputs = dict.fromkeys(visual for part in parts for visual in part.visual_inputs)
+        if self._place:  # The group's first rank counts what all its ranks have.
+            prepared, batches = [], []
         labels = [own for batch in batches for own in zip(batch.samples, batch.label_counts, strict=True)]
         stats = RankBatchStats(
-            micro_batches=len(batches),
+            micro_batches=len(parts),
             drawn=len(prepared),
             samples=sum(1 for group in prepared if group.parts),
             records=sum(not sample.is_rejected for sample, _ in labels),
@@ -160,7 +172,7 @@ class DistributedLoader:
             removed_text_warning=next(filter(None, (group.removed_text_warning for group in prepared)), ""),
             unshared_warning=next(filter(None, (group.unshared_warning for group in prepared)), ""),
         )
-        return RankBatch([sample for group in pending.groups for sample in group], batches, stats)
+        return RankBatch([sample for group in pending.groups for sample in group], parts, stats)
 
     def _wait(self, future: Future[T], activity: str, group: Group) -> T:
         if not future.done():

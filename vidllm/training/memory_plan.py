@@ -12,6 +12,7 @@ from vidllm.families.base import ModelFamily
 from vidllm.families.building import build_on_meta
 from vidllm.model import fp8_support
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
+from vidllm.model.fast_path import can_split
 from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
 from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
@@ -48,7 +49,7 @@ class MemoryPlanner:
         connector, llm = build_on_meta(family)
         if config.train.fp8:
             fp8_support.check_llm(llm)
-        freeze(connector, llm, trainable := self._strategy(config, gpus=1).trainable)
+        freeze(connector, llm, trainable := self._strategy(config, config.train.sequence_parallel).trainable)
         self._tower = family.tower_size()
         self._tower_trained: float = {
             "frozen": 0,
@@ -65,7 +66,8 @@ class MemoryPlanner:
         """
         strategy = self._strategy(config, gpus)
         longest, _, parts = self._part(config, strategy)
-        own, limit = parts * -(-config.train.batch_size // gpus), strategy.fast_path.max_tokens or longest
+        own, limit = parts * _own_samples(config, gpus), strategy.fast_path.max_tokens or 0
+        limit = limit * config.train.sequence_parallel or longest
         typical = self._micro_batch(config, strategy, gpus, memory, longest * max(min(limit // longest, own), 1))
         fullest = self._micro_batch(config, strategy, gpus, memory, max(min(limit, longest * own), longest))
         return fullest if typical.fits and not fullest.fits else typical
@@ -97,6 +99,14 @@ class MemoryPlanner:
                 changes = fewer
         return changes, self.estimate(_changed(config, changes), gpus, memory)
 
+    def smallest_split(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], MemoryEstimate] | None:
+        """Return what `cheapest` does, for the smallest higher `train.sequence_parallel` with which the run can fit."""
+        sizes = range(config.train.sequence_parallel + 1, gpus + 1) if can_split(self._family.llm_config) else ()
+        for change in ({"train.sequence_parallel": size} for size in sizes if gpus % size == 0):
+            if found := self.cheapest(_changed(config, change), gpus, memory):
+                return change | found[0], found[1]
+        return None
+
     def _strategy(self, config: Config, gpus: int) -> Strategy:
         return Strategy.choose(config, self._user_file, self._family, gpus, gpu=True)
 
@@ -120,13 +130,16 @@ class MemoryPlanner:
 
         video, dims, usual = self.largest_video(config), family.dims, family.preprocessing.resize
         area, unit = video.height * video.width / (usual.height * usual.width), family.frames_per_feature
-        own_frames = video.frames * -(-train.batch_size // gpus)
+        # From here on, tokens and frames are one rank's part.
+        split, all_tokens = train.sequence_parallel, tokens
+        video_frames, tokens = -(-video.frames // split), -(-tokens // split)
+        own_frames = video_frames * _own_samples(config, gpus)
         longest, text, parts = self._part(config, strategy)
         per_video = longest if text > TEXT_TOKENS and not strategy.sharing.obstacle else video.tokens
-        frames = min(tokens * video.frames / max(per_video, 1), own_frames)
+        frames = min(all_tokens * video_frames / max(per_video, 1), own_frames)
         frame_bytes = dims.patches * dims.vision_dim * element * area / unit
         prefetched = min(own_frames * frame_bytes, strategy.prefetch_bytes)
-        kept = video.frames if parts > 1 else 0  # Of a video whose questions take several micro-batches.
+        kept = video_frames if parts > 1 else 0  # Of a video whose questions take several micro-batches.
         gpu["features"] = max((frames + kept) * frame_bytes * (3 if tower_trains else 1), prefetched)
         at_once = config.video.connector_frames * unit
         # A released connector keeps its features normalised, and twice more around its activation.
@@ -136,7 +149,7 @@ class MemoryPlanner:
         gpu["DeepStack"] = 2 * family.deepstack_layers * tokens * dims.llm_dim * element
         on_gpu, workers = config.video.decoder == "nvdec", config.data.workers
         workers = (nvdec.WORKERS if on_gpu else MOST_WORKERS) if workers is None else workers
-        held = max(3 * own_frames, own_frames + 2 * workers * video.frames)  # This step's, and what is read ahead.
+        held = max(3 * own_frames, own_frames + 2 * workers * video_frames)  # This step's, and what is read ahead.
         host["frames"] = held * video.height * video.width * 3
         if on_gpu:
             gpu["NVDEC"] = nvdec.PROCESS_BYTES + max(workers, 1) * nvdec.WORKER_BYTES
@@ -146,7 +159,7 @@ class MemoryPlanner:
 
         label_tokens, activations = min(tokens * text // longest, tokens), strategy.activations
         if text > TEXT_TOKENS and not strategy.sharing.obstacle:
-            gpu["attention masks"], activations = element * label_tokens * longest, activations.with_branches()
+            gpu["attention masks"], activations = element * label_tokens * split * longest, activations.with_branches()
         budget = MEMORY_FRACTION * memory - sum(gpu.values())
         policy = activations.cheapest(tokens, label_tokens, budget, train)
         gpu["activations"] = activations.peak_bytes(tokens, label_tokens, policy)
@@ -180,6 +193,10 @@ class MemoryPlanner:
             host["gradients in fp32"] = 4 * self._trained / gpus
         gpu["ZeRO's buffers"] = element * (sharding.reduce_bucket + sharding.gathered_weights(self._weights))
         return gpu, host
+
+
+def _own_samples(config: Config, gpus: int) -> int:
+    return -(-config.train.batch_size * config.train.sequence_parallel // gpus)
 
 
 def savings(config: Config, pieces: tuple[int, int, int] = _PIECES[0]) -> dict[str, Any]:

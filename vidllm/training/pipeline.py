@@ -1,7 +1,7 @@
 """Connect a run's data with a model that is loaded."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from vidllm.data.groups import GroupedDataset
 from vidllm.data.processing.processor import Processor
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.evaluation.evaluator import Evaluator
-from vidllm.model.ops.preference import require_reference
+from vidllm.evaluation.workers import preparer_for
 from vidllm.training.build import TrainingModel
 from vidllm.training.loader import DistributedLoader
 from vidllm.training.metrics.flops import Flops, frames_of_usual_size
@@ -41,14 +41,11 @@ class Pipeline:
         self, groups: GroupedDataset, batches: Iterable[list[int]], reference: np.ndarray | None = None
     ) -> DistributedLoader:
         """Collective. Return a loader of these global batches. It drops the pairs that `reference` lacks."""
-        preparer = self._preparer()
-        if reference is not None:
-            preparer = replace(preparer, check=partial(require_reference, reference))
         return DistributedLoader(
             batches,
             batch_size=self.config.train.batch_size,
             groups=groups,
-            preparer=preparer,
+            preparer=self._preparer(reference),
             workers=self.workers,
             flops=self.flops,
             tower_work=partial(frames_of_usual_size, self.loaded.encoder.tower),
@@ -61,7 +58,7 @@ class Pipeline:
         return Evaluator(
             dataset=dataset,
             settings=config.eval,
-            preparer=self._preparer(),
+            preparer=self._preparer(reference),
             feature_source=loaded.feature_source,
             model=loaded.model,
             choose_policy=loaded.choose_policy,
@@ -70,7 +67,6 @@ class Pipeline:
             reference_log_probs=reference,
         )
 
-    def _preparer(self) -> GroupPreparer:
-        cache, processor = self.loaded.cache, self.processor
-        prepare = partial(cache.prepare, processor) if cache else processor
-        return GroupPreparer(processor, prepare, self.strategy.sharing, self.strategy.fast_path.max_tokens)
+    def _preparer(self, reference: np.ndarray | None) -> GroupPreparer:
+        loaded = self.loaded
+        return preparer_for(loaded.model, self.processor, loaded.cache, self.strategy.sharing, reference)

@@ -113,6 +113,7 @@ class Run:
             heartbeat=self._heartbeat,
             seed=config.seed,
             device=self._device,
+            sequence_parallel=config.train.sequence_parallel,
         )
         if resumed:
             self._begin(f"resuming from {resumed}", config.output_dir)
@@ -135,6 +136,7 @@ class Run:
             f"{pluralize(state.steps, 'step')} on {pluralize(len(self._groups), 'sample')}: "
             f"{pluralize(ranks, 'GPU rank' if self._device.type == 'cuda' else 'CPU rank')}, "
             f"ZeRO-{config.zero.stage}, {config.train.precision}"
+            + (f", each sample split over {config.train.sequence_parallel} ranks" if strategy.fast_path.splits else "")
         )
         gc.freeze()  # Else each full collection walks all that the libraries imported, while the GPU idles.
         cleanup.callback(gc.unfreeze)

@@ -45,6 +45,8 @@ class TrainStep:
     heartbeat: Heartbeat
     seed: int
     device: torch.device
+    sequence_parallel: int
+    """How many ranks compute each loss, all with the same value."""
 
     def __call__(
         self, step: int, batch: RankBatch, rates: Mapping[str, float], upcoming: Callable[[], Sequence[MicroBatch]]
@@ -87,7 +89,7 @@ class TrainStep:
             own = {name: torch.stack(values).sum().item() for name, values in parts.items()}
             stopwatch.begin("tower")  # What is left of encoding ahead.
         by_rank = collectives.all_gather_object((own, stopwatch.stop()), f"the loss of step {step}")
-        losses = {name: sum(rank[name] for rank, _ in by_rank) for name in own}
+        losses = {name: sum(rank[name] for rank, _ in by_rank) / self.sequence_parallel for name in own}
         return StepResult(
             losses, grad_norm, stats, {p: sum(rank[p] for _, rank in by_rank) / len(stats) for p in PHASES}
         )

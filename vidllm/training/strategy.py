@@ -9,6 +9,7 @@ from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import Config, TrainableParts
 from vidllm.data.batching.sharing import Sharing
 from vidllm.distributed.zero.config import ZeroSettings, zero_settings
+from vidllm.errors import VidllmError, pluralize
 from vidllm.families.base import ModelFamily
 from vidllm.families.sharing import sharing_of
 from vidllm.model.activations.policy import ActivationMemoryEstimator
@@ -39,6 +40,11 @@ class Strategy:
     ) -> "Strategy":
         """Return the strategy. `config` and `user_file` are what `with_user_file` returns."""
         train, dtype = config.train, DTYPES[config.train.precision]
+        if ranks % train.sequence_parallel:
+            raise VidllmError(
+                f"train.sequence_parallel is {train.sequence_parallel}, which does not divide the "
+                f"{pluralize(ranks, 'rank')}. Change it, or launch a multiple of it."
+            )
         trainable = TrainableParts.of(train.lr, family.spec.lora)
         fast_path, fast_on_gpu = FastPath.choose(family.llm_config, train, gpu), gpu and train.kernels == "fast"
         return cls(
@@ -48,10 +54,12 @@ class Strategy:
             fast_path=fast_path,
             activations=ActivationMemoryEstimator.of(
                 family.llm_config, fast_path, dtype.itemsize, trainable.llm == "full"
-            ),
+            ).split_over(train.sequence_parallel),
             sharing=sharing_of(family, fast_path, config.data.max_sample_tokens),
             fused_adapters=train.kernels == "fast",
             fp8=train.fp8,
             compiled_tower=fast_on_gpu,
-            prefetch_bytes=_PREFETCH_BYTES if fast_on_gpu and trainable.tower == "frozen" else 0,
+            prefetch_bytes=_PREFETCH_BYTES
+            if fast_on_gpu and trainable.tower == "frozen" and not fast_path.splits
+            else 0,
         )

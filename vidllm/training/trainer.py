@@ -159,6 +159,7 @@ class Trainer:
             ways = "".join(f"\n  {key}={value}" for key, value in savings(config).items())
             raise VidllmError(
                 f"Out of GPU memory on {self._heartbeat.status}.\nTo make room, cheapest first:{ways}\n"
+                "  a higher train.sequence_parallel, with several GPUs\n"
                 "  a lower video.max_frames, video.max_tokens or data.max_sample_tokens, which changes the run\n"
                 "`vidllm plan` works out which of them is enough."
             ) from None

@@ -64,6 +64,7 @@ def as_sequence(examples: Sequence[Example], prefix: int = 0) -> MicroBatch:
         visual_inputs=first.visual_inputs,
         frame_groups=first.frame_groups,
         visual_positions=first.visual_positions,
+        group_sizes=first.group_sizes,
     )
 
 
@@ -84,6 +85,7 @@ def concatenate(batches: Sequence[MicroBatch]) -> MicroBatch:
         visual_positions=np.concatenate(
             [np.where(batch.visual_positions < 0, -1, start + batch.visual_positions) for batch, start in placed]
         ),
+        group_sizes=np.concatenate([batch.group_sizes for batch in batches]),
     )
 
 
@@ -100,4 +102,5 @@ def dummy_micro_batch() -> MicroBatch:
         visual_inputs=(),
         frame_groups=(),
         visual_positions=np.empty(0, np.int64),
+        group_sizes=np.empty(0, np.int64),
     )

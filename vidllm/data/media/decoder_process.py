@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vidllm.data.media.frame_sampling import Sampling, SamplingRule
+from vidllm.data.media.frame_sampling import DelegatedSampling, Sampling, SamplingRule
 from vidllm.data.media.read import Header, Video, read_header, read_media
 from vidllm.data.media.resizing import AnyResize, ResizeRule, TorchResize
 from vidllm.errors import BadSample, VidllmError
@@ -73,6 +73,8 @@ class DecoderProcess:
         """A model's own rules need transformers, so they stay in this process, and the decoder asks for results."""
         if isinstance(sampling, SamplingRule):
             rules["sampling"], sampling = sampling.rule, replace(sampling, rule=AskParent("sampling"))
+        elif isinstance(sampling, DelegatedSampling):
+            rules["sampling"], sampling = sampling.chooser, replace(sampling, chooser=AskParent("sampling"))
         if isinstance(resize, ResizeRule):
             rules["resize"], resize = resize.rule, replace(resize, rule=AskParent("resize"))
         return self._call(function, media, sampling, resize, last, rules=rules)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +64,16 @@ class SamplingRule(Sampling):
             rate = max(round(rate), 1)
         chosen = self.rule(count, rate)
         return first + (chosen if len(chosen) <= self.max_frames else evenly(count, self.max_frames))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelegatedSampling(Sampling):
+    """Leaves the choice to a function, which stays in the process that asks for the video."""
+
+    chooser: Callable[[Timeline, float | None, float | None], np.ndarray] = field(repr=False)
+
+    def choose(self, timeline: Timeline, start: float | None = None, end: float | None = None) -> np.ndarray:
+        return self.chooser(timeline, start, end)
 
 
 def evenly(total: int, count: int) -> np.ndarray:

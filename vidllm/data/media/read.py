@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -16,13 +16,22 @@ from vidllm.data.media.packet_index import open_video, stated_duration
 from vidllm.data.media.resizing import AnyResize, FrameResizer, resize_still
 from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import FileRef, Media, Resize
+from vidllm.types import FileRef, Media, Resize, VisualInput
 
 if TYPE_CHECKING:
     import torch
 
 # What NVDEC does not take is read as by default.
 _DECODERS = {"pyav": pyav_reader.read, "nvdec": pyav_reader.read, "decord": decord_reader.read}
+
+
+class VideoPart(NamedTuple):
+    """The frames of a video that one rank of a sequence group has."""
+
+    shares: tuple[tuple[int, int], ...]
+    """Where each rank's frames begin and end."""
+    frames: np.ndarray
+    gpu_frames: "torch.Tensor | None" = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,16 @@ class Video:
     duration: float
     gpu_frames: "torch.Tensor | None" = None
     """The frames, if NVDEC has left them on the GPU. `frames` then has only their shape."""
+    part: VideoPart | None = None
+    """This rank's frames, if it has decoded only those. `frames` then has only the shape of all."""
+
+    def as_input(self, clip_seconds: float = 0) -> VisualInput:
+        """Return the video or image as the tower takes it."""
+        kind: Literal["video", "image"] = "video" if self.duration else "image"
+        whole = VisualInput(kind, self.frames, self.times, self.duration, clip_seconds, gpu_pixels=self.gpu_frames)
+        if not (part := self.part):
+            return whole
+        return replace(whole, shares=part.shares, part=replace(whole, pixels=part.frames, gpu_pixels=part.gpu_frames))
 
 
 class Header(NamedTuple):

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -59,6 +59,7 @@ class ComposedProcessor(Processor):
     ) -> None:
         self.chat, self.layout, self.resize, self.max_tokens = chat, layout, resize, max_tokens
         self._size, self._timestamps = (resize.height, resize.width), video.timestamps
+        self.frames_per_group = layout.frames_per_group
         most = video.max_frames or DEFAULT_MAX_FRAMES
         if video.max_tokens:
             most = min(most, layout.frames_within(video.max_tokens - layout.num_separator_tokens))
@@ -97,6 +98,7 @@ class ComposedProcessor(Processor):
             visual_inputs=tuple(inputs),
             frame_groups=tuple(group for span in spans for group in span.groups),
             visual_positions=np.concatenate([np.empty(0, np.int64), *positions]),
+            group_sizes=np.array([len(s.offsets) // len(s.groups) for s in spans for _ in s.groups], np.int64),
             removed=tokens.removed,
         )
 
@@ -131,7 +133,7 @@ class ComposedProcessor(Processor):
         return frames, VisualInput("video", frames, np.zeros(2), duration=0)  # With no duration it gets no timestamps.
 
     def _visual_inputs(self, videos: Sequence[Video]) -> tuple[VisualInput, ...]:
-        return tuple(map(as_input, videos))
+        return tuple(video.as_input() for video in videos)
 
     def _shorter(self, inputs: Sequence[VisualInput], videos: Sequence[Video]) -> tuple[VisualInput, ...] | None:
         """Return the inputs with smaller images, if there is a way to make those smaller."""
@@ -191,12 +193,6 @@ class ComposedProcessor(Processor):
             fits = len(self.encode(sample, [_thin(visual, middle * per_group) for visual in inputs]).input_ids) <= limit
             low, high = (middle, high) if fits else (low, middle - 1)
         return low
-
-
-def as_input(video: Video) -> VisualInput:
-    """Return a decoded video or image as it is."""
-    kind: Literal["video", "image"] = "video" if video.duration else "image"
-    return VisualInput(kind, video.frames, video.times, video.duration, gpu_pixels=video.gpu_frames)
 
 
 def _thin(visual: VisualInput, count: int) -> VisualInput:

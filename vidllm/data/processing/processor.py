@@ -52,6 +52,10 @@ class Processor(ABC):
     resize: Resize | ResizeRule
     max_tokens: int | None
     """The limit for a training example, if there is one."""
+    frames_per_group = 1
+    """How many frames of a video the connector takes together."""
+    frames_per_feature = 1
+    """How many frames make one row of the tower's features."""
 
     @abstractmethod
     def __call__(self, sample: Sample, read: MediaReader) -> Example:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -62,7 +62,6 @@ class ReleasedProcessor(Processor):
     A *budget* here is the most tokens that one video or image may take, with the text around its frames.
     """
 
-    frames_per_group: ClassVar[int] = 1
     resize: ResizeRule
 
     def __init__(
@@ -156,6 +155,7 @@ class ReleasedProcessor(Processor):
         for (index, length), start in zip(runs, starts, strict=True):
             owners[start : start + length] = index
         rows = [range(self._groups(len(visual.pixels))) for visual in shown]
+        sizes = [sum(lengths) // len(own) for (_, lengths), own in zip(written, rows, strict=True)]
         return Example(
             sample=sample,
             input_ids=ids,
@@ -164,6 +164,7 @@ class ReleasedProcessor(Processor):
             visual_inputs=tuple(inputs),
             frame_groups=tuple(FrameGroup(index, (row,)) for index, own in enumerate(rows) for row in own),
             visual_positions=np.flatnonzero(owners >= 0),
+            group_sizes=np.repeat(sizes, list(map(len, rows))).astype(np.int64),
             removed=tokens.removed,
         )
 
@@ -217,10 +218,7 @@ class ReleasedProcessor(Processor):
                 return replace(image, normalization=normalization_of(self.stock.image_processor))
             frames = self._frames_within(budget, *video.frames.shape[1:3])
             if len(video.times) <= frames:
-                seconds = clip_seconds(media, video.duration)
-                return VisualInput(
-                    "video", video.frames, video.times, video.duration, seconds, gpu_pixels=video.gpu_frames
-                )
+                return video.as_input(clip_seconds(media, video.duration))
 
     def _video_size(self, seconds: float, rate: float, height: int, width: int) -> VideoSize:
         budget, count = self.max_tokens or _UNLIMITED, min(max(round(seconds * rate), 1), _MOST_FRAMES)

@@ -12,7 +12,8 @@ from vidllm.config import TrainConfig
 from vidllm.model.fast_path import TILE_ELEMENTS, FastPath
 from vidllm.model.llm import head_dim
 from vidllm.model.ops.attention_shapes import mask_elements
-from vidllm.types import MicroBatch
+from vidllm.model.ops.sequence_parallel import head_shares
+from vidllm.types import MicroBatch, SequenceGroup
 
 MEMORY_FRACTION = 0.9
 """The fraction of a GPU's memory that is planned for. The rest is for the allocator's gaps and for errors here."""
@@ -52,6 +53,10 @@ class ActivationMemoryEstimator:
     routed_dim: int = 0
     """In a mixture of experts, the width of all copies of a token that go to its experts."""
     can_keep_attention: bool = False
+    heads: tuple[int, int] = (1, 1)
+    """The number of query heads, and of key heads."""
+    exchanged_dim: int = 0
+    """Under sequence parallelism, the width of the buffers that one exchange needs for each of a rank's tokens."""
 
     @classmethod
     def of(
@@ -80,7 +85,17 @@ class ActivationMemoryEstimator:
             other_attention=other,
             routed_dim=text.hidden_size * (getattr(text, "num_experts_per_tok", None) or 0),
             can_keep_attention=fast_path.packing,
+            heads=(text.num_attention_heads, key_dim // head_dim(text)),
         )
+
+    def split_over(self, ranks: int) -> "ActivationMemoryEstimator":
+        """Return the estimator for a rank's own tokens. In attention it has all tokens, of the most heads of any."""
+        if ranks == 1:
+            return self
+        queries, keys = (max(map(len, own)) for own in zip(*head_shares(*self.heads, ranks), strict=True))
+        query_dim = self.query_dim * ranks * queries // self.heads[0]
+        key_dim = self.key_dim * ranks * keys // self.heads[1]
+        return replace(self, query_dim=query_dim, key_dim=key_dim, exchanged_dim=2 * (query_dim + 2 * key_dim))
 
     def with_branches(self) -> "ActivationMemoryEstimator":
         """Return the estimator for shared prefixes, whose branches attend to a copy of all keys and values."""
@@ -101,12 +116,12 @@ class ActivationMemoryEstimator:
 
         logits = min(label_tokens, TILE_ELEMENTS // self.vocabulary) if self.tiling else label_tokens
         peaks = [held + 3 * state + logits * self.vocabulary * (2.2 if fused else 7)]
-        tile = min(policy.mlp_tile_tokens or tokens, tokens)
+        tile, attending = min(policy.mlp_tile_tokens or tokens, tokens), 6 * state + tokens * self.exchanged_dim
         if kept:
             freed = attention if self.tiling else 0  # Then the top MLP that runs on all positions is the last but one.
-            peaks.append(held + max(6 * state, 3 * state + 2 * tile * self.mlp_dim - freed))
+            peaks.append(held + max(attending, 3 * state + 2 * tile * self.mlp_dim - freed))
         if policy.checkpointed_layers:
-            work = max(6 * state, 2 * state + tile * (mlp + 2 * self.mlp_dim))
+            work = max(attending, 2 * state + tile * (mlp + 2 * self.mlp_dim))
             peaks.append(max(inputs - 1, 1) * state + outputs + attention + work)
         head_gradient = 2 * self.vocabulary * self.hidden if self.head_trains else 0
         return self.element_bytes * (max(peaks) + head_gradient)
@@ -137,7 +152,10 @@ class ActivationMemoryEstimator:
 
 @dataclass(frozen=True)
 class PolicyChooser:
-    """Chooses each micro-batch's policy from the memory that is free on this rank. It makes no collective call."""
+    """Chooses each micro-batch's policy from the memory that is free on this rank.
+
+    It is collective in a sequence group, whose ranks meet again in each layer that they recompute.
+    """
 
     estimator: ActivationMemoryEstimator
     train: TrainConfig
@@ -145,6 +163,7 @@ class PolicyChooser:
     gathered_weights: int = 0
     """The most weights that ZeRO-3 holds unsharded at a time, which activations must leave room for."""
     sharded_parameters: Sequence[torch.Tensor] = ()
+    sequence_group: SequenceGroup | None = None
 
     def __call__(self, batch: MicroBatch, features: Sequence[torch.Tensor]) -> ActivationPolicy:
         """Return the policy. Call this once the batch's embeddings are in memory."""
@@ -156,7 +175,11 @@ class PolicyChooser:
         budget = free_memory(self.device) + embeddings - weights_to_come - gradients_to_come
         estimator = self.estimator.with_branches() if batch.attention.branches else self.estimator
         budget -= element * mask_elements(batch.attention)
-        return estimator.cheapest(tokens, len(batch.target_ids), budget, self.train)
+        label_tokens = len(batch.target_ids)
+        if ranks := self.sequence_group:
+            counts, label_counts, budgets = zip(*ranks.gather((tokens, label_tokens, budget)), strict=True)
+            tokens, label_tokens, budget = max(counts), max(label_counts), min(budgets)
+        return estimator.cheapest(tokens, label_tokens, budget, self.train)
 
 
 def free_memory(device: torch.device) -> float:

@@ -18,11 +18,13 @@ from transformers import AttentionInterface
 
 from vidllm.errors import VidllmError
 from vidllm.model.ops.attention_shapes import LONG, branch_mask, mask_shape, padded_length
+from vidllm.model.ops.key_cache import KeyCache, plain_attention
+from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.ops.transfer import to_device
 from vidllm.types import AttentionLayout
 
 PACKED = "vidllm_packed"
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+_UNSUPPORTED = ("s_aux", "position_bias")
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -56,7 +58,10 @@ def packed_attention(
     *,
     attention_layout: AttentionLayout,
     kept_attention: KeptAttention | None = None,
+    head_exchange: HeadExchange | None = None,
+    key_cache: KeyCache | None = None,
     scaling: float | None = None,
+    softcap: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     **options: Any,
@@ -71,25 +76,38 @@ def packed_attention(
             f"{type(module).__name__} is not plain causal attention, so its samples cannot be packed. "
             "Set train.kernels=plain."
         )
-    window = sliding_window if sliding_window and sliding_window < attention_layout.longest_conversation else None
-    kernels = _Kernels(scaling, dropout, window, has_flash(query, value))
-    calls = _plan_calls(attention_layout, kernels, query.device, query.dtype)
     # Indexing with [0] would be the same view, but its backward pass copies the gradient into another layout.
-    sizes = [sum(call.lengths) for call in calls]
-    inputs = zip(*(t.squeeze(0).transpose(0, 1).split(sizes) for t in (query, key, value)), strict=True)
+    parts = [tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value)]
+    parts = head_exchange.to_heads(*parts) if head_exchange else parts
+    if not parts[0].shape[1]:  # This rank has no head, but must take part in the exchanges' backward pass.
+        output = parts[2] + parts[0].sum() + parts[1].sum()
+    elif key_cache and key_cache.has_prompts:
+        output = key_cache.attend(parts, scaling, softcap, sliding_window)
+    else:
+        if key_cache:
+            key_cache.add_prompts(*parts[1:])
+        window = sliding_window if sliding_window and sliding_window < attention_layout.longest_conversation else None
+        kernels = _Kernels(scaling, dropout, window, softcap, has_flash(query, value) and not softcap)
+        output = _attend_all(parts, attention_layout, kernels, kept_attention)
+    return (head_exchange.to_tokens(output, query.shape[1]) if head_exchange else output)[None], None
+
+
+def _attend_all(
+    parts: Sequence[torch.Tensor], layout: AttentionLayout, kernels: "_Kernels", kept: KeptAttention | None
+) -> torch.Tensor:
+    calls = _plan_calls(layout, kernels, parts[0].device, parts[0].dtype)
+    inputs = zip(*(part.split([sum(call.lengths) for call in calls]) for part in parts), strict=True)
     # With dropout, a recomputation that skipped attention would go on with other random numbers.
-    with (
-        sdpa_kernel(_BACKENDS, set_priority=True),
-        kept_attention() if kept_attention and not dropout else nullcontext(),
-    ):
-        outputs = [own for call, parts in zip(calls, inputs, strict=True) for own in _attend(call, parts, kernels)]
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
+    with sdpa_kernel(_BACKENDS, set_priority=True), kept() if kept and not kernels.dropout else nullcontext():
+        outputs = [output for call, own in zip(calls, inputs, strict=True) for output in _attend(call, own, kernels)]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 class _Kernels(NamedTuple):
     scaling: float | None
     dropout: float
     window: int | None
+    softcap: float | None
     flash: bool
 
     def take_varlen(self, length: int) -> bool:
@@ -164,6 +182,9 @@ def _padded(tensor: torch.Tensor, length: int) -> torch.Tensor:
 
 def _sdpa(parts: Sequence[torch.Tensor], mask: torch.Tensor | None, kernels: _Kernels) -> torch.Tensor:
     """Attend causally, or by a mask. Inputs and output are [tokens, heads, head width]."""
+    if kernels.softcap:  # No kernel has it. Such an LLM comes here only under sequence parallelism.
+        causal = torch.ones(len(parts[0]), len(parts[1]), dtype=torch.bool, device=parts[0].device).tril()
+        return plain_attention(parts, causal if mask is None else mask, kernels.scaling, kernels.softcap)
     q, k, v = (part[None].transpose(1, 2) for part in parts)
     mask, group = None if mask is None else mask[None, None], q.shape[1] // k.shape[1]
     if q.is_cuda and group > 1 and not _takes_grouped_keys(q, k, v, mask, kernels):

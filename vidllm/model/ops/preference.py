@@ -38,5 +38,5 @@ def dpo_figures(policy: torch.Tensor, reference: torch.Tensor, beta: float) -> d
 
 def require_reference(reference: np.ndarray, sample: Sample) -> None:
     """Raise `BadSample` unless the reference has given log-probabilities for this pair."""
-    if not np.isfinite(reference[sample.number]).all():
+    if sample.rejected and not np.isfinite(reference[sample.number]).all():
         raise BadSample("it could not be used when DPO's reference was computed. The next job tries that again.")

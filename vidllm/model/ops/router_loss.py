@@ -1,7 +1,7 @@
 """The load-balancing loss of a mixture of experts, for each sample on its own, so that packing does not change it."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import torch
 from transformers import PreTrainedModel
@@ -12,11 +12,8 @@ def load_balancing_function(llm_class: type[PreTrainedModel]) -> Callable[..., t
     return getattr(sys.modules[llm_class.__module__], "load_balancing_loss_func", None)
 
 
-def router_losses(
-    llm: PreTrainedModel, router_logits: Sequence[torch.Tensor], tokens: Iterable[torch.Tensor]
-) -> torch.Tensor:
-    """Return [conversations], from router logits [tokens, experts] for each layer, and each conversation's tokens."""
+def router_losses(llm: PreTrainedModel, conversations: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Return [conversations], from each one's router logits [tokens, layers, experts]."""
     function = load_balancing_function(type(llm))
     assert function is not None
-    logits = torch.stack([own.flatten(0, -2) for own in router_logits]).float()
-    return torch.stack([function(logits[:, own].unbind(), logits.shape[-1], llm.num_experts_per_tok) for own in tokens])
+    return torch.stack([function(own.unbind(1), own.shape[-1], llm.num_experts_per_tok) for own in conversations])
