@@ -75,6 +75,10 @@ RUNS = {
     "offload-peer-reflow": Run("3b", MIXED[-3:] * 2, 3, "tuned offload reflow", peer=True),
     "long": Run("1.5b", one_video(16, 2048, 4096), 2, "train.gpu_memory=77 video.timeout=600"),
     "small-card": Run("7b", one_video(16, 128, 128, 256), 3, f"{OFFLOAD} model.lora={{}} train.gpu_memory=23"),
+    "small-card-long": Run(
+        "7b", one_video(16, 768), 1, f"{OFFLOAD} model.lora={{}} train.gpu_memory=23 video.timeout=600"
+    ),
+    "qlora": Run("7b", one_video(16, 128, 128), 1, "model.lora={} model.quantize=nf4 train.gpu_memory=11"),
     "curve": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "train.offload_activations=true", may_end=True),
     "curve-peer": Run(
         "1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "tuned whole recompute", peer=True, may_end=True

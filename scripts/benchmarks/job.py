@@ -23,7 +23,7 @@ from released_workloads import TOKENS_A_SECOND
 from vidllm import Trainer, load_config
 from vidllm.distributed.zero.config import with_user_file, zero_settings
 from vidllm.families.loading import family_of
-from vidllm.families.resolve import resolve_model_spec
+from vidllm.families.resolve import resolve_model_spec, resolved_config
 from vidllm.training.memory_plan import MemoryPlanner
 from vidllm.training.reference import ReferenceLogProbs
 
@@ -40,7 +40,9 @@ def write_plan(folder: Path, model: str, overrides: list[str], steps: list[list[
     memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else 80 * 2**30
     limits = [step[0] if len(step) == 1 else max(map(max, steps)) for step in steps]
     configs = [with_user_file(load_config(folder / "run.yaml", [*overrides, *longest(n)])) for n in limits]
-    planner = MemoryPlanner(family_of(resolve_model_spec(configs[0][0].model, train_llm=True)), *configs[0])
+    spec = resolve_model_spec(configs[0][0].model, train_llm=True)
+    configs = [(resolved_config(config, spec), user_file) for config, user_file in configs]
+    planner = MemoryPlanner(family_of(spec), *configs[0])
     planned = [sum(planner.estimate(config, 1, memory).gpu.values()) / 2**30 for config, _ in configs]
     (folder / "planned.json").write_text(json.dumps(planned))
 

@@ -218,3 +218,43 @@ def test_what_cannot_be_split_is_refused_before_any_model_loads(train, configure
         train(2, released("qwen3_5", TWO), no_loading)
     with pytest.raises(VidllmError, match="is 2, which does not divide the 3 ranks"):
         train(3, configure(TWO), no_loading)
+
+
+@contextlib.contextmanager
+def measuring_activations(folder):
+    """Record what a forward pass leaves for backward: by the allocator on a GPU, and by autograd's tensors on a CPU."""
+    forward, saved = VideoLLM.forward, {}
+
+    def keep(tensor):
+        if not isinstance(tensor, torch.nn.Parameter):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def measured(model, *arguments):
+        before = torch.cuda.memory_allocated()
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            output = forward(model, *arguments)
+        held = torch.cuda.memory_allocated() - before if model.device.type == "cuda" else sum(saved.values())
+        (folder / str(collectives.rank())).write_text(str(held))
+        return output
+
+    with mock.patch.object(VideoLLM, "forward", measured):
+        yield
+
+
+def test_each_of_four_ranks_holds_about_a_quarter_of_the_activations(train, configure, model, data, tmp_path):
+    long = [llava_row(0, "9s.mp4", "<video>\nwhy?", "a ball " * 50)]
+    settings = source(tmp_path, long, data), f"model.llm={model('deep')}", "video={fps: 100, max_frames: 900}"
+    held = []
+    for count in (1, 4):  # The second step is measured, since the first also allocates the kernels' own memory.
+        config = configure(
+            *settings,
+            "train.steps=2",
+            "train.batch_size=1",
+            f"train.sequence_parallel={count}",
+            "video.connector_frames=900",
+        )
+        train(count, config, functools.partial(measuring_activations, tmp_path))
+        held.append(max(int((tmp_path / str(rank)).read_text()) for rank in range(count)))
+    assert 0.24 < held[1] / held[0] < 0.3

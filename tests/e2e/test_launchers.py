@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -138,6 +139,35 @@ def test_two_hosts_whose_names_mean_loopback_to_themselves(two_hosts, config_fil
         for node in nodes:
             node.terminate()
     assert_same_run(read_lines(tmp_path / "run/metrics.jsonl"), expected)
+
+
+@pytest.fixture
+def ssh_between(two_hosts, tmp_path):
+    """Start an SSH server on each host, and return an environment in which `ssh` knows them."""
+    if not (shutil.which("pdsh") and Path("/usr/sbin/sshd").exists()):
+        pytest.skip("needs pdsh and openssh-server")
+    run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key := tmp_path / "key"])
+    options = f"-D -f /dev/null -h {key} -o AuthorizedKeysFile={key}.pub -o StrictModes=no -o PidFile=none"
+    serve = f"mount -t tmpfs none /run && mkdir /run/sshd && exec /usr/sbin/sshd {options}"
+    (client := tmp_path / "bin/ssh").parent.mkdir()
+    trust = "-o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=error -o ConnectionAttempts=9"
+    client.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F /dev/null -i {key} {trust} "$@"\n')
+    client.chmod(0o755)
+    servers = [subprocess.Popen([*start, "sh", "-c", serve]) for start in two_hosts]
+    yield os.environ | {"PATH": f"{client.parent}:{os.environ['PATH']}"}
+    for server in servers:
+        server.terminate()
+        server.wait()
+
+
+def test_deepspeeds_hostfile_launcher(two_hosts, ssh_between, config_file, expected, tmp_path):
+    (tmp_path / "hostfile").write_text("node1 slots=1\nnode2 slots=1\n")
+    (tmp_path / ".deepspeed_env").write_text(f"DS_ACCELERATOR=cpu\nVIDLLM_CACHE={tmp_path / 'cache'}\n")
+    launcher = [*two_hosts[0], "deepspeed", "--hostfile", "hostfile", "--module", "vidllm", "train"]
+    job = ["--config", config_file, "output_dir=run", "train.sequence_parallel=2"]
+    done = run([*launcher, *job, "train.lr={connector: 1e-2, llm: 3e-3}"], cwd=tmp_path, env=ssh_between)
+    assert_same_run(read_lines(tmp_path / "run/metrics.jsonl"), expected)
+    assert "node1: step 1/4" in done.stdout and (tmp_path / "cache/index").is_dir()
 
 
 @pytest.mark.parametrize(("own", "threads"), [({}, "8"), ({"OMP_NUM_THREADS": "1"}, "1")])

@@ -24,7 +24,18 @@ PLAIN = (
 CHAINS = [
     ["llava_stage1", "llava_stage2"],
     ["llama_vid_stage1", "llama_vid_stage2", "llama_vid_stage3"],
-    *([name] for name in ["onevision_video", "llava_video", "apollo", "finetune_onevision", "lora_24gb", "open_clip"]),
+    *(
+        [name]
+        for name in [
+            "onevision_video",
+            "llava_video",
+            "apollo",
+            "finetune_onevision",
+            "lora_24gb",
+            "qlora",
+            "open_clip",
+        ]
+    ),
     ["nvme"],
 ]
 

@@ -51,7 +51,7 @@ def test_the_optimizer_is_counted_from_the_shapes(plan):
     [
         (1, 40, [], "zero.offload_optimizer=cpu"),
         (1, 5, ["model.lora={}", "video.max_frames=8"], "train.max_tokens="),
-        (1, 7.5, ["model.lora={}", "video.max_frames=500"], "train.tile_tokens="),
+        (1, 7.5, ["model.lora={}", "video.max_frames=500", "train.tile_tokens=16384"], "train.tile_tokens="),
         (8, 8.5, [TOWER_TRAINS], "zero.offload_params=cpu"),
     ],
 )
@@ -141,3 +141,20 @@ def test_shared_questions_and_pairs_lengthen_the_sequence(plan):
     assert [tokens(eight) - alone, tokens(dpo) - alone, tokens(dpo, eight) - alone] == [7 * 512, 512, 15 * 512]
     assert [tokens(eight, "train.kernels=plain"), tokens(dpo, "train.kernels=plain")] == [alone, 2 * alone]
     assert tokens(eight, f"data.max_sample_tokens={alone + 1100}") == alone + 2 * 512
+
+
+def test_a_video_too_long_for_one_gpu_gets_a_split(plan):
+    long = "video.max_frames=32768", "data.max_sample_tokens=10000000", "train.batch_size=1"
+    status, said = plan(8, 80, *long)
+    split = re.search(r"train.sequence_parallel=\d", said)[0]
+    assert status == 1 and plan(8, 80, *long, split)[0] == 0
+    [four], [eight] = (gib(plan(8, 80, *long, f"train.sequence_parallel={n}")[1], "features") for n in (4, 8))
+    assert four == pytest.approx(2 * eight, abs=0.11)
+    with pytest.raises(VidllmError, match="does not divide the 8 ranks"):
+        plan(8, 80, "train.sequence_parallel=3")
+
+
+def test_quantised_weights_are_whole_on_each_gpu(plan):
+    for gpus in (1, 8):
+        status, said = plan(gpus, 11, "model.lora={}", "model.quantize=nf4")
+        assert status == 0 and gib(said, "4-bit weights") == [3.1]

@@ -59,6 +59,10 @@ class ModelSpec(BaseModel):
     """For such a model: a folder with its config and its processor."""
     added_tokens: list[str] = []
     anyres: AnyRes | None = None
+    quantize: Literal["nf4"] | None = None
+    """How the LLM's linear layers are quantised as they load, once `merged` is folded in."""
+    merged_into_quantized: list[int] = []
+    """The indices of those in `merged` that were trained on quantised weights, and so are folded into such."""
 
     def map_weights(self, change: Callable[[WeightsRef], WeightsRef]) -> "ModelSpec":
         """Return a copy in which `change` is applied to every reference to weights."""

@@ -62,6 +62,8 @@ class ModelConfig(Section):
     """One of the connectors below, chosen by `type`."""
     lora: LoraConfig | None = None
     """Train low-rank adapters in place of the LLM's weights, at the rate `train.lr.llm`."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` holds the LLM's frozen linear layers in 4 bits, as in QLoRA. Needs the `qlora` extra."""
     llm_config: dict[str, Any] = {}
     """Overrides for the LLM's config, such as `rope_scaling`. Exported with the model."""
     chat_template: ByEffect[LocalPath | None] = None

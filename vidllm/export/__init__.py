@@ -56,8 +56,15 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
             family, expected = family_of(manifest.model), verify.vidllm_logits(manifest)
             with saving_on_any_rank(), seeded(0):
                 written, found = _write(family, manifest, folder, adapter)
+            note = ""
+            if manifest.model.quantize:
+                original = verify.vidllm_logits(
+                    manifest.model_copy(update={"model": manifest.model.model_copy(update={"quantize": None})})
+                )
+                log.info(note := verify.describe_quantization(original, expected, is_merged=not adapter))
+                expected = original if written.kind == "adapter" else expected  # peft was given the original weights.
             verify.require_equal(found, expected, manifest.precision)
-            write_card(written, family.processor(manifest.video), folder)
+            write_card(written, family.processor(manifest.video), folder, note)
             set_ordinary_permissions(folder)
             commit_folder(folder, out)
     except (OSError, SafetensorError) as error:

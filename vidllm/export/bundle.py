@@ -44,6 +44,7 @@ def write_parts(
         spec.merged_into_tower = []
     if "llm" in writers:  # Its weights have all adapters merged in.
         spec.lora, spec.adapter, spec.merged = None, None, []
+        spec.quantize, spec.merged_into_quantized = None, []
         if is_writing_rank:
             config = copy.deepcopy(family.llm_config)
             config.dtype = dtype

@@ -98,7 +98,7 @@ of its own, on a line of its own after its time, all in one part:
 """
 
 
-def write_card(manifest: Manifest, processor: Processor, folder: Path) -> None:
+def write_card(manifest: Manifest, processor: Processor, folder: Path, note: str = "") -> None:
     """Write the export's README.md, with its base models and an example of its use."""
     model, video = manifest.model, manifest.video
     hub_ids = sorted({ref.name for ref in model.origins.values() if ref.revision})
@@ -115,6 +115,7 @@ def write_card(manifest: Manifest, processor: Processor, folder: Path) -> None:
         f"# A video language model\n\nTrained with vidllm{connector}. {processor.describe()} "
         f"Its base models, whose licences apply:\n\n{weight_refs}\n## Use\n\n{_WITH_VIDLLM}\n"
     )
+    text += note and f"{note}\n\n"
     if isinstance(model.connector, PluginConnectorConfig):
         text += "The connector is a plug-in, whose code is not here. Import its module before loading the model.\n\n"
     if manifest.kind == "onevision":

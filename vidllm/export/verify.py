@@ -35,11 +35,29 @@ def vidllm_logits(manifest: Manifest) -> torch.Tensor:
 
 def require_equal(found: torch.Tensor, expected: torch.Tensor, precision: str) -> None:
     """Raise a `VidllmError` if two sets of logits differ by more than rounding in this precision explains."""
-    difference = (found.float()[:, : expected.shape[1]] - expected).norm() / (
-        expected - expected.mean(1, keepdim=True)
-    ).norm()
+    difference = _difference(found, expected)
     if not difference <= TOLERANCE[precision]:
         raise VidllmError(
             f"The export's logits differ from the trained model's by {difference:.2%}, so it was not written. "
             "The checkpoint is unharmed, and `vidllm chat` and `vidllm.load` take it as it is."
         )
+
+
+def describe_quantization(original: torch.Tensor, quantized: torch.Tensor, is_merged: bool) -> str:
+    """Say what quantisation changes, from the trained model's logits on the original weights and on the 4-bit ones."""
+    changed = int((original.argmax(1) != quantized.argmax(1)).sum())
+    where = (
+        "The export has the 4-bit weights' values, with the adapters merged in, and so is the trained model."
+        if is_merged
+        else "To get the trained model, load the adapter's base in NF4 with double quantisation, as vidllm does."
+    )
+    return (
+        f"It was trained on weights in NF4. On the original weights its logits differ by "
+        f"{_difference(original, quantized):.1%} of their spread, and the likeliest token at {changed} of "
+        f"{len(quantized)} positions, on one sample. {where}"
+    )
+
+
+def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
+    spread = (expected - expected.mean(1, keepdim=True)).norm()
+    return float((found.float()[:, : expected.shape[1]] - expected).norm() / spread)

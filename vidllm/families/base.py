@@ -13,11 +13,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import Manifest, ModelSpec
+from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import Precision, SamplingConfig
 from vidllm.data.processing.chat_template import Placeholders
 from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.tokenization import ChatFormat
-from vidllm.model import lora, new_tokens
+from vidllm.model import lora, new_tokens, quantization
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.model.llm import empty_llm
 from vidllm.vision.tower import Preprocessing, Tower, TowerSize
@@ -101,13 +102,29 @@ class ModelFamily(ABC):
         """Return an LLM whose weights are yet to be loaded. Under `zero.Init` it is partitioned as it is built."""
         return empty_llm(copy.deepcopy(self.llm_config), dtype)
 
-    def load_llm(self, dtype: torch.dtype) -> PreTrainedModel:
-        """Return the pretrained LLM on the CPU, with the adapters of earlier stages merged in, and without its own."""
-        llm = self._read_llm(self._stored_config, dtype)
+    def load_llm(self, dtype: torch.dtype, quantize_on: torch.device | None = None) -> PreTrainedModel:
+        """Return the pretrained LLM on the CPU, with the adapters of earlier stages merged in, and without its own.
+
+        A quantised model has its linear layers in 4 bits on the device `quantize_on`, or else their values in `dtype`.
+        """
+        spec = self.spec
+        is_quantized = spec.quantize or spec.merged_into_quantized
+        # The 4 bits come from the weights as they are stored, so that they are the same in every precision.
+        llm = self._read_llm(
+            self._stored_config, DTYPES[stored_precision(spec.llm.stored_config())] if is_quantized else dtype
+        )
         if self.new_token_ids:
             new_tokens.make_room(llm, self.new_token_ids)
-        for adapter in self.spec.merged:
+        for number, adapter in enumerate(spec.merged):
+            if number in spec.merged_into_quantized:
+                quantization.round_weights(llm)
             lora.merge_adapters(llm, adapter.files(), partial(self.stored_name, "llm"))
+        if spec.quantize and quantize_on:
+            quantization.quantize(llm, quantize_on, dtype)
+        elif spec.quantize:
+            quantization.round_weights(llm)
+        for parameter in llm.parameters() if is_quantized else ():  # Buffers, such as RoPE's, keep their type.
+            parameter.data = parameter.data.to(dtype)
         return llm
 
 

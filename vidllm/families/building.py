@@ -54,7 +54,7 @@ def load_for_inference(
     family: ModelFamily, device: torch.device, dtype: torch.dtype, seed: int = 0, settings: TrainConfig | None = None
 ) -> VideoLLM:
     """Return the connector and the LLM, unsharded and frozen. The seed decides a connector that has not trained yet."""
-    spec, connector, llm = family.spec, family.new_connector(), family.load_llm(dtype)
+    spec, connector, llm = family.spec, family.new_connector(), family.load_llm(dtype, quantize_on=device)
     try:
         connector.load_state_dict(_with_shared_names(connector, family.connector_weights(seed)))
         if spec.lora and spec.adapter:

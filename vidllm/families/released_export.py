@@ -47,6 +47,7 @@ def write_model(family: "TransformersFamily", manifest: Manifest, folder: Path) 
     here = WeightsRef(name=str(folder))
     places = dict.fromkeys(["llm", "tower", "connector_weights", "processor"], here)
     merged: dict[str, Any] = {"lora": None, "adapter": None, "merged": [], "merged_into_tower": [], "added_tokens": []}
+    merged |= {"quantize": None, "merged_into_quantized": []}
     spec = manifest.model.model_copy(update=places | merged | {"llm_config": {}, "chat_template": None})
     written = Manifest(kind="transformers", model=spec, video=manifest.video, precision=manifest.precision)
     written.write(folder)

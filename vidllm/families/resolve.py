@@ -5,7 +5,7 @@ from pathlib import Path
 from vidllm.artifacts import hub
 from vidllm.artifacts.hub import WeightsRef, find_tower
 from vidllm.artifacts.manifest import AnyRes, ModelSpec
-from vidllm.config import AnyConnectorConfig, Config, LoraConfig, ModelConfig
+from vidllm.config import AnyConnectorConfig, Config, LoraConfig, ModelConfig, ZeroConfig
 from vidllm.config.checks import inherits_model, require_parts
 from vidllm.config.connectors import validated_connector, with_defaults
 from vidllm.config.schema import RatesConfig
@@ -28,11 +28,14 @@ def resolve_model_spec(config: ModelConfig, train_llm: bool) -> ModelSpec:
             connector=with_defaults(config.connector),
             connector_weights=hub.find(config.init_from, "model.init_from") if config.init_from else None,
             lora=config.lora,
+            quantize=config.quantize,
         )
         spec.origins = {"llm": spec.llm, "tower": spec.tower}
         if source := validated_connector(config.connector).pretrained_source():
             setting, name = source
             spec.connector_source = spec.origins[setting] = hub.find(name, f"model.connector.{setting}")
+    if spec.quantize and train_llm and not spec.lora:
+        raise VidllmError("model.quantize is set, but weights of 4 bits cannot train. Add `lora: {}` to the model.")
     spec.llm_config = spec.llm_config | config.llm_config
     spec.chat_template_kwargs = spec.chat_template_kwargs | config.chat_template_kwargs
     spec.chat_template = read_template(config) or spec.chat_template
@@ -72,6 +75,8 @@ def resolved_config(config: Config, spec: ModelSpec) -> Config:
     resolved: dict[str, object] = {"model": _resolved_model(config.model, spec)}
     if spec.family:
         resolved["video"] = config.video.with_own_defaults()
+    if spec.quantize:
+        resolved["zero"] = _for_quantized(config)
     is_dpo = config.train.objective.type == "dpo"
     # The usual rate is for a new connector, and would ruin a trained one.
     if (spec.family or is_dpo) and "lr" not in config.train.model_fields_set:
@@ -81,10 +86,25 @@ def resolved_config(config: Config, spec: ModelSpec) -> Config:
     return config.model_copy(update=resolved)
 
 
+def _for_quantized(config: Config) -> ZeroConfig:
+    """The quantised LLM is whole on every rank, so ZeRO has only the adapters' gradients and optimizer to shard."""
+    zero = config.zero
+    if config.train.fp8:
+        raise VidllmError("model.quantize and train.fp8 are both set. Remove one.")
+    if zero.offload_params != "none" or zero.offload_optimizer == "nvme":
+        raise VidllmError(
+            "model.quantize keeps the weights on the GPU, so it goes with neither zero.offload_params nor NVMe. "
+            "Set zero.offload_params=none, and zero.offload_optimizer to none or cpu."
+        )
+    return zero.model_copy(update={"stage": min(zero.stage, 2)})
+
+
 def _resolved_model(config: ModelConfig, spec: ModelSpec) -> ModelConfig:
     if not inherits_model(config):
         return config.model_copy(update={"connector": with_defaults(config.connector)})
-    unsaid = {key: getattr(spec, key) for key in ("tower_layer", "lora") if key not in config.model_fields_set}
+    unsaid = {
+        key: getattr(spec, key) for key in ("tower_layer", "lora", "quantize") if key not in config.model_fields_set
+    }
     unsaid |= {} if "anyres" in config.model_fields_set else {"anyres": spec.anyres is not None}
     return config.model_copy(update=unsaid | {"connector": _connector(spec, config)})
 
@@ -116,6 +136,11 @@ def _inherit(parent: ModelSpec, config: ModelConfig, train_llm: bool) -> ModelSp
     if parent.adapter and parent.lora and (has_new_tokens or not _same_adapters(child.lora, parent.lora)):
         child.merged, child.adapter = [*parent.merged, parent.adapter], None
         child.merged_into_tower = [*parent.merged_into_tower, *([parent.adapter] if parent.lora.tower else [])]
+        child.merged_into_quantized = [
+            *parent.merged_into_quantized,
+            *([len(parent.merged)] if parent.quantize else []),
+        ]
+    child.quantize = config.quantize if "quantize" in given else parent.quantize if child.lora else None
     # What stays frozen is recorded by reference, so it needs a digest.
     return child.map_weights(_pinned)
 

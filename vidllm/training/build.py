@@ -17,7 +17,7 @@ from vidllm.distributed.zero.setup import memory_limit
 from vidllm.distributed.zero.weights import count_weights, load_weights
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import add_llm_adapters, build_on_meta, in_chunks, saved_adapters, seeded
-from vidllm.model import fp8_support, lora, new_tokens
+from vidllm.model import fp8_support, lora, new_tokens, quantization
 from vidllm.model.activations.policy import PolicyChooser, free_memory
 from vidllm.model.connectors.checks import check_connector, check_reloading
 from vidllm.model.llm import decoder_layers
@@ -100,7 +100,7 @@ def build_tower(family: ModelFamily, strategy: Strategy, seed: int) -> Tower:
 def build_model(
     family: ModelFamily, strategy: Strategy, seed: int, chunk_frames: int, device: torch.device
 ) -> VideoLLM:
-    """Collective. Return the sharded connector and LLM. Only rank 0 ever holds all weights, on the CPU."""
+    """Collective. Return the sharded connector and LLM. Unless they are quantised, only rank 0 holds all weights."""
     spec, dtype, sharding = family.spec, strategy.dtype, strategy.sharding
     if isinstance(spec.connector, PluginConnectorConfig):
         with seeded(seed):
@@ -110,11 +110,13 @@ def build_model(
     shapes = build_on_meta(family)
     if strategy.fp8:
         fp8_support.check_llm(shapes[1])
+    if spec.quantize:
+        quantization.check_llm(shapes[1])
     size_swap_buffers(sharding, [shapes[0], *decoder_layers(shapes[1])], torch.nn.ModuleList(shapes), dtype)
     with partitioning(sharding, dtype):
         with no_init_weights():
             connector = family.new_connector()
-        llm = family.empty_llm(dtype)
+        llm = None if spec.quantize else family.empty_llm(dtype)
     if sharding.zero.stage < 3:
         connector.to(dtype)
 
@@ -125,7 +127,11 @@ def build_model(
         first_rows.update(new_tokens.first_rows(unsharded, family.new_token_ids))
         return unsharded.state_dict() | dict(unsharded.named_buffers())
 
-    load_weights(llm, pretrained, spec.llm.name)
+    if llm is None:  # Each rank loads its own, as it does the tower.
+        llm = family.load_llm(dtype, quantize_on=device)
+        first_rows.update(new_tokens.first_rows(llm, family.new_token_ids))
+    else:
+        load_weights(llm, pretrained, spec.llm.name)
     source = spec.connector_weights or spec.connector_source
     load_weights(connector, lambda: family.connector_weights(seed), source.name if source else "a new connector")
     if spec.lora:

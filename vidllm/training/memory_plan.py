@@ -10,7 +10,7 @@ from vidllm.distributed.cores import MOST_WORKERS
 from vidllm.distributed.zero.weights import count_weights
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import build_on_meta
-from vidllm.model import fp8_support
+from vidllm.model import fp8_support, quantization
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
 from vidllm.model.fast_path import can_split
 from vidllm.training.optim import freeze
@@ -57,6 +57,11 @@ class MemoryPlanner:
             "lora": _ADAPTER_SHARE * self._tower.weights,
         }[trainable.tower]
         self._llm_weights, self._weights = count_weights(llm), count_weights(connector) + count_weights(llm)
+        self._quantized = 0
+        if family.spec.quantize:
+            quantization.check_llm(llm)
+            self._quantized = sum(linear.weight.numel() for linear in quantization.quantizable_layers(llm))
+            self._weights -= self._quantized
         self._trained = sum(p.numel() for p in [*connector.parameters(), *llm.parameters()] if p.requires_grad)
 
     def estimate(self, config: Config, gpus: int, memory: float) -> MemoryEstimate:
@@ -177,7 +182,8 @@ class MemoryPlanner:
         """Return the bytes of weights, gradients and optimizer state, on each GPU and on the host for each rank."""
         sharding, zero, element = strategy.sharding, strategy.sharding.zero, strategy.dtype.itemsize
         gpu: dict[str, float] = {"tower": self._tower.weights * element + 16 * self._tower_trained}
-        host: dict[str, float] = {"loading, on rank 0": self._llm_weights * element}
+        gpu["4-bit weights"] = self._quantized * quantization.BYTES_PER_WEIGHT
+        host: dict[str, float] = {"loading" if self._quantized else "loading, on rank 0": self._llm_weights * element}
         gradients = self._trained * element / (gpus if zero.stage >= 2 else 1)
         optimizer = self._trained * (12 if element == 2 or zero.stage else 8) / (gpus if zero.stage else 1)
         for part, size, offload in [
@@ -204,7 +210,7 @@ def savings(config: Config, pieces: tuple[int, int, int] = _PIECES[0]) -> dict[s
     train, zero, (tokens, connected, encoded) = config.train, config.zero, pieces
     steps: list[tuple[str, Any, bool]] = [
         ("train.kernels", "fast", train.kernels != "fast"),
-        ("zero.stage", 3, zero.stage != 3),
+        ("zero.stage", 3, zero.stage != 3 and not config.model.quantize),
         ("train.recompute", "auto", train.recompute is False),
         ("train.offload_activations", "auto", train.offload_activations is False),
         ("train.max_tokens", tokens, train.max_tokens is None or train.max_tokens > tokens),
@@ -213,7 +219,7 @@ def savings(config: Config, pieces: tuple[int, int, int] = _PIECES[0]) -> dict[s
         ("video.chunk_frames", encoded, config.video.chunk_frames > encoded),
         ("video.decoder", "pyav", config.video.decoder == "nvdec"),
         ("zero.offload_optimizer", "cpu", zero.offload_optimizer == "none"),
-        ("zero.offload_params", "cpu", zero.offload_params == "none"),
+        ("zero.offload_params", "cpu", zero.offload_params == "none" and not config.model.quantize),
     ]
     return {key: value for key, value, applies in steps if applies}
 

@@ -33,5 +33,7 @@ def check_run(config: Config) -> None:
         raise VidllmError("data.train names no source. Add one, such as `train: [{path: train.json}]`.")
     if config.train.fp8 and not find_spec("torchao"):
         raise VidllmError("train.fp8 needs the torchao package. Run `pip install torchao`.")
+    if model.quantize and not find_spec("bitsandbytes"):
+        raise VidllmError("model.quantize needs the bitsandbytes package. Run `pip install bitsandbytes`.")
     if config.log.wandb and not find_spec("wandb"):
         raise VidllmError("log.wandb needs the wandb package. Run `pip install wandb`.")

@@ -19,6 +19,7 @@ from vidllm.errors import VidllmError
 log = logging.getLogger(__name__)
 
 _BUCKET = 200_000_000
+_SMALL_BUCKET = 50_000_000  # For QLoRA, which has few gradients and little memory.
 _SUB_GROUP = 1_000_000_000  # DeepSpeed's default for `sub_group_size`.
 _LIVE = 1_000_000_000  # DeepSpeed's default for `stage3_max_live_parameters`.
 _OFFLOAD_KEYS = {"offload_optimizer": "offload_optimizer", "offload_params": "offload_param"}
@@ -80,6 +81,7 @@ def zero_settings(
     """Return DeepSpeed's settings for this hardware. `config` and `user` are what `with_user_file` returns."""
     zero, swap_folder = config.zero, _swap_folder(config.zero, config.output_dir)
     bucket = _BUCKET if gpu else 5_000_000  # A CPU gains nothing from large ones, and has page faults in each.
+    bucket = min(bucket, _SMALL_BUCKET) if config.model.quantize else bucket
     # One rank without offload has every weight already. DeepSpeed would still fetch it, and wait for the GPU each time.
     # Its sequential gather, though, makes a copy of each.
     sequential = user.get("zero_optimization", {}).get("stage3_allgather_sequential", False)

@@ -1,8 +1,8 @@
 """Run the decoder layers under an activation policy: checkpointed, in tiles, or with their inputs on the CPU.
 
 transformers and DeepSpeed have their own ways to do this, but those checkpoint outside the ZeRO-3 hooks and copy on the
-compute stream. Here all of it happens inside a layer's `forward`, so it makes no collective call, and each rank may
-have its own policy for each micro-batch.
+compute stream. Here all of it happens inside a layer's `forward`, so it makes no call of ZeRO's, and each rank or
+sequence group may have its own policy for each micro-batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -140,6 +140,8 @@ class ActivationMemoryEstimator:
         tile = tile or (TILE_ELEMENTS // self.mlp_dim if self.tiling else None)
         tiling = [ActivationPolicy(self.depth, 0, tile, n) for n in range(self.depth * keeps, 0, -1)]
         offloading = [ActivationPolicy(self.depth, n, tile) for n in self._layer_counts(train.offload_activations)]
+        if tile and not train.tile_tokens:  # On a small card even one tile's work matters.
+            offloading += [offloading[-1]._replace(mlp_tile_tokens=max(tile // parts, 1)) for parts in (2, 4)]
         if train.offload_activations is True:
             return offloading
         return checkpointing if train.recompute is False else checkpointing + tiling + offloading

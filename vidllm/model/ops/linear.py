@@ -1,4 +1,4 @@
-"""The decoder's linear layers in training: with LoRA adapters fused in, and optionally in FP8.
+"""The decoder's linear layers in training: with LoRA adapters fused in, and optionally in FP8 or from 4-bit weights.
 
 peft makes an adapter's whole output, scales it and adds it, each in a pass over memory. Here the adapter's second
 product adds into the layer's output.
@@ -38,6 +38,12 @@ def fp8_layers(layers: Sequence[nn.Module], hidden_size: int) -> list[nn.Module]
     ]
 
 
+def quantized_forward(linear: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """Apply a layer whose weight is quantised. That is expanded for this product, and again for the backward pass's."""
+    output = _Linear.apply(inputs.flatten(0, -2), linear.quantized, linear.bias, None, None, 0.0, False)
+    return output.view(*inputs.shape[:-1], linear.out_features)
+
+
 def _forward(
     plain: Callable[[torch.Tensor], torch.Tensor], base: Any, adapter: Any, in_fp8: bool, inputs: torch.Tensor
 ) -> torch.Tensor:
@@ -51,7 +57,8 @@ def _forward(
             adapter.scaling["default"],
         )
     rows = inputs.reshape(-1, inputs.shape[-1])
-    return _Linear.apply(rows, base.weight, base.bias, down, up, scaling, in_fp8).view(*inputs.shape[:-1], -1)
+    weight = getattr(base, "quantized", base.weight)
+    return _Linear.apply(rows, weight, base.bias, down, up, scaling, in_fp8).view(*inputs.shape[:-1], -1)
 
 
 class _Linear(torch.autograd.Function):
@@ -60,6 +67,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
         inputs, weight, bias, down, up, ctx.scaling, in_fp8 = arguments
+        ctx.quantized = None if isinstance(weight, torch.Tensor) else weight
+        weight = weight.dense(inputs.dtype) if ctx.quantized else weight
         scales: tuple[torch.Tensor, ...] = ()
         if in_fp8:
             left, right = fp8.quantize(inputs, fp8.VALUES), fp8.quantize(weight, fp8.VALUES)
@@ -70,12 +79,15 @@ class _Linear(torch.autograd.Function):
         if down is not None:
             output.addmm_(narrow := inputs @ down.T, up.T, alpha=ctx.scaling)
         needs_inputs = weight.requires_grad or down is not None
-        ctx.save_for_backward(inputs if needs_inputs else None, weight, down, up, narrow, *scales)
+        ctx.save_for_backward(
+            inputs if needs_inputs else None, None if ctx.quantized else weight, down, up, narrow, *scales
+        )
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (gradient,), (inputs, weight, down, up, narrow, *scales) = gradients, ctx.saved_tensors
+        weight = ctx.quantized.dense(gradient.dtype) if ctx.quantized else weight
         of_weight = of_down = of_up = None
         if scales:
             small = fp8.quantize(gradient, fp8.GRADIENTS)

@@ -10,6 +10,7 @@ from vidllm.config import TrainableParts
 from vidllm.distributed.zero.weights import full_shape
 from vidllm.model.llm import decoder_layers, head_dim, linear_attention_layers
 from vidllm.model.lora import is_adapter
+from vidllm.model.quantization import count_quantized
 from vidllm.model.video_llm import VideoLLM
 from vidllm.types import AttentionLayout, VisualInput
 from vidllm.vision.tower import Tower
@@ -49,6 +50,7 @@ class Flops:
             for name, parameter in layer.named_parameters()
             if not is_adapter(name)
         )
+        weights += count_quantized(model.llm)
         usual = tower.preprocessing.resize
         attending = len(layers) - linear_attention_layers(config)
         per_weight = 6 if trainable.llm == "full" else 4
