@@ -13,6 +13,7 @@ _PUBLIC = {
     "vidllm.training.trainer": ["Trainer", "TrainResult", "train"],
     "vidllm.evaluation.offline": ["evaluate"],
     "vidllm.evaluation.figures": ["Evaluation"],
+    "vidllm.evaluation.predict": ["predict"],
     "vidllm.export": ["export_model"],
     "vidllm.inference": ["load"],
     "vidllm.plugins": ["register_connector", "register_reader", "register_scorer"],
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from vidllm.errors import VidllmError as VidllmError
     from vidllm.evaluation.figures import Evaluation as Evaluation
     from vidllm.evaluation.offline import evaluate as evaluate
+    from vidllm.evaluation.predict import predict as predict
     from vidllm.export import export_model as export_model
     from vidllm.families.loading import load_tower as load_tower
     from vidllm.inference import load as load

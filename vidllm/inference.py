@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import TextStreamer
@@ -18,6 +18,7 @@ from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import VidllmError, pluralize
 from vidllm.families.building import load_for_inference, load_merged_tower, seeded
 from vidllm.families.loading import family_of, open_model
+from vidllm.model.decoding import Decoding
 from vidllm.model.video_llm import Features, greedy_decoding
 from vidllm.types import Example, FileRef, Media, Message, MicroBatch, Role, Sample, VisualInput
 from vidllm.vision.features import FeatureSource, RememberedFeatures, TowerFeatures
@@ -41,7 +42,10 @@ def load(path: str | Path, device: str | torch.device | None = None, dtype: torc
 
 
 class Assistant:
-    """A trained model that answers questions greedily, with the frame sampling and the prompt of its training."""
+    """A trained model that answers questions, with the frame sampling and the prompt of its training.
+
+    Answers are greedy, unless a method gets `temperature`, and optionally `top_p`, `top_k` and `seed`.
+    """
 
     def __init__(
         self,
@@ -60,10 +64,15 @@ class Assistant:
         self.feature_source: FeatureSource = TowerFeatures(self.encoder)
 
     def chat(
-        self, video: VideoPath, prompt: str, max_new_tokens: int = MAX_NEW_TOKENS, system: str | None = None
+        self,
+        video: VideoPath,
+        prompt: str,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        system: str | None = None,
+        **sampling: Any,
     ) -> str:
         """Answer one question about a video or an image, or with None about nothing."""
-        return self.conversation(video, system).ask(prompt, max_new_tokens)
+        return self.conversation(video, system).ask(prompt, max_new_tokens, **sampling)
 
     def chat_batch(
         self,
@@ -71,6 +80,8 @@ class Assistant:
         prompts: Sequence[str],
         max_new_tokens: int = MAX_NEW_TOKENS,
         batch_size: int = 8,
+        system: str | None = None,
+        **sampling: Any,
     ) -> list[str]:
         """Answer each prompt about the video beside it, `batch_size` at a time. Each video is encoded only once."""
         if len(videos) != len(prompts):
@@ -80,12 +91,22 @@ class Assistant:
             by_video.setdefault(video and str(video), []).append(number)
         order, answers = [number for own in by_video.values() for number in own], dict[int, str]()
         read, features = lru_cache(maxsize=1)(self.read), RememberedFeatures(self.feature_source)
+        opening, decoding = [Message("system", system)] if system else [], Decoding(**sampling)
         for start in range(0, len(order), batch_size):
             numbers = order[start : start + batch_size]
             batch = collate(
-                [self.prompt([Message("user", prompts[n])], read(videos[n] and str(videos[n]))) for n in numbers]
+                [
+                    self.prompt([*opening, Message("user", prompts[n])], read(videos[n] and str(videos[n])))
+                    for n in numbers
+                ]
             )
-            answers.update(zip(numbers, self.answer(batch, features(batch.visual_inputs), max_new_tokens), strict=True))
+            answers.update(
+                zip(
+                    numbers,
+                    self.answer(batch, features(batch.visual_inputs), max_new_tokens, **decoding.options(numbers)),
+                    strict=True,
+                )
+            )
         return [answers[number] for number in range(len(prompts))]
 
     def conversation(self, video: VideoPath, system: str | None = None) -> "Conversation":
@@ -104,12 +125,17 @@ class Assistant:
         return self.processor.encode(Sample(0, "the prompt", "", placed), inputs, prompt=True)
 
     def answer(
-        self, batch: MicroBatch, features: Features, max_new_tokens: int, streamer: TextStreamer | None = None
+        self,
+        batch: MicroBatch,
+        features: Features,
+        max_new_tokens: int,
+        streamer: TextStreamer | None = None,
+        **options: Any,
     ) -> list[str]:
-        """Return the answer to each prompt of a micro-batch."""
+        """Return the answer to each prompt of a micro-batch. `options` go to transformers."""
         chat = self.processor.chat
         answers = self.model.generate(
-            batch, features, greedy_decoding(chat.stop_ids, max_new_tokens), streamer=streamer
+            batch, features, greedy_decoding(chat.stop_ids, max_new_tokens), streamer=streamer, **options
         )
         return [chat.decode(ids) for ids in answers]
 
@@ -131,13 +157,18 @@ class Conversation:
         self.messages = [Turn("system", system)] if system else []
 
     def ask(
-        self, prompt: str, max_new_tokens: int = MAX_NEW_TOKENS, on_text: Callable[[str], None] | None = None
+        self,
+        prompt: str,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        on_text: Callable[[str], None] | None = None,
+        **sampling: Any,
     ) -> str:
         """Return the answer. `on_text` gets it piece by piece as it is generated."""
         messages = [*self.messages, Turn("user", prompt)]
         streamer = _Streamer(self._assistant.processor.chat, on_text) if on_text else None
         example = self._assistant.prompt([Message(*turn) for turn in messages], self._inputs)
-        [answer] = self._assistant.answer(collate([example]), self._features, max_new_tokens, streamer)
+        options = Decoding(**sampling).options([len(messages)])
+        [answer] = self._assistant.answer(collate([example]), self._features, max_new_tokens, streamer, **options)
         self.messages = [*messages, Turn("assistant", answer)]
         return answer
 

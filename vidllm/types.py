@@ -49,6 +49,17 @@ class Media(NamedTuple):
         files = tuple((os.path.normpath(ref.path), ref.offset) for ref in self.files)
         return self.kind, files, self.start or 0.0, self.end, self.frame_rate
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the medium as results list it. A file is its path, and a shard's member a list."""
+        files = [list(ref) if ref.offset else ref.path for ref in self.files]
+        return {name: value for name, value in self._asdict().items() if value is not None} | {"files": files}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Media":
+        """Return the medium that `to_json` gave."""
+        files = tuple(FileRef(own) if isinstance(own, str) else FileRef(*own) for own in values["files"])
+        return cls(values["kind"], files, values.get("start"), values.get("end"), values.get("frame_rate"))
+
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -87,6 +98,8 @@ class Sample:
     rejected: "Sample | None" = None
     """In a preference pair, the conversation that this one is preferred to."""
     is_rejected: bool = False
+    fields: tuple[tuple[str, str], ...] = ()
+    """Those of the record's fields that the run holds out by or reports by, as text."""
     number: int = field(default=-1, compare=False)
     """Its index in its dataset. Both conversations of a pair have the same."""
 

@@ -101,6 +101,7 @@ def test_no_recipe_is_left_out():
     names = {file.stem for file in (ROOT / "configs").glob("*.yaml")}
     assert names == {
         "base",
+        "clips",
         "demo",
         "released_lora",
         "released_full",

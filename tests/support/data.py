@@ -65,3 +65,12 @@ class Trap:
 
     def __reduce__(self):
         return os.mkdir, (self.path,)
+
+
+def write_classes(folder, counts):
+    """Write a folder of short clips for each class, and return the folder above them."""
+    for place, (name, count) in enumerate(counts.items()):
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            tiny.write_video(folder / name / f"{number}.mp4", 1 + number % 2, seed=100 * place + number)
+    return folder

@@ -8,6 +8,7 @@ from support.data import as_lines, source, turns
 from support.questions import DPO, PAIRS
 from vidllm.cli.preview import preview
 from vidllm.config import SourceConfig
+from vidllm.data.annotations.purpose import Purpose
 from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError
 from vidllm.families.resolve import resolve_model_spec, resolved_config
@@ -44,7 +45,9 @@ def index(data, tmp_path):
 
     def run(content, name="a.jsonl", preferences="required", **settings):
         (tmp_path / name).write_text(content if isinstance(content, str) else as_lines(content))
-        return Dataset([SourceConfig(path=str(tmp_path / name), **settings)], 0, "data.train", preferences=preferences)
+        return Dataset(
+            [SourceConfig(path=str(tmp_path / name), **settings)], 0, "data.train", purpose=Purpose(preferences)
+        )
 
     return run
 

@@ -12,6 +12,8 @@ from vidllm.errors import VidllmError, format_list
 log = logging.getLogger(__name__)
 
 OPTIMIZER_FOLDER = "engine"
+BEST = "best"
+"""The link in a run's folder to its best checkpoint."""
 
 
 def list_checkpoints(run: Path) -> list[Path]:

@@ -48,6 +48,7 @@ def request_identity(media: Media, sampling: Sampling, resize: Resize | ResizeRu
         sampling.fps,
         sampling.max_frames,
         sampling.clip_frames,
+        sampling.is_fixed,
         limit,
     )
 

@@ -5,14 +5,18 @@ import logging
 import os
 import sys
 import time
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from vidllm.config.loading import load_config
+from vidllm import __version__
+from vidllm.config.loading import is_text_setting, load_config
+from vidllm.config.yaml_files import parse_yaml
 from vidllm.distributed.launchers import adopt_ranks
-from vidllm.errors import VidllmError, printable_lines
+from vidllm.errors import VidllmError, pluralize, printable_lines
 from vidllm.plugins import import_plugins
 from vidllm.runtime.console import Console
 
@@ -30,6 +34,45 @@ LocalRank = Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=T
 Plugins = Annotated[
     list[str] | None, typer.Option("--plugin", metavar="MODULE", help="A module or .py file that has the connector.")
 ]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="An export, a checkpoint, a run or a released model.")]
+MediaRoot = Annotated[str | None, typer.Option(help="Where the records' files are. Default: beside the records.")]
+System = Annotated[str | None, typer.Option(help="A system prompt.")]
+MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
+Temperature = Annotated[float, typer.Option(help="Above 0, answers are sampled. At 0 they are greedy.")]
+TopP = Annotated[float, typer.Option(help="Sample among the likeliest tokens that have this probability in all.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")]
+Seed = Annotated[int | None, typer.Option(help="Makes the sampling repeatable.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"vidllm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Take the options that come before a command."""
+
+
+@app.command(name="init")
+def init_command(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A folder for each class, or an annotation file.")],
+    overrides: Overrides = None,
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder, in place of the recipe's model.")] = None,
+    recipe: Annotated[str, typer.Option(help="The recipe to start from, such as qwen3_vl_lora.")] = "clips",
+    question: Annotated[str | None, typer.Option(help="The question for records that have only a label.")] = None,
+    media_root: MediaRoot = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Write settings that suit a machine without a GPU.")] = False,
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("run.yaml"),
+) -> None:
+    """Write a config for your data."""
+    from vidllm.cli.init import init
+
+    source = {"path": data, "media_root": media_root, "question": question}
+    print(init(out, recipe, model, {key: own for key, own in source.items() if own is not None}, cpu, overrides or []))
 
 
 @app.command()
@@ -59,22 +102,28 @@ def export(
 
 @app.command()
 def chat(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An export, checkpoint or run.")],
+    model: Model,
     video: Annotated[Path | None, typer.Option(help="A video, an image or a folder of frames.")] = None,
     prompt: Annotated[str | None, typer.Option(help="The question. Without it, hold a conversation.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    system: System = None,
+    max_new_tokens: MaxNewTokens = 256,
+    temperature: Temperature = 0,
+    top_p: TopP = 1,
+    top_k: TopK = None,
+    seed: Seed = None,
     plugin: Plugins = None,
 ) -> None:
     """Ask a model about a video."""
     if video and not video.exists():
         raise VidllmError(f"--video: {video} does not exist.")
     from vidllm.inference import load
+    from vidllm.model.decoding import Decoding
 
     import_plugins(plugin or [])
-    conversation = load(model).conversation(video, system)
+    sampling = asdict(Decoding(temperature, top_p, top_k, seed))
+    ask = partial(load(model).conversation(video, system).ask, max_new_tokens=max_new_tokens, **sampling)
     if prompt is not None:
-        print(conversation.ask(prompt, max_new_tokens))
+        print(ask(prompt=prompt))
         return
     print("Ask about the video. Ctrl-D ends.", file=sys.stderr)
     while True:
@@ -82,8 +131,73 @@ def chat(
         if not (line := sys.stdin.readline()):
             break
         if line.strip():
-            conversation.ask(line.strip(), max_new_tokens, on_text=lambda text: print(text, end="", flush=True))
+            ask(prompt=line.strip(), on_text=lambda text: print(text, end="", flush=True))
             print(flush=True)
+
+
+@app.command(name="predict")
+def predict_command(
+    model: Model,
+    records: Annotated[str, typer.Argument(metavar="INPUT", help="A folder of videos, or an annotation file.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT.jsonl", dir_okay=False)],
+    prompt: Annotated[str | None, typer.Option(help="The question for records that have none.")] = None,
+    system: System = None,
+    classes: Annotated[
+        list[str] | None, typer.Option("--class", help="A possible answer, which gets a probability. Repeat it.")
+    ] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Give each option of a multiple-choice question a probability.")
+    ] = False,
+    max_new_tokens: MaxNewTokens = 256,
+    temperature: Temperature = 0,
+    top_p: TopP = 1,
+    top_k: TopK = None,
+    seed: Seed = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Most records that a rank answers at once.")] = 8,
+    media_root: MediaRoot = None,
+    source: Annotated[str, typer.Option(help="Other keys of a source, as YAML: '{fields: {video: clip}}'.")] = "{}",
+    cache: Annotated[Path | None, typer.Option(help="A folder of cached features, as data.cache names.")] = None,
+    plugin: Plugins = None,
+    local_rank: LocalRank = 0,
+) -> None:
+    """Answer each record, or one prompt on each video of a folder. If it is interrupted, the same command continues."""
+    if not isinstance(
+        keys := parse_yaml(source, "--source", lambda key: is_text_setting(("data", "eval", *key))), dict
+    ):
+        raise VidllmError("--source should be a mapping, such as '{fields: {video: clip}}'.")
+    from vidllm.evaluation.predict import predict
+
+    import_plugins(plugin or [])
+    lines = predict(
+        model,
+        keys | {"path": records} | ({"media_root": media_root} if media_root else {}),
+        out,
+        prompt=prompt,
+        system=system,
+        classes=classes or (),
+        probabilities=probabilities,
+        max_new_tokens=max_new_tokens,
+        batch_size=batch_size,
+        cache=cache,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+    )
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Wrote {out}, with {pluralize(sum('error' not in line for line in lines), 'answer')}.")
+
+
+@app.command(name="report")
+def report_command(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The output_dir of each run.")],
+    out: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: report.html in the first run.")] = None,
+    mistakes: Annotated[int, typer.Option(min=0, max=200, help="How many of each run's mistakes to show.")] = 12,
+) -> None:
+    """Write one page about one or several runs: curves, time, dropped samples and the worst mistakes."""
+    from vidllm.report import write_report
+
+    print(f"Wrote {write_report(runs, out or runs[0] / 'report.html', mistakes)}.")
 
 
 @app.command(name="eval")
@@ -95,7 +209,7 @@ def evaluate(
     ] = None,
     local_rank: LocalRank = 0,
 ) -> None:
-    """Score MODEL, or the run's newest checkpoint, on data.eval. Prints the figures as JSON."""
+    """Score MODEL, or the run's newest checkpoint, on the evaluation data. Prints the figures as JSON."""
     overrides = list(arguments or [])
     model = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).exists()) else None
     run_config = load_config(config, overrides)
@@ -105,7 +219,7 @@ def evaluate(
     evaluation = offline.evaluate(model or run_config.output_dir, run_config, predictions)
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(evaluation, indent=2, ensure_ascii=False))
-        print(f"The answers are in {predictions}.", file=sys.stderr)
+        print(printable_lines(f"{evaluation.describe()}\nThe answers are in {predictions}."), file=sys.stderr)
 
 
 @app.command(name="check")

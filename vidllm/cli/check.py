@@ -15,11 +15,13 @@ from vidllm.config import Config
 from vidllm.data.batching.preparer import GroupPreparer
 from vidllm.data.batching.sharing import Sharing
 from vidllm.data.batching.workers import Dropped
+from vidllm.data.dataset import Dataset
 from vidllm.data.groups import Group, GroupedDataset
+from vidllm.data.holdout import media_files
 from vidllm.data.processing.processor import MediaReader
 from vidllm.data.processing.prompt_check import prompt_warnings, removal_warning
 from vidllm.data.processing.shared_media import Conversations
-from vidllm.errors import pluralize, printable
+from vidllm.errors import format_list, pluralize, printable
 from vidllm.types import count_frames
 
 log = logging.getLogger(__name__)
@@ -77,7 +79,22 @@ def check(config: Config) -> int:
                 _print_sharing(limit, groups, table.sum(0)[1:3], shared)
                 _print_obstacles(preparer.sharing.why_never if len(groups) < len(dataset) else "", apart)
             all_bad += bad
+    if len(datasets) == 2:
+        _report_overlap(datasets["train"], datasets["eval"])
     return all_bad
+
+
+def _report_overlap(train: Dataset, evaluated: Dataset) -> None:
+    known = {file for sample in train for file in media_files(sample)}
+    if shared := [(sample, file) for sample in evaluated for file in known.intersection(media_files(sample))]:
+        count = len({sample.number for sample, _ in shared})
+        log.warning(
+            f"Training also has the media of {count:,} of {pluralize(len(evaluated), 'evaluation sample')}, "
+            "so the evaluation will flatter the model: "
+            f"{format_list(dict.fromkeys(path for _, (path, _) in shared))}. data.holdout keeps them apart."
+        )
+    else:
+        print("\nTraining and evaluation share no media file.")
 
 
 def _measure(preparer: GroupPreparer, group: Group, read: MediaReader) -> GroupReport:

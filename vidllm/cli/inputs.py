@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 def splits(config: Config) -> dict[str, Dataset]:
     """Return the training and the evaluation data, as far as the config has them."""
-    named = {"train": config.data.train, "eval": config.data.eval}
+    named = {"train": config.data.train, "eval": config.data.has_eval}
     if not any(named.values()):
         raise VidllmError("The config names no data. Add a source to data.train.")
     datasets = {split: Dataset.of(config, split) for split, sources in named.items() if sources}

@@ -14,6 +14,8 @@ def check_trainable(config: Config) -> None:
         raise VidllmError("model.lora is set, but train.lr.llm is not, so the adapters would not train. Set a rate.")
     if config.model.add_tokens and config.train.lr.llm is None:
         raise VidllmError("model.add_tokens is set, but train.lr.llm is not, so they would not train. Set a rate.")
+    if config.eval.best and not config.data.has_eval:
+        raise VidllmError("eval.best is set, but there is nothing to evaluate on. Set data.holdout or data.eval.")
     TrainableParts.of(config.train.lr, config.model.lora)
 
 

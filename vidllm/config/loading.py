@@ -49,6 +49,14 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def read_settings(path: Path, overrides: Sequence[str] = ()) -> Any:
+    """Return a file's settings merged with those of its bases, as plain values. References stay as they are."""
+    tree = _with_bases(path, MAX_BASES)
+    for override in overrides:
+        _override(tree, override)
+    return OmegaConf.to_container(tree)
+
+
 def as_config(config: Config | Mapping[str, Any] | str | Path) -> Config:
     """Return a checked copy of the config that a caller gave, as an object or by its path, and import its plug-ins.
 

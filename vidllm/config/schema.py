@@ -92,6 +92,8 @@ class SamplingConfig(Section):
     """Frames taken per second of video. Qwen, InternVL and SmolVLM2 models have their own default."""
     max_frames: PositiveInt | None = DEFAULT_MAX_FRAMES
     """Most frames taken from one video. Qwen, InternVL and SmolVLM2 models have their own default."""
+    num_frames: PositiveInt | None = None
+    """Take exactly this many frames from every video, however long. It replaces `fps` and `max_frames`."""
     max_tokens: PositiveInt | None = None
     """Most visual tokens for one video. Qwen models lower its resolution, and the others take fewer frames."""
     timestamps: bool = False
@@ -115,6 +117,22 @@ class VideoConfig(SamplingConfig):
     """Seconds that one video may take to decode before its sample is dropped."""
 
 
+class HoldoutConfig(Section):
+    """The part of `data.train` that is evaluated on, and not trained on."""
+
+    fraction: Annotated[PositiveFloat, Field(lt=1)] = 0.2
+    """About this share of the records. `holdout: 0.2` is short for it."""
+    by: str | None = None
+    """A field, such as `subject`, whose equal values stay on one side. Records with the same file always do."""
+    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
+    """Decides the split. It is apart from the run's seed, so that runs can be compared on the same records."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_fraction(cls, value: Any) -> Any:
+        return {"fraction": value} if isinstance(value, int | float) else value
+
+
 class DataConfig(Section):
     """What to train and evaluate on."""
 
@@ -122,6 +140,8 @@ class DataConfig(Section):
     """Sources to train on."""
     eval: MayChange[list[SourceConfig]] = []
     """Sources to evaluate on, with the same keys."""
+    holdout: HoldoutConfig | None = None
+    """Split an evaluation set off `train`, so that no video is on both sides."""
     questions_per_video: Annotated[PositiveInt, Field(le=MOST_QUESTIONS)] = 1
     """Up to this many records with the same media are one sample, and share the work on those media. At most 1024."""
     shuffle: bool = True
@@ -138,6 +158,11 @@ class DataConfig(Section):
     """A longer sample loses resolution or frames, and then the end of its text."""
     max_skipped: MayChange[Annotated[NonNegativeFloat, Field(le=1)]] = 0.01
     """Fraction of samples that may be dropped before the run stops."""
+
+    @property
+    def has_eval(self) -> bool:
+        """Whether there is anything to evaluate on."""
+        return bool(self.eval or self.holdout)
 
 
 class RatesConfig(Section):
@@ -167,7 +192,7 @@ class TrainConfig(Section):
     objective: ObjectiveConfig = SftConfig()
     """What is minimised, chosen by `type`."""
     lr: RatesConfig = RatesConfig(connector=1e-3, llm=1e-5)
-    """What trains, and how fast. Any rate drops the default, for composed models `{connector: 1e-3, llm: 1e-5}`."""
+    """Parts without a rate are frozen. With no rate at all, a composed model has `{connector: 1e-3, llm: 1e-5}`."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """What the rates do after warm-up."""
     warmup: ByEffect[NonNegativeFloat] = 0.03
@@ -246,18 +271,32 @@ class EvalConfig(Section):
     """When and how to evaluate."""
 
     every: PositiveInt = 500
-    """Steps between evaluations. The last step always gets one."""
+    """Steps between evaluations. The last step always gets one, and so does a planned stop."""
+    before_training: bool = True
+    """Evaluate the model before the first step too, to compare with."""
     max_new_tokens: NonNegativeInt = 64
     """Longest generated answer; 0 computes the loss alone."""
     batch_size: PositiveInt = 8
     """Most samples that a rank generates for at once."""
     scorers: FieldNames = []
     """Scorers from plug-ins. Each one's mean is reported as `eval_NAME`, beside the accuracy."""
+    classes: Annotated[list[str], Field(max_length=1000)] | None = None
+    """The possible answers, which each get a probability; `[]` for none. Default: a source's own, if up to 20."""
+    report_by: FieldNames = []
+    """Fields of the records, such as a question's type. The figures are also given for each of their values."""
+    best: str | None = None
+    """A metric, such as `accuracy` or `loss`. The checkpoint with its best value is kept, as `best` in the run."""
+    best_is: Literal["lowest", "highest"] | None = None
+    """Which value of that metric is best. Default: the lowest for a loss, and otherwise the highest."""
+    patience: PositiveInt | None = None
+    """End the run after this many evaluations in a row without a better value of that metric."""
 
     @model_validator(mode="after")
     def _has_answers_to_score(self) -> Self:
         if self.scorers and not self.max_new_tokens:
             raise ValueError("has scorers, but with max_new_tokens 0 there are no answers to score")
+        if self.patience and not self.best:
+            raise ValueError("has patience, but no metric to wait for. Add one, such as `best: accuracy`")
         return self
 
 

@@ -76,7 +76,7 @@ class SourceConfig(Section):
     """One source of samples, and how its records are read."""
 
     path: str
-    """A JSON, JSON Lines, Parquet, CSV or mixture YAML file; or tar shards, by folder, URL or brace pattern."""
+    """A JSON, JSON Lines, Parquet, CSV or mixture YAML file; tar shards; or a folder for each class."""
     format: str | None = None
     """The name of a record reader from a plug-in, which then reads the files. Default: the suffix decides."""
     media_root: str | None = None
@@ -87,6 +87,8 @@ class SourceConfig(Section):
     """How often each of its samples comes in an epoch. A fraction is drawn again in each."""
     sampling_strategy: Annotated[str, Field(pattern=r"^(all|(first|end|random):\d+%?)$")] = "all"
     """Use part of it: `first:N`, `end:N` or `random:N`, where N is a count or a percentage."""
+    question: str | None = None
+    """The question for all records that have none, such as those of a `video,label` table or of class folders."""
     caption_prompt: str | None = None
     """The question for records that have only a caption. Default: "Describe the video." or "Describe the image."."""
     frame_rate: PositiveFloat | None = None

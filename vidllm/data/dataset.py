@@ -1,6 +1,7 @@
 """All samples of a run, by number."""
 
 import bisect
+import copy
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,10 @@ import pyarrow as pa
 
 from vidllm.config import Config, SourceConfig
 from vidllm.data.annotations import audit
-from vidllm.data.annotations.preferences import Preferences
+from vidllm.data.annotations.purpose import Preferences, Purpose
 from vidllm.data.annotations.sources import Source, find_sources
 from vidllm.data.batching.sampler import SourceInfo
+from vidllm.data.holdout import choose_held_out
 from vidllm.data.index_cache import decode, open_index
 from vidllm.data.media.file_names import find_file
 from vidllm.data.storage import is_url
@@ -22,6 +24,7 @@ from vidllm.errors import VidllmError
 from vidllm.types import Sample
 
 _PROBES = 50
+_TRAINING = Purpose()
 
 
 class Dataset:
@@ -34,7 +37,7 @@ class Dataset:
         key: str,
         resuming: bool = False,
         format_1: bool = False,
-        preferences: Preferences = "unread",
+        purpose: Purpose = _TRAINING,
     ) -> None:
         """With `resuming`, unread fields that would refuse a source only give warnings."""
         self._selections: list[_Selection] = []
@@ -42,33 +45,50 @@ class Dataset:
         for number, config in enumerate(configs):
             unread: dict[str, object] = {}
             for source in find_sources(config, f"{key}.{number}", format_1):
-                table, findings = open_index(replace(source, preferences=preferences))
+                table, findings = open_index(replace(source, purpose=purpose))
                 refusals = audit.refusals(findings, source.mapping, source.source_options(source.files[0]).media_root)
                 if refusals and len(table) and not resuming:
                     raise VidllmError("\n".join(f"{source.key}: {refusal}" for refusal in refusals))
-                self._selections.append(
-                    _Selection(source, table, seed, first=sum(s.part.size for s in self._selections))
-                )
+                self._selections.append(_Selection(source, table, seed))
                 self.warnings += [
                     f"{source.key}: {text}" for text in refusals + audit.warnings(findings, source.mapping)
                 ]
                 unread |= findings.unread
-            if preferences == "unread" and config.fields.rejected:
+            if purpose.preferences == "unread" and config.fields.rejected:
                 self.warnings.append(
                     f"{key}.{number}: fields.rejected is read only with `train.objective: {{type: dpo}}`."
                 )
             if unread:
                 self.warnings.append(audit.unread_warning(f"{key}.{number}", list(unread)))
+        self._select(self._selections)
+
+    def _select(self, selections: list["_Selection"]) -> None:
+        self._selections = selections
         self.parts = [selection.part for selection in self._selections]
         self._firsts = list(accumulate((part.size for part in self.parts), initial=0))
         self.fingerprint = hashlib.sha256(b"".join(selection.digest for selection in self._selections)).hexdigest()
 
     @classmethod
     def of(cls, config: Config, split: str, resuming: bool = False, format_1: bool = False) -> "Dataset":
-        """Return the samples of `data.train` or `data.eval`. For DPO they are pairs, as those to evaluate may be."""
-        preferences: Preferences = "required" if split == "train" else "optional"
-        preferences = preferences if config.train.objective.type == "dpo" else "unread"
-        return cls(getattr(config.data, split), config.seed, f"data.{split}", resuming, format_1, preferences)
+        """Return the samples to train or to evaluate on. For DPO they are pairs, as those to evaluate may be."""
+        holdout = config.data.holdout
+        kept = tuple(dict.fromkeys([*config.eval.report_by, *([holdout.by] if holdout and holdout.by else [])]))
+
+        def read(part: str) -> "Dataset":
+            preferences: Preferences = "required" if part == "train" else "optional"
+            purpose = Purpose(preferences if config.train.objective.type == "dpo" else "unread", kept)
+            return cls(getattr(config.data, part), config.seed, f"data.{part}", resuming, format_1, purpose)
+
+        if not holdout:
+            return read(split)
+        whole, dataset = read("train"), read("eval") if split == "eval" else cls([], config.seed, "")
+        is_kept = np.split(choose_held_out(whole, holdout) == (split == "eval"), whole._firsts[1:-1])
+        own = [
+            selection.only(flags) for selection, flags in zip(whole._selections, is_kept, strict=True) if flags.any()
+        ]
+        dataset._select(own + dataset._selections)
+        dataset.warnings += whole.warnings if split == "train" else []
+        return dataset
 
     def media_digests(self) -> list[np.ndarray]:
         """Return for each part's samples a number that is equal where their media are, and 0 where they have none."""
@@ -79,7 +99,7 @@ class Dataset:
 
     def __getitem__(self, number: int) -> Sample:
         part = bisect.bisect_right(self._firsts, number) - 1
-        return self._selections[part][number - self._firsts[part]]
+        return self._selections[part].sample(number - self._firsts[part], number)
 
     def spread(self) -> Iterator[Sample]:
         """Yield a few samples of each source, spread evenly over it."""
@@ -93,26 +113,35 @@ class Dataset:
 class _Selection:
     """The samples of one source that its sampling strategy keeps."""
 
-    def __init__(self, source: Source, table: pa.Table, seed: int, first: int) -> None:
-        self._texts, self._media, self._first = table["sample"], table["media"], first
-        self._numbers = select(len(table), source.config.sampling_strategy, seed)
-        if not len(self._numbers):
+    def __init__(self, source: Source, table: pa.Table, seed: int) -> None:
+        self._source, self._table = source, table
+        self._texts, self._media = table["sample"], table["media"]
+        if not len(numbers := select(len(table), source.config.sampling_strategy, seed)):
             raise VidllmError(f"{source.key}: {source.config.path} gives no samples.")
-        shards = table["file"].to_numpy()[self._numbers] if source.is_sharded else None
-        self.part = SourceInfo(len(self._numbers), source.config.weight, shards)
-        self.digest = hashlib.sha256(
-            table["digest"].to_numpy()[self._numbers].tobytes() + repr(source.config.weight * 1.0).encode()
-        ).digest()
+        self._keep(numbers)
         self._check(source)
 
-    def __getitem__(self, number: int) -> Sample:
-        return decode(self._texts[int(self._numbers[number])].as_py(), self._first + number)
+    def _keep(self, numbers: np.ndarray) -> None:
+        table, weight, self._numbers = self._table, self._source.config.weight, numbers
+        self.part = SourceInfo(
+            len(numbers), weight, table["file"].to_numpy()[numbers] if self._source.is_sharded else None
+        )
+        self.digest = hashlib.sha256(
+            table["digest"].to_numpy()[numbers].tobytes() + repr(weight * 1.0).encode()
+        ).digest()
+
+    def only(self, flags: np.ndarray) -> "_Selection":
+        (other := copy.copy(self))._keep(self._numbers[flags])
+        return other
+
+    def sample(self, index: int, number: int = -1) -> Sample:
+        return decode(self._texts[int(self._numbers[index])].as_py(), number)
 
     def media_digests(self) -> np.ndarray:
         return self._media.to_numpy()[self._numbers]
 
     def spread(self, count: int) -> list[Sample]:
-        return [self[int(number)] for number in np.unique(np.linspace(0, self.part.size - 1, count).astype(int))]
+        return [self.sample(int(number)) for number in np.unique(np.linspace(0, self.part.size - 1, count).astype(int))]
 
     def _check(self, source: Source) -> None:
         """Look at a few samples for what is wrong with all: the form of the records, or the media root."""

@@ -47,16 +47,18 @@ def decode(text: str, number: int) -> Sample:
 
 
 def _from_values(values: list[Any], number: int, is_rejected: bool) -> Sample:
-    id_, location, source, messages, media, error, tools, rejected = values
+    id_, location, source, messages, media, error, tools, rejected, fields = values
     messages = tuple(Message(*message) for message in messages)
     media = tuple(Media(kind, tuple(FileRef(*ref) for ref in files), *times) for kind, files, *times in media)
     rejected = rejected and _from_values(rejected, number, is_rejected=True)
-    return Sample(id_, location, source, messages, media, error, tools, rejected, is_rejected, number)
+    return Sample(
+        id_, location, source, messages, media, error, tools, rejected, is_rejected, tuple(map(tuple, fields)), number
+    )
 
 
 def _values(sample: Sample) -> list[Any]:
     about, rejected = [sample.id, sample.location, sample.source], sample.rejected and _values(sample.rejected)
-    return [*about, _stored(sample.messages), sample.media, sample.error, sample.tools, rejected]
+    return [*about, _stored(sample.messages), sample.media, sample.error, sample.tools, rejected, sample.fields]
 
 
 def _stored(messages: tuple[Message, ...]) -> list[tuple[Any, ...]]:
@@ -108,7 +110,7 @@ def _hash(value: Any) -> int:
 
 
 def _identity(source: Source) -> str:
-    stamps: list[object] = []
+    stamps: list[object] = [source.folder_records]
     joined = [str(Path(source.config.join.path).expanduser())] if source.config.join else []
     for number, file in enumerate(source.files + joined):
         if not is_url(file):
@@ -124,5 +126,5 @@ def _identity(source: Source) -> str:
     reading = 1 if source.format_1 else INDEX_VERSION, source.plugin_reader and source.plugin_reader.version
     settings = source.config.model_dump(exclude={"weight", "sampling_strategy"})
     return hashlib.sha256(
-        json.dumps([reading, source.preferences, str(Path.cwd()), settings, stamps]).encode()
+        json.dumps([reading, source.purpose, str(Path.cwd()), settings, stamps]).encode()
     ).hexdigest()[:32]

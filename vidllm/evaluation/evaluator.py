@@ -2,57 +2,30 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from vidllm import plugins
 from vidllm.config import DpoConfig, EvalConfig
-from vidllm.data.batching.packing import collate, concatenate, dummy_micro_batch
-from vidllm.data.batching.preparer import GroupPreparer
-from vidllm.data.batching.workers import Dropped, WorkerPool, or_dropped
+from vidllm.data.batching.workers import Dropped, WorkerPool
 from vidllm.data.dataset import Dataset
-from vidllm.data.groups import GroupedDataset
-from vidllm.data.processing.shared_media import Conversations
 from vidllm.data.processing.tokenization import without_tags
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
+from vidllm.evaluation.answer_kinds import class_of, classes_by_source, last_exchange, option_answers, overlap_scores
+from vidllm.evaluation.batches import BatchRunner, EvalExample, SetActivity
 from vidllm.evaluation.figures import Evaluation
 from vidllm.evaluation.scoring import is_correct
-from vidllm.evaluation.split_generation import generate_split
 from vidllm.model.ops.preference import UNREADABLE, dpo_figures, pair_log_probs
-from vidllm.model.video_llm import ChoosePolicy, VideoLLM, evaluating, greedy_decoding
-from vidllm.types import Example, MicroBatch, Prediction, Sample
-from vidllm.vision.features import FeatureSource, RememberedFeatures
+from vidllm.types import Prediction, Sample
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-MOST_QUESTIONS = 64
-"""How many questions on one video go to the same rank, and share its features."""
-
-SetActivity = Callable[[str, Sequence[Sample]], object]
-
-
-@dataclass(frozen=True)
-class EvalExample:
-    """A sample in two forms: with all its answers, for the loss, and up to its last answer, for generating that."""
-
-    conversations: Conversations
-    prompt: Example
-    question: str
-    reference: str
-
-    @property
-    def sample(self) -> Sample:
-        """The sample, which for a preference pair is the chosen conversation."""
-        return self.conversations[0].sample
 
 
 class _Result(NamedTuple):
@@ -68,150 +41,97 @@ class Evaluator:
 
     dataset: Dataset
     settings: EvalConfig
-    preparer: GroupPreparer
-    feature_source: FeatureSource
-    model: VideoLLM
-    choose_policy: ChoosePolicy
-    sharded: bool
-    """Whether ZeRO-3 shards the model, so that all ranks must call it equally often."""
+    runner: BatchRunner
     dpo: DpoConfig | None = None
     reference_log_probs: np.ndarray | None = None
     """For DPO: what `pair_log_probs` gave for the model at step 0."""
 
     def __call__(self, workers: WorkerPool, set_activity: SetActivity) -> Evaluation:
         """Collective. Return the evaluation. It draws no random number and leaves no gradient behind."""
-        own = self._for_each_batch(self._score, workers, set_activity)
+        own: dict[int, _Result | Dropped] = {}
+        size = self.settings.batch_size
+        for examples, bad in self.runner.batches(self.dataset, workers, size, set_activity, self._possible_answers):
+            own |= bad
+            own |= {result.prediction.sample.number: result for result in self._score(examples)}
         by_rank = collectives.run_on_every_rank(
             lambda: {number: self._with_scores(result) for number, result in own.items()}, "scoring the answers"
         )
-        results = [result for _, result in sorted(item for of_rank in by_rank for item in of_rank.items())]
+        by_number = {number: result for of_rank in by_rank for number, result in of_rank.items()}
+        results = [by_number[number] for number in range(len(self.dataset))]
         predictions = [result for result in results if isinstance(result, dict)]
         if dropped := [result for result in results if isinstance(result, Dropped)]:
             first = f"The first is {dropped[0].location}: {dropped[0].reason}"
             if not predictions:
                 raise VidllmError(f"No sample of data.eval can be used. {first}")
             log.warning(f"The evaluation leaves out {pluralize(len(dropped), 'sample')}. {first}")
+        for name in self.settings.report_by:
+            if not any(name in line.get("fields", ()) for line in predictions):
+                log.warning(f"eval.report_by names {name}, but no evaluated record has such a field.")
         return Evaluation(predictions, dropped, self.dpo.sft_weight if self.dpo else 0)
 
     def pair_log_probs(self, workers: WorkerPool, set_activity: SetActivity) -> np.ndarray:
         """Collective. Return [samples, 2] for each pair's answers: 0 without a pair, and UNREADABLE if it is bad."""
-
-        def sums(examples: Sequence[EvalExample], features: RememberedFeatures) -> list[Any]:
-            numbers, values = pair_log_probs(*self._log_probs(examples, features))
-            by_number = dict(zip(numbers, values.tolist(), strict=True))
-            return [by_number.get(example.sample.number, 0) for example in examples]
-
-        values, own = np.empty((len(self.dataset), 2), np.float32), self._for_each_batch(sums, workers, set_activity)
+        own: dict[int, Any] = {}
+        for examples, bad in self.runner.batches(self.dataset, workers, self.settings.batch_size, set_activity):
+            numbers, sums = pair_log_probs(*self.runner.log_probs(examples))
+            own |= dict.fromkeys(bad, UNREADABLE) | dict(zip(numbers, sums.tolist(), strict=True))
+        values = np.zeros((len(self.dataset), 2), np.float32)
         for of_rank in collectives.all_gather_object(own, "the log-probabilities of data.eval"):
             for number, result in of_rank.items():
-                values[number] = UNREADABLE if isinstance(result, Dropped) else result
+                values[number] = result
         return np.where(np.isfinite(values), values, UNREADABLE)
 
-    @torch.no_grad()
-    def _for_each_batch(
-        self,
-        work: Callable[[Sequence[EvalExample], RememberedFeatures], list[T]],
-        workers: WorkerPool,
-        set_activity: SetActivity,
-    ) -> dict[int, T | Dropped]:
-        """Collective. Return the results for this rank's samples, by their numbers. An empty batch runs a dummy."""
-        groups, preparer = GroupedDataset(self.dataset, MOST_QUESTIONS), self.preparer
-        place, size = (ranks.rank, ranks.size) if (ranks := preparer.sequence_group) else (0, 1)
-        own = range(collectives.rank() // size, len(groups), collectives.world_size() // size)
-        results: dict[int, T | Dropped] = {}
+    @cached_property
+    def _classes(self) -> dict[str, list[str]]:
+        return classes_by_source(self.dataset)
 
-        def usable() -> Iterator[EvalExample]:
-            prepared = workers.in_order(partial(preparer.conversations, groups[index]) for index in own)
-            for group, read in zip(map(groups.__getitem__, own), prepared, strict=True):
-                for sample, result in zip(group, preparer.agreed(group, read, workers) or read, strict=True):
-                    example = result if isinstance(result, Dropped) else or_dropped(self._with_prompt, sample, result)
-                    if isinstance(example, Dropped):
-                        results[sample.number] = example
-                    else:
-                        yield example
+    def _possible_answers(self, sample: Sample) -> Mapping[str, str]:
+        if self.settings.classes == []:
+            return {}
+        classes = self.settings.classes or self._classes.get(sample.source, [])
+        return option_answers(*last_exchange(sample)[1:]) or {name: name for name in classes}
 
-        batches, features = self._batches(usable()), RememberedFeatures(self.feature_source)
-        with evaluating(self.model):
-            while True:
-                set_activity("evaluating: reading samples", [])
-                if not collectives.any_rank(bool(examples := next(batches, []))):
-                    return {} if place else results  # The ranks of a sequence group all have the same.
-                set_activity("evaluating", [example.sample for example in examples])
-                results.update(zip((e.sample.number for e in examples), work(examples, features), strict=True))
-
-    def _with_prompt(self, sample: Sample, conversations: Conversations) -> EvalExample:
-        processor = self.preparer.processor
-        last = max(turn for turn, message in enumerate(sample.messages) if message.is_trained_on)
-        asked = replace(sample, messages=sample.messages[:last])
-        prompt = processor.encode(asked, conversations[0].visual_inputs, prompt=True)
-        question = next(message.content for message in asked.messages[::-1] if message.role == "user")
-        answer = sample.messages[last]
-        # A tool call has no text but what the template makes of it.
-        reference = processor.chat.answer_text(sample.messages[: last + 1]) if answer.tool_use else answer.content
-        return EvalExample(conversations, prompt, question, reference.strip())
-
-    def _batches(self, examples: Iterable[EvalExample]) -> Iterator[list[EvalExample]]:
-        """Yield micro-batches. Generation pads each to its longest prompt, so that is what must fit."""
-        batch: list[EvalExample] = []
-        for example in examples:
-            joined = [*batch, example]
-            longest = max(len(own.input_ids) for e in joined for own in (e.prompt, *e.conversations))
-            tokens = longest * sum(len(e.conversations) for e in joined)
-            if batch and (len(joined) > self.settings.batch_size or tokens > (self.preparer.max_tokens or 0)):
-                yield batch
-                joined = [example]
-            batch = joined
-        if batch:
-            yield batch
-
-    def _log_probs(
-        self, examples: Sequence[EvalExample], features: RememberedFeatures
-    ) -> tuple[torch.Tensor, MicroBatch]:
-        """Collective. Return the log-probability of each label token, and the micro-batch that has them."""
-        sequences = self.preparer.sharing.sequences([example.conversations for example in examples])
-        batch = self.preparer.own_part(concatenate(sequences)) if examples else dummy_micro_batch()
-        return self.model(batch, features(batch.visual_inputs), self.choose_policy).log_probs, batch
-
-    def _score(self, examples: Sequence[EvalExample], features: RememberedFeatures) -> list[_Result]:
+    def _score(self, examples: Sequence[EvalExample]) -> list[_Result]:
         """Collective. Return a line of predictions.jsonl for each example."""
-        log_probs, batch = self._log_probs(examples, features)
-        figures = {
+        log_probs, batch = self.runner.log_probs(examples)
+        losses = {
             sample.number: {"loss": -own.mean().item(), "labelled_tokens": len(own)}
             for sample, own in zip(batch.samples, log_probs.split(batch.label_counts), strict=False)
             if not sample.is_rejected
         }
         if self.dpo and self.reference_log_probs is not None:
             numbers, policy = pair_log_probs(log_probs.cpu(), batch)
-            for name, values in dpo_figures(
-                policy, torch.tensor(self.reference_log_probs[numbers]), self.dpo.beta
-            ).items():
+            reference = torch.tensor(self.reference_log_probs[numbers])
+            for name, values in dpo_figures(policy, reference, self.dpo.beta).items():
                 for number, value in zip(numbers, values.tolist(), strict=True):
-                    figures[number][name] = value
-        answers = self._answers(examples, features) if self.settings.max_new_tokens else [None] * len(examples)
-        return [self._line(e, figures[e.sample.number], answer) for e, answer in zip(examples, answers, strict=False)]
+                    losses[number][name] = value
+        limit = self.settings.max_new_tokens
+        answers: Sequence[str | None] = self.runner.answers(examples, limit) if limit else [None] * len(examples)
+        each = zip(examples, answers, self.runner.probabilities(examples), strict=True)
+        return [self._line(e.sample, losses[e.sample.number], answer, shares) for e, answer, shares in each]
 
-    def _answers(self, examples: Sequence[EvalExample], features: RememberedFeatures) -> Sequence[str | None]:
-        """Collective. Return the greedy answer to each example's prompt."""
-        prompts = collate([example.prompt for example in examples]) if examples else dummy_micro_batch()
-        chat, limit = self.preparer.processor.chat, self.settings.max_new_tokens
-        if self.preparer.sequence_group:
-            generated = generate_split(self.model, prompts, features, self.preparer, self.choose_policy, limit)
-        else:  # With synced_gpus, a rank whose answers have ended keeps calling the model until all have.
-            config, synced = greedy_decoding(chat.stop_ids, limit), self.sharded and collectives.world_size() > 1
-            generated = self.model.generate(prompts, features(prompts.visual_inputs), config, synced_gpus=synced)
-        return [chat.decode(ids) for ids in generated]
-
-    def _line(self, example: EvalExample, figures: dict[str, float], answer: str | None) -> _Result:
-        sample = example.sample
+    def _line(self, sample: Sample, losses: dict[str, float], answer: str | None, shares: dict[str, float]) -> _Result:
+        last, question, reference = last_exchange(sample)
+        if sample.messages[last].tool_use:  # A tool call has no text but what the template makes of it.
+            reference = self.runner.preparer.processor.chat.answer_text(sample.messages[: last + 1]).strip()
         line: dict[str, Any] = {
             "id": sample.id,
             "source": sample.source,
             "prediction": answer,
-            "reference": example.reference,
-            "correct": None if answer is None else is_correct(answer, example.reference, example.question),
-            **figures,
+            "reference": reference,
+            "correct": None if answer is None else is_correct(answer, reference, question),
+            **losses,
         }
-        return _Result(line, Prediction(answer or "", example.reference, without_tags(example.question), sample))
+        if shares:
+            possible, likeliest = self._possible_answers(sample), max(shares, key=shares.__getitem__)
+            line |= {"class": class_of(reference, possible, question), "likeliest": likeliest, "probabilities": shares}
+            line["predicted_class"] = likeliest if answer is None else class_of(answer, possible, question)
+        elif answer is not None:
+            line |= overlap_scores(answer, reference, question)
+        if fields := {name: value for name, value in sample.fields if name in self.settings.report_by}:
+            line["fields"] = fields
+        line |= {"question": without_tags(question), "media": [media.to_json() for media in sample.media]}
+        return _Result(line, Prediction(answer or "", reference, without_tags(question), sample))
 
     def _with_scores(self, result: _Result | Dropped) -> dict[str, Any] | Dropped:
         if isinstance(result, Dropped):

@@ -1,40 +1,137 @@
-"""Sum an evaluation's lines up into its figures."""
+"""Sum an evaluation's lines up into its figures, and say what those mean."""
 
+import math
+from collections import Counter
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
 from vidllm.data.batching.workers import Dropped
+from vidllm.evaluation.answer_kinds import OTHER
+from vidllm.evaluation.multiple_choice import plain
 
+Lines = list[dict[str, Any]]
 _OF_PAIRS = "dpo_loss", "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy"
+_MOST_VALUES = 200
+_Z = 1.959964  # For 95%.
 
 
 class Evaluation(dict[str, float]):
     """The figures of an evaluation, under the keys that metrics.jsonl has, such as `eval_loss`."""
 
-    def __init__(self, predictions: list[dict[str, Any]], dropped: list[Dropped], sft_weight: float = 0) -> None:
+    def __init__(self, predictions: Lines, dropped: list[Dropped], sft_weight: float = 0) -> None:
         """`sft_weight` is DPO's. Where there are preference pairs, `eval_loss` is the objective's loss on those."""
         super().__init__(eval_samples=len(predictions), eval_skipped=len(dropped))
         self.predictions = predictions
         """One for each usable sample, in the data's order."""
         self.dropped = dropped
-        by_source: dict[str, list[dict[str, Any]]] = {}
-        for prediction in predictions:
-            by_source.setdefault(f"/{prediction['source']}", []).append(prediction)
-        for suffix, own in ({"": predictions} | by_source).items():
+        by_source, by_field = dict[str, Lines](), dict[str, Lines]()
+        for line in predictions:
+            by_source.setdefault(f"/{line['source']}", []).append(line)
+            for name, value in line.get("fields", {}).items():
+                by_field.setdefault(f"/{name}={value}", []).append(line)
+        largest = dict(sorted(by_field.items(), key=lambda item: -len(item[1]))[:_MOST_VALUES])
+        for suffix, own in ({"": predictions} | by_source | dict(sorted(largest.items()))).items():
             self.update({f"eval_{name}{suffix}": value for name, value in _figures(own, sft_weight).items()})
+        self.confusion = _confusion(predictions)
+        """Where the answers are classes or options: for each true one, how often each was predicted."""
+        for name, row in self.confusion.items():
+            predicted = sum(own[name] for own in self.confusion.values())
+            self[f"eval_precision/class={name}"] = row[name] / max(predicted, 1)
+            self[f"eval_recall/class={name}"] = row[name] / max(sum(row.values()), 1)
+        self.beats_baseline = self.get("eval_accuracy_low", 0) > self.get("eval_baseline", 0)
+        """Whether all of the accuracy's interval lies above the baseline."""
+        self.verdict = _verdict(self, predictions)
+        """A sentence that says whether the model beats the baseline, or nothing where that does not apply."""
+
+    def describe(self) -> str:
+        """Return the main figures, the confusion table if there is one, and the verdict, as lines of text."""
+        rows = class_table(self.confusion, self) if self.confusion else []
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        return "\n".join(filter(None, [summary(self, []), *table, self.verdict]))
 
 
-def _figures(lines: list[dict[str, Any]], sft_weight: float) -> dict[str, float]:
-    figures = {"loss": _cross_entropy(lines)}
+def summary(figures: Mapping[str, float], scorers: list[str]) -> str:
+    """Return the main figures in one line."""
+    parts = [f"loss {figures['eval_loss']:.4f}"]
+    if "eval_reward_accuracy" in figures:
+        parts.append(f"preference accuracy {figures['eval_reward_accuracy']:.1%}")
+    if "eval_accuracy" in figures:
+        low, high, baseline = (figures[f"eval_{name}"] for name in ("accuracy_low", "accuracy_high", "baseline"))
+        parts.append(f"accuracy {figures['eval_accuracy']:.1%} ({low:.1%} to {high:.1%})  baseline {baseline:.1%}")
+    if "eval_likeliest_accuracy" in figures:
+        parts.append(f"by the likeliest class {figures['eval_likeliest_accuracy']:.1%}")
+    named = {"ROUGE-L": "rouge_l", "IoU": "iou"} | {name: name for name in scorers}
+    return "  ".join(
+        parts + [f"{title} {figures[f'eval_{key}']:.4g}" for title, key in named.items() if f"eval_{key}" in figures]
+    )
+
+
+def class_table(confusion: Mapping[str, Mapping[str, int]], figures: Mapping[str, float]) -> list[list[str]]:
+    """Return the confusion table with each class's precision and recall, as rows of text under a header."""
+    header = ["true \\ predicted", *next(iter(confusion.values())), "precision", "recall"]
+    return [header] + [
+        [name, *map(str, row.values()), *(f"{figures[f'eval_{key}/class={name}']:.1%}" for key in header[-2:])]
+        for name, row in confusion.items()
+    ]
+
+
+def wilson_interval(right: int, total: int) -> tuple[float, float]:
+    """Return the 95% interval of a share, by Wilson's method."""
+    centre, spread = right + _Z**2 / 2, _Z * math.sqrt(right * (total - right) / total + _Z**2 / 4)
+    return max((centre - spread) / (total + _Z**2), 0), min((centre + spread) / (total + _Z**2), 1)
+
+
+def _figures(lines: Lines, sft_weight: float) -> dict[str, float]:
+    figures = {"samples": len(lines), "loss": _cross_entropy(lines)}
     if pairs := [line for line in lines if "dpo_loss" in line]:
         figures |= {name: fmean(line[name] for line in pairs) for name in _OF_PAIRS}
         figures["sft_loss"] = _cross_entropy(pairs)
         figures["loss"] = figures["dpo_loss"] + sft_weight * figures["sft_loss"]
     if lines[0]["prediction"] is not None:
-        figures["accuracy"] = fmean(line["correct"] for line in lines)
+        right = sum(line["correct"] for line in lines)
+        figures["accuracy"] = right / len(lines)
+        figures["accuracy_low"], figures["accuracy_high"] = wilson_interval(right, len(lines))
+        figures["baseline"] = _baseline(lines)
+    if with_classes := [line for line in lines if "class" in line]:
+        figures["likeliest_accuracy"] = fmean(line["likeliest"] == line["class"] for line in with_classes)
+    for name in ("rouge_l", "iou"):
+        if values := [line[name] for line in lines if name in line]:
+            figures[name] = fmean(values)
     return figures | {name: fmean(line["scores"][name] for line in lines) for name in lines[0].get("scores", ())}
 
 
-def _cross_entropy(lines: list[dict[str, Any]]) -> float:
+def _cross_entropy(lines: Lines) -> float:
     tokens = sum(line["labelled_tokens"] for line in lines)
     return sum(line["loss"] * line["labelled_tokens"] for line in lines) / tokens
+
+
+def _baseline(lines: Lines) -> float:
+    """Return the accuracy of always giving each source's commonest answer."""
+    by_source: dict[str, Counter[str]] = {}
+    for line in lines:
+        answer = line["class"] if line.get("class", OTHER) != OTHER else plain(line["reference"])
+        by_source.setdefault(line["source"], Counter())[answer] += 1
+    return sum(max(counts.values()) for counts in by_source.values()) / len(lines)
+
+
+def _confusion(lines: Lines) -> dict[str, dict[str, int]]:
+    lines = [line for line in lines if line.get("class", OTHER) != OTHER]
+    counts = Counter((line["class"], line["predicted_class"]) for line in lines)
+    names = sorted({name for line in lines for name in line["probabilities"]})
+    columns = names + [OTHER] * any(predicted == OTHER for _, predicted in counts)
+    return {name: {other: counts[name, other] for other in columns} for name in names}
+
+
+def _verdict(figures: Mapping[str, float], lines: Lines) -> str:
+    """Captions and time spans are hardly ever exactly right, so their accuracy says nothing."""
+    if "eval_accuracy" not in figures or 2 * sum("rouge_l" in line or "iou" in line for line in lines) > len(lines):
+        return ""
+    accuracy, low, baseline = (figures[f"eval_{name}"] for name in ("accuracy", "accuracy_low", "baseline"))
+    compared = f"always giving the commonest answer, which is right {baseline:.1%} of the time"
+    if low > baseline:
+        return f"The model is better than {compared}."
+    if accuracy <= baseline:
+        return f"The model is no better than {compared}."
+    return f"The model is no better, beyond chance, than {compared}. {len(lines):,} samples cannot tell them apart."

@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -11,7 +12,6 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from vidllm.artifacts.json_lines import write_lines
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.cache.media import MediaCache
@@ -22,8 +22,10 @@ from vidllm.distributed import collectives
 from vidllm.distributed.launchers import launched_world_size
 from vidllm.distributed.process_group import process_group, unsupervised_timeout
 from vidllm.errors import VidllmError
-from vidllm.evaluation.evaluator import Evaluator, SetActivity
+from vidllm.evaluation.batches import BatchRunner, SetActivity
+from vidllm.evaluation.evaluator import Evaluator
 from vidllm.evaluation.figures import Evaluation
+from vidllm.evaluation.results import write_results
 from vidllm.evaluation.workers import preparer_for, start_workers
 from vidllm.families.loading import open_model
 from vidllm.families.resolve import resolve_model_spec
@@ -41,22 +43,17 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
     launcher or in a process group this is collective: each rank holds the full model, and they share the samples.
     """
     config = as_config(config)
-    if not config.data.eval:
-        raise VidllmError("data.eval names no source. Add one, such as `eval: [{path: test.json}]`.")
+    if not config.data.has_eval:
+        raise VidllmError(
+            "data.eval names no source. Add one, such as `eval: [{path: test.json}]`, or set data.holdout."
+        )
     dataset = Dataset.of(config, "eval")
     for warning in dataset.warnings:
         log.warning(warning)
     with ExitStack() as stack:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        if launched_world_size() > 1 or collectives.world_size() > 1:
-            timeout, folder = unsupervised_timeout(config.train.timeout), config.output_dir / "ranks"
-            device = stack.enter_context(process_group(device.type == "cuda", timeout, folder))
-            collectives.all_gather_object(None, "starting an evaluation")  # A rank may still be exporting the model.
-        manifest, workers = (
-            _with_settings(open_model(model), config),
-            stack.enter_context(start_workers(config, device)),
-        )
-        reference = None
+        device = stack.enter_context(launched_device(config))
+        manifest = _with_settings(open_model(model), config)
+        workers, reference = stack.enter_context(start_workers(config, device)), None
         if config.train.objective.type == "dpo":
             log.info("Computing the log-probabilities of DPO's reference, which is the config's model at step 0")
             first = manifest.model_copy(
@@ -69,23 +66,36 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
         with _evaluator(manifest, config, dataset, device, reference) as (evaluator, progress):
             evaluation = evaluator(workers, progress)
         if predictions and collectives.rank() == 0:
-            write_lines(Path(predictions), evaluation.predictions)
+            write_results(Path(predictions), evaluation, config, dataset, model=model_name(model, manifest))
     return evaluation
 
 
-def _with_settings(manifest: Manifest, config: Config) -> Manifest:
-    """The model's own way of sampling holds, unless the config says otherwise."""
-    manifest.model.chat_template_kwargs |= config.model.chat_template_kwargs
-    given = config.video.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True)
-    manifest.video = manifest.video.model_copy(update=given)
-    return manifest
+@contextmanager
+def launched_device(config: Config) -> Iterator[torch.device]:
+    """Yield this rank's device. Under a launcher there is a process group inside the block."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if launched_world_size() == 1 and collectives.world_size() == 1:
+        yield device
+        return
+    timeout = unsupervised_timeout(config.train.timeout)
+    with process_group(device.type == "cuda", timeout, config.output_dir / "ranks") as device:
+        collectives.all_gather_object(None, "starting to answer")  # A rank may still be exporting the model.
+        yield device
+
+
+def model_name(given: str | Path, manifest: Manifest) -> str:
+    """Return what results call a model. For a run, that is the checkpoint that was taken."""
+    weights = manifest.model.connector_weights
+    if manifest.kind == "checkpoint" and weights:
+        return str(Path(weights.name).parent)
+    return str(Path(given).absolute() if Path(given).exists() else given)
 
 
 @contextmanager
-def _evaluator(
-    manifest: Manifest, config: Config, dataset: Dataset, device: torch.device, reference: np.ndarray | None
-) -> Iterator[tuple[Evaluator, SetActivity]]:
-    """Load a model, and yield its evaluator with the function that moves its progress bar."""
+def loaded_runner(
+    manifest: Manifest, config: Config, device: torch.device, limit: int | None, reference: np.ndarray | None = None
+) -> Iterator[BatchRunner]:
+    """Load a model for the block, whole on each rank. `limit` is that of a sample's tokens."""
     dtype = DTYPES[manifest.precision] if device.type == "cuda" else torch.float32
     split = math.gcd(config.train.sequence_parallel, collectives.world_size())  # It may have fewer ranks than training.
     assistant = Assistant(manifest, device, dtype, config.seed, TrainConfig(sequence_parallel=split))
@@ -94,22 +104,36 @@ def _evaluator(
     assistant.encoder.chunk_frames = config.video.chunk_frames
     model.chunked.chunk_frames = config.video.connector_frames
     estimator = ActivationMemoryEstimator.of(family.llm_config, model.fast_path, dtype.itemsize, head_trains=False)
-    processor, cache = family.processor(manifest.video, config.data.max_sample_tokens), None
-    sharing = sharing_of(family, model.fast_path, config.data.max_sample_tokens)
-    own = len(dataset) * split // collectives.world_size()
+    choose_policy = PolicyChooser(estimator.split_over(split), config.train, device, sequence_group=ranks)
+    sharing, cache = sharing_of(family, model.fast_path, limit or sys.maxsize), None
     with ExitStack() as stack:
         if config.data.cache:
             cache = stack.enter_context(closing(MediaCache(config, assistant.encoder.tower, False, ranks)))
-        bar = stack.enter_context(tqdm(total=own, unit="sample", disable=True if collectives.rank() else None))
-        evaluator = Evaluator(
-            dataset=dataset,
-            settings=config.eval,
-            preparer=preparer_for(model, processor, cache, sharing, reference),
-            feature_source=cache.around(assistant.feature_source) if cache else assistant.feature_source,
-            model=model,
-            choose_policy=PolicyChooser(estimator.split_over(split), config.train, device, sequence_group=ranks),
-            sharded=False,
-            dpo=config.train.objective if isinstance(config.train.objective, DpoConfig) else None,
-            reference_log_probs=reference,
-        )
-        yield evaluator, lambda _, samples: bar.update(len(samples))
+        preparer = preparer_for(model, family.processor(manifest.video, limit), cache, sharing, reference)
+        source = cache.around(assistant.feature_source) if cache else assistant.feature_source
+        yield BatchRunner(model, preparer, source, choose_policy, sharded=False)
+
+
+def _with_settings(manifest: Manifest, config: Config) -> Manifest:
+    """The model's own way of sampling holds, unless the config says otherwise."""
+    manifest.model.chat_template_kwargs |= config.model.chat_template_kwargs
+    given = config.video.model_dump(include=set(SamplingConfig.model_fields), exclude_unset=True)
+    replaced = {"num_frames": None} if given.keys() & {"fps", "max_frames"} else {}
+    manifest.video = manifest.video.model_copy(update=replaced | given)
+    return manifest
+
+
+@contextmanager
+def _evaluator(
+    manifest: Manifest, config: Config, dataset: Dataset, device: torch.device, reference: np.ndarray | None
+) -> Iterator[tuple[Evaluator, SetActivity]]:
+    """Load a model, and yield its evaluator with the function that moves its progress bar."""
+    dpo = config.train.objective if isinstance(config.train.objective, DpoConfig) else None
+    with loaded_runner(manifest, config, device, config.data.max_sample_tokens, reference) as runner:
+        ranks = runner.preparer.sequence_group
+        own = len(dataset) * (ranks.size if ranks else 1) // collectives.world_size()
+        with tqdm(total=own, unit="sample", disable=True if collectives.rank() else None) as bar:
+            evaluator = Evaluator(
+                dataset=dataset, settings=config.eval, runner=runner, dpo=dpo, reference_log_probs=reference
+            )
+            yield evaluator, lambda _, samples: bar.update(len(samples))

@@ -119,7 +119,10 @@ def write_card(manifest: Manifest, processor: Processor, folder: Path, note: str
     if isinstance(model.connector, PluginConnectorConfig):
         text += "The connector is a plug-in, whose code is not here. Import its module before loading the model.\n\n"
     if manifest.kind == "onevision":
-        text += _WITH_TRANSFORMERS.format(fps=processor.sampling.fps, max_frames=processor.sampling.max_frames)
+        text += _WITH_TRANSFORMERS.format(
+            fps=1000 if processor.sampling.is_fixed else processor.sampling.fps,
+            max_frames=processor.sampling.max_frames,
+        )
         text += "" if model.anyres else _STILL_IMAGES
         text += _TIMESTAMPS if video.timestamps else ""
     elif model.family:

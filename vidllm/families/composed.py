@@ -49,10 +49,11 @@ class Composed(ModelFamily):
     def processor(self, video: SamplingConfig, max_tokens: int | None = None) -> Processor:
         with torch.device("meta"):
             layout = self.new_connector().layout
-        if (video.max_frames or DEFAULT_MAX_FRAMES) < layout.frames_per_group:
+        if (most := video.num_frames or video.max_frames or DEFAULT_MAX_FRAMES) < layout.frames_per_group:
+            key = "video.num_frames" if video.num_frames else "video.max_frames"
             raise VidllmError(
-                f"video.max_frames is {video.max_frames}, less than one clip of {layout.frames_per_group} frames. "
-                "Raise it, or lower the connector's frames per clip, such as model.connector.clip_frames."
+                f"{key} is {most}, less than one clip of {layout.frames_per_group} "
+                "frames. Raise it, or lower the connector's frames per clip, such as model.connector.clip_frames."
             )
         if self.spec.anyres:
             return AnyResProcessor(

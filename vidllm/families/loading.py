@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from vidllm.artifacts import hub
-from vidllm.artifacts.checkpoints import find_damage, list_checkpoints, newest_intact
+from vidllm.artifacts.checkpoints import BEST, find_damage, list_checkpoints, newest_intact
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import MANIFEST, Manifest, ModelSpec
 from vidllm.errors import VidllmError, format_list
@@ -50,6 +50,8 @@ def open_model(name: str | Path, key: str = "The model") -> Manifest:
     """
     if not isinstance(name, str | os.PathLike):
         raise VidllmError(f"{key} should be a folder's path or a hub id, not a {type(name).__name__}.")
+    if (link := Path(name).expanduser()).name == BEST and link.is_symlink():  # It moves on as the run does.
+        name = link.parent / link.readlink()
     weights = hub.find(str(name), key)
     folder = weights.files(weights=False)
     if (folder / MANIFEST).is_file():

@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+import warnings
+from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
@@ -16,6 +18,16 @@ class EscapingFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         return printable_lines(super().format(record))
+
+
+def _show_once(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
+    """Python forgets which warnings it has shown whenever a library changes the filters, as some do in each step."""
+    _print_once(warnings.formatwarning(message, category, filename, lineno))
+
+
+@lru_cache(maxsize=1000)
+def _print_once(text: str) -> None:
+    sys.stderr.write(text)
 
 
 class Console(logging.Handler):
@@ -36,6 +48,7 @@ class Console(logging.Handler):
             os.dup2(file.fileno(), 2)
         to_file = logging.StreamHandler(sys.stderr)
         to_file.setFormatter(EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
+        warnings.showwarning = _show_once  # type: ignore[assignment]
         console = cls(out, err, speaks)
         logger = logging.getLogger("vidllm")
         logger.handlers, logger.propagate = [to_file, console], False

@@ -1,5 +1,6 @@
 """Build the model for training: the tower replicated on every rank, and the connector and LLM sharded."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -9,12 +10,12 @@ from transformers.initialization import no_init_weights
 
 from vidllm.cache.media import MediaCache
 from vidllm.compat.liger import apply_liger_kernels
-from vidllm.config import Config
+from vidllm.config import Config, TrainableParts
 from vidllm.config.connectors import PluginConnectorConfig
 from vidllm.distributed import collectives
 from vidllm.distributed.zero.engine import Engine, partitioning, size_swap_buffers
 from vidllm.distributed.zero.setup import memory_limit
-from vidllm.distributed.zero.weights import count_weights, load_weights
+from vidllm.distributed.zero.weights import count_weights, full_shape, load_weights
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import add_llm_adapters, build_on_meta, in_chunks, saved_adapters, seeded
 from vidllm.model import fp8_support, lora, new_tokens, quantization
@@ -84,6 +85,17 @@ def training_model(
             engine=engine,
             choose_policy=choose_policy,
         )
+
+
+def describe_weights(loaded: TrainingModel, trainable: TrainableParts) -> str:
+    """Say how many weights of each part train."""
+    parts = {"tower": loaded.encoder.tower, "connector": loaded.model.connector, "llm": loaded.model.llm}
+    said, total = [], quantization.count_quantized(loaded.model.llm)
+    for part, module in parts.items():
+        name, mode, total = part.replace("llm", "LLM"), getattr(trainable, part), total + count_weights(module)
+        count = sum(math.prod(full_shape(weight)) for weight in module.parameters() if weight.requires_grad)
+        said += [f"{count:,} in {'LoRA adapters on ' * (mode == 'lora')}the {name}"] if mode != "frozen" else []
+    return f"Of {total:,} weights, these train: {', '.join(said)}."
 
 
 def build_tower(family: ModelFamily, strategy: Strategy, seed: int) -> Tower:

@@ -25,7 +25,7 @@ def index_data(config: Config, saved: TrainState | None) -> tuple[GroupedDataset
     dataset = _index(config, "train", saved, saved.data if saved else None)
     groups, eval_dataset = (
         GroupedDataset(dataset, limit),
-        _index(config, "eval", saved, None) if config.data.eval else None,
+        _index(config, "eval", saved, None) if config.data.has_eval else None,
     )
     fingerprints = groups.fingerprint, eval_dataset and eval_dataset.fingerprint
     if len(set(collectives.all_gather_object(fingerprints, "the data"))) > 1:

@@ -13,6 +13,7 @@ from vidllm.data.dataset import Dataset
 from vidllm.data.groups import GroupedDataset
 from vidllm.data.processing.processor import Processor
 from vidllm.distributed.heartbeat import Heartbeat
+from vidllm.evaluation.batches import BatchRunner
 from vidllm.evaluation.evaluator import Evaluator
 from vidllm.evaluation.workers import preparer_for
 from vidllm.training.build import TrainingModel
@@ -55,14 +56,13 @@ class Pipeline:
     def evaluator(self, dataset: Dataset, reference: np.ndarray | None = None) -> Evaluator:
         """Return the evaluator on a dataset. For DPO, `reference` has the log-probabilities of its pairs at step 0."""
         config, loaded = self.config, self.loaded
+        runner = BatchRunner(
+            loaded.model, self._preparer(reference), loaded.feature_source, loaded.choose_policy, config.zero.stage == 3
+        )
         return Evaluator(
             dataset=dataset,
             settings=config.eval,
-            preparer=self._preparer(reference),
-            feature_source=loaded.feature_source,
-            model=loaded.model,
-            choose_policy=loaded.choose_policy,
-            sharded=config.zero.stage == 3,
+            runner=runner,
             dpo=config.train.objective if isinstance(config.train.objective, DpoConfig) else None,
             reference_log_probs=reference,
         )

@@ -26,12 +26,13 @@ from vidllm.errors import VidllmError, pluralize
 from vidllm.evaluation.figures import Evaluation
 from vidllm.evaluation.workers import start_workers
 from vidllm.families.loading import family_of
-from vidllm.training.build import training_model
+from vidllm.training.build import describe_weights, training_model
 from vidllm.training.checkpoint.resume import find_saved_run, first_model, starting_point
 from vidllm.training.checkpoint.save import save_checkpoint
+from vidllm.training.evaluations import Evaluations
 from vidllm.training.inputs import check_prompts, describe_sharing, index_data
 from vidllm.training.metrics.data_wait import DataWaitAdvisor
-from vidllm.training.metrics.logger import MetricsLogger, recorded_metrics, was_evaluated
+from vidllm.training.metrics.logger import MetricsLogger, recorded_metrics
 from vidllm.training.metrics.step_metrics import StepMetrics
 from vidllm.training.metrics.trackers import Trackers
 from vidllm.training.objectives import build_objective
@@ -72,18 +73,25 @@ class Run:
         self.metrics = collectives.run_on_rank0(read_last, "the last metrics") if saved else {}
         """The last step's line of metrics.jsonl."""
         self._reference: ReferenceLogProbs | None = None
+        self.evaluations = Evaluations(self.config, self.state, self._eval_dataset)
         self.is_loaded = False
 
     def has_work(self) -> bool:
         """Say whether there are steps to take, or an evaluation to make up for."""
-        return self.state.step < self.state.steps or self._evaluation_is_due()
+        return not self.is_finished or self.evaluations.is_due()
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has taken its last step, or has ended early. Not collective."""
+        best = self.evaluations.best
+        return self.state.step >= self.state.steps or bool(best and best.has_lost_patience)
 
     def load(self) -> None:
         """Load the model, restore the optimizer if the run resumes, and set up the loop."""
         config, state, cleanup, rank = self.config, self.state, self._cleanup, collectives.rank()
         family, ranks = family_of(self._spec), collectives.world_size()
         strategy = Strategy.choose(config, self._user_file, family, ranks, gpu=self._device.type == "cuda")
-        resumed = self.checkpoint if state.step < state.steps else None
+        resumed = None if self.is_finished else self.checkpoint
         if resumed:
             check_loadable(resumed, strategy.sharding)
         if self._spec.connector_weights is None and strategy.trainable.connector == "frozen":
@@ -138,6 +146,7 @@ class Run:
             f"ZeRO-{config.zero.stage}, {config.train.precision}"
             + (f", each sample split over {config.train.sequence_parallel} ranks" if strategy.fast_path.splits else "")
         )
+        log.info(describe_weights(loaded, strategy.trainable))
         gc.freeze()  # Else each full collection walks all that the libraries imported, while the GPU idles.
         cleanup.callback(gc.unfreeze)
         self.is_loaded = True
@@ -149,7 +158,7 @@ class Run:
             log.info(f"Stopped before the first step, {pause}. The same command continues the run.")
             return
         self._evaluate_if_due()  # A job may have ended between a checkpoint and its evaluation.
-        while state.step < state.steps:
+        while not self.is_finished:
             bad_data, bad_gradients = self._take_step(state.step + 1)
             pause = self._agreed_reason_to_pause()
             if bad_gradients:
@@ -158,9 +167,10 @@ class Run:
                 self.save()
             if bad_data:
                 raise VidllmError(bad_data)
-            self._evaluate_if_due()  # After the checkpoint, so that an evaluation that fails costs no training.
+            # After the checkpoint, so that an evaluation that fails costs no training.
+            self._evaluate_if_due(is_stopping=bool(pause))
             yield dict(self.metrics)
-            if pause and state.step < state.steps:
+            if pause and not self.is_finished:
                 log.info(f"Stopped at step {state.step}, {pause}. The same command continues the run.")
                 return
 
@@ -259,24 +269,19 @@ class Run:
             return "at train.time_limit"
         return None
 
-    def _evaluation_is_due(self) -> bool:
-        config, step = self.config, self.state.step
-        if not config.data.eval or not step or (step % config.eval.every and step != self.state.steps):
-            return False
-        return not collectives.run_on_rank0(lambda: was_evaluated(config.output_dir, step), "whether to evaluate")
-
-    def _evaluate_if_due(self) -> None:
-        if not self._evaluation_is_due():
+    def _evaluate_if_due(self, is_stopping: bool = False) -> None:
+        evaluations, step = self.evaluations, self.state.step
+        if not self._eval_dataset or not evaluations.is_due(is_stopping):
             return
         evaluation = self.evaluate()
-        self.metrics |= evaluation
+        needs_checkpoint = evaluations.record(evaluation)
+        self.metrics |= evaluation if step else {}
         if self._logger:
-            self._logger.evaluation(self.state.step, evaluation)
-        scores = "".join(f"  {n} {evaluation[f'eval_{n}']:.4g}" for n in self.config.eval.scorers)
-        accuracy = f"  accuracy {evaluation['eval_accuracy']:.1%}" if "eval_accuracy" in evaluation else ""
-        if "eval_reward_accuracy" in evaluation:
-            accuracy = f"  preference accuracy {evaluation['eval_reward_accuracy']:.1%}{accuracy}"
-        log.info(f"Evaluation at step {self.state.step}: loss {evaluation['eval_loss']:.4f}{accuracy}{scores}")
+            self._logger.evaluation(step, evaluation, self._eval_dataset, evaluations.is_scheduled)
+        if needs_checkpoint:
+            self.save()
+            evaluations.link_best()
+        evaluations.announce(evaluation, self.is_finished)
 
     def _begin(self, activity: str, folder: Path) -> None:
         self._heartbeat.transferring(activity, folder, Path(HF_HUB_CACHE))

@@ -40,6 +40,8 @@ class TrainResult:
     step: int
     finished: bool
     """False if steps are left, as after `train.time_limit` or a STOP file."""
+    best: Path | None = None
+    """The best checkpoint by `eval.best`."""
 
 
 def train(config: Config | str | Path) -> TrainResult:
@@ -98,7 +100,9 @@ class Trainer:
     def result(self) -> TrainResult:
         """Where the run stands. It can also be read after the `with` block."""
         if run := self._run:
-            return TrainResult(dict(run.metrics), run.checkpoint, run.state.step, run.state.step >= run.state.steps)
+            step = run.evaluations.best and run.evaluations.best.step
+            best = run.config.output_dir / f"checkpoint-{step}" if step else None
+            return TrainResult(dict(run.metrics), run.checkpoint, run.state.step, run.is_finished, best)
         return self._result
 
     def steps(self) -> Iterator[dict[str, Any]]:
@@ -126,8 +130,10 @@ class Trainer:
     def evaluate(self) -> Evaluation:
         """Return the present model's figures on `data.eval`. They are not logged, and training goes on unchanged."""
         run = self._open_run()
-        if not self.config.data.eval:
-            raise VidllmError("data.eval names no source. Add one, such as `eval: [{path: test.json}]`.")
+        if not self.config.data.has_eval:
+            raise VidllmError(
+                "data.eval names no source. Add one, such as `eval: [{path: test.json}]`, or set data.holdout."
+            )
         with self._working():
             if not run.is_loaded:
                 run.load()

@@ -18,6 +18,7 @@ DEFAULT_FIELDS = {
     "question": ("question", "query", "prompt", "instruction", "q"),
     "answer": ("answer", "response", "completion", "output", "a"),
     "caption": ("caption", "text", "description"),
+    "label": ("label", "class"),
     "system": ("system", "system_prompt"),
     "start": ("start", "start_time"),
     "end": ("end", "end_time"),
@@ -36,9 +37,10 @@ _TAKEN_BY = {
 class FieldMapping:
     """A source's `fields`, `templates`, `ignore`, `exclude` and `for_each`, ready to apply to its records."""
 
-    def __init__(self, config: SourceConfig | None = None, key: str = "") -> None:
+    def __init__(self, config: SourceConfig | None = None, key: str = "", is_unlabelled: bool = False) -> None:
         config = config or SourceConfig(path="")
         self.fields = {role: field_name(name) for role, name in config.fields if isinstance(name, str)}
+        self.question, self.is_unlabelled = config.question, is_unlabelled
         self.options, self.answer_is = [field_name(name) for name in config.fields.options], config.answer_is
         self.templates = {role: Template(text, f"{key}.templates.{role}") for role, text in config.templates if text}
         self.for_each = [field_name(name) for name in config.for_each]
@@ -47,6 +49,8 @@ class FieldMapping:
         """The fields that the records should have."""
         in_templates = set(chain.from_iterable(template.fields for template in self.templates.values()))
         self.columns = self.named | in_templates | {*self.for_each}
+        if self.question or is_unlabelled:  # The media may then be a table's only usual column.
+            self.columns |= {*DEFAULT_FIELDS["video"], *DEFAULT_FIELDS["file"], *DEFAULT_FIELDS["image"]}
         """The fields by which a table's header can be told."""
         self.hidden = {*map(field_name, config.ignore), *(self.named - {self.fields.get("id")})}
         """The fields that do not have their usual meaning."""

@@ -21,6 +21,9 @@ _ROLES: dict[str, Role] = {
 _WEIGHTS = ("weight", "loss", "loss_scale", "train")
 _FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
+NO_ANSWER = "?"
+"""Ends the conversation of a record that is only to be answered."""
+
 Inline = list[tuple[str, Any, Record]]
 """The media in typed content: each one's kind, its path if it has one there, and its part."""
 
@@ -49,6 +52,8 @@ def read_turns(record: Record, mapping: FieldMapping, caption_prompt: str | None
             messages += reader.answer(answer, mapping.fields.get("answer", "answer"))
     else:
         messages += reader.question_and_answer(caption_prompt)
+    if mapping.is_unlabelled:  # An answer that a record has is not shown to the model.
+        messages = [*_without_answer(messages, whole_round=False), Message("assistant", NO_ANSWER)]
     messages = reader.with_options(messages)
 
     answers = [turn for turn, message in enumerate(messages) if message.is_trained_on]
@@ -127,7 +132,9 @@ class _TurnReader:
             return record.get({"question": asked, "answer": said}.get(name) or name)
 
         answer = value_of("answer") if said and "answer" not in mapping.templates else None
-        if "answer" in mapping.templates:
+        if mapping.is_unlabelled:
+            answer = NO_ANSWER
+        elif "answer" in mapping.templates:
             answer = mapping.templates["answer"].render(value_of)
         elif "answer" not in mapping.fields and isinstance(answer, str) and _is_list_of_texts(parse_list(answer)):
             record.notes.append(
@@ -142,7 +149,14 @@ class _TurnReader:
             question = mapping.templates["prompt"].render(value_of).strip()
         elif _are_turns(question):  # TRL's prompt.
             return self.conversation(asked or "", question) + self.answer(answer, said or "answer")
+        if is_blank(question) and mapping.question:
+            if caption_prompt is None:
+                raise NoMedia(f"it has no video or image to ask about. {which_field(record, 'video')}")
+            question = mapping.question
         if is_blank(question):
+            if mapping.is_unlabelled or said in DEFAULT_FIELDS["label"]:
+                way = "--prompt" if mapping.is_unlabelled else "`question: TEXT` in the source"
+                raise BadSample(f"it has no question. Give one for all records, with {way}.")
             is_caption = said in DEFAULT_FIELDS["caption"] or mapping.sets("answer")
             if not is_caption or "question" in mapping.fields or "prompt" in mapping.templates or options:
                 raise BadSample(f"it has an answer but no question. {which_field(record, 'question')}")
@@ -166,7 +180,7 @@ class _TurnReader:
         is_written = "prompt" in mapping.templates and "options" in mapping.templates["prompt"].fields
         if not is_written and not all(option.line in question for option in self._options):
             messages[asked] = messages[asked]._replace(content=f"{question}\n{self._listing}")
-        if "answer" not in mapping.templates and answer.strip():
+        if "answer" not in mapping.templates and answer.strip() and not mapping.is_unlabelled:
             messages[said] = messages[said]._replace(
                 content=letter_of(answer, self._options, mapping.answer_is) or answer
             )
@@ -201,7 +215,8 @@ class _TurnReader:
                 f"have a question but no answer, so their {caption} is used as the answer. If that is right, say "
                 f"so: `fields: {{answer: {caption}}}`."
             )
-        return caption
+        # A label beside a question of its own may be the index of an option, or a verdict.
+        return caption or (None if mapping.name_of(record, "question") else record.find(DEFAULT_FIELDS["label"]))
 
     def _history(self) -> list[Message]:
         history = parse_list(self._record.first(("history",)) or [])

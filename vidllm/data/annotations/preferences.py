@@ -1,16 +1,13 @@
 """Find the chosen and the rejected conversation of a preference pair, in the forms in which pairs are published."""
 
 from dataclasses import replace
-from typing import Literal
 
 from vidllm.data.annotations.field_mapping import FieldMapping
 from vidllm.data.annotations.messages import is_conversation
+from vidllm.data.annotations.purpose import Preferences
 from vidllm.data.annotations.record import Record, is_blank
 from vidllm.errors import BadSample
 from vidllm.types import Message, Sample
-
-Preferences = Literal["unread", "optional", "required"]
-"""Whether a source's records are read as pairs."""
 
 PAIR_FIELDS = {
     "chosen": ("chosen", "chosen_response"),

@@ -12,8 +12,9 @@ from vidllm.data.annotations.field_mapping import DEFAULT_FIELDS, FieldMapping
 from vidllm.data.annotations.json_reader import MAX_RECORD_CHARACTERS
 from vidllm.data.annotations.media_tags import TAG, place_media
 from vidllm.data.annotations.messages import Inline, read_tools, read_turns, which_field
-from vidllm.data.annotations.preferences import Preferences, as_pair, chosen_mapping, rejected_mapping
-from vidllm.data.annotations.record import Record, parse_list
+from vidllm.data.annotations.preferences import as_pair, chosen_mapping, rejected_mapping
+from vidllm.data.annotations.purpose import Purpose
+from vidllm.data.annotations.record import Record, field_name, is_blank, parse_list
 from vidllm.data.media.file_names import is_image
 from vidllm.data.storage import is_url
 from vidllm.errors import BadSample, NoMedia
@@ -35,7 +36,7 @@ class SourceOptions:
     mapping: FieldMapping = field(default_factory=FieldMapping)
     members: Mapping[str, FileRef] = field(default_factory=dict)
     """In a shard, the files beside this record, by the names that it may call them."""
-    preferences: Preferences = "unread"
+    purpose: Purpose = field(default_factory=Purpose)
 
 
 def to_samples(
@@ -60,6 +61,11 @@ def to_sample(
             id_ = given if isinstance(given, str | int) else str(given)
         source = str(record.first(("vidllm_source",)) or source)
         sample = _read_pair(record, source_options, Sample(id_, location, source))
+        if kept := source_options.purpose.kept_fields:
+            values = ((name, record.get(field_name(name))) for name in kept)
+            sample = replace(
+                sample, fields=tuple((name, str(own).strip()) for name, own in values if not is_blank(own))
+            )
     except BadSample as error:
         sample = Sample(id_, location, source, error=str(error))
         if audit and isinstance(error, NoMedia):
@@ -76,7 +82,7 @@ def _read_pair(record: Record, source_options: SourceOptions, empty: Sample) -> 
         options = source_options if mapping is source_options.mapping else replace(source_options, mapping=mapping)
         return Sample(empty.id, empty.location, empty.source, *_read(record, options), tools=read_tools(record))
 
-    preferences = source_options.preferences
+    preferences = source_options.purpose.preferences
     chosen = read(mapping := chosen_mapping(record, source_options.mapping, preferences))
     if preferences != "unread" and (other := rejected_mapping(record, mapping)):
         try:

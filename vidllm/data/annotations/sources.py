@@ -1,9 +1,10 @@
 """Find the files that a source stands for, and read them as samples."""
 
 import glob
+import os.path
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -18,8 +19,9 @@ from vidllm.config.yaml_files import parse_yaml
 from vidllm.data.annotations import format_1
 from vidllm.data.annotations.audit import Audit
 from vidllm.data.annotations.field_mapping import FieldMapping
+from vidllm.data.annotations.folder_reader import class_question, has_media, read_folder
 from vidllm.data.annotations.join import Join
-from vidllm.data.annotations.preferences import Preferences
+from vidllm.data.annotations.purpose import Purpose
 from vidllm.data.annotations.readers import SUFFIXES, read_records, read_with_plugin
 from vidllm.data.annotations.samples import SourceOptions, to_samples
 from vidllm.data.annotations.tar_reader import read_shard, shard_samples
@@ -48,12 +50,23 @@ class Source:
     """What an error calls it, such as `data.train.0`."""
     format_1: bool = False
     """Whether to read it as the release of format 1 did, for a run that began then."""
-    preferences: Preferences = "unread"
+    purpose: Purpose = field(default_factory=Purpose)
 
     @property
     def is_sharded(self) -> bool:
         """Whether the files are WebDataset shards."""
         return _suffix(self.files[0]) == ".tar" and not self.config.format
+
+    @cached_property
+    def folder_records(self) -> list[dict[str, str]] | None:
+        """The records of a source that is a folder of media."""
+        if is_url(self.files[0]) or not (folder := Path(self.files[0])).is_dir():
+            return None
+        records = read_folder(folder, has_classes=not self.purpose.is_unlabelled)
+        if self.config.question or self.config.templates.prompt or self.purpose.is_unlabelled:
+            return records
+        question = class_question([record["label"] for record in records])
+        return [record | {"question": question} for record in records]
 
     @property
     def plugin_reader(self) -> plugins.RegisteredReader | None:
@@ -63,7 +76,7 @@ class Source:
     @cached_property
     def mapping(self) -> FieldMapping:
         """How the fields of a record map to the parts of a sample."""
-        return FieldMapping(self.config, self.key)
+        return FieldMapping(self.config, self.key, self.purpose.is_unlabelled)
 
     def read(self, audit: Audit) -> Iterator[tuple[int, Sample]]:
         """Yield each sample with the number of its file."""
@@ -71,6 +84,16 @@ class Source:
             yield from self._read_shards(audit)
             return
         count, join = 0, self.config.join and Join(self.config.join)
+        if self.folder_records is not None:
+            options = self.source_options(self.files[0] + "/.")
+            for own in self.folder_records:
+                record = {name: value for name, value in own.items() if name != "label"}
+                record |= {"answer": own["label"]} if "label" in own else {}
+                place = f"{self.files[0]}/{own['id']}"
+                yield from (
+                    (0, one) for one in to_samples(join.add_to(record) if join else record, 0, place, options, audit)
+                )
+            return
         for number, path in enumerate(self.files):
             source_options, before = self.source_options(path), 0
             if self.plugin_reader:
@@ -98,10 +121,10 @@ class Source:
     def source_options(self, path: str) -> SourceOptions:
         """Return the options for the records in one of the files."""
         config = self.config
-        root = config.media_root or (path.rpartition("/")[0] if is_url(path) else str(Path(path).parent))
+        root = config.media_root or (path.rpartition("/")[0] if is_url(path) else os.path.dirname(path) or ".")  # noqa: PTH120
         name = config.name or PurePosixPath(config.path).name
         return SourceOptions(
-            name, _absolute(root), config.caption_prompt, config.frame_rate, self.mapping, preferences=self.preferences
+            name, _absolute(root), config.caption_prompt, config.frame_rate, self.mapping, purpose=self.purpose
         )
 
     def _read_shards(self, audit: Audit) -> Iterator[tuple[int, Sample]]:
@@ -124,6 +147,9 @@ def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list
         and not (root := Path(config.media_root).expanduser()).is_dir()
     ):
         raise VidllmError(f"{key}.media_root: {root} is not a folder.{suggest_path(root)}")
+    folder = Path(config.path).expanduser()
+    if not config.format and os.path.isdir(folder) and not any(folder.glob("*.tar")) and has_media(folder):  # noqa: PTH112
+        return [Source(config, [str(folder)], key)]
     files = _expand(config.path, key)
     if config.format:
         plugins.READERS.get(config.format, f"{key}.format")
@@ -163,7 +189,9 @@ def _expand(pattern: str, key: str) -> list[str]:
     if path.is_dir() or ("*" in path.name and "{" not in path.name and path.parent.is_dir()):
         folder, names = (path, "*.tar") if path.is_dir() else (path.parent, path.name)
         if not (found := [str(file) for file in folder.glob(names) if not file.name.startswith(".")]):
-            raise VidllmError(f"{key}.path: {folder} has no {names}. Name an annotation file, or a folder of shards.")
+            raise VidllmError(
+                f"{key}.path: {folder} has no {names}. Name an annotation file, or a folder of shards or of classes."
+            )
         return sorted(found, key=natural_order)
     files = []
     for one in _braces(str(path), key):

@@ -77,7 +77,8 @@ def _find_header(path: Path, lines: list[str], columns: Collection[str]) -> tupl
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
                 names = [field_name(cell) for cell in cells]
-                if _is_header(set(names)) or (len(names) > 1 and not set(names).isdisjoint(columns)):
+                named = set(names).intersection(columns)
+                if _is_header(set(names)) or (named and (len(names) > 1 or named <= {*_MEDIA})):
                     if twice := [name for name in names if name and names.count(name) > 1]:
                         raise VidllmError(f"{path}:{number}: two columns are called {twice[0]}. Rename one.")
                     return number, separator, [cell.strip() for cell in cells]
@@ -95,7 +96,7 @@ def _is_header(names: set[str]) -> bool:
     return (
         has(DEFAULT_FIELDS["conversation"])
         or has(DEFAULT_FIELDS["question"], DEFAULT_FIELDS["answer"])
-        or has(_MEDIA, DEFAULT_FIELDS["caption"])
+        or has(_MEDIA, DEFAULT_FIELDS["caption"] + DEFAULT_FIELDS["label"])
     )
 
 

@@ -26,7 +26,8 @@ def settings_to_json(sampling: Sampling, resize: Resize | ResizeRule) -> dict[st
     if isinstance(resize, ResizeRule):
         return {"rule": resize.description}
     return {
-        "sampling": {"fps": sampling.fps, "max_frames": sampling.max_frames, "clip_frames": sampling.clip_frames},
+        "sampling": {"fps": sampling.fps, "max_frames": sampling.max_frames, "clip_frames": sampling.clip_frames}
+        | ({"is_fixed": True} if sampling.is_fixed else {}),
         "resize": {
             "height": resize.height,
             "width": resize.width,
@@ -43,7 +44,7 @@ def settings_from_json(stored: dict[str, Any]) -> tuple[Sampling, Resize]:
     """Return the settings that `settings_to_json` stored. A field that was added since then has its default."""
     sampling, resize = stored["sampling"], stored["resize"]
     return (
-        Sampling(sampling["fps"], sampling["max_frames"], sampling["clip_frames"]),
+        Sampling(sampling["fps"], sampling["max_frames"], sampling["clip_frames"], sampling.get("is_fixed", False)),
         Resize(*(resize[key] for key in ("height", "width", "mode", "edge", "resample", "fill", "round_crop"))),
     )
 
@@ -76,24 +77,34 @@ def read(
 
     With the sampling that packed them, these are the video's own frames. With fewer, the nearest before each.
     """
-    import pyarrow
-
-    try:
-        with np.load(file, allow_pickle=False) as archive:
-            about, times = json.loads(archive["about"].item()), archive["times"]
-            _check(about, sampling, resize)
-            unpacked = pyarrow.decompress(archive["rows"], int(np.prod(about["shape"])), "zstd")
-        frames = np.frombuffer(unpacked, np.uint8).reshape(about["shape"]).copy()
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise BadSample(f"the packed frames are damaged ({error}).") from None
-    for row in range(1, frames.shape[1]):  # Ten times as fast as cumsum, which does not use vector instructions.
-        frames[:, row] += frames[:, row - 1]
+    frames, times, about = unpack(file)
+    _check(about, sampling, resize)
     if not about["duration"]:
         return frames, times, 0.0
     if isinstance(resize, ResizeRule):
         return *_within_limits(frames, times, sampling, resize), about["duration"]
     chosen = np.maximum(sampling.choose(Timeline(times, about["duration"]), start, end), 0)
     return frames if np.array_equal(chosen, np.arange(len(times))) else frames[chosen], times[chosen], about["duration"]
+
+
+def unpack(file: IO[bytes]) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+    """Return all the frames of an archive, their times, and what it says of itself."""
+    import pyarrow
+
+    try:
+        with np.load(file, allow_pickle=False) as archive:
+            about, times = json.loads(archive["about"].item()), archive["times"]
+            if (own := about["format"]) > FORMAT:
+                raise VidllmError(f"These shards have frames of format {own}, newer than {FORMAT}. Upgrade vidllm.")
+            if np.prod(about["shape"], dtype=float) > MAX_BYTES:
+                raise BadSample(f"its frames take over {MAX_BYTES >> 30} GiB.")
+            unpacked = pyarrow.decompress(archive["rows"], int(np.prod(about["shape"])), "zstd")
+        frames = np.frombuffer(unpacked, np.uint8).reshape(about["shape"]).copy()
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise BadSample(f"the packed frames are damaged ({error}).") from None
+    for row in range(1, frames.shape[1]):  # Ten times as fast as cumsum, which does not use vector instructions.
+        frames[:, row] += frames[:, row - 1]
+    return frames, times, about
 
 
 def _within_limits(
@@ -109,10 +120,6 @@ def _within_limits(
 
 def _check(about: dict, sampling: Sampling, resize: AnyResize) -> None:
     """These are faults of the config, not of one sample."""
-    if about["format"] > FORMAT:
-        raise VidllmError(f"These shards have frames of format {about['format']}, newer than {FORMAT}. Upgrade vidllm.")
-    if np.prod(about["shape"], dtype=float) > MAX_BYTES:
-        raise BadSample(f"its frames take over {MAX_BYTES >> 30} GiB.")
     if "rule" in about or isinstance(resize, ResizeRule):
         packed_for = about.get("rule", "a model with frames of one size")
         needed = resize.description if isinstance(resize, ResizeRule) else resize
@@ -123,7 +130,8 @@ def _check(about: dict, sampling: Sampling, resize: AnyResize) -> None:
             )
         return
     packed, packed_resize = settings_from_json(about)
-    enough = sampling.fps <= packed.fps and sampling.max_frames <= packed.max_frames
+    is_dense_enough = packed.is_fixed or (not sampling.is_fixed and sampling.fps <= packed.fps)
+    enough = is_dense_enough and sampling.max_frames <= packed.max_frames
     if not enough or sampling.clip_frames != packed.clip_frames or (resize and resize != packed_resize):
         raise VidllmError(
             f"These shards hold frames packed for {packed} and {packed_resize}, "

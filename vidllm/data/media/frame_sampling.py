@@ -29,6 +29,8 @@ class Sampling:
     fps: float = 1.0
     max_frames: int = 32
     clip_frames: int = 1
+    is_fixed: bool = False
+    """Whether every video gives `max_frames`, however short."""
 
     def choose(self, timeline: Timeline, start: float | None = None, end: float | None = None) -> np.ndarray:
         """Return indices into `timeline.starts`. One repeats if it stays on screen long, or if clips overlap."""
@@ -39,10 +41,12 @@ class Sampling:
         """Return the times to look at, in seconds."""
         if self.clip_frames == 1:
             count = min(max(round(round(duration * self.fps, 6)), 1), self.max_frames)
+            count = self.max_frames if self.is_fixed else count
             return (np.arange(count) + 0.5) * duration / count
         # Clips keep their rate: each is centred in an equal part of the video, and shifted to lie inside it.
         length = self.clip_frames / self.fps
-        count = max(min(math.ceil(duration / length - _TIE), self.max_frames // self.clip_frames), 1)
+        most = max(self.max_frames // self.clip_frames, 1)
+        count = most if self.is_fixed else max(min(math.ceil(duration / length - _TIE), most), 1)
         starts = np.clip((np.arange(count) + 0.5) * duration / count - length / 2, 0, max(duration - length, 0))
         moments = starts[:, None] + (np.arange(self.clip_frames) + 0.5) / self.fps
         return np.minimum(moments.ravel(), duration - 2 * _TIE)

@@ -35,7 +35,9 @@ class PartReader:
             times, (first, last) = timeline.starts[chosen], self._shares(media, len(chosen))[self.rank]
             return chosen[first:last] if first < last else chosen[:1]  # One frame tells the size.
 
-        own = DelegatedSampling(sampling.fps, sampling.max_frames, sampling.clip_frames, chooser=choose)
+        own = DelegatedSampling(
+            sampling.fps, sampling.max_frames, sampling.clip_frames, sampling.is_fixed, chooser=choose
+        )
         if isinstance(resize, ResizeRule):
             rule = resize.rule
             resize = replace(resize, rule=lambda n, *size: rule(n if times is None else len(times), *size))

@@ -60,10 +60,10 @@ class ComposedProcessor(Processor):
         self.chat, self.layout, self.resize, self.max_tokens = chat, layout, resize, max_tokens
         self._size, self._timestamps = (resize.height, resize.width), video.timestamps
         self.frames_per_group = layout.frames_per_group
-        most = video.max_frames or DEFAULT_MAX_FRAMES
+        most = video.num_frames or video.max_frames or DEFAULT_MAX_FRAMES
         if video.max_tokens:
             most = min(most, layout.frames_within(video.max_tokens - layout.num_separator_tokens))
-        self.sampling = Sampling(video.fps or DEFAULT_FPS, most, layout.frames_per_group)
+        self.sampling = Sampling(video.fps or DEFAULT_FPS, most, layout.frames_per_group, bool(video.num_frames))
 
     def __call__(self, sample: Sample, read: MediaReader) -> Example:
         if sample.error:
@@ -126,6 +126,8 @@ class ComposedProcessor(Processor):
         return VideoSize(frames, *self._size, frames // self.layout.frames_per_group * self.layout.tokens_per_group)
 
     def describe(self) -> str:
+        if self.sampling.is_fixed:
+            return f"Each video gives {self.sampling.max_frames:,} frames, evenly spaced."
         return f"Videos are sampled at {self.sampling.fps:g} fps, up to {self.sampling.max_frames:,} frames."
 
     def probe(self) -> tuple[np.ndarray, VisualInput]:

@@ -43,6 +43,7 @@ _PIXEL_SETTINGS = (
     *("size", "resample", "patch_size", "merge_size", "min_frames", "cap_pixels_per_frame", "max_image_size"),
     *("do_image_splitting", "min_patches", "max_patches"),
 )
+_ANY_CLIP_FPS = 1000
 _UNLIMITED = sys.maxsize
 _MOST_FRAMES = 1_000_000  # For estimates, whatever a header claims.
 _USUAL_SIZE, _USUAL_RATE = (1080, 1920), 30  # Of a video whose header is not known.
@@ -74,12 +75,16 @@ class ReleasedProcessor(Processor):
         max_tokens: int | None,
     ) -> None:
         """`stock` is transformers' processor, which gets the `video` settings, and `config` its model's config."""
+        if video.num_frames:  # At such a rate an export's processor takes that many too.
+            video = video.model_copy(update={"fps": _ANY_CLIP_FPS, "max_frames": video.num_frames})
         self.chat, self.stock, self.video, self.max_tokens = chat, stock, video, max_tokens
         self.config = config
         self._usual_pixels = usual_size.height * usual_size.width
         self.fps, most = self._configure(stock.video_processor)
         self._is_own_sampling = video.fps is None and (video.max_frames is None or self.fps is None)
-        self.sampling = Sampling(self.fps or DEFAULT_FPS, most)
+        self.sampling = (
+            Sampling(DEFAULT_FPS, most, is_fixed=True) if video.num_frames else Sampling(self.fps or DEFAULT_FPS, most)
+        )
         if self._is_own_sampling:
             self.sampling = SamplingRule(self.sampling.fps, most, rule=self._own_indices)
         self.resize = ResizeRule(partial(self._resize_within, _UNLIMITED), self._describe_settings())
@@ -195,7 +200,11 @@ class ReleasedProcessor(Processor):
 
     def describe(self) -> str:
         most = f"{self.sampling.max_frames:,}"
-        amount = f"at {self.fps:g} fps, up to {most} frames" if self.fps else f"evenly, to {most} frames"
+        amount = (
+            f"at {self.fps:g} fps, up to {most} frames"
+            if self.fps and not self.sampling.is_fixed
+            else f"evenly, to {most} frames"
+        )
         chooser = "the model's own processor" if self._is_own_sampling else "vidllm"
         tokens = f" and {self.video.max_tokens:,} tokens" if self.video.max_tokens else ""
         return f"Videos are sampled {amount}{tokens}. The frames are picked by {chooser}."

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from vidllm.artifacts.atomic import commit_folder, sync
-from vidllm.artifacts.checkpoints import checksum, list_checkpoints
+from vidllm.artifacts.checkpoints import BEST, checksum, list_checkpoints
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import set_ordinary_permissions, write_tensors
 from vidllm.config import Config, SamplingConfig, TrainableParts
@@ -142,8 +142,10 @@ def _commit(manifest: Manifest, folder: Path, final: Path, keep: int) -> None:
     commit_folder(folder, final)
     found = list_checkpoints(final.parent)
     # Any with a later step is damaged too, and must not push a good one out.
+    best = final.with_name(BEST)
     for old in found[found.index(final) + keep :]:
-        _discard(old)
+        if old.resolve() != best.resolve():
+            _discard(old)
 
 
 def _discard(checkpoint: Path) -> None:

@@ -6,11 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vidllm.artifacts.json_lines import append_lines, json_line, write_lines, writing
+from vidllm.artifacts.json_lines import append_lines, json_line, writing
 from vidllm.config import Config
 from vidllm.config.loading import to_yaml
 from vidllm.data.batching.workers import Dropped
+from vidllm.data.dataset import Dataset
 from vidllm.evaluation.figures import Evaluation
+from vidllm.evaluation.results import evaluated_steps, set_aside, step_file, write_results
 from vidllm.training.metrics.trackers import Trackers
 
 
@@ -19,15 +21,15 @@ class MetricsLogger:
 
     def __init__(self, config: Config, deepspeed: dict[str, Any], done: int, trackers: Trackers) -> None:
         """Forget whatever an earlier job wrote after step `done`, since those steps run again."""
-        self._folder, self._trackers = config.output_dir, trackers
+        self._config, self._folder, self._trackers = config, config.output_dir, trackers
         with writing(self._folder):
             (self._folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
             (self._folder / "deepspeed.json").write_text(json.dumps(deepspeed, indent=2) + "\n")
             _keep_until(self._folder / "skipped.jsonl", done)
             self._last = _keep_until(self._folder / "metrics.jsonl", done)
-            for file in self._folder.glob("eval/step-*.jsonl"):
-                if (step := file.stem.removeprefix("step-")).isdigit() and int(step) > done:
-                    file.unlink()
+            for step in evaluated_steps(self._folder):
+                if step > done or not done:  # Without a checkpoint, the folder may have had another run.
+                    set_aside(step_file(self._folder, step))
 
     def metrics(self, values: Mapping[str, Any]) -> None:
         """Add a step's line to metrics.jsonl."""
@@ -36,13 +38,15 @@ class MetricsLogger:
             stream.write(json_line(values))
         self._trackers.log(values["step"], values)
 
-    def evaluation(self, step: int, evaluation: Evaluation) -> None:
-        """Add an evaluation to the last step's line. The predictions' file comes last, to show that all is written."""
-        with writing(file := self._folder / "metrics.jsonl"), file.open("r+b", buffering=0) as stream:
-            stream.seek(self._last[0])
-            stream.write(json_line(self._last[1] | evaluation))
-            stream.truncate()
-        write_lines(self._folder / "eval" / f"step-{step}.jsonl", evaluation.predictions)
+    def evaluation(self, step: int, evaluation: Evaluation, dataset: Dataset, is_scheduled: bool) -> None:
+        """Add an evaluation to its step's line, which step 0 lacks, and then write its own files."""
+        if step:
+            with writing(file := self._folder / "metrics.jsonl"), file.open("r+b", buffering=0) as stream:
+                stream.seek(self._last[0])
+                stream.write(json_line(self._last[1] | evaluation))
+                stream.truncate()
+        origin = {"model": str(self._folder), "step": step, "scheduled": is_scheduled}
+        write_results(step_file(self._folder, step), evaluation, self._config, dataset, **origin)
         self.skipped(step, "eval", evaluation.dropped)
         self._trackers.log(step, evaluation)
 
@@ -60,11 +64,6 @@ def recorded_metrics(run: Path, step: int) -> dict[str, Any]:
                 if (values := json.loads(line))["step"] == step:
                     return values
     return {}
-
-
-def was_evaluated(run: Path, step: int) -> bool:
-    """Say whether the evaluation at this step is on record."""
-    return (run / "eval" / f"step-{step}.jsonl").exists()
 
 
 def _keep_until(file: Path, step: int) -> tuple[int, dict[str, Any]]:

@@ -25,7 +25,7 @@ class Trackers:
         """Start the trackers, for a run that has taken `done` steps. A missing key is found here."""
         try:
             if config.log.tensorboard:
-                self._board = SummaryWriter(config.output_dir / "tensorboard", purge_step=done + 1)
+                self._board = SummaryWriter(config.output_dir / "tensorboard", purge_step=done and done + 1)
         except OSError as error:
             raise VidllmError(f"Cannot write to {config.output_dir / 'tensorboard'}: {error.strerror}.") from None
         if config.log.wandb:

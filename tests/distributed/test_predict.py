@@ -1,0 +1,122 @@
+"""`vidllm predict`, and sampling."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import vidllm
+from support.data import QUESTION, as_lines, llava_row
+from support.runs import read_lines
+from support.stock import Stock
+from vidllm.cli import app
+from vidllm.evaluation.batches import BatchRunner
+from vidllm.model.decoding import Decoding
+from vidllm.vision.streaming import StreamingEncoder
+
+NAMES = ["1s.mp4", "3s.mp4", "5s.mp4", "sub/9s.mp4"]
+
+
+@pytest.fixture
+def clips(data, tmp_path):
+    (tmp_path / "clips/sub").mkdir(parents=True)
+    for name in NAMES:
+        shutil.copy(data / name.removeprefix("sub/"), tmp_path / "clips" / name)
+    (tmp_path / "clips/0 cut.mp4").write_bytes((data / "3s.mp4").read_bytes()[:300])
+    return tmp_path / "clips"
+
+
+def predict(model, records, out, options):
+    return vidllm.predict(model, records, out, **options)
+
+
+def test_a_folder_on_two_ranks_gets_the_stock_answers_and_lists_its_bad_file(ranks, model, clips, tmp_path):
+    options = {"prompt": QUESTION, "max_new_tokens": 4, "batch_size": 2, "classes": ["red", "blue"]}
+    ranks(2).run(predict, model("qwen2_vl"), clips, tmp_path / "out.jsonl", options)
+    bad, *lines = read_lines(tmp_path / "out.jsonl")
+    assert (bad["id"], bad["prediction"]) == ("0 cut.mp4", None) and "cut.mp4" in bad["error"]
+    stock = Stock(model("qwen2_vl"))
+    answers = [stock.answer(llava_row(0, name, f"<video>{QUESTION}", "red"), clips, 4) for name in NAMES]
+    expected = [*zip(NAMES, stock.processor.batch_decode(answers, skip_special_tokens=True), strict=True)]
+    assert [(line["id"], line["prediction"]) for line in lines] == expected
+    assert [sum(line["probabilities"].values()) for line in lines] == pytest.approx([1] * 4)
+
+
+def test_it_goes_on_after_an_interruption_with_the_same_draws(model, clips, tmp_path, monkeypatch, warnings):
+    options = {"prompt": QUESTION, "system": "a ball", "max_new_tokens": 5, "temperature": 1.5, "seed": 3}
+    whole = vidllm.predict(model("smolvlm"), clips, tmp_path / "whole.jsonl", **options)
+    assert "0 cut.mp4" in warnings[-1]
+    real, answered, out = BatchRunner.answers, [], tmp_path / "out.jsonl"
+
+    def answers(self, examples, *more):
+        if len(answered) == 2:
+            answered.append("interrupted")
+            raise KeyboardInterrupt
+        answered.extend(example.sample.id for example in examples)
+        assert all(example.sample.messages[0][:2] == ("system", "a ball") for example in examples)
+        return real(self, examples, *more)
+
+    monkeypatch.setattr(BatchRunner, "answers", answers)
+    with pytest.raises(KeyboardInterrupt):
+        vidllm.predict(model("smolvlm"), clips, out, batch_size=1, **options)
+    out.write_bytes(out.read_bytes() + b'{"id": "5s')
+    assert vidllm.predict(model("smolvlm"), clips, out, **options) == whole == read_lines(out)
+    assert answered == [*NAMES[:2], "interrupted", *NAMES[2:]]
+    with pytest.raises(vidllm.VidllmError, match="holds other answers"):
+        vidllm.predict(model("smolvlm"), clips, out, **options | {"prompt": "why?"})
+    assert read_lines(out) == whole
+
+
+def test_the_command_answers_records_and_encodes_each_video_once(model, data, tmp_path, monkeypatch):
+    asked = [(n, f"{1 + 2 * (n % 2)}s.mp4") for n in range(6)]
+    rows = [{"id": n, "clip": name, "question": "why? " * (n + 1), "choices": ["red", "blue"]} for n, name in asked]
+    (tmp_path / "in.jsonl").write_text(as_lines(rows))
+    real, encoded = StreamingEncoder._encode_same_size, []
+    monkeypatch.setattr(StreamingEncoder, "_encode_same_size", lambda *given: encoded.append(1) or real(*given))
+    arguments = ["predict", model("smolvlm"), str(tmp_path / "in.jsonl"), str(tmp_path / "out.jsonl")]
+    arguments += ["--media-root", str(data), "--source", "{fields: {video: clip, options: choices}}"]
+    arguments += ["--probabilities", "--max-new-tokens", "3", "--batch-size", "1"]
+    assert "6 answers" in CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    assert len(encoded) == 2
+    lines, assistant = read_lines(tmp_path / "out.jsonl"), vidllm.load(model("smolvlm"))
+    for row, line in zip(rows, lines, strict=True):
+        assert line["prediction"] == assistant.chat(data / row["clip"], f"{row['question']}\nA. red\nB. blue", 3)
+        assert [*line["probabilities"]] == ["A", "B"] and line["files"] == [str(data / row["clip"])]
+
+
+def test_a_folder_needs_a_prompt_and_a_file_of_the_users_is_not_overwritten(model, clips, tmp_path):
+    with pytest.raises(vidllm.VidllmError, match="--prompt"):
+        vidllm.predict(model("smolvlm"), clips, tmp_path / "out.jsonl")
+    (mine := tmp_path / "mine.jsonl").write_text(json.dumps({"id": 1}))
+    with pytest.raises(vidllm.VidllmError, match="Name another file"):
+        vidllm.predict(model("smolvlm"), clips, mine, prompt=QUESTION)
+    assert json.loads(mine.read_text()) == {"id": 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"temperature": 1}, [0.6, 0.3, 0.1]),
+        ({"temperature": 0.5}, [36 / 46, 9 / 46, 1 / 46]),
+        ({"temperature": 1, "top_k": 2}, [2 / 3, 1 / 3, 0]),
+        ({"temperature": 1, "top_p": 0.5}, [1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_from_the_right_distribution(settings, expected):
+    choose = Decoding(**settings, seed=0).options(range(4000))["logits_processor"]
+    drawn = Counter(
+        choose(torch.zeros(4000, 1), torch.tensor([0.6, 0.3, 0.1]).log().expand(4000, 3)).argmax(1).tolist()
+    )
+    assert [drawn[token] / 4000 for token in range(3)] == pytest.approx(expected, abs=0.025)
+
+
+def test_chat_samples_repeatably_with_a_seed(model, data):
+    def chat(*options):
+        asked = ["--video", str(data / "1s.mp4"), "--prompt", "why?", "--max-new-tokens", "8"]
+        return CliRunner().invoke(app, ["chat", model("smolvlm"), *asked, *options], catch_exceptions=False).stdout
+
+    first, again, other = (chat("--temperature", "2", "--seed", seed) for seed in "112")
+    assert other != first == again != chat() == chat("--temperature", "2", "--top-k", "1")

@@ -1,0 +1,67 @@
+"""An evaluation's files: its predictions, and beside them its figures with the model and the data that gave them."""
+
+import json
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from vidllm.artifacts.atomic import atomic_file
+from vidllm.artifacts.json_lines import write_lines, writing
+from vidllm.config import Config
+from vidllm.data.dataset import Dataset
+from vidllm.evaluation.figures import Evaluation
+
+
+def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: Dataset, **origin: Any) -> None:
+    """Write the predictions to a file, last, and the figures beside it. Earlier results there get another name."""
+    if not file.is_symlink() and (file.is_file() or not file.exists()):  # Unlike /dev/stdout.
+        data = config.data.model_dump(mode="json", include={"eval", "holdout"}, exclude_defaults=True)
+        data |= config.data.model_dump(
+            mode="json", include={"train"} if config.data.holdout else set(), exclude_defaults=True
+        )
+        about = origin | {
+            "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+            "data": data | {"fingerprint": dataset.fingerprint},
+            "settings": config.eval.model_dump(mode="json"),
+            "verdict": evaluation.verdict,
+            "figures": evaluation,
+            "confusion": evaluation.confusion,
+        }
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            set_aside(file)
+            with atomic_file(figures_file(file)) as partial:
+                partial.write_text(json.dumps(about, indent=1), encoding="utf-8")
+    write_lines(file, evaluation.predictions)
+
+
+def figures_file(predictions: Path) -> Path:
+    """Return where the figures of these predictions are."""
+    return predictions.with_name(f"{predictions.stem}.figures.json")
+
+
+def set_aside(file: Path) -> None:
+    """If there are results under this name, give them the first free one of NAME.1, NAME.2 and so on."""
+    if file.exists():
+        free = next(own for n in count(1) if not (own := file.with_stem(f"{file.stem}.{n}")).exists())
+        if figures_file(file).exists():
+            figures_file(file).rename(figures_file(free))
+        file.rename(free)
+
+
+def step_file(run: Path, step: int) -> Path:
+    """Return where a run has the predictions of a step."""
+    return run / "eval" / f"step-{step}.jsonl"
+
+
+def evaluated_steps(run: Path) -> list[int]:
+    """Return the steps at which a run has been evaluated, in order."""
+    numbers = (file.stem.removeprefix("step-") for file in run.glob("eval/step-*.jsonl"))
+    return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def read_results(run: Path) -> dict[int, dict[str, Any]]:
+    """Return the content of each step's figures file. A run of format 1 has none."""
+    files = {step: figures_file(step_file(run, step)) for step in evaluated_steps(run)}
+    return {step: json.loads(file.read_bytes()) for step, file in files.items() if file.exists()}

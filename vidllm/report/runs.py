@@ -1,0 +1,82 @@
+"""Read what a run has written down, whether it has ended or is still going."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vidllm.artifacts.checkpoints import BEST
+from vidllm.config.loading import is_text_setting
+from vidllm.config.yaml_files import parse_yaml
+from vidllm.errors import VidllmError, suggest_path
+from vidllm.evaluation.results import read_results, step_file
+
+Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """The files of a run's folder."""
+
+    name: str
+    settings: dict[str, Any]
+    """By their full keys, such as `train.lr.llm`."""
+    metrics: list[Line]
+    results: dict[int, Line]
+    """Each evaluated step's figures file."""
+    shown_step: int | None
+    """The evaluation that is shown in detail: the best, or else the last."""
+    predictions: list[Line]
+    skipped: list[Line]
+
+    @property
+    def shown(self) -> Line:
+        """The figures file of `shown_step`."""
+        return {"figures": {}} if self.shown_step is None else self.results[self.shown_step]
+
+
+def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
+    """Return the runs, each named by as much of its path as tells it from the others."""
+    paths = [folder.absolute() for folder in folders]
+    common = os.path.commonpath([path.parent for path in paths])
+    return [_read(folder, str(path.relative_to(common))) for folder, path in zip(folders, paths, strict=True)]
+
+
+def _read(folder: Path, name: str) -> RunRecord:
+    if not (folder / "metrics.jsonl").is_file() or not (config := folder / "config.yaml").is_file():
+        raise VidllmError(
+            f"{folder} is not a run's output_dir, which has metrics.jsonl and config.yaml.{suggest_path(folder)}"
+        )
+    metrics = [line for line in _lines(folder / "metrics.jsonl") if "step" in line]
+    # Runs of format 1 have their figures in metrics.jsonl alone.
+    results = {line["step"]: {"figures": line} for line in metrics if "eval_loss" in line} | read_results(folder)
+    best = (folder / BEST).resolve().name.removeprefix("checkpoint-")
+    shown = int(best) if best.isdecimal() and int(best) in results else max(results, default=None)
+    return RunRecord(
+        name=name,
+        settings=dict(_flattened(parse_yaml(config.read_bytes(), str(config), is_text_setting), "")),
+        metrics=metrics,
+        results=dict(sorted(results.items())),
+        shown_step=shown,
+        predictions=[] if shown is None else list(_lines(step_file(folder, shown))),
+        skipped=list(_lines(folder / "skipped.jsonl")),
+    )
+
+
+def _lines(file: Path) -> Iterator[Line]:
+    with suppress(FileNotFoundError), file.open("rb") as stream:
+        for line in stream:
+            with suppress(ValueError):  # A job may be writing the last line.
+                if isinstance(values := json.loads(line), dict):
+                    yield values
+
+
+def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flattened(inner, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
