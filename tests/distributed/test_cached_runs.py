@@ -15,7 +15,7 @@ pytestmark = pytest.mark.nccl
 @pytest.mark.parametrize("rates", ["{connector: 1e-2, llm: 3e-3}", "{connector: 1e-2, tower: 1e-3}"])
 def test_a_second_run_on_other_ranks_takes_everything_from_the_cache(train, configure, plain, data, tmp_path, rates):
     settings = f"train.lr={rates}", f"data.cache={tmp_path / 'cache'}", source(tmp_path, ROWS, data, "eval")
-    first = train(2, configure(*settings, "eval.max_new_tokens=0"))
+    first = train(2, configure(*settings, "eval={max_new_tokens: 0, before_training: false}"))
     patch = None if "tower" in rates else functools.partial(prefetching, 100, tmp_path / "log")
     second = train(1, config := configure(*settings, "eval.max_new_tokens=0"), patch)
     for metrics in (first, second):

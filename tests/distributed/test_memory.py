@@ -49,7 +49,9 @@ def memory_that_differs(log):
 
     def choose(self, batch, features):
         tokens, estimator = len(batch.input_ids), self.estimator
-        room = estimator.peak_bytes(tokens, len(batch.target_ids), ActivationPolicy(next(counts) % 4))
+        layers = next(counts) % 4
+        policy = ActivationPolicy(layers, kept_attention_layers=layers * estimator.can_keep_attention)
+        room = estimator.peak_bytes(tokens, len(batch.target_ids), policy)
         with mock.patch(
             "vidllm.model.activations.policy.free_memory", return_value=room - 4 * tokens * estimator.hidden + 1
         ):

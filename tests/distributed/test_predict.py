@@ -40,7 +40,9 @@ def test_a_folder_on_two_ranks_gets_the_stock_answers_and_lists_its_bad_file(ran
     assert (bad["id"], bad["prediction"]) == ("0 cut.mp4", None) and "cut.mp4" in bad["error"]
     stock = Stock(model("qwen2_vl"))
     answers = [stock.answer(llava_row(0, name, f"<video>{QUESTION}", "red"), clips, 4) for name in NAMES]
-    expected = [*zip(NAMES, stock.processor.batch_decode(answers, skip_special_tokens=True), strict=True)]
+    expected = [
+        *zip(NAMES, map(str.strip, stock.processor.batch_decode(answers, skip_special_tokens=True)), strict=True)
+    ]
     assert [(line["id"], line["prediction"]) for line in lines] == expected
     assert [sum(line["probabilities"].values()) for line in lines] == pytest.approx([1] * 4)
 

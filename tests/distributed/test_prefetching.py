@@ -29,7 +29,7 @@ def test_micro_batches_encoded_ahead_give_the_same_run(train, configure, data, t
 def counting_packings(log):
     from vidllm.training import loader
 
-    with prefetching(100, log), mock.patch.object(loader, "pack", wraps=loader.pack) as pack:
+    with prefetching(100, log), mock.patch.object(loader, "pack_groups", wraps=loader.pack_groups) as pack:
         yield
     log.write_text(str(pack.call_count))
 

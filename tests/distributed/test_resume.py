@@ -210,7 +210,8 @@ def test_speed_settings_moved_data_and_a_time_limit_are_allowed(train, again, un
 
 
 def test_a_failed_evaluation_costs_no_training_and_is_made_up_for(train, configure, data, tmp_path):
-    config = configure(source(tmp_path, [ROWS[0] | {"video": "train.json"}], data, "eval"), "eval.max_new_tokens=0")
+    unusable = source(tmp_path, [ROWS[0] | {"video": "train.json"}], data, "eval")
+    config = configure(unusable, "eval={max_new_tokens: 0, before_training: false}")
     with pytest.raises(VidllmError, match=r"No sample of data\.eval"):
         train(2, config)
     before = read_lines(config.output_dir / "metrics.jsonl")

@@ -162,7 +162,7 @@ def test_what_one_rank_drops_its_whole_group_does(train, configure, data, tmp_pa
     config = configure(*settings, "train.batch_size=8", source(tmp_path, ROWS, data, "eval"), TWO)
     [metrics] = train(2, config, functools.partial(on_rank_one, "drops"))
     skipped = read_lines(config.output_dir / "skipped.jsonl")
-    assert [(line["id"], line["split"]) for line in skipped] == [("long", "train"), ("long", "eval")]
+    assert [(line["id"], line["split"]) for line in skipped] == [("long", own) for own in ("eval", "train", "eval")]
     assert (metrics["skipped"], metrics["eval_samples"]) == (1, 7)
     without = configure(*settings, "train.batch_size=7", source(tmp_path, ROWS[1:], data))
     assert_same_run([metrics], Reference(without).train())

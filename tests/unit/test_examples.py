@@ -84,7 +84,7 @@ def numbered(number, length):
         (visual,),
         groups,
         positions,
-        np.full(len(groups), len(positions) // len(groups)),
+        np.full(len(groups), 2),
     )
 
 
@@ -154,4 +154,5 @@ def test_headers_alone_give_each_samples_size(data, timestamps):
     )
     for sample in Dataset([SourceConfig(path=str(data / "train.json"))], 0, "data"):
         example, size = processor(sample, read_media), processor.estimate_size(sample, read_header)
-        assert size == (example.num_frames, len(example.input_ids), True)
+        assert size[:3] == (example.num_frames, len(example.input_ids), True)
+        assert (example.visual_positions >= 0).sum() <= size.media_tokens < size.tokens

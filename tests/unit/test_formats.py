@@ -119,7 +119,7 @@ def test_files_as_people_save_them(name, data, tmp_path):
         ("a.json", "[]".encode("utf-16"), "not UTF-8"),
         ("a.json", b"[" * 100_000, "nested"),
         ("a.json", b"[]", "gives no samples"),
-        ("a.json", b'[{"clip": "a.mp4", "label": 3}]', "no answer to learn. Its fields are clip, label"),
+        ("a.json", b'[{"clip": "a.mp4", "grade": 3}]', "no answer to learn. Its fields are clip, grade"),
         ("a.csv", b"clip,label\na.mp4,3", "no header names the columns"),
         ("a.csv", b'video,caption\na.mp4,"open\nb.mp4,x', r"a\.csv:2: .*Close each quoted cell"),
         ("a.parquet", b"PAR1", "not a Parquet file"),

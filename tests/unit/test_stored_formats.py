@@ -27,7 +27,7 @@ def test_frame_archives_outlive_a_new_field_of_resize(monkeypatch):
 
 
 def test_frame_archives_record_every_setting():
-    settings = Sampling(2, 3, 4), Resize(1, 2, "longest", 3, 4, 5, True)
+    settings = Sampling(2, 3, 4, True), Resize(1, 2, "longest", 3, 4, 5, True)
     assert all(getattr(own, field.name) != field.default for own in settings for field in dataclasses.fields(own))
     assert (
         frame_archive.settings_from_json(json.loads(json.dumps(frame_archive.settings_to_json(*settings)))) == settings

@@ -40,7 +40,7 @@ class Dataset:
         purpose: Purpose = _TRAINING,
     ) -> None:
         """With `resuming`, unread fields that would refuse a source only give warnings."""
-        self._selections: list[_Selection] = []
+        self.selections: list[_Selection] = []
         self.warnings: list[str] = []
         for number, config in enumerate(configs):
             unread: dict[str, object] = {}
@@ -49,7 +49,7 @@ class Dataset:
                 refusals = audit.refusals(findings, source.mapping, source.source_options(source.files[0]).media_root)
                 if refusals and len(table) and not resuming:
                     raise VidllmError("\n".join(f"{source.key}: {refusal}" for refusal in refusals))
-                self._selections.append(_Selection(source, table, seed))
+                self.selections.append(_Selection(source, table, seed))
                 self.warnings += [
                     f"{source.key}: {text}" for text in refusals + audit.warnings(findings, source.mapping)
                 ]
@@ -60,13 +60,13 @@ class Dataset:
                 )
             if unread:
                 self.warnings.append(audit.unread_warning(f"{key}.{number}", list(unread)))
-        self._select(self._selections)
+        self._select(self.selections)
 
     def _select(self, selections: list["_Selection"]) -> None:
-        self._selections = selections
-        self.parts = [selection.part for selection in self._selections]
+        self.selections = selections
+        self.parts = [selection.part for selection in self.selections]
         self._firsts = list(accumulate((part.size for part in self.parts), initial=0))
-        self.fingerprint = hashlib.sha256(b"".join(selection.digest for selection in self._selections)).hexdigest()
+        self.fingerprint = hashlib.sha256(b"".join(selection.digest for selection in self.selections)).hexdigest()
 
     @classmethod
     def of(cls, config: Config, split: str, resuming: bool = False, format_1: bool = False) -> "Dataset":
@@ -81,30 +81,38 @@ class Dataset:
 
         if not holdout:
             return read(split)
-        whole, dataset = read("train"), read("eval") if split == "eval" else cls([], config.seed, "")
-        is_kept = np.split(choose_held_out(whole, holdout) == (split == "eval"), whole._firsts[1:-1])
-        own = [
-            selection.only(flags) for selection, flags in zip(whole._selections, is_kept, strict=True) if flags.any()
-        ]
-        dataset._select(own + dataset._selections)
-        dataset.warnings += whole.warnings if split == "train" else []
-        return dataset
+        whole = read("train")
+        is_held_out = choose_held_out(whole, holdout)
+        if split == "train":
+            return whole.only(~is_held_out)
+        return read("eval").after(whole.only(is_held_out))
+
+    def only(self, is_kept: np.ndarray) -> "Dataset":
+        """Keep only the samples that are flagged, and return this dataset."""
+        each = zip(self.selections, np.split(is_kept, self._firsts[1:-1]), strict=True)
+        self._select([selection.only(flags) for selection, flags in each if flags.any()])
+        return self
+
+    def after(self, other: "Dataset") -> "Dataset":
+        """Put another dataset's samples before its own, and return this dataset."""
+        self._select(other.selections + self.selections)
+        return self
 
     def media_digests(self) -> list[np.ndarray]:
         """Return for each part's samples a number that is equal where their media are, and 0 where they have none."""
-        return [selection.media_digests() for selection in self._selections]
+        return [selection.media_digests() for selection in self.selections]
 
     def __len__(self) -> int:
         return self._firsts[-1]
 
     def __getitem__(self, number: int) -> Sample:
         part = bisect.bisect_right(self._firsts, number) - 1
-        return self._selections[part].sample(number - self._firsts[part], number)
+        return self.selections[part].sample(number - self._firsts[part], number)
 
     def spread(self) -> Iterator[Sample]:
         """Yield a few samples of each source, spread evenly over it."""
-        count = max(min(_PROBES, 10 * _PROBES // len(self._selections)), 2)
-        return (sample for selection in self._selections for sample in selection.spread(count))
+        count = max(min(_PROBES, 10 * _PROBES // len(self.selections)), 2)
+        return (sample for selection in self.selections for sample in selection.spread(count))
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[number] for number in range(len(self)))
@@ -118,10 +126,10 @@ class _Selection:
         self._texts, self._media = table["sample"], table["media"]
         if not len(numbers := select(len(table), source.config.sampling_strategy, seed)):
             raise VidllmError(f"{source.key}: {source.config.path} gives no samples.")
-        self._keep(numbers)
+        self.keep(numbers)
         self._check(source)
 
-    def _keep(self, numbers: np.ndarray) -> None:
+    def keep(self, numbers: np.ndarray) -> None:
         table, weight, self._numbers = self._table, self._source.config.weight, numbers
         self.part = SourceInfo(
             len(numbers), weight, table["file"].to_numpy()[numbers] if self._source.is_sharded else None
@@ -131,7 +139,7 @@ class _Selection:
         ).digest()
 
     def only(self, flags: np.ndarray) -> "_Selection":
-        (other := copy.copy(self))._keep(self._numbers[flags])
+        (other := copy.copy(self)).keep(self._numbers[flags])
         return other
 
     def sample(self, index: int, number: int = -1) -> Sample:

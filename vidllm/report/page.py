@@ -30,6 +30,7 @@ td { max-width: 26rem; overflow-wrap: break-word }
 .charts, .cards { grid-template-columns: repeat(auto-fill, minmax(min(21rem, 100%), 1fr)) }
 figcaption { font-weight: 600 }
 svg text { font-size: 11px; fill: #566 }
+.legend { display: inline-block }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: .2em; margin-right: .3em }
 .bar { display: flex; height: 1.3rem }
 article { background: #f5f6f8; padding: .4rem .7rem }
@@ -53,7 +54,7 @@ _MOST_ROWS = 50
 
 def page(runs: Sequence[RunRecord], mistakes: int) -> str:
     """Return the HTML of the report."""
-    names = [f"{_key(colour)}{escape(run.name)}" for run, colour in zip(runs, COLOURS, strict=False)]
+    names = [_legend(colour, run.name) for run, colour in zip(runs, COLOURS, strict=False)]
 
     def side_by_side(title: str, content: Callable[[RunRecord], str]) -> str:
         if not any(parts := [content(run) for run in runs]):
@@ -142,7 +143,7 @@ def _charts(runs: Sequence[RunRecord]) -> str:
     ]
     accuracy = [*intervals, *of_evaluations("baseline", is_dashed=True), *of_evaluations("accuracy")]
     charts = [
-        chart("Accuracy, its interval and the baseline (dashed)", accuracy, is_share=True),
+        chart("Accuracy, with the baseline dashed", accuracy, is_share=True),
         *(chart(title, of_evaluations(name)) for name, title in _scores(runs).items()),
         chart("Evaluation loss", of_evaluations("loss")),
         chart("Training loss", of_steps("loss")),
@@ -177,7 +178,7 @@ def _time(run: RunRecord) -> str:
     phases = {phase: sum(line.get(key) or 0 for line in run.metrics) for key, phase in _PHASES.items()}
     phases["Other", "#bbb"] = max(total - sum(phases.values()), 0)
     bar = "".join(f'<span style="flex: {own / total:.4f}; background: {c}"></span>' for (_, c), own in phases.items())
-    keys = " &nbsp; ".join(f"{_key(c)}{title}&nbsp;{own / total:.0%}" for (title, c), own in phases.items() if own)
+    keys = " &nbsp; ".join(_legend(c, f"{title} {own / total:.0%}") for (title, c), own in phases.items() if own)
     peak = max(line.get("peak_memory_gib", 0) for line in run.metrics)
     totals = (
         f"{tqdm.format_interval(total)} in all, without loading, evaluating and saving. Peak memory {peak:.1f} GiB."
@@ -200,5 +201,5 @@ def _table(header_html: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return f"<div class=table><table><tr>{head}{body}</table></div>"
 
 
-def _key(colour: str) -> str:
-    return f'<span class=key style="background: {colour}"></span>'
+def _legend(colour: str, text: str) -> str:
+    return f'<span class=legend><span class=key style="background: {colour}"></span>{escape(text)}</span>'

@@ -154,7 +154,7 @@ class _TurnReader:
                 raise NoMedia(f"it has no video or image to ask about. {which_field(record, 'video')}")
             question = mapping.question
         if is_blank(question):
-            if mapping.is_unlabelled or said in DEFAULT_FIELDS["label"]:
+            if mapping.is_unlabelled or (said in DEFAULT_FIELDS["label"] and not mapping.sets("answer")):
                 way = "--prompt" if mapping.is_unlabelled else "`question: TEXT` in the source"
                 raise BadSample(f"it has no question. Give one for all records, with {way}.")
             is_caption = said in DEFAULT_FIELDS["caption"] or mapping.sets("answer")

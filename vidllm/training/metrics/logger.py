@@ -25,7 +25,7 @@ class MetricsLogger:
         with writing(self._folder):
             (self._folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
             (self._folder / "deepspeed.json").write_text(json.dumps(deepspeed, indent=2) + "\n")
-            _keep_until(self._folder / "skipped.jsonl", done)
+            _keep_until(self._folder / "skipped.jsonl", done or -1)  # Step 0 is evaluated again.
             self._last = _keep_until(self._folder / "metrics.jsonl", done)
             for step in evaluated_steps(self._folder):
                 if step > done or not done:  # Without a checkpoint, the folder may have had another run.
