@@ -8,12 +8,13 @@ import argparse
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,80 +23,9 @@ import released_workloads
 import torch
 import videos
 import workloads
+from runs import RUNS, WEB_CORES, Run
 
-MIXED = workloads.mixed_steps(22)
 PHASES = "data_wait", "tower_seconds", "llm_seconds", "optimizer_seconds"
-WEB, WEB_CORES = [videos.WEB], 4
-OFFLOAD = "zero.offload_optimizer=cpu zero.offload_params=cpu"
-
-
-@dataclass(frozen=True)
-class Run:
-    llm: str
-    """A size in workloads.py, or a model in released_workloads.py."""
-    steps: list[list[int]]
-    """Each step's videos, by their seconds."""
-    measured: int
-    """How many of the last steps count."""
-    options: str = ""
-    peer: bool = False
-    may_end: bool = False
-    """Whether to end after some measured steps is a result, as when longer and longer videos fill the card."""
-    web: bool = False
-    """Whether the videos are web video, and the job is held to four cores."""
-    questions: int = 1
-    """The records on each video."""
-    dpo: bool = False
-
-
-def one_video(*frames: int) -> list[list[int]]:
-    return [[count] for count in frames]
-
-
-# vidllm meets new lengths in every step. The peer is timed on the same last steps, after a rehearsal of them.
-RUNS = {
-    "short": Run("1.5b", MIXED, 4),
-    "short-peer": Run("1.5b", MIXED[-4:] * 2, 4, "tuned", peer=True),
-    "short-peer-whole": Run("1.5b", MIXED[-4:] * 2, 4, "tuned whole", peer=True),
-    "short-peer-plain": Run("1.5b", MIXED[-1:] * 2, 1, peer=True),
-    "short-offload": Run("1.5b", MIXED[:8], 3, OFFLOAD),
-    "short-plain": Run("1.5b", MIXED[:6], 3, "train.kernels=plain"),
-    "short-sharded": Run("1.5b", MIXED, 4, "sharded"),
-    "short-fp8": Run("1.5b", MIXED, 4, "train.fp8=true"),
-    "web": Run("1.5b", WEB * 12, 6, "video.decoder=nvdec", web=True),
-    "web-cpu": Run("1.5b", WEB * 5, 2, web=True),
-    "web-cached": Run("1.5b", WEB * 10, 4, "video.decoder=nvdec data.cache=CACHE", web=True),
-    "lora": Run("7b", MIXED[-2:] * 3, 2, "model.lora={}"),
-    "lora-fp8": Run("7b", MIXED[-2:] * 3, 2, "model.lora={} train.fp8=true"),
-    "frames-1024": Run("1.5b", one_video(16, 1024), 1),
-    "frames-1024-peer": Run("1.5b", one_video(16, 1024), 1, "tuned whole recompute", peer=True),
-    "offload": Run("3b", MIXED[:10] + MIXED[-3:], 3, OFFLOAD),
-    "offload-one-row": Run("3b", MIXED[:10] + MIXED[-3:], 3, f"{OFFLOAD} train.max_tokens=65536"),
-    "offload-peer": Run("3b", MIXED[-3:] * 2, 3, "tuned offload", peer=True),
-    "offload-peer-reflow": Run("3b", MIXED[-3:] * 2, 3, "tuned offload reflow", peer=True),
-    "long": Run("1.5b", one_video(16, 2048, 4096), 2, "train.gpu_memory=77 video.timeout=600"),
-    "small-card": Run("7b", one_video(16, 128, 128, 256), 3, f"{OFFLOAD} model.lora={{}} train.gpu_memory=23"),
-    "small-card-long": Run(
-        "7b", one_video(16, 768), 1, f"{OFFLOAD} model.lora={{}} train.gpu_memory=23 video.timeout=600"
-    ),
-    "qlora": Run("7b", one_video(16, 128, 128), 1, "model.lora={} model.quantize=nf4 train.gpu_memory=11"),
-    "curve": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "train.offload_activations=true", may_end=True),
-    "curve-peer": Run(
-        "1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "tuned whole recompute", peer=True, may_end=True
-    ),
-    "qwen3-vl": Run("qwen3-vl-2b", MIXED, 3),
-    "qwen3-vl-swift": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "tuned", peer=True),
-    "qwen3-vl-swift-recipe": Run("qwen3-vl-2b", MIXED[-1:] * 3, 1, peer=True),
-    "qwen3-vl-web": Run("qwen3-vl-2b", WEB * 10, 5, "video.decoder=nvdec video.max_tokens=7000", web=True),
-    "qwen3-vl-web-swift": Run("qwen3-vl-2b", WEB * 4, 2, "tuned", peer=True, web=True),
-    "qwen3-vl-long": Run("qwen3-vl-2b", one_video(16, 1024), 1, "video.fps=1 train.gpu_memory=77 video.timeout=600"),
-    "questions": Run("1.5b", [[32] * 4] * 8, 4, "data.questions_per_video=8", questions=8),
-    "questions-apart": Run("1.5b", [[32] * 4] * 3, 2, questions=8),
-    "dpo": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, dpo=True),
-    "dpo-swift": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "tuned", peer=True, dpo=True),
-    "qwen2.5-vl-lora": Run("qwen2.5-vl-7b", MIXED[-2:] * 3, 2, "model.lora={}"),
-    "qwen3.5": Run("qwen3.5-2b", MIXED[-2:] * 3, 2),
-}
 
 
 def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[str, Any]:
@@ -128,26 +58,50 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
     return vars(run) | {"name": name, "folder": str(folder), "options": options, "profile": profile}
 
 
-def start_job(run: str, log: Path, swift_packages: str) -> subprocess.Popen[str]:
-    is_swift = "swift" in run.partition(" ")[0]
-    command = [sys.executable, str(Path(__file__).with_name("swift_job.py" if is_swift else "job.py"))]
-    path = os.pathsep.join(filter(None, [swift_packages if is_swift else "", os.environ.get("PYTHONPATH")]))
-    output = {"stdout": log.open("w"), "stderr": subprocess.STDOUT}
-    return subprocess.Popen(command, stdin=subprocess.PIPE, **output, env=os.environ | {"PYTHONPATH": path}, text=True)
+def start_job(run: str, log: Path, swift_packages: str) -> list[subprocess.Popen[str]]:
+    """Return the run's ranks, which wait for their task."""
+    name = run.partition(" ")[0]
+    command = [sys.executable, str(Path(__file__).with_name("swift_job.py" if "swift" in name else "job.py"))]
+    path = os.pathsep.join(filter(None, [swift_packages if "swift" in name else "", os.environ.get("PYTHONPATH")]))
+    streams = {"stdin": subprocess.PIPE, "stdout": log.open("w"), "stderr": subprocess.STDOUT, "text": True}
+    return [
+        subprocess.Popen(command, **streams, env=os.environ | {"PYTHONPATH": path} | variables)
+        for variables in rank_variables(RUNS[name].ranks)
+    ]
 
 
-def finish_job(job: subprocess.Popen[str], task: dict[str, Any], timeout: float) -> list[dict[str, Any]]:
+def rank_variables(ranks: int) -> list[dict[str, str]]:
+    """NCCL lets ranks share a GPU if each seems to be on its own host."""
+    if ranks == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    shared |= {f"NCCL_{link}_DISABLE": "1" for link in ("P2P", "SHM", "IB")} | {"NCCL_SOCKET_IFNAME": "lo"}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": "0", "NCCL_HOSTID": f"host{rank}"} for rank in range(ranks)]
+
+
+def finish_job(job: list[subprocess.Popen[str]], task: dict[str, Any], timeout: float) -> list[dict[str, Any]]:
     """Return the metrics of the task's steps, or of as many as it made."""
-    if task["web"]:  # Only now, so that its imports were not slowed down.
-        for thread in psutil.Process(job.pid).threads():
-            os.sched_setaffinity(thread.id, sorted(os.sched_getaffinity(0))[:WEB_CORES])
-    with suppress(subprocess.TimeoutExpired):
-        job.communicate(json.dumps(task) + "\n", timeout)
-    job.kill()
-    job.wait()
-    file = Path(task["folder"], "metrics.jsonl")
-    lines = file.read_text().split("\n")[:-1] if file.exists() else []
-    metrics = [json.loads(line) for line in lines[: len(task["steps"])]]
+    for rank in job:
+        with suppress(OSError, psutil.NoSuchProcess):  # It has failed already, and its log says why.
+            if task["web"]:  # Only now, so that its imports were not slowed down.
+                for thread in psutil.Process(rank.pid).threads():
+                    os.sched_setaffinity(thread.id, sorted(os.sched_getaffinity(0))[:WEB_CORES])
+            print(json.dumps(task), file=rank.stdin, flush=True)
+    file, deadline = Path(task["folder"], "metrics.jsonl"), time.monotonic() + timeout
+
+    def lines() -> list[str]:
+        return file.read_text().split("\n")[:-1] if file.exists() else []
+
+    # A peer can take a minute to end after its last step.
+    while (
+        job[0].poll() is None and time.monotonic() < deadline and (task["profile"] or len(lines()) < len(task["steps"]))
+    ):
+        time.sleep(0.5)
+    for rank in job:
+        rank.kill()
+        rank.wait()
+    metrics = [json.loads(line) for line in lines()[: len(task["steps"])]]
     if (
         reference := file.with_name("reference.json")
     ).exists():  # Each step's pairs took this long in DPO's first pass.
@@ -232,7 +186,9 @@ def main() -> None:
         steps = [[min(frames, 9) for frames in step[:2]] for step in run.steps] if args.toy else run.steps
         llm = "toy" if args.toy and run.llm not in released_workloads.MODELS else run.llm
         run = replace(run, llm=llm, steps=steps, options=" ".join([run.options, *overrides]))
-        tasks.append(prepare(" ".join([name, *overrides]), run, args.work, args.profile and not args.toy, args.toy))
+        tasks.append(
+            prepare(" ".join([name, *overrides]), run, args.work, args.profile and not (args.toy or run.peer), args.toy)
+        )
     if torch.cuda.is_available():
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: sustains {sustained_rate():.0f} TFLOP/s.\n")
         torch.cuda.empty_cache()

@@ -28,7 +28,7 @@ from vidllm.training.memory_plan import MemoryPlanner
 from vidllm.training.reference import ReferenceLogProbs
 
 
-def write_plan(folder: Path, model: str, overrides: list[str], steps: list[list[int]]) -> None:
+def write_plan(folder: Path, model: str, overrides: list[str], steps: list[list[int]], ranks: int) -> None:
     """Record what `vidllm plan` expects of each step."""
 
     def longest(seconds: int) -> list[str]:
@@ -43,7 +43,7 @@ def write_plan(folder: Path, model: str, overrides: list[str], steps: list[list[
     spec = resolve_model_spec(configs[0][0].model, train_llm=True)
     configs = [(resolved_config(config, spec), user_file) for config, user_file in configs]
     planner = MemoryPlanner(family_of(spec), *configs[0])
-    planned = [sum(planner.estimate(config, 1, memory).gpu.values()) / 2**30 for config, _ in configs]
+    planned = [sum(planner.estimate(config, ranks, memory).gpu.values()) / 2**30 for config, _ in configs]
     (folder / "planned.json").write_text(json.dumps(planned))
 
 
@@ -107,5 +107,5 @@ if task["peer"]:
 else:
     settings = [option for option in task["options"] if "=" in option]
     with as_on_several_gpus() if "sharded" in task["options"] else nullcontext():
-        write_plan(run_folder, task["llm"], settings, task["steps"])
+        write_plan(run_folder, task["llm"], settings, task["steps"], task["ranks"])
         train(task, settings)

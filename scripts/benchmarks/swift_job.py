@@ -72,6 +72,8 @@ def main() -> None:
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated() / 2**30
             torch.cuda.reset_peak_memory_stats()
+        if task["dpo"]:  # The policy and the reference each encode a video for both answers.
+            visual_tokens //= 4
         line = {"seconds": time.perf_counter() - began, "peak_memory_gib": peak, "visual_tokens": visual_tokens}
         with (folder / "metrics.jsonl").open("a") as stream:
             print(json.dumps(line), file=stream)

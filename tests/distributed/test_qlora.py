@@ -28,10 +28,11 @@ IN_4_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_d
 def plain_peft(config):
     reference = Reference(config)
     quantization = tf.BitsAndBytesConfig(**IN_4_BITS, bnb_4bit_compute_dtype=torch.float32)
-    llm = tf.AutoModelForCausalLM.from_pretrained(config.model.llm, quantization_config=quantization, device_map="cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # They round about one scale in a thousand differently.
+    llm = tf.AutoModelForCausalLM.from_pretrained(config.model.llm, quantization_config=quantization, device_map=device)
     torch.manual_seed(config.seed)
     settings = peft.LoraConfig(r=4, lora_alpha=8, target_modules=r".*\.[a-z]+_proj")
-    reference.llm = peft.inject_adapter_in_model(settings, llm).train()
+    reference.llm = peft.inject_adapter_in_model(settings, llm.to("cpu")).train()
     return reference
 
 

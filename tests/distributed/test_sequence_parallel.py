@@ -257,4 +257,5 @@ def test_each_of_four_ranks_holds_about_a_quarter_of_the_activations(train, conf
         )
         train(count, config, functools.partial(measuring_activations, tmp_path))
         held.append(max(int((tmp_path / str(rank)).read_text()) for rank in range(count)))
+    print(f"One rank holds {held[0]:,} bytes, and the fullest of four {held[1]:,}.")
     assert 0.24 < held[1] / held[0] < 0.3

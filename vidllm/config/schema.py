@@ -108,7 +108,7 @@ class VideoConfig(SamplingConfig):
     """How frames are sampled, decoded and encoded."""
 
     chunk_frames: MayChange[PositiveInt] = 32
-    """Frames per call of the tower."""
+    """Frames per call of the tower. In a frozen tower of Qwen's, a pair of frames counts as one."""
     connector_frames: MayChange[PositiveInt] = 128
     """Frames per call of the connector. A micro-batch that needs several calls recomputes them in backward."""
     decoder: MayChange[Literal["pyav", "nvdec", "decord"]] = "pyav"

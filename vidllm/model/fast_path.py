@@ -14,7 +14,8 @@ from vidllm.model.ops.router_loss import load_balancing_function
 
 # Liger's kernels are written for each architecture. These are the ones checked against the plain path.
 _FUSED = LIGER_NAMES.keys()
-# In these each layer has an `mlp` that takes tokens one by one, and nothing changes the logits after the head.
+# In these each layer ends by adding the output of an `mlp` that takes tokens one by one, and nothing changes the logits
+# after the head.
 _TILEABLE = {*_FUSED, "mixtral", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_5_moe_text"}
 # These are tried as parts of their released models. Qwen3.5's linear attention takes the samples one by one.
 _PACKABLE_RELEASED = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}

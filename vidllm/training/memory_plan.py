@@ -172,7 +172,8 @@ class MemoryPlanner:
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
         sharding = strategy.sharding
         stepping = 4 * min(self._trained / gpus, sharding.stepped_weights) if sharding.offloaded_fraction < 1 else 0
-        chunk = frames_per_chunk(config.video.chunk_frames, area, unit) * area * self._tower.hidden_elements * element
+        chunk_frames = frames_per_chunk(config.video.chunk_frames, area, unit, tower_trains)
+        chunk = chunk_frames * area * self._tower.hidden_elements * element
         encoding = chunk * LAYER_WORK * (self._tower.layers if tower_trains else 2)
         others = stepping + encoding if prefetched else max(stepping, encoding), connecting - gpu["connector"]
         gpu["other work"] = max(max(others) - gpu["activations"], 0)

@@ -92,7 +92,8 @@ class FeaturePrefetcher(FeatureSource):
         frame_bytes = tower.patches * tower.width * weight.itemsize / tower.frames_per_feature
         self._live, self._spare_memory = live, spare_memory
         self._max_pixels = budget_bytes // frame_bytes * usual_area
-        chunk_bytes = (1 + tower.takes_any_size) * encoder.chunk_frames * tower.hidden_elements() * weight.itemsize
+        chunk_frames = (1 + tower.takes_any_size) * encoder.chunk_frames * tower.frames_per_feature
+        chunk_bytes = chunk_frames * tower.hidden_elements() * weight.itemsize
         self._needed_bytes = budget_bytes + 2 * LAYER_WORK * chunk_bytes  # Two layers are at work.
         # The optimizer waits for its own stream several times, and must not wait for the tower.
         self._stream = torch.cuda.Stream() if weight.is_cuda else None

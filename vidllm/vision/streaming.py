@@ -29,9 +29,12 @@ class _Frames(NamedTuple):
     gpu_pixels: torch.Tensor | None = None
 
 
-def frames_per_chunk(chunk_frames: int, relative_area: float, frames_per_feature: int) -> int:
-    """Return how many frames go through the tower at a time. Frames of over twice the usual area are taken fewer."""
-    frames = int(chunk_frames * min(2 / relative_area, 1))
+def frames_per_chunk(chunk_frames: int, relative_area: float, frames_per_feature: int, trains: bool) -> int:
+    """Return how many frames go through the tower at a time. Frames of over twice the usual area are taken fewer.
+
+    In a frozen tower the frames of one feature count as one. Shorter chunks would leave the GPU waiting for the host.
+    """
+    frames = int(chunk_frames * (1 if trains else frames_per_feature) * min(2 / relative_area, 1))
     return max(frames // frames_per_feature, 1) * frames_per_feature
 
 
@@ -142,7 +145,7 @@ class StreamingEncoder:
             on_host = torch.tensor(statistics, dtype=torch.float32, pin_memory=weight.is_cuda)
             mean, std = on_host.to(weight.device, non_blocking=True)
             frames = (frame for visual in run for frame in _whole_groups(visual, unit))
-            count = frames_per_chunk(self.chunk_frames, shape[0] * shape[1] / usual_area, unit)
+            count = frames_per_chunk(self.chunk_frames, shape[0] * shape[1] / usual_area, unit, self._trains)
             while chunk := list(islice(frames, count)):
                 pixels = (self._on_device(chunk, weight.device) * rescale - mean) / std
                 yield pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)

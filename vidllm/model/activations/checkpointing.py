@@ -38,7 +38,7 @@ def apply_activation_checkpointing(
             positions = used_positions if index == len(layers) - 1 else None
             if policy.mlp_tile_tokens or positions is not None:
                 mlp = layer.get_submodule("mlp")
-                mlp_forward = partial(_run_mlp, mlp.forward, policy.mlp_tile_tokens, positions)
+                mlp_forward = _PartialMlp(mlp.forward, policy.mlp_tile_tokens, positions)
                 forward = partial(_with_mlp, forward, mlp, mlp_forward)
             if index < policy.kept_attention_layers and torch.is_grad_enabled():
                 forward = partial(_checkpointed_but_attention, forward)
@@ -77,15 +77,22 @@ def _with_mlp(forward: Forward, mlp: nn.Module, mlp_forward: Forward, /, *args: 
         return forward(*args, **kwargs)
 
 
-def _run_mlp(forward: Forward, tile: int | None, positions: torch.Tensor | None, hidden: torch.Tensor) -> torch.Tensor:
-    if positions is None:
-        return _in_tiles(forward, tile, hidden)
-    used = _in_tiles(forward, tile, hidden.index_select(1, positions))
-    return torch.zeros_like(hidden).index_copy_(1, positions, used)  # Nothing reads the other positions' outputs.
+class _PartialMlp:
+    """One layer's MLP for one forward pass, on some of the positions at a time. Each tile is a checkpoint itself."""
 
+    def __init__(self, forward: Forward, tile_tokens: int | None, positions: torch.Tensor | None) -> None:
+        self._forward, self._tile_tokens, self._positions, self._has_run = forward, tile_tokens, positions, False
 
-def _in_tiles(forward: Forward, tile: int | None, hidden: torch.Tensor) -> torch.Tensor:
-    if not tile or hidden.shape[1] <= tile:
-        return forward(hidden)
-    run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
-    return torch.cat([run(part) for part in hidden.split(tile, dim=1)], dim=1)
+    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self._positions is None:
+            return self._in_tiles(hidden)
+        used = self._in_tiles(hidden.index_select(1, self._positions))
+        return torch.zeros_like(hidden).index_copy_(1, self._positions, used)  # Nothing reads the others' outputs.
+
+    def _in_tiles(self, hidden: torch.Tensor) -> torch.Tensor:
+        if not self._tile_tokens or hidden.shape[1] <= self._tile_tokens:
+            return self._forward(hidden)
+        # A second call is the layer's recomputation, of which backward reads only the tiles' inputs.
+        forward, self._has_run = nn.Identity() if self._has_run else self._forward, True
+        run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
+        return torch.cat([run(part) for part in hidden.split(self._tile_tokens, dim=1)], dim=1)
