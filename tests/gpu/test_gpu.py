@@ -36,6 +36,12 @@ def test_attention_kernels(lengths, window, dtype, tolerance):
     check_attention(lengths, window, "cuda", dtype, tolerance)
 
 
+@pytest.mark.parametrize("lengths", [[2500, 1030, 700, 2], [1024], [[1030, 5, 9], 7]])
+def test_attention_in_groups_of_heads(lengths):
+    for groups in (2, 1, 2):
+        check_attention(lengths, None, "cuda", torch.bfloat16, 1e-2, head_groups=groups)
+
+
 @pytest.mark.parametrize(("lengths", "calls"), [([2500, 1030, 700, 2], 3), ([1024], 1), ([40, 5], 1)])
 def test_kept_attention(lengths, calls):
     assert check_kept_attention(lengths, "cuda", torch.bfloat16, 1e-2) == [6 * calls, 4 * calls]

@@ -27,7 +27,9 @@ def conversations_of(sequences):
     return found
 
 
-def check_attention(lengths, window, device="cpu", dtype=torch.float32, tolerance=1e-5, gradient=lambda own: own):
+def check_attention(
+    lengths, window, device="cpu", dtype=torch.float32, tolerance=1e-5, gradient=lambda own: own, **options
+):
     """`gradient` may give the output's gradient another layout in memory."""
     torch.manual_seed(0)
     total = sum(layout_of(lengths).lengths)
@@ -49,7 +51,7 @@ def check_attention(lengths, window, device="cpu", dtype=torch.float32, toleranc
 
     def packed(*tensors):
         return packed_attention(
-            None, *tensors, None, attention_layout=layout_of(lengths), scaling=0.2, sliding_window=window
+            None, *tensors, None, attention_layout=layout_of(lengths), scaling=0.2, sliding_window=window, **options
         )[0]
 
     for found, expected in zip(with_gradients(packed, dtype), with_gradients(dense, torch.float64), strict=True):

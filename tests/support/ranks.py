@@ -36,14 +36,19 @@ PRELOADED = [
     "open_clip",
     "deepspeed.runtime.zero.muon.muon_optimizer",
 ]
-# A port is bound seconds after it is chosen, so each pytest worker has its own, below those that the system hands out.
-PORTS = itertools.count(20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")))
+PORTS = itertools.count(20000)  # Below those that the system hands out.
+CLAIMS = []
 
 
 def free_port():
+    """A port is bound seconds after it is chosen. Its UDP twin, held meanwhile, keeps other test processes off it."""
     while True:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(PORTS))):
-            return port
+        claim, address = socket.socket(type=socket.SOCK_DGRAM), ("127.0.0.1", next(PORTS))
+        CLAIMS.append(claim)
+        with suppress(OSError), socket.create_server(address):
+            claim.bind(address)
+            return address[1]
+        CLAIMS.pop().close()
 
 
 class Ranks:

@@ -39,6 +39,17 @@ def test_a_micro_batch_saves_no_more_memory_than_it_must(tokens, gib):
     assert estimator.cheapest(tokens, 100, room, TrainConfig(offload_activations=True))[:2] == (28, 28)
 
 
+@pytest.mark.parametrize("tile", [None, 8192, 100_000])
+def test_without_room_a_micro_batch_gets_its_smallest_policy(tile):
+    estimator, train = ActivationMemoryEstimator.of(QWEN_7B, FUSED, 2, head_trains=False), TrainConfig(tile_tokens=tile)
+    policy = estimator.cheapest(200_000, 100, 0, train)
+    peaks = [estimator.peak_bytes(200_000, 100, own) for own in estimator._policies(train)]
+    assert estimator.peak_bytes(200_000, 100, policy) == min(peaks)
+    assert (policy.mlp_tile_tokens, policy.head_groups) == {None: (3542, 4), 8192: (2048, 4), 100_000: (25_000, 1)}[
+        tile
+    ]
+
+
 # Four layers of the 7B model with LoRA, in bf16 and with fused kernels: the GB that an H200 allocated.
 @pytest.mark.parametrize(
     ("tokens", "label_tokens", "policy", "measured"),

@@ -22,6 +22,14 @@ def test_attention_stays_inside_each_sample(lengths, window):
     check_attention(lengths, window)
 
 
+@pytest.mark.parametrize(("groups", "calls"), [(1, 1), (2, 2), (4, 2)])
+def test_groups_of_heads_change_nothing(groups, calls):
+    check_attention([[1030, 5, 9], 7, [4, 2, 3]], None, head_groups=groups)
+    with mock.patch.object(attention, "_sdpa", wraps=attention._sdpa) as kernel:
+        check_attention([30], 5, head_groups=groups)
+    assert [call.args[0][0].shape[1] for call in kernel.call_args_list] == [4 // calls] * calls
+
+
 @given(st.integers(1, 10**6))
 def test_padding_is_small(length):
     assert length <= padded_length(length) <= max(length * 1.0625, length + 255)

@@ -12,6 +12,7 @@ import transformers as tf
 
 from support import tiny
 from support.faults import FRAME_BYTES
+from support.runs import family_and_strategy
 from vidllm import StreamingEncoder, load_tower
 from vidllm.training.loader import PendingBatch
 from vidllm.types import VisualInput
@@ -95,3 +96,14 @@ def test_a_workers_error_waits_for_its_own_step():
     assert not batch.is_ready()
     future.set_exception(OSError())
     assert not batch.is_ready()
+
+
+@pytest.mark.parametrize(("trains", "expected"), [(False, [8, 2]), (True, [4, 4, 2])])
+def test_a_frozen_tower_counts_a_pair_of_frames_as_one(released, trains, expected):
+    family = family_and_strategy(released("qwen3_vl"))[0]
+    encoder, size = StreamingEncoder(family.load_tower(torch.float32), chunk_frames=4), family.preprocessing.resize
+    if trains:
+        encoder.unfreeze()
+    with mock.patch.object(encoder, "_encode", wraps=encoder._encode) as calls:
+        encoder.encode_each([visual(10, 0, size.height, size.width)])
+    assert [len(call.args[0]) for call in calls.call_args_list] == expected

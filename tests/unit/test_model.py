@@ -86,6 +86,22 @@ def test_other_forward_passes_may_come_before_a_backward_pass(configure):
     assert_same_gradients(gradients(interleaved=True), gradients(interleaved=False))
 
 
+@pytest.mark.parametrize("name", [None, "qwen3_vl", "qwen3_5"])
+def test_the_policy_that_saves_most_gives_the_same_gradients(configure, released, name):
+    plain, saving = (Unsharded(released(name) if name else configure()) for _ in range(2))
+    saving.choose_policy = lambda *_: ActivationPolicy(99, 99, 7, head_groups=4)
+    assert saving.backward() == pytest.approx(plain.backward(), rel=1e-5)
+    assert_same_gradients(saving.model, plain.model)
+
+
+def test_a_checkpointed_layer_runs_each_tile_of_its_mlp_only_twice(configure):
+    ours, rows = Unsharded(configure("train.recompute=true", "train.tile_tokens=7")), []
+    projection = ours.model.llm.model.layers[0].mlp.up_proj
+    projection.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    ours.backward()
+    assert (max(rows), sum(rows)) == (7, 2 * sum(len(example.input_ids) for example in ours.examples))
+
+
 def test_the_llm_gets_the_batchs_positions(configure):
     ours = Unsharded(configure())
     batch, llm = collate(ours.examples[1:3]), Reference(configure()).llm

@@ -51,7 +51,7 @@ def test_the_optimizer_is_counted_from_the_shapes(plan):
     [
         (1, 40, [], "zero.offload_optimizer=cpu"),
         (1, 5, ["model.lora={}", "video.max_frames=8"], "train.max_tokens="),
-        (1, 7.5, ["model.lora={}", "video.max_frames=500", "train.tile_tokens=16384"], "train.tile_tokens="),
+        (1, 7.5, ["model.lora={}", "video.max_frames=500", "train.tile_tokens=65536"], "train.tile_tokens="),
         (8, 8.5, [TOWER_TRAINS], "zero.offload_params=cpu"),
     ],
 )

@@ -70,15 +70,15 @@ def _print_run(config: Config, family: ModelFamily, video: VideoSize, gpus: int)
 
 def _print(estimate: MemoryEstimate, ranks: int) -> None:
     policy = estimate.policy
-    print(
-        f"A micro-batch has {estimate.tokens:,} tokens on each GPU: "
-        f"{pluralize(policy.checkpointed_layers, 'layer')} checkpointed, {policy.offloaded_layers} offloaded"
-        + (
-            f", MLP in tiles of {policy.mlp_tile_tokens:,}."
-            if 0 < (policy.mlp_tile_tokens or 0) < estimate.tokens
-            else "."
-        )
-    )
+    measures = [
+        f"{pluralize(policy.checkpointed_layers, 'layer')} checkpointed",
+        f"{policy.offloaded_layers} offloaded",
+    ]
+    if 0 < (policy.mlp_tile_tokens or 0) < estimate.tokens:
+        measures.append(f"MLP in tiles of {policy.mlp_tile_tokens:,}")
+    if policy.head_groups > 1:
+        measures.append(f"attention in {policy.head_groups} groups of heads")
+    print(f"A micro-batch has {estimate.tokens:,} tokens on each GPU: {', '.join(measures)}.")
     host = {part: size * (1 if "rank 0" in part else ranks) for part, size in estimate.host.items()}
     for title, parts in {"Per GPU": estimate.gpu, f"Per host of {pluralize(ranks, 'GPU')}": host}.items():
         print(f"\n{title:28}{sum(parts.values()) / GIB:8.1f} GiB")

@@ -210,13 +210,13 @@ class TrainConfig(Section):
     precision: Precision = "bf16"
     """Type of weights and activations. The optimizer keeps fp32 copies. `fp16` needs a GPU."""
     fp8: MayChange[bool] = False
-    """Run the LLM's large matrix products in FP8. Needs the `fp8` extra, and an Ada or Hopper GPU or a later one."""
+    """Run the LLM's large products in FP8, which pays on wide LLMs. Needs the `fp8` extra, and an Ada GPU or later."""
     recompute: MayChange[bool | Literal["auto"]] = "auto"
     """Activation (gradient) checkpointing. `auto` uses it on as many layers as each micro-batch needs to fit."""
     offload_activations: MayChange[bool | Literal["auto"]] = "auto"
     """Offload the inputs of checkpointed layers to the CPU. `auto` does so for as many as each micro-batch needs."""
     tile_tokens: MayChange[PositiveInt | None] = None
-    """Run each MLP and the loss on this many tokens at a time. Default: tiles of half a GiB, where they are needed."""
+    """Run each MLP and the loss on at most this many tokens at a time. Default: tiles of half a GiB, where needed."""
     gpu_memory: MayChange[PositiveFloat | None] = None
     """GiB that tensors may take on each GPU. It is enforced, and the `auto` settings plan for it. Default: all."""
     kernels: MayChange[Literal["fast", "plain"]] = "fast"

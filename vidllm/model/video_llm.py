@@ -179,6 +179,8 @@ class VideoLLM(nn.Module):
             options["position_ids"] = position_ids.movedim((0, 1), (-2, -1))  # [..., rows, tokens]
         if self.fast_path.own_attention:
             options["attention_layout"] = batch.attention
+        if policy.head_groups > 1:
+            options["head_groups"] = policy.head_groups
         if exchange:
             options["head_exchange"] = exchange
         used_positions = positions if self.fast_path.tiling else None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,12 +12,13 @@ from transformers import PreTrainedConfig
 from vidllm.config import TrainConfig
 from vidllm.model.fast_path import TILE_ELEMENTS, FastPath
 from vidllm.model.llm import head_dim
-from vidllm.model.ops.attention_shapes import mask_elements
+from vidllm.model.ops.attention_shapes import equal_head_groups, mask_elements
 from vidllm.model.ops.sequence_parallel import head_shares
 from vidllm.types import MicroBatch, SequenceGroup
 
 MEMORY_FRACTION = 0.9
 """The fraction of a GPU's memory that is planned for. The rest is for the allocator's gaps and for errors here."""
+_MOST_HEAD_GROUPS = 4  # With more, the MLP's backward pass would be the peak all the same.
 
 
 class ActivationPolicy(NamedTuple):
@@ -30,6 +32,8 @@ class ActivationPolicy(NamedTuple):
     """How many tokens each MLP takes at a time, if not all."""
     kept_attention_layers: int = 0
     """How many of the checkpointed layers keep attention's output, and so recompute all but attention."""
+    head_groups: int = 1
+    """How many calls attention's heads are divided among."""
 
 
 @dataclass(frozen=True)
@@ -116,12 +120,14 @@ class ActivationMemoryEstimator:
 
         logits = min(label_tokens, TILE_ELEMENTS // self.vocabulary) if self.tiling else label_tokens
         peaks = [held + 3 * state + logits * self.vocabulary * (2.2 if fused else 7)]
-        tile, attending = min(policy.mlp_tile_tokens or tokens, tokens), 6 * state + tokens * self.exchanged_dim
+        tile = min(policy.mlp_tile_tokens or tokens, tokens)
+        attending = (2 + 4 / policy.head_groups) * state + tokens * self.exchanged_dim
+        joined = tokens * self.query_dim if policy.head_groups > 1 else 0  # A copy of the groups' outputs.
         if kept:
             freed = attention if self.tiling else 0  # Then the top MLP that runs on all positions is the last but one.
             peaks.append(held + max(attending, 3 * state + 2 * tile * self.mlp_dim - freed))
         if policy.checkpointed_layers:
-            work = max(attending, 2 * state + tile * (mlp + 2 * self.mlp_dim))
+            work = max(attending, 2 * state + joined + tile * (mlp + 2 * self.mlp_dim))
             peaks.append(max(inputs - 1, 1) * state + outputs + attention + work)
         head_gradient = 2 * self.vocabulary * self.hidden if self.head_trains else 0
         return self.element_bytes * (max(peaks) + head_gradient)
@@ -129,7 +135,10 @@ class ActivationMemoryEstimator:
     def cheapest(self, tokens: int, label_tokens: int, budget_bytes: float, train: TrainConfig) -> ActivationPolicy:
         """Return the fastest policy that the settings allow and that fits the budget, or else the smallest."""
         policies = self._policies(train)
-        return next((p for p in policies if self.peak_bytes(tokens, label_tokens, p) <= budget_bytes), policies[-1])
+        peak = partial(self.peak_bytes, tokens, label_tokens)
+        # Groups of heads, which come last, save nothing where the MLP is the peak.
+        smallest = min(policies[-2:], key=peak) if policies[-1].head_groups > 1 else policies[-1]
+        return next((policy for policy in policies if peak(policy) <= budget_bytes), smallest)
 
     def _policies(self, train: TrainConfig) -> list[ActivationPolicy]:
         """Return the allowed policies, from the fastest to the one that saves most."""
@@ -140,8 +149,11 @@ class ActivationMemoryEstimator:
         tile = tile or (TILE_ELEMENTS // self.mlp_dim if self.tiling else None)
         tiling = [ActivationPolicy(self.depth, 0, tile, n) for n in range(self.depth * keeps, 0, -1)]
         offloading = [ActivationPolicy(self.depth, n, tile) for n in self._layer_counts(train.offload_activations)]
-        if tile and not train.tile_tokens:  # On a small card even one tile's work matters.
+        if tile:  # On a small card even one tile's work matters.
             offloading += [offloading[-1]._replace(mlp_tile_tokens=max(tile // parts, 1)) for parts in (2, 4)]
+        groups = equal_head_groups(self.heads[1], _MOST_HEAD_GROUPS)
+        if groups > 1 and self.can_keep_attention and not self.exchanged_dim:
+            offloading.append(offloading[-1]._replace(head_groups=groups))
         if train.offload_activations is True:
             return offloading
         return checkpointing if train.recompute is False else checkpointing + tiling + offloading

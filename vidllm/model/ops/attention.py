@@ -1,7 +1,7 @@
 """Causal attention that stays inside each conversation of a micro-batch. Only branches of a prefix need a mask."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from itertools import groupby
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from transformers import AttentionInterface
 
 from vidllm.errors import VidllmError
-from vidllm.model.ops.attention_shapes import LONG, branch_mask, mask_shape, padded_length
+from vidllm.model.ops.attention_shapes import LONG, branch_mask, equal_head_groups, mask_shape, padded_length
 from vidllm.model.ops.key_cache import KeyCache, plain_attention
 from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.ops.transfer import to_device
@@ -58,6 +58,7 @@ def packed_attention(
     *,
     attention_layout: AttentionLayout,
     kept_attention: KeptAttention | None = None,
+    head_groups: int = 1,
     head_exchange: HeadExchange | None = None,
     key_cache: KeyCache | None = None,
     scaling: float | None = None,
@@ -69,6 +70,7 @@ def packed_attention(
     """Return the attention output [1, tokens, heads, head width], as one of transformers' attention functions.
 
     The LLM passes `attention_layout` on to each layer. What the layout cannot express is refused, never ignored.
+    The heads run in `head_groups` calls, which divides the working memory of the kernels' backward pass.
     """
     is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
     if attention_mask is not None or not is_causal or any(options.get(name) is not None for name in _UNSUPPORTED):
@@ -88,8 +90,15 @@ def packed_attention(
             key_cache.add_prompts(*parts[1:])
         window = sliding_window if sliding_window and sliding_window < attention_layout.longest_conversation else None
         kernels = _Kernels(scaling, dropout, window, softcap, has_flash(query, value) and not softcap)
-        output = _attend_all(parts, attention_layout, kernels, kept_attention)
+        outputs = [_attend_all(own, attention_layout, kernels, kept_attention) for own in _by_heads(parts, head_groups)]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
     return (head_exchange.to_tokens(output, query.shape[1]) if head_exchange else output)[None], None
+
+
+def _by_heads(parts: Sequence[torch.Tensor], groups: int) -> Iterable[Sequence[torch.Tensor]]:
+    """Cut query, key and value into equal groups of whole key heads: as many as can be, up to `groups`."""
+    groups = equal_head_groups(parts[1].shape[1], groups)
+    return [parts] if groups == 1 else zip(*(part.chunk(groups, dim=1) for part in parts), strict=True)
 
 
 def _attend_all(

@@ -24,6 +24,11 @@ def padded_length(length: int, sizes_per_doubling: int = 16) -> int:
     return -(-length // step) * step
 
 
+def equal_head_groups(key_heads: int, most: int) -> int:
+    """Return the most groups of one size that the key heads make, up to a limit. One size needs one cuDNN plan."""
+    return max(groups for groups in range(1, most + 1) if key_heads % groups == 0)
+
+
 def mask_elements(layout: AttentionLayout) -> int:
     """Return the size of the masks that a layout's branches need. All layers use the same ones."""
     return sum(math.prod(mask_shape(length, own, padded=True)[1:]) for length, own in layout.sequences() if own)

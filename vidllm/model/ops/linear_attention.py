@@ -55,6 +55,7 @@ def _sample_by_sample(
     hidden_states: torch.Tensor,
     attention_layout: AttentionLayout | None = None,
     kept_attention: object = None,
+    head_groups: int = 1,
     **options: Any,
 ) -> torch.Tensor:
     if attention_layout is None:  # In generation.
