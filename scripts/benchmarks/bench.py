@@ -93,10 +93,9 @@ def finish_job(job: list[subprocess.Popen[str]], task: dict[str, Any], timeout: 
     def lines() -> list[str]:
         return file.read_text().split("\n")[:-1] if file.exists() else []
 
-    # A peer can take a minute to end after its last step.
-    while (
-        job[0].poll() is None and time.monotonic() < deadline and (task["profile"] or len(lines()) < len(task["steps"]))
-    ):
+    while time.monotonic() < deadline and all(rank.poll() is None for rank in job):
+        if len(lines()) >= len(task["steps"]) and not task["profile"]:  # A peer can take a minute more to end.
+            break
         time.sleep(0.5)
     for rank in job:
         rank.kill()

@@ -62,7 +62,9 @@ RUNS = {
     "unsplit": Run("1.5b", one_video(16, 128), 1, "train.recompute=false"),
     "split": Run("1.5b", one_video(16, 128), 1, f"{SPLIT} train.recompute=false", ranks=4),
     "split-offload": Run("1.5b", one_video(16, 256), 1, f"{SPLIT} train.offload_activations=true", ranks=4),
-    "small-card": Run("7b", one_video(16, 128, 128, 768, 1024), 3, SMALL_CARD, may_end=True),
+    "small-card": Run("7b", one_video(16, 128, 128), 1, SMALL_CARD),
+    "small-card-768": Run("7b", one_video(16, 768), 1, SMALL_CARD),
+    "small-card-1024": Run("7b", one_video(16, 1024), 1, SMALL_CARD),
     "qlora": Run("7b", one_video(16, 128, 128), 1, "model.lora={} model.quantize=nf4 train.gpu_memory=11"),
     "curve": Run("1.5b", one_video(16, 32, 128, 256, 512, 1024), 5, "train.offload_activations=true", may_end=True),
     "curve-peer": Run(

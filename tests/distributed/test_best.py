@@ -12,6 +12,8 @@ from support.faults import stopping_after
 from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run, read_lines
 
+pytestmark = pytest.mark.nccl
+
 CLASSES = ["blue", "red ball"]
 LABELLED = [llava_row(n, f"{s}s.mp4", "<video>\nwhy?", CLASSES[n % 2]) for n, s in enumerate((1, 3, 5, 9, 1))]
 

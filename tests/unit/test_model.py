@@ -41,6 +41,12 @@ def test_llm_architectures(configure, model, data, llm):
     assert assert_equals_plain_torch(config, data) == (len(ROWS) if llm in ("gemma2", "lfm2") else 1)
 
 
+def test_routers_with_jitter_train_whatever_the_tiles(configure, model, data):
+    jitter = "model.llm_config={router_jitter_noise: 1.0e-9}"  # So little that the reference need not draw the same.
+    config = configure(f"model.llm={model('mixtral')}", jitter, "train.recompute=true", "train.tile_tokens=40")
+    assert_equals_plain_torch(config, data)
+
+
 @pytest.mark.parametrize("tower", ["clip", "dinov2", "open_clip"])
 def test_towers(configure, model, data, tower):
     assert_equals_plain_torch(configure(f"model.tower={'open_clip:' * (tower == 'open_clip')}{model(tower)}"), data)

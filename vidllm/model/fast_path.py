@@ -85,10 +85,11 @@ class FastPath:
         # The host's work for a micro-batch is the same at any length, so a narrow LLM needs long ones to fill a GPU.
         max_tokens = train.max_tokens or (32768 if text.hidden_size <= 2048 else 16384)
         loss_tile = min(train.tile_tokens or TILE_ELEMENTS, TILE_ELEMENTS // text.vocab_size)
+        # The routers' loss needs each router to see the whole micro-batch in one call. Their jitter works in place.
+        tiles = fast and kind in _TILEABLE and not router_loss and not getattr(text, "router_jitter_noise", 0)
         return cls(
             max_tokens=max_tokens if fast and can_pack(llm_config) else None,
-            # The routers' loss needs each router to see the whole micro-batch in one call.
-            loss_tile_tokens=loss_tile if fast and kind in _TILEABLE and not router_loss else None,
+            loss_tile_tokens=loss_tile if tiles else None,
             fused_kernels=fast and gpu_kernels and kind in _FUSED and find_spec("liger_kernel") is not None,
             router_loss=router_loss,
             splits=train.sequence_parallel > 1,
