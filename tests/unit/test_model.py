@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from support.unsharded import CPU, Unsharded, assert_same_gradients
 from vidllm.data.batching.packing import collate, dummy_micro_batch
 from vidllm.model.activations.policy import ActivationPolicy
 from vidllm.model.connectors.chunked import ChunkedConnector
+from vidllm.model.ops import attention
 from vidllm.model.video_llm import greedy_decoding
 from vidllm.types import FrameGroup
 
@@ -98,6 +100,14 @@ def test_the_policy_that_saves_most_gives_the_same_gradients(configure, released
     saving.choose_policy = lambda *_: ActivationPolicy(99, 99, 7, head_groups=4)
     assert saving.backward() == pytest.approx(plain.backward(), rel=1e-5)
     assert_same_gradients(saving.model, plain.model)
+
+
+def test_the_policys_groups_of_heads_reach_attention(configure):
+    ours = Unsharded(configure())
+    ours.choose_policy = lambda *_: ActivationPolicy(2, head_groups=2)
+    with mock.patch.object(attention, "_sdpa", wraps=attention._sdpa) as kernel:
+        ours.backward()
+    assert {call.args[0][0].shape[1] for call in kernel.call_args_list} == {tiny.SIZES["num_attention_heads"] // 2}
 
 
 def test_a_checkpointed_layer_runs_each_tile_of_its_mlp_only_twice(configure):
