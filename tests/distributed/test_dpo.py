@@ -130,14 +130,18 @@ def test_new_pairs_are_refused_if_the_first_weights_have_changed(train, configur
         train(2, configure(*pairs, f"model.llm={llm}", f"output_dir={first.output_dir}"))
 
 
-def test_a_job_that_stops_inside_the_reference_pass_is_continued(ranks, train, configure, pairs):
+def test_a_job_that_stops_inside_the_reference_pass_is_continued(ranks, configure, pairs, tmp_path):
     config = configure(*pairs, "train.steps=2")
     config.output_dir.mkdir()
     (config.output_dir / "STOP").touch()
     said = ranks(2).run(ranks_module.train, config)[0]
     assert "log-probabilities for 6 pairs" in said and "Stopped before the first step" in said
-    assert "log-probabilities for 3 pairs" in ranks(1).run(ranks_module.train, config)[0]
-    assert_as_in_plain_torch(read_lines(config.output_dir / "metrics.jsonl"), config)
+    copy = configure(*pairs, "train.steps=2", f"output_dir={shutil.copytree(config.output_dir, tmp_path / 'copy')}")
+    for count, own in [(2, config), (1, copy)]:
+        assert "log-probabilities for 3 pairs" in ranks(count).run(ranks_module.train, own)[0]
+    assert_as_in_plain_torch(metrics := read_lines(config.output_dir / "metrics.jsonl"), config)
+    # One rank packs the pairs differently, so on a GPU its first rewards are 0 only up to rounding.
+    assert_same_run(read_lines(copy.output_dir / "metrics.jsonl"), metrics)
 
 
 def test_a_pair_is_dropped_whole_and_comes_back_once_it_is_repaired(train, configure, data, tmp_path):

@@ -22,11 +22,13 @@ def test_training_with_a_bad_file_and_the_cache(train, configure, released, tmp_
     rows = [llava_row(file, file, "<video>\nwhy?", f"it is {file}") for file in ("a.mp4", "b.mp4", "c.avi", "d.mp4")]
     settings = source(tmp_path, rows, tmp_path), "train.batch_size=4", "train.steps=3", "data.max_skipped=1"
 
-    def run(*more):
-        return train(count, released(name, *settings, *more) if name else configure(*settings, *more))
+    def run(*more, patch=None):
+        return train(count, released(name, *settings, *more) if name else configure(*settings, *more), patch)
 
-    on_gpu, on_cpu = run("video.decoder=nvdec"), run()
-    assert_same_run(on_gpu, on_cpu, 2e-2)
+    # FFmpeg's RGB is about one level off, which moves a tiny model's gradients by several percent.
+    on_gpu, with_same_pixels, on_cpu = run("video.decoder=nvdec"), run(patch=nvdec.standing_in), run()
+    assert_same_run(on_gpu, with_same_pixels)
+    assert on_gpu[0]["loss"] == pytest.approx(on_cpu[0]["loss"], rel=2e-2)
     assert on_gpu[0]["loss"] != on_cpu[0]["loss"] and [row["skipped"] for row in on_gpu] == [1, 1, 1]
     for features in ("true", "false"):
         cached = run("video.decoder=nvdec", f"data.cache={tmp_path / 'cache'}", f"data.cache_features={features}")

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import av
 import numpy as np
@@ -15,7 +16,7 @@ from PIL import Image
 from vidllm.data.batching.workers import Dropped, WorkerPool
 from vidllm.data.media.frame_sampling import Sampling
 from vidllm.data.media.nvdec import decoder as nvdec
-from vidllm.data.media.read import read_media
+from vidllm.data.media.read import Video, read_media
 from vidllm.data.media.resizing import ResizeRule, TorchResize
 from vidllm.types import FileRef, Media, Resize, Sample
 
@@ -60,6 +61,20 @@ def write(path, codec="libx264", options=None, pix_fmt="yuv420p", rotation=0, **
 
 def read(pool, media, sampling=None, resize=RESIZES[0]):
     return pool.submit(lambda _, read: read(media, sampling or Sampling(2, 8), resize), Sample(0, "", ""))
+
+
+class StandIn(nvdec.NvdecDecoder):
+    """Gives NVDEC's pixels without a GPU: FFmpeg decodes, torch converts on the CPU, and the frames stay there."""
+
+    def read(self, *request):
+        video = super().read(*request)
+        return video and Video(video.gpu_frames.numpy(), video.times, video.duration)
+
+
+def standing_in():
+    """Return a patch by which a run decodes with `StandIn`."""
+    pool = WorkerPool(2, "pyav", 60, StandIn(torch.device("cpu"), 60))
+    return mock.patch("vidllm.evaluation.workers.WorkerPool", return_value=pool)
 
 
 def process():
