@@ -13,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import vidllm
+from support import ranks as ranks_module
 from support.data import ROWS, source
 from support.faults import stopping_after
 from support.runs import LORA, NVME, OFFLOAD, RUN, assert_same_run, exhaustive, in_three_jobs, read_lines
@@ -43,6 +44,19 @@ def test_any_ranks_and_stage_continue_the_run(train, configure, unbroken, tmp_pa
     assert_same_run(metrics, expected, 1e-4)
     assert [row["lr_connector"] for row in metrics] == [row["lr_connector"] for row in expected]
     assert (tmp_path / "checkpoint-6/llm").exists() == (not settings)
+
+
+@contextlib.contextmanager
+def compiling_nothing():
+    with mock.patch("deepspeed.ops.op_builder.builder.OpBuilder.jit_load") as compiling:
+        yield
+    assert not compiling.called
+
+
+def test_a_conversion_is_announced_and_compiles_nothing(train, configure):
+    train(2, config := configure(*RUN), functools.partial(stopping_after, 5))
+    with contextlib.closing(ranks_module.Ranks(1)) as new:  # DeepSpeed remembers what a process has compiled.
+        assert "Converting the optimizer's state" in new.run(ranks_module.train, config, compiling_nothing)[0]
 
 
 @pytest.mark.smoke
@@ -193,7 +207,7 @@ def test_changes_that_would_alter_the_run_are_refused(train, again, model, data,
         ("train.lr.llm=1e-4", r"train\.lr\.llm was 0\.003 and is now 0\.0001\n.* model\.init_from="),
         ("train.steps=9", r"train\.steps 6"),
         (source(tmp_path, ROWS[::-1], data), r"data\.train have changed"),
-        (LORA, r"model\.lora\.rank was None and is now 4"),
+        (LORA, r"model\.lora\.rank was null and is now 4"),
         (f"model.tower={model('clip')}", "built on other weights"),
         (f"model.llm={model('mistral')}", "built on other weights, those of .*llama"),
     ]:

@@ -223,7 +223,7 @@ def test_reasoning_is_learnt_evaluated_and_exported_with_its_setting(ranks, conf
     stock = tf.AutoProcessor.from_pretrained(tmp_path / "out")
     prompt = stock.apply_chat_template([{"role": "user", "content": "why"}], add_generation_prompt=True)
     assert prompt == "2024<|im_start|>user\nwhy<|im_end|><|im_start|>assistant\n"
-    with pytest.raises(VidllmError, match="enable_thinking was True and is now None"):
+    with pytest.raises(VidllmError, match="enable_thinking was true and is now null"):
         ranks(1).run(ranks_module.train, configure(*settings, "train.steps=100", f"output_dir={config.output_dir}"))
 
 

@@ -1,5 +1,6 @@
 """Compare a run's settings with those that its checkpoint recorded."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +28,12 @@ def recorded_config(tree: dict[str, Any]) -> Config:
 def forbidden_changes(before: Config, after: Config) -> list[str]:
     """Describe each setting that differs, and that is not marked as one that may."""
     old, new = dict(fixed_settings(before)), dict(fixed_settings(after))
-    return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
+    changed = (key for key in old | new if old.get(key) != new.get(key))
+    return [f"{key} was {_as_written(old.get(key))} and is now {_as_written(new.get(key))}" for key in changed]
+
+
+def _as_written(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _without_free_settings(section: type[BaseModel], tree: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.comm import comm
+from deepspeed.ops.op_builder import AsyncIOBuilder
 from deepspeed.utils import groups, nvtx
 from torch import nn
 
@@ -58,6 +59,11 @@ def loss_scaler(engine: Any) -> Any:
 def without_module_state(engine: Any) -> AbstractContextManager[None]:
     """Keep the model's weights out of the checkpoints that the engine saves inside the block."""
     return patched(engine, "module_state_dict", lambda **_: {})
+
+
+def without_nvme_code() -> AbstractContextManager[None]:
+    """Keep the checkpoint converter on torch's own files. It would compile the NVMe code first, for minutes."""
+    return patched(AsyncIOBuilder, "is_compatible", lambda *_, **__: False)
 
 
 def link_moments(engine: Any) -> None:

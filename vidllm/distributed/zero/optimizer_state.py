@@ -1,5 +1,6 @@
 """Save and restore the optimizer's state: in DeepSpeed's layout where that still fits, and else by parameter."""
 
+import logging
 import math
 import re
 import shutil
@@ -30,6 +31,8 @@ from vidllm.distributed.zero import compat
 from vidllm.distributed.zero.config import ZeroSettings
 from vidllm.distributed.zero.weights import full_shape
 from vidllm.errors import VidllmError
+
+log = logging.getLogger(__name__)
 
 # The settings that decide which rank holds which numbers, in which order.
 _DECISIVE = ("stage", "sub_group_size", "round_robin_gradients", "parameter_alignment", "zero_hpz_partition_size")
@@ -204,13 +207,14 @@ def _set_sharded(parameter: Any, key: str, value: torch.Tensor) -> None:
 
 def _to_universal(source: Path) -> Path:
     """Return the folder that it wrote. Its name is new, since NFS may remember what an earlier one held."""
+    log.info("Converting the optimizer's state, since the ranks or their sharding have changed")
     for earlier in source.parent.parent.glob(".checkpoint.universal*"):
         shutil.rmtree(earlier, ignore_errors=True)
     work = source.parent.with_name(f".checkpoint.universal-{uuid.uuid4().hex[:8]}")
     options = {"num_extract_workers": 1, "num_merge_workers": 1, "keep_temp_folder": False, "strict": True}
     try:
         work.mkdir()
-        with _plainly_named(source.parent) as saved, _plainly_named(work) as converted:
+        with _plainly_named(source.parent) as saved, _plainly_named(work) as converted, compat.without_nvme_code():
             folders = {"input_folder": str(saved / source.name), "output_folder": str(converted / "state")}
             ds_to_universal.main(Namespace(**folders, inject_missing_state=True, **options))
     except (OSError, RuntimeError) as error:
