@@ -10,13 +10,15 @@ import torch
 import transformers as tf
 
 import vidllm
+from support import ranks as ranks_module
 from support.data import ROWS, source
 from support.faults import stopping_after
 from support.questions import DPO, PAIRS
 from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run, exhaustive
-from support.stock import Stock
+from support.stock import Stock, run_the_cards_example
 from vidllm.errors import VidllmError
+from vidllm.families.resolve import resolve_model_spec
 from vidllm.model.quantization import BYTES_PER_WEIGHT, count_quantized
 
 pytestmark = pytest.mark.nccl
@@ -51,8 +53,8 @@ def test_steps_equal_those_of_plain_peft(train, configure, plain, model, count, 
     assert metrics[0]["loss"] != pytest.approx(plain(llm, LORA)[0][0], rel=1e-3)
 
 
-def test_the_weights_take_half_a_byte_and_no_part_in_zero(configure, train):
-    train(1, config := configure(*NF4, "train.steps=1"))
+def test_the_weights_take_half_a_byte_and_no_part_in_zero(configure, ranks):
+    [said] = ranks(1).run(ranks_module.train, config := configure(*NF4, "train.steps=1"))
     llm = vidllm.load(config.output_dir, "cpu").model.llm
     assert not [name for name, _ in llm.named_parameters() if re.search(r"_proj\.(base_layer\.)?weight", name)]
     held = sum(
@@ -62,6 +64,14 @@ def test_the_weights_take_half_a_byte_and_no_part_in_zero(configure, train):
     )
     assert held == pytest.approx(BYTES_PER_WEIGHT * count_quantized(llm), rel=1e-2)
     assert '"stage": 2' in (config.output_dir / "deepspeed.json").read_text()
+    assert f"The LLM holds {count_quantized(llm):,} in NF4" in said
+
+
+def test_adapters_that_move_to_the_original_weights_get_a_warning(configure, train, warnings):
+    train(1, first := configure(*NF4, "train.steps=1"))
+    for more, count in {"": 0, "quantize: null, lora: null": 0, "quantize: null": 1}.items():
+        resolve_model_spec(configure(f"model={{init_from: {first.output_dir}, {more}}}").model, train_llm=True)
+        assert sum("were trained on 4-bit weights" in own for own in warnings) == count
 
 
 def test_it_resumes_exports_and_starts_later_stages(train, configure, data, tmp_path, caplog):
@@ -74,7 +84,7 @@ def test_it_resumes_exports_and_starts_later_stages(train, configure, data, tmp_
         with caplog.at_level(logging.INFO, "vidllm.export"):
             vidllm.export_model(config.output_dir, tmp_path / name, adapter)
         assert vidllm.evaluate(tmp_path / name, config)["eval_loss"] == loss
-        change = re.search(r"logits differ by ([\d.]+)% of their spread", (tmp_path / name / "README.md").read_text())
+        change = re.search(r"would move by ([\d.]+)% of their", (tmp_path / name / "README.md").read_text())
         assert 1 < float(change[1]) < 100
     for lora in ([], ["model.lora=null"]):  # The adapters train on, or are merged into the values that they know.
         start = f"model={{init_from: {config.output_dir}}}", *lora, "train.steps=1", "train.batch_size=8"
@@ -88,16 +98,7 @@ def test_a_released_models_exports_give_the_trained_loss_in_transformers(train, 
     vidllm.export_model(config.output_dir, tmp_path / "merged")
     vidllm.export_model(config.output_dir, tmp_path / "adapter", adapter=True)
     stock = Stock(model(name))
-    others = [
-        own
-        for own, module in stock.model.named_modules()
-        if isinstance(module, torch.nn.Linear) and not re.search("(language|text)_model.layers", own)
-    ]
-    quantization = tf.BitsAndBytesConfig(**IN_4_BITS, llm_int8_skip_modules=others)
-    base = tf.AutoModelForImageTextToText.from_pretrained(
-        model(name), quantization_config=quantization, device_map="cpu"
-    )
-    stock.model = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").train()
+    stock.model = run_the_cards_example(tmp_path / "adapter", model(name), data / "5s.mp4")["model"].to("cpu").train()
     with torch.no_grad():
         assert [own.loss(ROWS, data).item() for own in (Stock(tmp_path / "merged"), stock)] == [loss] * 2
 

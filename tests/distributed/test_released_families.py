@@ -15,7 +15,7 @@ from support.data import ROWS, llava_row, source
 from support.families import FAMILIES
 from support.faults import stopping_after
 from support.runs import OFFLOAD, assert_same_run, exhaustive, read_lines
-from support.stock import Stock
+from support.stock import Stock, run_the_cards_example
 from vidllm.types import Message
 
 pytestmark = pytest.mark.nccl
@@ -40,10 +40,7 @@ def stored_shapes(folder):
 
 def tokens_by_the_card(export, base, video):
     """Run the example on an export's model card, and return how many tokens its prompt has."""
-    code = (export / "README.md").read_text().split("```python")[2].partition("```")[0].replace("=256", "=2")
-    for name, path in {"path/to/model": export, "path/to/base": base, "video.mp4": video}.items():
-        code = code.replace(name, str(path))
-    exec(code, names := {})
+    names = run_the_cards_example(export, base, video)
     ids, processor = names["inputs"]["input_ids"][0], names["processor"]
     return len(ids) - 2 * ("<|vision_end|><|vision_end|>" in processor.decode(ids))
 

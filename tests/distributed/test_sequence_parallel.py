@@ -216,7 +216,7 @@ def test_what_cannot_be_split_is_refused_before_any_model_loads(train, configure
     no_loading = functools.partial(mock.patch, "vidllm.training.run.training_model", side_effect=AssertionError)
     with pytest.raises(VidllmError, match="as linear attention does, so their sequences cannot be split"):
         train(2, released("qwen3_5", TWO), no_loading)
-    with pytest.raises(VidllmError, match="is 2, which does not divide the 3 ranks"):
+    with pytest.raises(VidllmError, match="is 2, which does not divide the number of ranks, 3"):
         train(3, configure(TWO), no_loading)
 
 

@@ -139,3 +139,12 @@ class Stock:
             optimizer.step()
             optimizer.zero_grad()
         return results
+
+
+def run_the_cards_example(export, base, video):
+    """Run the example for transformers on an export's model card, and return its variables."""
+    code = (export / "README.md").read_text().split("```python")[2].partition("```")[0].replace("=256", "=2")
+    for name, path in {"path/to/model": export, "path/to/base": base, "video.mp4": video}.items():
+        code = code.replace(name, str(path))
+    exec(code, names := {})
+    return names

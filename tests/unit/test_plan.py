@@ -9,6 +9,7 @@ import transformers as tf
 from typer.testing import CliRunner
 
 from support import tiny
+from support.launching import ROOT
 from support.tiny import QWEN_7B
 from vidllm.cli import app
 from vidllm.errors import VidllmError
@@ -85,6 +86,30 @@ def test_frames_that_a_sample_has_no_room_for_are_not_counted(plan):
 def test_it_says_what_is_frozen_and_what_idles(plan):
     said = plan(130, 80, "train.lr.llm=2e-5")[1]
     assert "connector frozen, llm 2e-05, tower frozen" in said and "2 of the GPUs idle" in said
+    assert "idle. train.batch_size=8 or train.sequence_parallel=4 would use" in plan(8, 80, "train.batch_size=3")[1]
+    assert "idle. train.batch_size=16 would use" in plan(16, 80, "train.batch_size=1")[1]
+
+
+@pytest.mark.parametrize(("gpus", "split", "spans"), [(16, 16, True), (24, 3, True), (16, 8, False), (6, 3, False)])
+def test_it_says_when_a_split_spans_hosts(plan, gpus, split, spans):
+    assert ("spans hosts of 8" in plan(gpus, 80, f"train.sequence_parallel={split}")[1]) == spans
+
+
+def test_the_manuals_long_video_fits_eight_cards_and_a_terabyte(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    import workloads
+
+    for part in (workloads.llm_config("1.5b"), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "llm")
+    for part in (workloads.tower_config(toy=False), tf.SiglipImageProcessor(size={"height": 384, "width": 384})):
+        part.save_pretrained(tmp_path / "tower")
+    page = (ROOT / "docs/long-videos.md").read_text()
+    (tmp_path / "run.yaml").write_text(re.search("```yaml(.*?)```", page, re.DOTALL)[1])
+    monkeypatch.chdir(tmp_path)
+    command = re.search("^vidllm (plan .*)", page, re.MULTILINE)[1].split()
+    done = CliRunner().invoke(app, [*command, "model.llm=llm", "model.tower=tower"])
+    assert done.exit_code == 0 and gib(done.stdout, "Per host of 8 GPUs")[0] < 10**12 / 2**30
+    assert int(re.search(r"has ([\d,]+) tokens on each GPU", done.stdout)[1].replace(",", "")) > 16384 * 196 / 8
 
 
 def test_sizes_in_a_deepspeed_file_count(plan, tmp_path):
@@ -150,7 +175,7 @@ def test_a_video_too_long_for_one_gpu_gets_a_split(plan):
     assert status == 1 and plan(8, 80, *long, split)[0] == 0
     [four], [eight] = (gib(plan(8, 80, *long, f"train.sequence_parallel={n}")[1], "features") for n in (4, 8))
     assert four == pytest.approx(2 * eight, abs=0.11)
-    with pytest.raises(VidllmError, match="does not divide the 8 ranks"):
+    with pytest.raises(VidllmError, match="does not divide the number of ranks, 8"):
         plan(8, 80, "train.sequence_parallel=3")
 
 

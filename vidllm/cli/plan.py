@@ -1,5 +1,8 @@
 """`vidllm plan`: print a run's memory, and what to change if it does not fit."""
 
+import math
+from itertools import islice
+
 from vidllm.config import Config
 from vidllm.config.checks import check_trainable
 from vidllm.data.processing.processor import VideoSize
@@ -10,12 +13,14 @@ from vidllm.families.building import check_vocabulary
 from vidllm.families.loading import family_of
 from vidllm.families.resolve import resolve_model_spec, resolved_config
 from vidllm.model.activations.policy import MEMORY_FRACTION
+from vidllm.model.fast_path import can_split
 from vidllm.training.memory_plan import GIB, MemoryEstimate, MemoryPlanner
 
 
 def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     """Print the estimate, and return whether the config fits as it is."""
     check_trainable(config)
+    gpus_per_host = min(gpus, gpus_per_host)
     config, user_file = with_user_file(config)
     if config.train.gpu_memory and config.train.gpu_memory < gib:
         gib = config.train.gpu_memory
@@ -24,19 +29,23 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     check_vocabulary(family)
     config = resolved_config(config, family.spec)
     planner = MemoryPlanner(family, config, user_file)
-    _print_run(config, family, planner.largest_video(config), gpus)
-    too_big = f"\nIt does not fit in {gib:g} GiB, of which {1 - MEMORY_FRACTION:.0%} is kept free"
     estimate = planner.estimate(config, gpus, gib * GIB)
-    _print(estimate, min(gpus, gpus_per_host))
+    _print_run(config, family, planner.largest_video(config))
+    _print_use_of_gpus(config, family, gpus, gpus_per_host)
+    too_big = f"\nIt does not fit in {gib:g} GiB, of which {1 - MEMORY_FRACTION:.0%} is kept free"
+    _print(estimate, gpus_per_host)
     if estimate.fits:
-        print(f"\nIt fits on {pluralize(gpus, 'GPU')} of {gib:g} GiB.")
+        host = math.ceil(sum(_host_bytes(estimate, gpus_per_host).values()) / GIB)
+        print(f"\nIt fits on {pluralize(gpus, 'GPU')} of {gib:g} GiB, if each host has {host:,} GiB of its own.")
         if estimate.policy.offloaded_layers and (found := planner.smallest_split(config, gpus, gib * GIB)):
             size = found[0]["train.sequence_parallel"]
             print(f"Its activations go to the host. train.sequence_parallel={size} would send fewer there.")
+            _print_if_across_hosts(size, gpus_per_host)
     elif found := planner.cheapest(config, gpus, gib * GIB) or planner.smallest_split(config, gpus, gib * GIB):
         overrides = " ".join(f"{key}={value}" for key, value in found[0].items())
         print(f"{too_big}. It does, with the same losses, with:\n  {overrides}\n")
-        _print(found[1], min(gpus, gpus_per_host))
+        _print_if_across_hosts(found[0].get("train.sequence_parallel", 1), gpus_per_host)
+        _print(found[1], gpus_per_host)
     else:
         lora = "model.lora or " if config.train.lr.llm is not None and not config.model.lora else ""
         print(
@@ -46,7 +55,7 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     return estimate.fits
 
 
-def _print_run(config: Config, family: ModelFamily, video: VideoSize, gpus: int) -> None:
+def _print_run(config: Config, family: ModelFamily, video: VideoSize) -> None:
     """Say what the figures rest on, where a config may not show it."""
     rates = [f"{part} {'frozen' if rate is None else rate}" for part, rate in config.train.lr]
     print(f"train.lr: {', '.join(rates)}.")
@@ -61,11 +70,29 @@ def _print_run(config: Config, family: ModelFamily, video: VideoSize, gpus: int)
             f"data.max_sample_tokens is {config.data.max_sample_tokens:,}, so a video gets at most "
             f"{pluralize(video.frames, 'frame')} and not {processor.sampling.max_frames:,}."
         )
-    if (idle := gpus - config.train.batch_size * config.train.sequence_parallel) > 0:
+
+
+def _print_use_of_gpus(config: Config, family: ModelFamily, gpus: int, gpus_per_host: int) -> None:
+    samples, split = config.train.batch_size, config.train.sequence_parallel
+    if (idle := gpus - samples * split) > 0:
+        remedies = [f"train.batch_size={gpus // split}"]
+        sizes = range(split + 1, gpus_per_host + 1) if can_split(family.llm_config) else ()
+        enough = (size for size in sizes if gpus % size == gpus_per_host % size == 0 and samples * size >= gpus)
+        remedies += [f"train.sequence_parallel={size}" for size in islice(enough, 1)]
+        print(f"train.batch_size is {samples}, so {idle} of the GPUs idle. {' or '.join(remedies)} would use them.")
+    _print_if_across_hosts(split, gpus_per_host)
+
+
+def _print_if_across_hosts(split: int, gpus_per_host: int) -> None:
+    if gpus_per_host % split:
         print(
-            f"train.batch_size is {config.train.batch_size}, so {idle} of the GPUs idle. "
-            "A higher train.sequence_parallel would use them."
+            f"A split over {split} GPUs spans hosts of {gpus_per_host}, so attention would wait for the network in "
+            "every layer."
         )
+
+
+def _host_bytes(estimate: MemoryEstimate, ranks: int) -> dict[str, float]:
+    return {part: size * (1 if "rank 0" in part else ranks) for part, size in estimate.host.items()}
 
 
 def _print(estimate: MemoryEstimate, ranks: int) -> None:
@@ -79,7 +106,7 @@ def _print(estimate: MemoryEstimate, ranks: int) -> None:
     if policy.head_groups > 1:
         measures.append(f"attention in {policy.head_groups} groups of heads")
     print(f"A micro-batch has {estimate.tokens:,} tokens on each GPU: {', '.join(measures)}.")
-    host = {part: size * (1 if "rank 0" in part else ranks) for part, size in estimate.host.items()}
+    host = _host_bytes(estimate, ranks)
     for title, parts in {"Per GPU": estimate.gpu, f"Per host of {pluralize(ranks, 'GPU')}": host}.items():
         print(f"\n{title:28}{sum(parts.values()) / GIB:8.1f} GiB")
         for part, size in parts.items():

@@ -64,7 +64,7 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
                 log.info(note := verify.describe_quantization(original, expected, is_merged=not adapter))
                 expected = original if written.kind == "adapter" else expected  # peft was given the original weights.
             verify.require_equal(found, expected, manifest.precision)
-            write_card(written, family.processor(manifest.video), folder, note)
+            write_card(written, family, folder, note)
             set_ordinary_permissions(folder)
             commit_folder(folder, out)
     except (OSError, SafetensorError) as error:

@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 
 from vidllm.artifacts.manifest import Manifest
+from vidllm.artifacts.tensors import DTYPES
 from vidllm.config.connectors import PluginConnectorConfig
-from vidllm.data.processing.processor import Processor
+from vidllm.families.base import ModelFamily
+from vidllm.families.released import TransformersFamily
 
 _WITH_VIDLLM = """\
 ```python
@@ -57,7 +59,7 @@ _AS_RELEASED = """\
 ```python
 from functools import partial
 
-{imports}from transformers import AutoModelForImageTextToText, AutoProcessor
+{imports}
 from transformers.video_utils import load_video
 
 processor = AutoProcessor.from_pretrained("path/to/model")
@@ -68,7 +70,7 @@ frames, metadata = load_video("video.mp4", backend="pyav", sample_indices_fn=sam
 content = [{{"type": "video"}}, {{"type": "text", "text": "What happens in this video?"}}]
 text = processor.apply_chat_template([{{"role": "user", "content": content}}], add_generation_prompt=True)
 video = {{"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}}
-inputs = processor(text=[text], **video, add_special_tokens=False, return_tensors="pt")
+inputs = processor(text=[text], **video, add_special_tokens=False, return_tensors="pt").to(model.device)
 greedy = {{"do_sample": False, "repetition_penalty": 1.0}}
 answer = model.generate(**inputs, **greedy, max_new_tokens=256)[0, inputs["input_ids"].shape[1] :]
 print(processor.decode(answer, skip_special_tokens=True).strip())
@@ -77,20 +79,31 @@ print(processor.decode(answer, skip_special_tokens=True).strip())
 The processor has the rate and the limits of the training. It does not know of `data.max_sample_tokens`, and where \
 vidllm picked the frames, it picks other ones nearby.
 """
+_IMPORT = "from transformers import AutoModelForImageTextToText, AutoProcessor"
 _WHOLE_MODEL = {
-    "imports": "",
+    "imports": _IMPORT,
     "opening": "It has the class of the model that it started from, so transformers and PyAV are enough:",
     "loading": 'model = AutoModelForImageTextToText.from_pretrained("path/to/model")',
 }
-_ADAPTER = {
-    "imports": "from peft import PeftModel\n",
-    "opening": "It is an adapter for its base model, so transformers, peft and PyAV are enough:",
-    "loading": """\
-model = AutoModelForImageTextToText.from_pretrained("path/to/base")
+_ADDING_THE_ADAPTER = """\
 if len(processor.tokenizer) > model.get_input_embeddings().num_embeddings:  # Tokens were added.
     model.resize_token_embeddings(len(processor.tokenizer))
-model = PeftModel.from_pretrained(model, "path/to/model")""",
+model = PeftModel.from_pretrained(model, "path/to/model")"""
+_ADAPTER = {
+    "imports": f"from peft import PeftModel\n{_IMPORT}",
+    "opening": "It is an adapter for its base model, so transformers, peft and PyAV are enough:",
+    "loading": f'model = AutoModelForImageTextToText.from_pretrained("path/to/base")\n{_ADDING_THE_ADAPTER}',
 }
+_QUANTIZED_BASE = """\
+in_4_bits = BitsAndBytesConfig(
+    load_in_4bit=True,
+    bnb_4bit_quant_type="nf4",
+    bnb_4bit_use_double_quant=True,
+    bnb_4bit_compute_dtype="{dtype}",
+    llm_int8_skip_modules={unquantized},
+)
+model = AutoModelForImageTextToText.from_pretrained("path/to/base", quantization_config=in_4_bits)
+"""
 _TIMESTAMPS = """\
 - **Timestamps** were in the training prompts, and the chat template does not write them. Pass each frame as a video \
 of its own, on a line of its own after its time, all in one part:
@@ -98,9 +111,9 @@ of its own, on a line of its own after its time, all in one part:
 """
 
 
-def write_card(manifest: Manifest, processor: Processor, folder: Path, note: str = "") -> None:
+def write_card(manifest: Manifest, family: ModelFamily, folder: Path, note: str = "") -> None:
     """Write the export's README.md, with its base models and an example of its use."""
-    model, video = manifest.model, manifest.video
+    model, video, processor = manifest.model, manifest.video, family.processor(manifest.video)
     hub_ids = sorted({ref.name for ref in model.origins.values() if ref.revision})
     # A card is published, and a local path is nobody else's business.
     names = {
@@ -125,8 +138,26 @@ def write_card(manifest: Manifest, processor: Processor, folder: Path, note: str
         )
         text += "" if model.anyres else _STILL_IMAGES
         text += _TIMESTAMPS if video.timestamps else ""
-    elif model.family:
-        text += _AS_RELEASED.format(**_ADAPTER if model.adapter else _WHOLE_MODEL)
+    elif isinstance(family, TransformersFamily):
+        text += _AS_RELEASED.format(**_loading_example(manifest, family))
     elif model.adapter:
         text += "`adapter` is a peft adapter. Its base models are not here: `vidllm.json` says where they are.\n"
     (folder / "README.md").write_text(text, encoding="utf-8")
+
+
+def _loading_example(manifest: Manifest, family: TransformersFamily) -> dict[str, str]:
+    """Return the parts of a released model's example that depend on the kind of export."""
+    if not manifest.model.adapter:
+        return _WHOLE_MODEL
+    if not manifest.model.quantize:
+        return _ADAPTER
+    connector = (family.stored_name("connector", name) for name in family.connector_names)
+    base = _QUANTIZED_BASE.format(
+        dtype=str(DTYPES[manifest.precision]).removeprefix("torch."),
+        unquantized=json.dumps([family.stored_name("tower", family.tower_name), *connector, "lm_head"]),
+    )
+    return {
+        "imports": f"{_ADAPTER['imports']}, BitsAndBytesConfig",
+        "opening": "It is an adapter for its base model in 4 bits. It needs transformers, peft, bitsandbytes and PyAV:",
+        "loading": base + _ADDING_THE_ADAPTER,
+    }

@@ -47,14 +47,14 @@ def describe_quantization(original: torch.Tensor, quantized: torch.Tensor, is_me
     """Say what quantisation changes, from the trained model's logits on the original weights and on the 4-bit ones."""
     changed = int((original.argmax(1) != quantized.argmax(1)).sum())
     where = (
-        "The export has the 4-bit weights' values, with the adapters merged in, and so is the trained model."
+        "The export has those weights' values, with the adapters merged in, so it is the trained model."
         if is_merged
         else "To get the trained model, load the adapter's base in NF4 with double quantisation, as vidllm does."
     )
     return (
-        f"It was trained on weights in NF4. On the original weights its logits differ by "
-        f"{_difference(original, quantized):.1%} of their spread, and the likeliest token at {changed} of "
-        f"{len(quantized)} positions, on one sample. {where}"
+        f"It was trained on weights in NF4. {where} With the original weights in their place, the logits of one sample "
+        f"would move by {_difference(original, quantized):.1%} of their standard deviation, and the likeliest token "
+        f"would change at {changed} of {len(quantized)} positions."
     )
 
 

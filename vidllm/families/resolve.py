@@ -1,5 +1,6 @@
 """Turn a config's `model` section into a spec, for a new run or a resumed one."""
 
+import logging
 from pathlib import Path
 
 from vidllm.artifacts import hub
@@ -12,6 +13,8 @@ from vidllm.config.schema import RatesConfig
 from vidllm.errors import VidllmError
 from vidllm.families.anyres import stored_anyres
 from vidllm.families.loading import open_model
+
+log = logging.getLogger(__name__)
 
 
 def resolve_model_spec(config: ModelConfig, train_llm: bool) -> ModelSpec:
@@ -141,6 +144,11 @@ def _inherit(parent: ModelSpec, config: ModelConfig, train_llm: bool) -> ModelSp
             *([len(parent.merged)] if parent.quantize else []),
         ]
     child.quantize = config.quantize if "quantize" in given else parent.quantize if child.lora else None
+    if child.adapter and parent.quantize and not child.quantize:
+        log.warning(
+            "The adapters in model.init_from were trained on 4-bit weights, and now go on the original ones, which "
+            "changes the model. To start from it as it is, keep model.quantize=nf4, or set model.lora=null."
+        )
     # What stays frozen is recorded by reference, so it needs a digest.
     return child.map_weights(_pinned)
 

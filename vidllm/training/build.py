@@ -90,12 +90,13 @@ def training_model(
 def describe_weights(loaded: TrainingModel, trainable: TrainableParts) -> str:
     """Say how many weights of each part train."""
     parts = {"tower": loaded.encoder.tower, "connector": loaded.model.connector, "llm": loaded.model.llm}
-    said, total = [], quantization.count_quantized(loaded.model.llm)
+    said, total = [], (quantized := quantization.count_quantized(loaded.model.llm))
     for part, module in parts.items():
         name, mode, total = part.replace("llm", "LLM"), getattr(trainable, part), total + count_weights(module)
         count = sum(math.prod(full_shape(weight)) for weight in module.parameters() if weight.requires_grad)
         said += [f"{count:,} in {'LoRA adapters on ' * (mode == 'lora')}the {name}"] if mode != "frozen" else []
-    return f"Of {total:,} weights, these train: {', '.join(said)}."
+    in_4_bits = f" The LLM holds {quantized:,} in NF4, whole on every rank." if quantized else ""
+    return f"Of {total:,} weights, these train: {', '.join(said)}.{in_4_bits}"
 
 
 def build_tower(family: ModelFamily, strategy: Strategy, seed: int) -> Tower:

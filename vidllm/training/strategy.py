@@ -9,7 +9,7 @@ from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import Config, TrainableParts
 from vidllm.data.batching.sharing import Sharing
 from vidllm.distributed.zero.config import ZeroSettings, zero_settings
-from vidllm.errors import VidllmError, pluralize
+from vidllm.errors import VidllmError
 from vidllm.families.base import ModelFamily
 from vidllm.families.sharing import sharing_of
 from vidllm.model.activations.policy import ActivationMemoryEstimator
@@ -42,8 +42,8 @@ class Strategy:
         train, dtype = config.train, DTYPES[config.train.precision]
         if ranks % train.sequence_parallel:
             raise VidllmError(
-                f"train.sequence_parallel is {train.sequence_parallel}, which does not divide the "
-                f"{pluralize(ranks, 'rank')}. Change it, or launch a multiple of it."
+                f"train.sequence_parallel is {train.sequence_parallel}, which does not divide the number of ranks, "
+                f"{ranks}. Change it, or launch a multiple of it."
             )
         trainable = TrainableParts.of(train.lr, family.spec.lora)
         fast_path, fast_on_gpu = FastPath.choose(family.llm_config, train, gpu), gpu and train.kernels == "fast"
