@@ -1,5 +1,8 @@
 """NVDEC against the CPU's decoder. Run with `make test-gpu`."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 
@@ -25,9 +28,12 @@ def test_training_with_a_bad_file_and_the_cache(train, configure, released, tmp_
     def run(*more, patch=None):
         return train(count, released(name, *settings, *more) if name else configure(*settings, *more), patch)
 
-    # FFmpeg's RGB is about one level off, which moves a tiny model's gradients by several percent.
-    on_gpu, with_same_pixels, on_cpu = run("video.decoder=nvdec"), run(patch=nvdec.standing_in), run()
-    assert_same_run(on_gpu, with_same_pixels)
+    on_gpu, on_cpu = run("video.decoder=nvdec"), run()
+    through_the_host = functools.partial(mock.patch, "vidllm.data.media.nvdec.decoder.MOST_FRAME_BYTES", 0)
+    assert_same_run(on_gpu, run("video.decoder=nvdec", patch=through_the_host))
+    # With other pixels only the first loss compares, since rounding them moves a tiny model's updates by percents.
+    # The stand-in's differ by the GPU's TF32 alone, and FFmpeg's by about one level.
+    assert on_gpu[0]["loss"] == pytest.approx(run(patch=nvdec.standing_in)[0]["loss"], rel=1e-3)
     assert on_gpu[0]["loss"] == pytest.approx(on_cpu[0]["loss"], rel=2e-2)
     assert on_gpu[0]["loss"] != on_cpu[0]["loss"] and [row["skipped"] for row in on_gpu] == [1, 1, 1]
     for features in ("true", "false"):

@@ -64,7 +64,7 @@ def read(pool, media, sampling=None, resize=RESIZES[0]):
 
 
 class StandIn(nvdec.NvdecDecoder):
-    """Gives NVDEC's pixels without a GPU: FFmpeg decodes, torch converts on the CPU, and the frames stay there."""
+    """Takes NVDEC's path without a GPU: FFmpeg decodes, torch converts on the CPU, and the frames stay there."""
 
     def read(self, *request):
         video = super().read(*request)
