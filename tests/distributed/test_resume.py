@@ -67,7 +67,8 @@ def test_a_folder_with_pattern_characters_resumes_on_any_ranks(train, configure,
 
 @pytest.mark.parametrize("zero", [STAGE[0], STAGE[2], OFFLOAD])
 def test_bf16_keeps_its_fp32_masters(train, configure, tmp_path, zero):
-    settings = "train.precision=bf16", "train.lr={connector: 1e-3, llm: 5e-4}", "train.steps=6"
+    """These betas' powers are exact. DeepSpeed's CPU Adam multiplies them up, but takes `pow` after a resume."""
+    settings = "train.precision=bf16", "train.lr={connector: 1e-3, llm: 5e-4}", "train.betas=[0.875, 0.9375]"
     metrics = in_three_jobs(train, configure, tmp_path, settings, [(1, zero)] * 3)
     assert_same_run(metrics, train(1, configure(*RUN, *settings, *zero)), 1e-5)
 
