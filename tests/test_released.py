@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+import vidllm
 from support import ranks as ranks_module
 from support.faults import stopping_after
 from support.released import FOLDER, starting_from
@@ -66,3 +67,28 @@ def test_a_released_familys_run_continues_and_its_exports_open(train, released, 
     assert_same_run(train(1, load_config(tmp_path / "family/config.yaml")), released["family"])
     for export in ("family-merged", "family-adapter"):
         assert_same_run(train(1, starting_from(tmp_path, export, tmp_path / f"new-{export}")), released[export])
+
+
+@pytest.fixture(params=range(2, FORMAT + 1), ids="format-{}".format)
+def features(request, tmp_path):
+    """Unpack an archive of write_features.py, mend its configs' paths, and return its losses."""
+    shutil.unpack_archive(FOLDER / f"format-{request.param}-features.zip", tmp_path)
+    about = json.loads((tmp_path / "about.json").read_text())
+    for config in tmp_path.glob("*.yaml"):
+        config.write_text(config.read_text().replace(about["root"], str(tmp_path)))
+    return about["losses"]
+
+
+@pytest.mark.parametrize("run", ["dpo", "qlora", "anyres", "questions", "clips", "packed", "unusual", "later"])
+def test_a_run_of_each_feature_continues_from_its_users_config(train, features, tmp_path, run):
+    config = load_config(tmp_path / f"{run}.yaml")
+    if run == "later":  # Its start has moved, and so has the model that its start refers to.
+        config = load_config(tmp_path / "later.yaml", [f"model.llm={tmp_path / 'qwen2_5_vl'}"])
+    train(1, config, partial(stopping_after, 3))  # The second job starts from a checkpoint of this release.
+    assert_same_run(train(1, config), features[run])
+
+
+def test_an_export_of_each_feature_sees_what_it_saw(features, tmp_path):
+    for export in ("qlora-merged", "anyres-merged", "clips-merged"):
+        loss = vidllm.evaluate(tmp_path / export, tmp_path / "new.yaml")["eval_loss"]
+        assert loss == pytest.approx(features[export], rel=1e-4)

@@ -35,3 +35,24 @@ def labelled_texts(chat, messages):
     tokens = chat.encode(messages)
     runs = itertools.groupby(zip(tokens.labelled, tokens.ids, strict=True), key=lambda pair: pair[0])
     return [chat.tokenizer.decode([id_ for _, id_ in run]) for labelled, run in runs if labelled]
+
+
+def thinking(generation_prompt):
+    """Like Qwen's: only the answers after the last question have a thought, which may be empty."""
+    return (
+        "{% set last = namespace(question=0) %}{% for m in messages %}{% if m.role == 'user' %}"
+        "{% set last.question = loop.index0 %}{% endif %}{% endfor %}"
+        "{% for m in messages %}{% set text %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for p in m.content %}{{ p.text if p.type == 'text' else '<|vision_start|><|' + p.type + '_pad|>"
+        "<|vision_end|>' }}{% endfor %}{% endif %}{% endset %}<|im_start|>{{ m.role }}{{ '\n' }}"
+        "{% if m.role == 'assistant' %}{% if loop.index0 > last.question %}"
+        "{{ '<think>\n' + (m.reasoning_content or text.rpartition('</think>')[0].replace('<think>', '')) | trim }}"
+        "{{ '\n</think>\n\n' }}{% endif %}{{ text.rpartition('</think>')[2] | trim }}{% else %}{{ text }}{% endif %}"
+        "<|im_end|>{{ '\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}"
+        + generation_prompt
+        + "{% endif %}"
+    )
+
+
+MAY_THINK = thinking("{{ '<think>\n' if enable_thinking else '<think>\n\n</think>\n\n' }}")
+ALWAYS_THINKS = thinking("{{ '<think>\n' }}")
