@@ -12,4 +12,4 @@
 set -euo pipefail
 
 # Each task is one rank. Half an hour before the time limit, the signal makes the run save a checkpoint and stop.
-srun --kill-on-bad-exit=1 --cpu-bind=none vidllm train --config "$@"
+srun --kill-on-bad-exit=1 --cpu-bind=none --gpu-bind=none vidllm train --config "$@"

@@ -2,12 +2,20 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
+
+_URL = re.compile(r"(?<=://)[^\s'\"]+")
+_LOGIN = re.compile(r"^[^/]*@")
+_SIGNATURE = re.compile(r"([?&][\w.-]{0,40}(?:sig|token|key|credential|secret|pass|auth|policy)[\w.-]*=)[^&]*", re.I)
 
 
 class VidllmError(Exception):
     """An error in the settings, the data or the machine, which the user can fix. Its message says how."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class BadSample(VidllmError):
@@ -16,6 +24,11 @@ class BadSample(VidllmError):
 
 class NoMedia(BadSample):
     """An error in a sample that speaks of a video or an image, but names none."""
+
+
+def without_secrets(text: str) -> str:
+    """Mask the logins, tokens and signatures of the URLs in a text."""
+    return _URL.sub(lambda url: _SIGNATURE.sub(r"\1***", _LOGIN.sub("***@", url[0])), text)
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from vidllm.errors import without_secrets
+
 if TYPE_CHECKING:
     import torch
 
@@ -27,7 +29,8 @@ class FileRef(NamedTuple):
     size: int = 0
 
     def __str__(self) -> str:
-        return f"{self.path}/{self.name}" if self.offset else self.path
+        path = without_secrets(self.path)
+        return f"{path}/{self.name}" if self.offset else path
 
 
 class Media(NamedTuple):
@@ -51,7 +54,7 @@ class Media(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         """Return the medium as results list it. A file is its path, and a shard's member a list."""
-        files = [list(ref) if ref.offset else ref.path for ref in self.files]
+        files = [[without_secrets(ref.path), *ref[1:]] if ref.offset else str(ref) for ref in self.files]
         return {name: value for name, value in self._asdict().items() if value is not None} | {"files": files}
 
     @classmethod

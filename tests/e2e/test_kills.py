@@ -7,10 +7,12 @@ import signal
 import subprocess
 import time
 import uuid
+from functools import partial
 
 import psutil
 import pytest
 
+from support.faults import terminated_in, terminated_twice
 from support.launching import command
 from support.ranks import TIMEOUT, Job, marked
 from support.runs import OFFLOAD, assert_same_run, read_lines
@@ -80,3 +82,21 @@ def test_a_warning_signal_to_the_launcher_and_its_ranks_leaves_a_checkpoint(conf
             process.send_signal(signal.SIGUSR1)
         assert marked(mark, patience=120) == []
     assert (tmp_path / f"checkpoint-{len(read_lines(tmp_path / 'metrics.jsonl'))}").is_dir()
+
+
+@pytest.mark.parametrize("during", ["a step", "an evaluation"])
+def test_sigterm_to_every_process_saves_the_step_and_loses_no_sample(train, configure, data, tmp_path, during):
+    evaluated = f"data.eval=[{{path: {data / 'train.json'}}}]", "eval={every: 3, before_training: false}"
+    config = configure(*RUN, *evaluated, "checkpoint.every=100", f"output_dir={tmp_path}")
+    job = Job(2, config, partial(terminated_in, during))
+    assert job.wait() == [128 + signal.SIGTERM] * 2 and job.leftovers() == []
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"]
+    assert not (tmp_path / "eval").exists()
+    assert_same_run(train(1, config), train(1, configure(*RUN)), 1e-4)
+    assert (tmp_path / "eval/step-3.jsonl").exists() and not (tmp_path / "skipped.jsonl").read_text()
+
+
+def test_a_second_sigterm_stops_at_once(configure, tmp_path):
+    job = Job(1, configure(*RUN, "checkpoint.every=100", f"output_dir={tmp_path}"), terminated_twice)
+    assert job.wait() == [128 + signal.SIGTERM] and "Stopped by SIGTERM" in job.errors()
+    assert not list(tmp_path.glob("checkpoint-*"))

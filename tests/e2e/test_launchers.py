@@ -192,19 +192,29 @@ def test_torchrun_ranks_get_their_share_of_threads_unless_the_user_chose(own, th
 
 TASK = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "9", "SLURM_NTASKS": "20", "SLURM_LOCALID": "1"}
 TASK |= {"SLURM_NODEID": "1", "SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_STEP_NODELIST": "gpu-[07-08,12],other"}
-OWN_GPU = {"SLURM_TRES_PER_TASK": "gres/gpu:1", "CUDA_VISIBLE_DEVICES": "1"}
+
+
+@pytest.mark.parametrize(
+    "binding", [{"SLURM_TRES_PER_TASK": "gres/gpu:1"}, {"SLURM_GPU_BIND": "closest"}, {"SLURM_GPUS_ON_NODE": "8"}]
+)
+def test_gpus_that_slurm_hides_from_a_task_are_noticed(monkeypatch, binding):
+    monkeypatch.setattr(os, "environ", TASK | binding)
+    with pytest.raises(VidllmError, match=r"only 1 GPU .* --gpus-per-node.* --gpu-bind=none"):
+        launchers.require_visible_gpus(1)
+    launchers.require_visible_gpus(8)
+    monkeypatch.setattr(os, "environ", TASK | {"SLURM_GPUS_ON_NODE": "4"})  # Too many tasks, which is another error.
+    launchers.require_visible_gpus(4)
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
         (TASK, ["9", "20", "1", "8", "gpu-07"]),
-        (TASK | OWN_GPU, ["9", "20", "0", "8", "gpu-07"]),
         (TASK | {"SLURM_STEP_NODELIST": "a,b[1-2]", "MASTER_ADDR": "head"}, ["9", "20", "1", "8", "head"]),
         ({"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, ["0", "1", "0", None, "127.0.0.1"]),
         (TASK | {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "x"}, ["3", "4", "0", None, "x"]),
     ],
-    ids=["srun", "a GPU a task", "own address", "batch script", "torchrun under srun"],
+    ids=["srun", "own address", "batch script", "torchrun under srun"],
 )
 def test_slurms_variables(monkeypatch, given, expected):
     monkeypatch.setattr(os, "environ", dict(given))

@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 from unittest import mock
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -103,3 +104,30 @@ def prefetching(frames, log):
         mock.patch.object(FeaturePrefetcher, "_encode", logged),
     ):
         yield
+
+
+def terminate():
+    """Signal this rank and its decoders, as a scheduler does, and again as a launcher that passes the signal on."""
+    for process in [*psutil.Process().children(recursive=True), psutil.Process(), psutil.Process()]:
+        process.terminate()
+    time.sleep(0.5)
+
+
+def terminated_in(activity):
+    from vidllm.evaluation.evaluator import Evaluator
+
+    if activity == "a step":
+        return before_each_step(lambda _, step: terminate() if step == 3 else None)
+    real = Evaluator.__call__
+    return mock.patch.object(Evaluator, "__call__", lambda *args: terminate() or real(*args))
+
+
+def terminated_twice():
+    def twice(_, step):
+        if step == 2:
+            terminate()
+            time.sleep(1)
+            terminate()
+            time.sleep(60)
+
+    return before_each_step(twice)

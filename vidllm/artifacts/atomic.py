@@ -1,10 +1,16 @@
 """Write files and folders that are complete or absent, even after a kill or a power cut."""
 
+import fcntl
+import glob
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_CONTENT = "export"
 
 
 @contextmanager
@@ -21,6 +27,50 @@ def atomic_file(path: Path, shared: bool = False) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill. If the block succeeds, its content is at `path`, which must be absent or empty."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    is_irreplaceable = path == Path.cwd() or path.is_mount()
+    place = path if is_irreplaceable else path.parent
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=place) as work, exclusively(Path(work)):
+        folder = Path(work, _CONTENT)
+        folder.mkdir()
+        yield folder
+        if not is_irreplaceable:
+            commit_folder(folder, path)
+            return
+        for entry in list(folder.iterdir()):
+            entry.rename(path / entry.name)
+
+
+def remove_abandoned_folders(path: Path) -> None:
+    """Remove what killed processes have left of `atomic_folder(path)`."""
+    path = path.resolve()
+    pattern = f".{glob.escape(path.name)}.{'?' * 8}"
+    for work in [*path.parent.glob(pattern), *path.glob(pattern)]:
+        with suppress(OSError), exclusively(work):
+            if [entry.name for entry in work.iterdir()] == [_CONTENT]:
+                shutil.rmtree(work)
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Lock a file or a folder for the block, or raise `BlockingIOError` if another process has it."""
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:  # The file system has no locks.
+            pass
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def commit_folder(partial: Path, final: Path) -> None:

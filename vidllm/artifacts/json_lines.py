@@ -14,12 +14,15 @@ def write_lines(file: Path, objects: Iterable[Mapping[str, Any]]) -> None:
     """Write a file that is complete or absent."""
     with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
-        is_special = file.is_symlink() or (file.exists() and not file.is_file())  # Such as /dev/stdout.
-        with (
-            nullcontext(file) if is_special else atomic_file(file, shared=True) as partial,
-            partial.open("wb") as stream,
-        ):
+        target = nullcontext(file) if is_stream(file) else atomic_file(file.resolve(), shared=True)
+        with target as partial, partial.open("wb") as stream:
             stream.writelines(map(json_line, objects))
+
+
+def is_stream(file: Path) -> bool:
+    """Say whether a name stands for a pipe or a device, such as /dev/stdout, wherever that is redirected to."""
+    is_descriptor = str(file).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return is_descriptor or (file.exists() and not file.is_file())
 
 
 def append_lines(file: Path, objects: Iterable[Mapping[str, Any]]) -> None:

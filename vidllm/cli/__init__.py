@@ -197,7 +197,9 @@ def report_command(
     """Write one page about one or several runs: curves, time, dropped samples and the worst mistakes."""
     from vidllm.report import write_report
 
-    print(f"Wrote {write_report(runs, out or runs[0] / 'report.html', mistakes)}.")
+    page = write_report(runs, out or runs[0] / "report.html", mistakes)
+    has_frames = b"<img " in page.read_bytes() if page.is_file() else False
+    print(f"Wrote {page}." + has_frames * " It holds frames of your videos; --mistakes 0 leaves them out.")
 
 
 @app.command(name="eval")

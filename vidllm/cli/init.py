@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from vidllm.artifacts.json_lines import writing
+from vidllm.artifacts.own_files import write_text
 from vidllm.cli import inputs
-from vidllm.config.loading import load_config, read_settings
+from vidllm.config.loading import as_literal, load_config, read_settings
 from vidllm.data.annotations.folder_reader import class_question, read_folder
 from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError, did_you_mean, pluralize, printable
@@ -35,12 +35,12 @@ def init(
     if out.exists():
         raise VidllmError(f"{out} exists already. Name another file with --out, or remove it.")
     settings = read_settings(RECIPES / f"{recipe}.yaml")
-    settings["output_dir"] = f"runs/{_literal(out.stem)}"
+    settings["output_dir"] = f"runs/{as_literal(out.stem)}"
     if model:
-        settings["model"]["init_from" if "init_from" in settings["model"] else "llm"] = _literal(model)
+        settings["model"]["init_from" if "init_from" in settings["model"] else "llm"] = as_literal(model)
     if (folder := Path(source["path"]).expanduser()).is_dir() and (records := read_folder(folder, has_classes=True)):
         source = {"question": class_question([record["label"] for record in records])} | source
-    settings["data"]["train"] = [{key: _literal(source[key]) for key in ("path", *sorted(source.keys() - {"path"}))}]
+    settings["data"]["train"] = [{key: as_literal(source[key]) for key in ("path", *sorted(source.keys() - {"path"}))}]
     if is_for_cpu:
         settings["train"]["precision"] = "fp32"  # Most CPUs are slower in bf16.
         settings.get("video", {}).pop("decoder", None)
@@ -57,9 +57,7 @@ def init(
         steps_in_epoch = math.ceil(len(datasets["train"]) / config.train.batch_size)
         best = "accuracy" if _has_few_answers(datasets["eval"], datasets["train"]) else "loss"
         settings["eval"] = {"every": min(steps_in_epoch, config.eval.every), "best": best} | settings.get("eval", {})
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(_HEADER.format(recipe=recipe) + _as_yaml(settings), encoding="utf-8")
+    write_text(out, _HEADER.format(recipe=recipe) + _as_yaml(settings))
     held_out = f" and {len(datasets['eval']):,} to evaluate on" if "eval" in datasets else ""
     asked = f"\nThe question is: {printable(source['question'])}" if "question" in source else ""
     return (
@@ -71,11 +69,6 @@ def init(
 def _has_few_answers(evaluated: Dataset, train: Dataset) -> bool:
     exchanges = (last_exchange(sample) for sample in evaluated if not sample.error)
     return any(option_answers(question, answer) for _, question, answer in exchanges) or bool(classes_by_source(train))
-
-
-def _literal(text: str) -> str:
-    """In a config, `${` would begin a reference to another setting."""
-    return text.replace("${", "\\${")
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:

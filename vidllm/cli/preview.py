@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vidllm.artifacts.own_files import require_replaceable, write_text
 from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.batching.workers import Dropped
 from vidllm.data.processing.shared_media import Conversations, prepare_alone
-from vidllm.errors import VidllmError, pluralize
+from vidllm.errors import pluralize
 from vidllm.types import IGNORE_INDEX, Example, VisualInput
 
 _HEAD = """<!doctype html>
@@ -43,6 +44,8 @@ mark { background: #b6f0c0 }
 
 def preview(config: Config, out: Path, count: int) -> Path:
     """Show `count` samples, spread evenly over the data. Return the page's path."""
+    page = out / "preview.html" if out.is_dir() else out
+    require_replaceable(page, "<title>vidllm preview</title>", "a preview")
     dataset = next(iter(inputs.splits(config).values()))
     processor = inputs.preparer(config).processor
     numbers = np.unique(np.linspace(0, len(dataset) - 1, count).round().astype(int)).tolist()
@@ -50,12 +53,7 @@ def preview(config: Config, out: Path, count: int) -> Path:
         prepared = workers.map(partial(prepare_alone, processor), (dataset[number] for number in numbers))
         results = inputs.with_progress(prepared, len(numbers), "preview")
         sections = [_section(result, processor.chat.tokenizer) for result in results]
-    page = out / "preview.html" if out.is_dir() else out
-    try:
-        page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(_HEAD + "\n".join(sections), encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise VidllmError(f"Cannot write {page}: {error.strerror}.") from None
+    write_text(page, _HEAD + "\n".join(sections))
     return page
 
 

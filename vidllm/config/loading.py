@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -17,7 +17,7 @@ from vidllm import plugins
 from vidllm.config.connectors import validated_connector
 from vidllm.config.schema import Config, TrainConfig
 from vidllm.config.yaml_files import Key, parse_yaml
-from vidllm.errors import VidllmError, closest
+from vidllm.errors import VidllmError, closest, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -76,9 +76,29 @@ def is_text_setting(key: Key) -> bool:
     return ".".join(key) in _text_settings() or key == ("base",) or key[2:3] == ("exclude",)
 
 
+def public_settings(config: BaseModel, **options: Any) -> Any:
+    """Return settings as plain values, with the secrets in URLs masked. `options` go to pydantic's `model_dump`."""
+    return _map_texts(without_secrets, config.model_dump(mode="json", **options))
+
+
 def to_yaml(config: Config) -> str:
-    """Return every setting of a config as YAML."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    """Return every setting of a config as YAML that loads again."""
+    return yaml.safe_dump(_map_texts(as_literal, public_settings(config)), sort_keys=False, allow_unicode=True)
+
+
+def as_literal(text: str) -> str:
+    """Escape what a config would take for a reference to another setting, or for a missing value."""
+    if re.fullmatch(r"\\*\?\?\?", text):
+        return f"\\{text}"
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _map_texts(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_texts(change, inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(change, inner) for inner in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _validated(settings: Any, source: str) -> Config:

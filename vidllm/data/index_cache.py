@@ -15,7 +15,7 @@ from vidllm.artifacts.atomic import atomic_file
 from vidllm.data.annotations.audit import Audit, Findings
 from vidllm.data.annotations.sources import Source
 from vidllm.data.storage import cache_folder, is_url, size_of
-from vidllm.errors import VidllmError
+from vidllm.errors import VidllmError, without_secrets
 from vidllm.types import FileRef, Media, Message, Sample
 
 INDEX_VERSION = 3
@@ -83,7 +83,7 @@ def _build(source: Source, path: Path) -> tuple[pa.Table, Findings]:
 def _batches(source: Source) -> Iterator[list[tuple[str, int, int, int]]]:
     audit, batch, characters = Audit(source.mapping), [], 0
     for file, sample in tqdm(
-        source.read(audit), f"Indexing {source.config.path}", unit=" samples", delay=2, disable=None
+        source.read(audit), f"Indexing {without_secrets(source.config.path)}", unit=" samples", delay=2, disable=None
     ):
         batch.append((json.dumps(_values(sample)), file, _digest(sample), _media_digest(sample)))
         characters += len(batch[-1][0])

@@ -4,10 +4,12 @@ They run on the CPU, in a process group of their own, so they never wait for the
 """
 
 import json
+import socket
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -110,6 +112,21 @@ def run_on_rank0(work: Callable[[], T], about: str) -> T:
     if isinstance(result, VidllmError):
         raise result
     return result
+
+
+def run_in_turns(work: Callable[[], T], about: str) -> T:
+    """Collective. Return this rank's result of work that only one rank of each machine does at a time."""
+    hosts = all_gather_object(socket.gethostname(), about)
+    own_turn = hosts[: rank()].count(hosts[rank()])
+    results: list[T] = []
+    for turn in range(max(map(hosts.count, hosts))):
+        run_on_every_rank(partial(_take_turn, work, results, turn == own_turn), about)
+    return results[0]
+
+
+def _take_turn(work: Callable[[], T], results: list[T], is_own_turn: bool) -> None:
+    if is_own_turn:
+        results.append(work())
 
 
 def run_on_every_rank(work: Callable[[], T], about: str) -> list[T]:

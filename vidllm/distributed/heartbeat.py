@@ -56,6 +56,10 @@ class Heartbeat:
         self.transfer: StorageProgress | None = None
         """Set while the activity is one in which moving bytes count as progress."""
         self.stop_requested = False
+        self.is_terminating = False
+        """Whether the job is about to be killed, so that it must save at once and not evaluate."""
+        self.is_training = False
+        """Whether the job has begun its steps, so that ending it at once would lose work."""
         self.lock_shows_life: Container[int] = ()
         """The ranks whose locks can be seen from here. Some file systems keep locks within a machine."""
         try:

@@ -8,7 +8,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from vidllm.errors import VidllmError
+from vidllm.errors import VidllmError, pluralize
 
 _ADDRESS_SECONDS = 120
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's numbers for a batch script and an interactive shell.
@@ -31,13 +31,25 @@ def launcher_variables() -> dict[str, str]:
     elif _is_slurm_task():
         size = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1")
         found = [env["SLURM_PROCID"], size, env.get("SLURM_LOCALID", ""), _slurm_tasks_here()]
-        if "gpu" in env.get("SLURM_TRES_PER_TASK", "") and "," not in env.get("CUDA_VISIBLE_DEVICES", ","):
-            found[2] = "0"  # Each task sees only its own GPU.
     else:
         return {}
     rank, size, local_rank, local_size = found
     local_sizes = dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), local_size) if local_size else {}
     return {"RANK": rank, "WORLD_SIZE": size or "1", "LOCAL_RANK": local_rank or "0"} | local_sizes
+
+
+def require_visible_gpus(visible: int) -> None:
+    """Raise a `VidllmError` if Slurm has bound each task to its own GPUs, so that NCCL cannot reach the others'."""
+    if not _is_slurm_task() or visible >= int(_slurm_tasks_here() or 1):
+        return
+    env = os.environ
+    binding = " ".join(env.get(f"SLURM_{name}", "") for name in ("TRES_PER_TASK", "TRES_BIND"))
+    is_bound = "gpu" in binding or env.get("SLURM_GPU_BIND", "none") != "none"
+    if is_bound or int(env.get("SLURM_GPUS_ON_NODE", 0)) > visible:
+        raise VidllmError(
+            f"Slurm shows each task only {pluralize(visible, 'GPU')} of its machine's, and NCCL must reach them all. "
+            "Ask for them with --gpus-per-node, not --gpus-per-task, and give srun --gpu-bind=none."
+        )
 
 
 def launched_world_size() -> int:

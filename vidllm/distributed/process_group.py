@@ -12,7 +12,12 @@ import torch.distributed as dist
 
 from vidllm.distributed import collectives, network
 from vidllm.distributed.heartbeat import START_TIMEOUT
-from vidllm.distributed.launchers import complete_rank_variables, launched_world_size, launcher_variables
+from vidllm.distributed.launchers import (
+    complete_rank_variables,
+    launched_world_size,
+    launcher_variables,
+    require_visible_gpus,
+)
 from vidllm.errors import VidllmError
 
 
@@ -80,6 +85,7 @@ def _local_rank(gpu: bool) -> int:
 def _select_device(gpu: bool) -> torch.device:
     if not gpu:
         return torch.device("cpu")
+    require_visible_gpus(torch.cuda.device_count())
     if (index := _local_rank(gpu)) >= (present := torch.cuda.device_count()):
         raise VidllmError(f"More ranks were launched on this machine than its {present} GPUs. Launch fewer.")
     torch.cuda.set_device(index)

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ from vidllm.errors import VidllmError
 from vidllm.evaluation.batches import BatchRunner, SetActivity
 from vidllm.evaluation.evaluator import Evaluator
 from vidllm.evaluation.figures import Evaluation
-from vidllm.evaluation.results import write_results
+from vidllm.evaluation.results import require_free, write_results
 from vidllm.evaluation.workers import preparer_for, start_workers
 from vidllm.families.loading import open_model
 from vidllm.families.resolve import resolve_model_spec
@@ -47,6 +48,8 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
         raise VidllmError(
             "data.eval names no source. Add one, such as `eval: [{path: test.json}]`, or set data.holdout."
         )
+    if predictions:
+        require_free(Path(predictions))
     dataset = Dataset.of(config, "eval")
     for warning in dataset.warnings:
         log.warning(warning)
@@ -98,7 +101,9 @@ def loaded_runner(
     """Load a model for the block, whole on each rank. `limit` is that of a sample's tokens."""
     dtype = DTYPES[manifest.precision] if device.type == "cuda" else torch.float32
     split = math.gcd(config.train.sequence_parallel, collectives.world_size())  # It may have fewer ranks than training.
-    assistant = Assistant(manifest, device, dtype, config.seed, TrainConfig(sequence_parallel=split))
+    load = partial(Assistant, manifest, device, dtype, config.seed, TrainConfig(sequence_parallel=split))
+    # The weights pass through the host's memory, which may have no room for those of all its GPUs at once.
+    assistant = collectives.run_in_turns(load, "loading the model") if device.type == "cuda" else load()
     family, model = assistant.family, assistant.model
     model.sequence_group = ranks = collectives.sequence_group(split)
     assistant.encoder.chunk_frames = config.video.chunk_frames

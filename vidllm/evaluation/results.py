@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from vidllm.artifacts.atomic import atomic_file
-from vidllm.artifacts.json_lines import write_lines, writing
+from vidllm.artifacts.json_lines import is_stream, write_lines, writing
+from vidllm.artifacts.own_files import require_replaceable
 from vidllm.config import Config
+from vidllm.config.loading import public_settings
 from vidllm.data.dataset import Dataset
 from vidllm.evaluation.figures import Evaluation
 
 
 def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: Dataset, **origin: Any) -> None:
     """Write the predictions to a file, last, and the figures beside it. Earlier results there get another name."""
-    if not file.is_symlink() and (file.is_file() or not file.exists()):  # Unlike /dev/stdout.
-        data = config.data.model_dump(mode="json", include={"eval", "holdout"}, exclude_defaults=True)
-        data |= config.data.model_dump(
-            mode="json", include={"train"} if config.data.holdout else set(), exclude_defaults=True
-        )
+    if not is_stream(file):
+        file = file.resolve()
+        splits = {"eval", "holdout", "train"} if config.data.holdout else {"eval"}
+        data = public_settings(config.data, include=splits, exclude_defaults=True)
         about = origin | {
             "time": datetime.now().astimezone().isoformat(timespec="seconds"),
             "data": data | {"fingerprint": dataset.fingerprint},
@@ -31,9 +32,16 @@ def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: D
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
             set_aside(file)
-            with atomic_file(figures_file(file)) as partial:
+            with atomic_file(figures_file(file), shared=True) as partial:
                 partial.write_text(json.dumps(about, indent=1), encoding="utf-8")
     write_lines(file, evaluation.predictions)
+
+
+def require_free(file: Path) -> None:
+    """Raise a `VidllmError` if writing results to this file would touch one that holds something else."""
+    if not is_stream(file):
+        require_replaceable(file, '"prediction": ', "an evaluation's answers")
+        require_replaceable(figures_file(file.resolve()), '"time": ', "an evaluation's figures")
 
 
 def figures_file(predictions: Path) -> Path:

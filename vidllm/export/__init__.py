@@ -2,14 +2,13 @@
 
 import gc
 import logging
-import tempfile
 from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 
-from vidllm.artifacts.atomic import commit_folder
+from vidllm.artifacts.atomic import atomic_folder, remove_abandoned_folders
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES, set_ordinary_permissions
 from vidllm.compat.transformers import saving_on_any_rank
@@ -43,6 +42,7 @@ export = export_model  # Its name in the first release.
 
 
 def _export(source: str | Path, out: Path, adapter: bool) -> str:
+    remove_abandoned_folders(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise VidllmError(f"{out} exists and is not empty. Remove it, or name another folder.")
     manifest = open_model(source, "The model to export")
@@ -50,9 +50,7 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
         raise VidllmError(f"{source} was not trained with model.lora, so it has no adapter. Leave out --adapter.")
     manifest.model.check()
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent.absolute()) as work:
-            (folder := Path(work, "export")).mkdir()
+        with atomic_folder(out) as folder:
             family, expected = family_of(manifest.model), verify.vidllm_logits(manifest)
             with saving_on_any_rank(), seeded(0):
                 written, found = _write(family, manifest, folder, adapter)
@@ -66,7 +64,6 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
             verify.require_equal(found, expected, manifest.precision)
             write_card(written, family, folder, note)
             set_ordinary_permissions(folder)
-            commit_folder(folder, out)
     except (OSError, SafetensorError) as error:
         raise VidllmError(f"Cannot write {out}: {error}.") from None
     return written.kind

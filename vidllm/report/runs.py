@@ -53,11 +53,12 @@ def _read(folder: Path, name: str) -> RunRecord:
     metrics = [line for line in _lines(folder / "metrics.jsonl") if "step" in line]
     # Runs of format 1 have their figures in metrics.jsonl alone.
     results = {line["step"]: {"figures": line} for line in metrics if "eval_loss" in line} | read_results(folder)
-    best = (folder / BEST).resolve().name.removeprefix("checkpoint-")
+    settings = dict(_flattened(parse_yaml(config.read_bytes(), str(config), is_text_setting), ""))
+    best = (folder / BEST).resolve().name.removeprefix("checkpoint-") if settings.get("eval.best") else ""
     shown = int(best) if best.isdecimal() and int(best) in results else max(results, default=None)
     return RunRecord(
         name=name,
-        settings=dict(_flattened(parse_yaml(config.read_bytes(), str(config), is_text_setting), "")),
+        settings=settings,
         metrics=metrics,
         results=dict(sorted(results.items())),
         shown_step=shown,

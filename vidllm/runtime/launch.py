@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 import traceback
 
 from vidllm.config import Config
@@ -24,17 +25,20 @@ def launch(config: Config) -> None:
     console = Console.capture(log_file, speaks=rank == 0)
     watchdog = Watchdog(heartbeat, ranks, console)
     try:
-        _train(config, heartbeat, watchdog)
+        was_terminated = _train(config, heartbeat, watchdog)
     except VidllmError as error:
         watchdog.fail(str(error))
     except Exception:
         watchdog.fail(f"{traceback.format_exc()}This happened on {heartbeat.status}.", maybe_a_symptom=True)
     console.end_progress()
     heartbeat.close()
+    if was_terminated:  # A scheduler must not take the run for finished.
+        sys.exit(128 + signal.SIGTERM)
     gc.freeze()  # The process ends next, and need not look for garbage first.
 
 
-def _train(config: Config, heartbeat: Heartbeat, watchdog: Watchdog) -> None:
+def _train(config: Config, heartbeat: Heartbeat, watchdog: Watchdog) -> bool:
+    """Train, and say whether SIGTERM has stopped the run before its end."""
     # Imported only now, so that what the libraries print goes to the log. Collecting garbage meanwhile costs seconds.
     gc.disable()
     from vidllm.distributed import collectives
@@ -50,5 +54,6 @@ def _train(config: Config, heartbeat: Heartbeat, watchdog: Watchdog) -> None:
         with Trainer(config, heartbeat=heartbeat) as trainer:
             for _ in trainer.steps():
                 pass
-        collectives.all_gather_object(None, "ending the run")
+        signalled = collectives.all_gather_object(heartbeat.is_terminating, "ending the run")
         watchdog.stop()
+    return any(signalled) and not trainer.result.finished

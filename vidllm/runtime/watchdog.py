@@ -1,6 +1,7 @@
 """End the whole run, with one report, when a rank stalls, dies or fails."""
 
 import faulthandler
+import math
 import os
 import select
 import signal
@@ -23,6 +24,8 @@ STOP_SIGNAL = signal.SIGUSR1
 """A scheduler's warning: finish the step, save a checkpoint and stop."""
 _TICK = 0.25
 _REPORT_SECONDS = 2.0
+_ECHO_SECONDS = 1.0
+"""A launcher passes on a signal that its ranks have got already, which is no second signal."""
 
 
 class Watchdog:
@@ -40,6 +43,7 @@ class Watchdog:
         self._count_calls: Callable[[], int] | None = None
         self._ending, self._stopped = threading.Lock(), threading.Event()
         self._launchers = _launchers()
+        self._terminated_at = math.inf
         if heartbeat.status.rank == 0:
             for earlier in heartbeat.folder.glob("failure*"):
                 earlier.unlink(missing_ok=True)
@@ -79,15 +83,18 @@ class Watchdog:
         """An error of the file system costs one look, never this thread."""
         heartbeat, flushed = self._heartbeat, 0.0
         # In every other thread it stays blocked, so that it interrupts none of their system calls.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_SIGNAL])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_SIGNAL, signal.SIGTERM])
         while not self._stopped.is_set():
             # The last resort, for native code that keeps the GIL and so stops this thread too.
             faulthandler.dump_traceback_later(heartbeat.timeout, exit=True, file=self._stacks)
             if select.select([self._signals], [], [], _TICK)[0]:
                 self._on_signal(os.read(self._signals, 1)[0])
             # A warning signal to all of a job's processes kills torchrun and deepspeed, but the ranks still save.
-            if not heartbeat.stop_requested and not all(_alive(process) for process in self._launchers):
-                self._end(lambda: "The launcher is gone, so the run ends. The same command continues it.")
+            is_stopping = heartbeat.stop_requested or heartbeat.is_terminating
+            if not is_stopping and not all(_alive(process) for process in self._launchers):
+                if not heartbeat.is_training:
+                    self._end(lambda: "The launcher is gone, so the run ends. The same command continues it.")
+                heartbeat.is_terminating = True
             self._look_at_transfer()
             idle = time.monotonic() - heartbeat.moved
             if idle > 1 and flushed != heartbeat.moved:  # Other machines see a status only once it is flushed.
@@ -117,6 +124,11 @@ class Watchdog:
         if number in (signal.SIGTERM, signal.SIGINT):
             if self._count_calls:  # Launchers send SIGTERM when a rank has died.
                 self._check_deaths(range(self._ranks))
+            self._terminated_at = min(self._terminated_at, time.monotonic())
+            is_first = time.monotonic() - self._terminated_at < _ECHO_SECONDS
+            if number == signal.SIGTERM and is_first and self._heartbeat.is_training:
+                self._heartbeat.is_terminating = True
+                return
             name = signal.Signals(number).name
             text = f"Stopped by {name} on {self._heartbeat.status}.\nThe same command continues the run."
             self._end(lambda: text, code=128 + number)

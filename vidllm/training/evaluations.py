@@ -9,7 +9,7 @@ from vidllm.data.dataset import Dataset
 from vidllm.distributed import collectives
 from vidllm.evaluation.figures import Evaluation, summary
 from vidllm.evaluation.results import step_file
-from vidllm.training.checkpoint.best import BestTracker, scheduled_evaluations
+from vidllm.training.checkpoint.best import BestTracker, remove_stale_link, scheduled_evaluations
 from vidllm.training.checkpoint.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -22,9 +22,9 @@ class Evaluations:
         """Collective. Read the evaluations of earlier jobs."""
         self._config, self._state, self._dataset = config, state, dataset
         self.best: BestTracker | None = None
+        collectives.run_on_rank0(partial(remove_stale_link, config.output_dir, state.step), "the best checkpoint")
         if config.eval.best and dataset:
-            read = partial(scheduled_evaluations, config.output_dir, state.step, dataset.fingerprint)
-            self.best = BestTracker(config.eval, collectives.run_on_rank0(read, "the earlier evaluations"))
+            self.best = collectives.run_on_rank0(partial(self._read_best, dataset), "the earlier evaluations")
             self.link_best()
 
     @property
@@ -67,3 +67,9 @@ class Evaluations:
             log.info(
                 f"The best {best.metric} is {best.value:.4g}, at step {best.step}: {self._config.output_dir / BEST}"
             )
+
+    def _read_best(self, dataset: Dataset) -> BestTracker:
+        run = self._config.output_dir
+        history = scheduled_evaluations(run, self._state.step, dataset.fingerprint)
+        pruned = {step for step in history if not (run / f"checkpoint-{step}").is_dir()}
+        return BestTracker(self._config.eval, history, pruned)

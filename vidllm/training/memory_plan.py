@@ -17,6 +17,8 @@ from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
 from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
 
+_RANK_BYTES, _DECODER_BYTES, _TORCH_DECODER_BYTES = 2 << 30, 64 << 20, 288 << 20
+"""About what a process takes on the host once it has imported its libraries."""
 GIB = 2**30
 TEXT_TOKENS = 512
 """The text that a sample is taken to have beside its longest video, all of it trained on."""
@@ -156,6 +158,10 @@ class MemoryPlanner:
         workers = (nvdec.WORKERS if on_gpu else MOST_WORKERS) if workers is None else workers
         held = max(3 * own_frames, own_frames + 2 * workers * video_frames)  # This step's, and what is read ahead.
         host["frames"] = held * video.height * video.width * 3
+        # With NVDEC, a CPU decoder starts only for a file that NVDEC does not take.
+        decoders = 1 if on_gpu else max(workers, 1)
+        host["processes"] = _RANK_BYTES + decoders * (_TORCH_DECODER_BYTES if family.spec.family else _DECODER_BYTES)
+        host["processes"] += on_gpu * _RANK_BYTES
         if on_gpu:
             gpu["NVDEC"] = nvdec.PROCESS_BYTES + max(workers, 1) * nvdec.WORKER_BYTES
             gpu["frames"] = min(host["frames"], nvdec.MOST_FRAME_BYTES)

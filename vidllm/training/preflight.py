@@ -1,6 +1,8 @@
 """Refuse, in a moment, a run that can be seen to be wrong without importing torch."""
 
+import re
 from importlib.util import find_spec
+from pathlib import Path
 
 from vidllm.artifacts import hub
 from vidllm.artifacts.checkpoints import list_checkpoints
@@ -10,12 +12,17 @@ from vidllm.config.connectors import validated_connector
 from vidllm.data.annotations.sources import find_sources
 from vidllm.errors import VidllmError, suggest_path
 
+CONFIG_HEADER = "# The settings in force. vidllm writes this file again whenever a job starts.\n"
+_RUN_FILES = ("config.yaml", "deepspeed.json", "metrics.jsonl", "skipped.jsonl")
+
 
 def check_run(config: Config) -> None:
     """Raise a `VidllmError` if a setting, a path or a package that the run needs is missing."""
     check_trainable(config)
+    _check_output_dir(config)
+    resuming = bool(list_checkpoints(config.output_dir))
     model = config.model
-    names = {"llm": model.llm, "tower": model.tower, "init_from": model.init_from}
+    names = {"llm": model.llm, "tower": model.tower, "init_from": None if resuming else model.init_from}
     if source := validated_connector(model.connector).pretrained_source():
         names[f"connector.{source[0]}"] = source[1]
     for key, name in names.items():
@@ -25,7 +32,6 @@ def check_run(config: Config) -> None:
         if file and not file.is_file():
             raise VidllmError(f"{key}: {file} is not a file.{suggest_path(file)}")
     # A run that is resuming gets the first release's laxer checks here, since that release may have begun it.
-    resuming = bool(list_checkpoints(config.output_dir))
     for split, sources in {"train": config.data.train, "eval": config.data.eval}.items():
         for number, data_source in enumerate(sources):
             find_sources(data_source, f"data.{split}.{number}", format_1=resuming)
@@ -37,3 +43,27 @@ def check_run(config: Config) -> None:
         raise VidllmError("model.quantize needs the bitsandbytes package. Run `pip install bitsandbytes`.")
     if config.log.wandb and not find_spec("wandb"):
         raise VidllmError("log.wandb needs the wandb package. Run `pip install wandb`.")
+
+
+def _check_output_dir(config: Config) -> None:
+    """Refuse a folder in which the run would write over files that no run wrote."""
+    folder = config.output_dir
+    present = [name for name in _RUN_FILES if (folder / name).is_file()]
+    if "config.yaml" in present:
+        foreign = [] if _is_written_by_a_run(folder / "config.yaml") else ["config.yaml"]
+    else:
+        foreign = [] if list_checkpoints(folder) else present
+    if config.zero.config and config.zero.config.resolve() == (folder / "deepspeed.json").resolve():
+        foreign = ["deepspeed.json"]
+    if foreign:
+        raise VidllmError(
+            f"A run writes its own {foreign[0]} into output_dir, and {folder} has one of yours. "
+            "Rename that file, or name another output_dir."
+        )
+
+
+def _is_written_by_a_run(config: Path) -> bool:
+    """Up to format 2 the file had no header. It had every section, and no comment."""
+    text = config.read_text(encoding="utf-8", errors="replace")
+    keys = set(re.findall(r"^(?:#|\w+)", text, re.MULTILINE))
+    return text.startswith(CONFIG_HEADER) or ("#" not in keys and keys >= Config.model_fields.keys() - {"plugins"})

@@ -4,7 +4,7 @@ import gc
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import chain
@@ -41,10 +41,16 @@ from vidllm.training.pipeline import Pipeline
 from vidllm.training.reference import ReferenceLogProbs
 from vidllm.training.step import StepResult, TrainStep
 from vidllm.training.strategy import Strategy
+from vidllm.types import Sample
 
 log = logging.getLogger(__name__)
 
 STOP_FILE = "STOP"
+_TERMINATING = "as the job is being terminated"
+
+
+class _Terminating(Exception):
+    """Ends an evaluation on all ranks at once."""
 
 
 class Run:
@@ -95,7 +101,7 @@ class Run:
         if resumed:
             check_loadable(resumed, strategy.sharding)
         if self._spec.connector_weights is None and strategy.trainable.connector == "frozen":
-            log.warning("The connector is new and train.lr.connector is not set, so it keeps its random weights.")
+            _check_frozen_new_connector(config)
         processor = family.processor(config.video, config.data.max_sample_tokens)
         if self._spec.family:
             log.info(processor.describe())
@@ -157,8 +163,10 @@ class Run:
         if pause := self._complete_reference(self._agreed_reason_to_pause):
             log.info(f"Stopped before the first step, {pause}. The same command continues the run.")
             return
-        self._evaluate_if_due()  # A job may have ended between a checkpoint and its evaluation.
+        if not self._evaluate_if_due():  # A job may have ended between a checkpoint and its evaluation.
+            return
         while not self.is_finished:
+            self._heartbeat.is_training = True
             bad_data, bad_gradients = self._take_step(state.step + 1)
             pause = self._agreed_reason_to_pause()
             if bad_gradients:
@@ -168,7 +176,9 @@ class Run:
             if bad_data:
                 raise VidllmError(bad_data)
             # After the checkpoint, so that an evaluation that fails costs no training.
-            self._evaluate_if_due(is_stopping=bool(pause))
+            if not self._evaluate_if_due(is_stopping=bool(pause)):
+                self.save()
+                pause = _TERMINATING
             yield dict(self.metrics)
             if pause and not self.is_finished:
                 log.info(f"Stopped at step {state.step}, {pause}. The same command continues the run.")
@@ -186,7 +196,12 @@ class Run:
         """Return the model's figures on `data.eval`."""
         assert self._evaluator is not None
         self._complete_reference(lambda: None)
-        return self._evaluator(self._workers, self._heartbeat.set_activity)
+        return self._evaluator(self._workers, self._between_batches)
+
+    def _between_batches(self, activity: str, samples: Sequence[Sample]) -> None:
+        self._heartbeat.set_activity(activity, samples)
+        if collectives.any_rank(self._heartbeat.is_terminating):
+            raise _Terminating
 
     def _take_step(self, step: int) -> tuple[str | None, str | None]:
         """Train on one global batch, and log it. Return the data's and the gradients' reason to stop, if any."""
@@ -251,6 +266,7 @@ class Run:
         """Before DPO's first step, let the model compute the reference's log-probabilities. Return why it paused."""
         if self.state.step or not self._reference or self._reference.is_complete:
             return None
+        self._heartbeat.is_training = True
         return self._reference.compute(self._pipeline, reason_to_pause)
 
     def _agreed_reason_to_pause(self) -> str | None:
@@ -258,6 +274,8 @@ class Run:
 
     def _reason_to_pause(self) -> str | None:
         stop_file, limit = self.config.output_dir / STOP_FILE, self.config.train.time_limit
+        if self._heartbeat.is_terminating:
+            return _TERMINATING
         if self._heartbeat.stop_requested:  # A scheduler may signal only some of the ranks.
             return "as SIGUSR1 asked"
         if collectives.rank() > 0:
@@ -269,11 +287,15 @@ class Run:
             return "at train.time_limit"
         return None
 
-    def _evaluate_if_due(self, is_stopping: bool = False) -> None:
+    def _evaluate_if_due(self, is_stopping: bool = False) -> bool:
+        """Evaluate if this step needs it. Return False if the job is terminated first; the next one makes up for it."""
         evaluations, step = self.evaluations, self.state.step
         if not self._eval_dataset or not evaluations.is_due(is_stopping):
-            return
-        evaluation = self.evaluate()
+            return True
+        try:
+            evaluation = self.evaluate()
+        except _Terminating:
+            return False
         needs_checkpoint = evaluations.record(evaluation)
         self.metrics |= evaluation if step else {}
         if self._logger:
@@ -282,6 +304,7 @@ class Run:
             self.save()
             evaluations.link_best()
         evaluations.announce(evaluation, self.is_finished)
+        return True
 
     def _begin(self, activity: str, folder: Path) -> None:
         self._heartbeat.transferring(activity, folder, Path(HF_HUB_CACHE))
@@ -292,3 +315,11 @@ class Run:
             collectives.all_gather_object(None, "closing the swap files")
             self._heartbeat.transferring("removing the swap files", folder)
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_frozen_new_connector(config: Config) -> None:
+    if "connector" not in config.train.lr.model_fields_set:
+        raise VidllmError(
+            "The connector is new and train.lr.connector is not set, so it would keep its random weights. "
+            "Give it a rate, such as 1e-3, or null if that is meant."
+        )

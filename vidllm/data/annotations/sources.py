@@ -27,7 +27,7 @@ from vidllm.data.annotations.samples import SourceOptions, to_samples
 from vidllm.data.annotations.tar_reader import read_shard, shard_samples
 from vidllm.data.media.file_names import natural_order
 from vidllm.data.storage import SCHEMES, is_url
-from vidllm.errors import VidllmError, did_you_mean, suggest_path
+from vidllm.errors import VidllmError, did_you_mean, suggest_path, without_secrets
 from vidllm.types import Sample
 
 MAX_FILES = 1_000_000
@@ -122,7 +122,7 @@ class Source:
         """Return the options for the records in one of the files."""
         config = self.config
         root = config.media_root or (path.rpartition("/")[0] if is_url(path) else os.path.dirname(path) or ".")  # noqa: PTH120
-        name = config.name or PurePosixPath(config.path).name
+        name = config.name or PurePosixPath(without_secrets(config.path)).name
         return SourceOptions(
             name, _absolute(root), config.caption_prompt, config.frame_rate, self.mapping, purpose=self.purpose
         )
@@ -134,7 +134,7 @@ class Source:
                 for number, groups in enumerate(shards, start):
                     source_options = self.source_options(self.files[number])
                     for key, members in groups.items():
-                        given = key, members, f"{self.files[number]}:{key}", source_options
+                        given = key, members, f"{without_secrets(self.files[number])}:{key}", source_options
                         samples = [format_1.shard_sample(*given)] if self.format_1 else shard_samples(*given, audit)
                         yield from ((number, sample) for sample in samples)
 

@@ -46,6 +46,8 @@ class WorkerPool:
         self._closed = False
 
         def start() -> None:
+            if on_gpu:
+                on_gpu.start_thread()
             self._own.decoder = DecoderProcess(backend, timeout)
             self._decoders.append(self._own.decoder)
 

@@ -151,8 +151,8 @@ class DecoderProcess:
 
 def start_python(code: str, theirs: socket.socket, **variables: str) -> subprocess.Popen[bytes]:
     """Run code in a fresh interpreter, which gets this socket. A fork would inherit readers, threads and CUDA."""
-    # A scheduler sends its warning signal to every process of the job. The mask is this thread's, and is inherited.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    # A scheduler signals every process of the job, and the step must still end. This thread's mask is inherited.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGTERM])
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)} | variables
     with theirs:
         return subprocess.Popen(

@@ -13,12 +13,16 @@ import torch
 import torch.distributed as dist
 from deepspeed.comm import comm
 from deepspeed.ops.op_builder import AsyncIOBuilder
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils import groups, nvtx
+from deepspeed.utils.tensor_fragment import fragment_address
 from torch import nn
 
 from vidllm.compat import patched
 from vidllm.distributed import collectives
 from vidllm.distributed.adam_state import MOMENTS
+from vidllm.distributed.process_group import environment
 
 _ALLGATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
 _MOST_FETCHES = "_PartitionedParameterCoordinator__max_ongoing_fetch_events"
@@ -133,3 +137,12 @@ def _pace_by_layers(coordinator: Any, ahead: int) -> None:
         fetch(module, forward)
 
     coordinator.fetch_sub_module = paced_fetch
+
+
+@contextmanager
+def loading_no_code() -> Iterator[None]:
+    """Let `torch.load` make only tensors, plain values and the classes in DeepSpeed's checkpoints, whoever calls it."""
+    allowed: list[Any] = [LossScaler, DynamicLossScaler, ZeroStageEnum, fragment_address]
+    variables = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
+    with torch.serialization.safe_globals(allowed), environment(variables):
+        yield

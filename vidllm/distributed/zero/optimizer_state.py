@@ -2,6 +2,7 @@
 
 import logging
 import math
+import pickle
 import re
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ import uuid
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +84,17 @@ class OptimizerStateMetadata(BaseModel):
 
 
 def check_loadable(checkpoint: Path, settings: ZeroSettings) -> None:
-    """Raise a `VidllmError` if the checkpoint's optimizer cannot be resumed on these ranks with these settings."""
+    """Collective. Raise a `VidllmError` if the optimizer cannot be resumed on these ranks with these settings."""
     if not (checkpoint / OPTIMIZER_FOLDER).exists():
         raise VidllmError(
             f"{checkpoint} has no optimizer state to resume from. Start a new run, with model.init_from={checkpoint}."
+        )
+    own = sorted((checkpoint / OPTIMIZER_FOLDER).rglob("*.pt"))[collectives.rank() :: collectives.world_size()]
+    by_rank = collectives.all_gather_object(list(filterfalse(_is_plain_data, own)), "checking the optimizer's files")
+    for file in chain.from_iterable(by_rank):
+        raise VidllmError(
+            f"{file} holds more than an optimizer's state, and reading it could run code. To start a new run from the "
+            f"checkpoint's weights, set model.init_from={checkpoint} and another output_dir."
         )
     saved = OptimizerStateMetadata.read(checkpoint)
     if saved.on_nvme and not saved.matches(OptimizerStateMetadata.of(settings)):
@@ -115,6 +124,7 @@ def save(engine: Any, parameters: Parameters, metadata: OptimizerStateMetadata, 
         (checkpoint / OPTIMIZER_FOLDER / "layout.json").write_text(metadata.model_dump_json())
 
 
+@compat.loading_no_code()
 def load(
     engine: Any, parameters: Parameters, now: OptimizerStateMetadata, checkpoint: Path, create_state: Callable[[], None]
 ) -> OptimizerStateMetadata:
@@ -149,6 +159,15 @@ def load(
         if "step" in state:
             state["step"] = state["step"] * 0 + saved.steps  # It is a tensor or an int, by the optimizer.
     return saved
+
+
+@compat.loading_no_code()
+def _is_plain_data(file: Path) -> bool:
+    try:
+        torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError):
+        return False
+    return True
 
 
 @contextmanager

@@ -6,7 +6,7 @@ schedules count, so that stopping a job does not change the run.
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 
 from vidllm.artifacts.checkpoints import BEST
@@ -20,8 +20,11 @@ log = logging.getLogger(__name__)
 class BestTracker:
     """The history of the metric that `eval.best` names. No method is collective."""
 
-    def __init__(self, settings: EvalConfig, history: dict[int, Mapping[str, float]]) -> None:
-        """`history` has the figures of the scheduled evaluations so far."""
+    def __init__(
+        self, settings: EvalConfig, history: dict[int, Mapping[str, float]], pruned: Set[int] = frozenset()
+    ) -> None:
+        """`history` has the figures of the scheduled evaluations so far. The `pruned` steps have no checkpoint."""
+        self._pruned = pruned
         self.metric = f"eval_{(settings.best or '').removeprefix('eval_')}"
         is_loss = "loss" in self.metric.partition("/")[0]
         self._sign = 1 if settings.best_is == "lowest" or (is_loss and not settings.best_is) else -1
@@ -42,8 +45,12 @@ class BestTracker:
 
     @property
     def step(self) -> int | None:
-        """The best step so far. Of those with the same value, it is the one with the lowest loss."""
-        return min(self._history, key=lambda s: (self._cost(s), self._history[s]["eval_loss"], s), default=None)
+        """The best step that has a checkpoint. Of those with the same value, it is the one with the lowest loss."""
+        return min(
+            self._history.keys() - self._pruned,
+            key=lambda s: (self._cost(s), self._history[s]["eval_loss"], s),
+            default=None,
+        )
 
     @property
     def value(self) -> float:
@@ -58,7 +65,8 @@ class BestTracker:
 
     def link(self, run: Path) -> None:
         """Point the run's `best` at the best checkpoint."""
-        if self.step is None or not (run / (name := f"checkpoint-{self.step}")).is_dir():
+        name = f"checkpoint-{self.step}"
+        if not (run / name).is_dir():
             return
         try:
             (new := run / f".{BEST}.partial").unlink(missing_ok=True)
@@ -79,3 +87,11 @@ def scheduled_evaluations(run: Path, until: int, fingerprint: str) -> dict[int, 
         for step, about in read_results(run).items()
         if step <= until and about["scheduled"] and about["data"]["fingerprint"] == fingerprint
     }
+
+
+def remove_stale_link(run: Path, step: int) -> None:
+    """Remove a `best` that points to a checkpoint that is gone, or to one after the step at which the job starts."""
+    link = run / BEST
+    number = link.readlink().name.removeprefix("checkpoint-") if link.is_symlink() else ""
+    if number.isdecimal() and (int(number) > step or not link.exists()):
+        link.unlink()

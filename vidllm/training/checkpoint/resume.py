@@ -8,6 +8,7 @@ from vidllm.artifacts.checkpoints import OPTIMIZER_FOLDER, find_damage, list_che
 from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.config import Config
 from vidllm.config.changes import forbidden_changes, recorded_config
+from vidllm.config.loading import public_settings
 from vidllm.data.index_cache import INDEX_VERSION
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError
@@ -48,7 +49,7 @@ def starting_point(config: Config, saved: SavedRun | None, steps: int, data: str
     """Collective. Return where the job starts, or refuse to resume another run. `data` is the data's fingerprint."""
     spec, start = collectives.run_on_rank0(lambda: _model_spec(config, saved), "finding the models")
     config = resolved_config(config, spec)
-    template, settings = read_template(config.model), config.model_dump(mode="json")
+    template, settings = read_template(config.model), public_settings(config)
     state = TrainState(
         steps=steps, data=data, start=start, chat_template=template, config=settings, index_version=INDEX_VERSION
     )

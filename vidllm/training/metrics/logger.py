@@ -14,6 +14,7 @@ from vidllm.data.dataset import Dataset
 from vidllm.evaluation.figures import Evaluation
 from vidllm.evaluation.results import evaluated_steps, set_aside, step_file, write_results
 from vidllm.training.metrics.trackers import Trackers
+from vidllm.training.preflight import CONFIG_HEADER
 
 
 class MetricsLogger:
@@ -23,7 +24,7 @@ class MetricsLogger:
         """Forget whatever an earlier job wrote after step `done`, since those steps run again."""
         self._config, self._folder, self._trackers = config, config.output_dir, trackers
         with writing(self._folder):
-            (self._folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+            (self._folder / "config.yaml").write_text(CONFIG_HEADER + to_yaml(config), encoding="utf-8")
             (self._folder / "deepspeed.json").write_text(json.dumps(deepspeed, indent=2) + "\n")
             _keep_until(self._folder / "skipped.jsonl", done or -1)  # Step 0 is evaluated again.
             self._last = _keep_until(self._folder / "metrics.jsonl", done)

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from vidllm.config import Config
+from vidllm.config.loading import public_settings
 from vidllm.errors import VidllmError
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def _start_wandb(config: Config) -> Any:
             id=id_file.read_text(),
             resume="allow",
             dir=config.output_dir,
-            config=config.model_dump(mode="json"),
+            config=public_settings(config),
         )
     except (wandb.Error, OSError) as error:
         raise VidllmError(
