@@ -1,7 +1,7 @@
 """Load a trained model and ask it about videos. Needs neither DeepSpeed nor a launcher."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,15 +10,15 @@ from transformers import TextStreamer
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
-from vidllm.config import TrainConfig
 from vidllm.data.annotations.media_tags import place_media
 from vidllm.data.batching.packing import collate
 from vidllm.data.media.read import read_media
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import VidllmError, pluralize
-from vidllm.families.building import load_for_inference, load_merged_tower, seeded
+from vidllm.families.building import load_for_inference, load_tower_with_adapters, seeded
 from vidllm.families.loading import family_of, open_model
 from vidllm.model.decoding import Decoding
+from vidllm.model.fast_path import FastPath
 from vidllm.model.video_llm import Features, greedy_decoding
 from vidllm.types import Example, FileRef, Media, Message, MicroBatch, Role, Sample, VisualInput
 from vidllm.vision.features import FeatureSource, RememberedFeatures, TowerFeatures
@@ -44,7 +44,8 @@ def load(path: str | Path, device: str | torch.device | None = None, dtype: torc
 class Assistant:
     """A trained model that answers questions, with the frame sampling and the prompt of its training.
 
-    Answers are greedy, unless a method gets `temperature`, and optionally `top_p`, `top_k` and `seed`.
+    Answers are greedy, unless a method gets `temperature`, and optionally `top_p`, `top_k` and `seed`. `frame_rate` is
+    that of a folder of frames.
     """
 
     def __init__(
@@ -53,14 +54,16 @@ class Assistant:
         device: torch.device,
         dtype: torch.dtype,
         seed: int = 0,
-        settings: TrainConfig | None = None,
+        fast_path: FastPath | None = None,
     ) -> None:
         manifest.model.check()
         self.family = family_of(manifest.model)
         self.processor = self.family.processor(manifest.video)
         with seeded(0):  # Modules draw their first weights, which must not move the caller's random numbers on.
-            self.encoder = StreamingEncoder(load_merged_tower(self.family, dtype).to(device))
-            self.model = load_for_inference(self.family, device, dtype, seed, settings)
+            self.encoder = StreamingEncoder(
+                load_tower_with_adapters(self.family, dtype).requires_grad_(False).to(device)
+            )
+            self.model = load_for_inference(self.family, device, dtype, seed, fast_path)
         self.feature_source: FeatureSource = TowerFeatures(self.encoder)
 
     def chat(
@@ -69,10 +72,11 @@ class Assistant:
         prompt: str,
         max_new_tokens: int = MAX_NEW_TOKENS,
         system: str | None = None,
+        frame_rate: float | None = None,
         **sampling: Any,
     ) -> str:
         """Answer one question about a video or an image, or with None about nothing."""
-        return self.conversation(video, system).ask(prompt, max_new_tokens, **sampling)
+        return self.conversation(video, system, frame_rate).ask(prompt, max_new_tokens, **sampling)
 
     def chat_batch(
         self,
@@ -81,6 +85,7 @@ class Assistant:
         max_new_tokens: int = MAX_NEW_TOKENS,
         batch_size: int = 8,
         system: str | None = None,
+        frame_rate: float | None = None,
         **sampling: Any,
     ) -> list[str]:
         """Answer each prompt about the video beside it, `batch_size` at a time. Each video is encoded only once."""
@@ -90,7 +95,10 @@ class Assistant:
         for number, video in enumerate(videos):
             by_video.setdefault(video and str(video), []).append(number)
         order, answers = [number for own in by_video.values() for number in own], dict[int, str]()
-        read, features = lru_cache(maxsize=1)(self.read), RememberedFeatures(self.feature_source)
+        read, features = (
+            lru_cache(maxsize=1)(partial(self.read, frame_rate=frame_rate)),
+            RememberedFeatures(self.feature_source),
+        )
         opening, decoding = [Message("system", system)] if system else [], Decoding(**sampling)
         for start in range(0, len(order), batch_size):
             numbers = order[start : start + batch_size]
@@ -109,15 +117,17 @@ class Assistant:
             )
         return [answers[number] for number in range(len(prompts))]
 
-    def conversation(self, video: VideoPath, system: str | None = None) -> "Conversation":
+    def conversation(
+        self, video: VideoPath, system: str | None = None, frame_rate: float | None = None
+    ) -> "Conversation":
         """Return a new conversation about a video or an image."""
-        return Conversation(self, video, system)
+        return Conversation(self, self.read(video, frame_rate), system)
 
-    def read(self, video: VideoPath) -> tuple[VisualInput, ...]:
+    def read(self, video: VideoPath, frame_rate: float | None = None) -> tuple[VisualInput, ...]:
         """Return a video or an image as the tower takes it, or for None nothing."""
         if video is None:
             return ()
-        return self.processor.read([Media("video", (FileRef(str(video)),))], read_media)
+        return self.processor.read([Media("video", (FileRef(str(video)),), frame_rate=frame_rate)], read_media)
 
     def prompt(self, messages: Sequence[Message], inputs: Sequence[VisualInput]) -> Example:
         """Return the example that ends where the model should answer these messages."""
@@ -150,9 +160,9 @@ class Turn(NamedTuple):
 class Conversation:
     """Several turns about one video, which is decoded and encoded only once."""
 
-    def __init__(self, assistant: Assistant, video: VideoPath, system: str | None) -> None:
+    def __init__(self, assistant: Assistant, inputs: tuple[VisualInput, ...], system: str | None) -> None:
         self._assistant = assistant
-        self._inputs = assistant.read(video)
+        self._inputs = inputs
         self._features = assistant.feature_source.features(self._inputs)
         self.messages = [Turn("system", system)] if system else []
 

@@ -76,11 +76,15 @@ class Registry(Generic[T]):
         return self._entries[name]
 
 
+_BUILT_IN_METRICS = """
+    samples skipped trained_on loss accuracy accuracy_low accuracy_high baseline likeliest_accuracy precision recall
+    rouge_l iou p_value dpo_loss sft_loss reward_chosen reward_rejected reward_margin reward_accuracy
+"""
 CONNECTORS: Registry["type[Connector]"] = Registry(
     "connector", built_in=("mlp", "perceiver", "llama_vid"), reserved=("released",)
 )
 READERS: Registry[RegisteredReader] = Registry("record reader")
-SCORERS: Registry[Scorer] = Registry("scorer", reserved=("accuracy", "loss", "samples", "skipped"))
+SCORERS: Registry[Scorer] = Registry("scorer", reserved=tuple(_BUILT_IN_METRICS.split()))
 
 
 def register_connector(name: str) -> Callable[[ConnectorClass], ConnectorClass]:

@@ -45,6 +45,8 @@ class Media(NamedTuple):
     """Of a list or folder of frames."""
     duration: float | None = None
     """What the annotation claims. It only guides the balancing of samples across ranks."""
+    origin: int | None = None
+    """In a shard that vidllm packed, the identity of the files that it was made from."""
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -103,6 +105,8 @@ class Sample:
     is_rejected: bool = False
     fields: tuple[tuple[str, str], ...] = ()
     """Those of the record's fields that the run holds out by or reports by, as text."""
+    is_earlier_answer: bool = False
+    """Whether this is the start of a conversation, up to an answer that cannot be trained along with the last one."""
     number: int = field(default=-1, compare=False)
     """Its index in its dataset. Both conversations of a pair have the same."""
 
@@ -209,6 +213,7 @@ class Example:
     visual_positions: np.ndarray  # where each of the groups' tokens goes, in their order; -1 for one that is unused
     group_sizes: np.ndarray  # [frame groups]; how many of the visual positions each has
     removed: str = ""  # some of the sample's text that the chat template leaves out
+    is_shrunk: bool = False  # whether its media have lost frames or resolution to data.max_sample_tokens
 
     @property
     def num_label_tokens(self) -> int:
@@ -291,7 +296,10 @@ class MicroBatch:
     """Examples packed end to end, for one forward and backward pass. Indices count through the whole micro-batch."""
 
     samples: tuple[Sample, ...]
-    """One for each conversation, and none in a dummy. The k-th rejected one belongs to the k-th chosen one."""
+    """One for each conversation, and none in a dummy. The k-th rejected one belongs to the k-th chosen one.
+
+    In a pair, a conversation's earlier answers follow it directly.
+    """
     input_ids: np.ndarray  # [tokens]
     position_ids: np.ndarray  # [tokens] or [axes, tokens]; each conversation has those that it would have alone
     attention: AttentionLayout
@@ -315,6 +323,8 @@ class Prediction:
     question: str
     """The last user turn before the answer."""
     sample: Sample
+    answer: str = ""
+    """The text without its reasoning and markup, as the built-in scores read it. Empty if the reasoning was cut off."""
 
 
 def count_frames(inputs: Iterable[VisualInput]) -> int:

@@ -11,10 +11,12 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
+from support import ffmpeg
 from support import ranks as ranks_module
 from support.data import ROWS, llava_row, source
 from support.runs import OFFLOAD, assert_same_run, read_lines
 from vidllm.cli import app
+from vidllm.cli.check import check
 from vidllm.data.batching.workers import Dropped
 from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.media.frame_sampling import Sampling
@@ -88,7 +90,8 @@ def test_odd_conversations_train_and_evaluate_alike_on_any_ranks(train, configur
     assert_same_run(sharded, alone)
     assert sharded[-1]["eval_loss"] == pytest.approx(alone[-1]["eval_loss"], rel=1e-3)
     skipped = [(row["split"], row["id"]) for row in read_lines(config.output_dir / "skipped.jsonl")]
-    assert skipped == [(split, id_) for split in ("eval", "train", "eval") for id_ in ("answer-first", "video-last")]
+    bad = "answer-first", "video-last", "cut"
+    assert skipped == [(split, id_) for split in ("eval", "train", "eval") for id_ in bad]
 
 
 def test_too_many_bad_files_stop_the_run(train, configure, media, tmp_path):
@@ -184,3 +187,12 @@ def test_preview_marks_the_labels_and_keeps_text_as_text(config_file, media, tmp
     assert [text for tag, text in found if tag == "mark"][1:] == [f"<b>&amp;{script}<|im_end|>"]
     assert [text for tag, text in found if tag == "figcaption"] == ["0.40 s", "1.40 s", "2.40 s"]
     assert ["span", "28 visual tokens"] in found
+
+
+@ffmpeg.needed
+def test_check_counts_hdr_and_the_samples_that_shrink(configure, data, tmp_path, capsys):
+    ffmpeg.run(f"-i {data / '9s.mp4'} -color_trc smpte2084 -color_primaries bt2020 hdr.mp4", tmp_path)
+    rows = [llava_row(0, str(tmp_path / "hdr.mp4"), "why?", "red"), llava_row(1, "9s.mp4", "why? " * 12, "red")]
+    assert check(configure(source(tmp_path, rows, data), "data.max_sample_tokens=96")) == 0
+    said = capsys.readouterr().out
+    assert "as it does when served, is in 1 sample." in said and "max_sample_tokens in 1 sample." in said

@@ -58,11 +58,17 @@ def test_an_instructblip_qformer_is_loaded_whole(ranks, train, configure, model)
 
 
 def test_lora_moves_every_adapter_and_exports_for_peft(train, configure, model, data, tmp_path):
-    config = configure(LORA, "train.lr={llm: 1e-2}", "train.recompute=true", "train.steps=2", *OFFLOAD)
+    config = configure(LORA, "train.lr={llm: 1e-2, connector: null}", "train.recompute=true", "train.steps=2", *OFFLOAD)
     reference = Reference(config)
     assert_same_run(train(2, config), reference.train())
     assert export_model(config.output_dir, tmp_path / "out", adapter=True) == "bundle"
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"adapter", "connector", "vidllm.json", "README.md"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "adapter",
+        "connector",
+        "vidllm.json",
+        "README.md",
+        "trained_media.npy",
+    }
     ups = [t for name, t in load_file(tmp_path / "out/adapter/adapter_model.safetensors").items() if "lora_B" in name]
     assert len(ups) == 2 * 7 and all(up.abs().min() > 0 for up in ups)
 

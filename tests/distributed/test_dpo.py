@@ -10,11 +10,12 @@ import pytest
 
 import vidllm
 from support import ranks as ranks_module
-from support.data import ROWS, source
+from support.data import ROWS, llava_row, source
 from support.families import FAMILIES
 from support.faults import stopping_after
 from support.questions import DPO, DPO_KEYS, PAIRS, plain_dpo
 from support.runs import LORA, OFFLOAD, assert_same_run, exhaustive, read_lines
+from support.templates import MAY_THINK
 from vidllm.cli.pack import pack
 from vidllm.errors import VidllmError
 from vidllm.training.reference import ReferenceLogProbs
@@ -142,6 +143,46 @@ def test_a_job_that_stops_inside_the_reference_pass_is_continued(ranks, configur
     assert_as_in_plain_torch(metrics := read_lines(config.output_dir / "metrics.jsonl"), config)
     # One rank packs the pairs differently, so on a GPU its first rewards are 0 only up to rounding.
     assert_same_run(read_lines(copy.output_dir / "metrics.jsonl"), metrics)
+
+
+def test_a_replaced_video_gets_new_values_of_the_reference(train, configure, data, tmp_path):
+    media = shutil.copytree(data, tmp_path / "media")
+    config = configure(source(tmp_path, PAIRS, media), *DPO, "train.steps=2")
+    config.output_dir.mkdir()
+    (config.output_dir / "STOP").touch()
+    train(1, config)
+    shutil.copy(data / "1s.mp4", media / "9s.mp4")
+    assert_same_run(train(1, config), plain_dpo(config).train())
+
+
+def test_earlier_answers_count_after_their_own_prompts_under_a_thinking_template(train, released, data, tmp_path):
+    """The two sides differ in their first answers, and share the second."""
+    (template := tmp_path / "template.jinja").write_text(MAY_THINK)
+
+    def talk(first, turns):
+        return llava_row(turns, "3s.mp4", *["<video>\nwhat moves?", first, "how many?", "two"][:turns])
+
+    def pair(turns):
+        return talk("a ball", turns) | {"rejected_messages": talk("one green", turns)["conversations"]}
+
+    def second_answer(first):
+        row = talk(first, 4)
+        row["conversations"][1]["weight"] = 0
+        return row
+
+    settings = f"model.chat_template={template}", "train.steps=1", "train.batch_size=1", "eval.max_new_tokens=0"
+    evaluated = source(tmp_path, [pair(4)], data, "eval"), source(tmp_path, [pair(4)], data)
+    [metrics] = train(2, config := released("qwen3_vl", *settings, *evaluated, DPO[0]))
+
+    def log_prob(model, first):
+        plain = released("qwen3_vl", source(tmp_path, [talk(first, 2), second_answer(first)], data, "eval"), *settings)
+        return -sum(line["loss"] * line["labelled_tokens"] for line in vidllm.evaluate(model, plain).predictions)
+
+    rate = "train.lr={llm: 0}"
+    train(1, untrained := released("qwen3_vl", *settings, rate))
+    for key, first in {"chosen": "a ball", "rejected": "one green"}.items():
+        gain = log_prob(config.output_dir, first) - log_prob(untrained.output_dir, first)
+        assert metrics[f"eval_reward_{key}"] == pytest.approx(0.3 * gain, rel=2e-3)
 
 
 def test_a_pair_is_dropped_whole_and_comes_back_once_it_is_repaired(train, configure, data, tmp_path):

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from support.runs import OFFLOAD, assert_same_run, exhaustive
+from vidllm.errors import VidllmError
 
 pytestmark = pytest.mark.nccl
 
@@ -61,7 +62,7 @@ def test_llm_architectures(train, configure, plain, model, llm):
 
 
 @pytest.mark.parametrize("mode", ["stage3-offload", *exhaustive("stage2")])
-@pytest.mark.parametrize("rates", ["{connector: 1e-2}", "{llm: 1e-2}"])
+@pytest.mark.parametrize("rates", ["{connector: 1e-2}", "{llm: 1e-2, connector: null}"])
 def test_a_part_without_a_rate_is_frozen(train, configure, plain, rates, mode):
     assert_same_run(train(2, configure(f"train.lr={rates}", *MODES[mode])), plain(f"train.lr={rates}"))
 
@@ -86,3 +87,8 @@ def test_schedule_decay_and_clipping(train, configure, plain, schedule):
 def test_bf16_agrees_to_its_rounding(train, configure, plain, mode):
     metrics = train(2, configure(*MODES[mode], "train.precision=bf16", "train.batch_size=5", "train.max_tokens=100"))
     assert_same_run(metrics, plain("train.batch_size=5"), tolerance=5e-2)
+
+
+def test_a_new_connector_is_frozen_only_on_purpose(train, configure):
+    with pytest.raises(VidllmError, match="keep its random weights"):
+        train(1, configure("train.lr={llm: 1e-2}"))

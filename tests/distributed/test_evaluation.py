@@ -43,7 +43,7 @@ def test_evaluating_changes_no_bit_of_a_run_with_dropout(train, configure, data)
 
 
 def test_the_command_scores_each_source_of_a_checkpoint_or_export(train, configure, config_file, data, tmp_path):
-    config = configure("train.steps=1", "train.lr={connector: 0}", f"model.llm={configure().model.llm}")
+    config = configure("train.steps=1", "train.lr={connector: 0}", source(tmp_path, ROWS[:2], data))
     train(1, config)
     said = Reference(config).answer(ROWS[5], data, 3)
     right, wrong = (llava_row(n, "1s.mp4", "<video>\nwhy?", text) for n, text in enumerate([said.upper(), "red"]))

@@ -83,3 +83,9 @@ def test_the_balancing_loss_is_refused_for_an_llm_without_experts(train, configu
 
 def test_fp8_with_torchaos_reference_kernels(train, configure):
     check_fp8_on_two_ranks(train, configure, fp8_on_any_device)
+
+
+def test_an_llm_with_per_layer_embeddings_is_refused():
+    with pytest.raises(VidllmError, match="per-layer embeddings"):
+        causal_lm_config(tf.Gemma4TextConfig(), {})
+    assert causal_lm_config(tf.Gemma4TextConfig(hidden_size_per_layer_input=0), {}).model_type == "gemma4_text"

@@ -6,12 +6,15 @@ from collections import Counter
 
 import pytest
 import torch
+from PIL import Image
 from typer.testing import CliRunner
 
 import vidllm
+from support import tiny
 from support.data import QUESTION, as_lines, llava_row
 from support.runs import read_lines
 from support.stock import Stock
+from vidllm.artifacts.atomic import exclusively
 from vidllm.cli import app
 from vidllm.evaluation.batches import BatchRunner
 from vidllm.model.decoding import Decoding
@@ -96,6 +99,46 @@ def test_a_folder_needs_a_prompt_and_a_file_of_the_users_is_not_overwritten(mode
     with pytest.raises(vidllm.VidllmError, match="Name another file"):
         vidllm.predict(model("smolvlm"), clips, mine, prompt=QUESTION)
     assert json.loads(mine.read_text()) == {"id": 1}
+
+
+def test_answers_about_other_videos_or_of_another_model_are_never_returned(model, data, tmp_path):
+    for day, video in {"monday": "1s.mp4", "tuesday": "3s.mp4"}.items():
+        (tmp_path / day).mkdir()
+        shutil.copy(data / video, tmp_path / day / "cam0.mp4")
+    mine, out = shutil.copytree(model("qwen2_vl"), tmp_path / "model"), tmp_path / "out.jsonl"
+
+    def answers(day):
+        return vidllm.predict(mine, tmp_path / day, out, prompt=QUESTION, max_new_tokens=1)
+
+    def assert_refused(day, reason="holds other answers"):
+        with pytest.raises(vidllm.VidllmError, match=reason):
+            answers(day)
+        assert read_lines(out) == first
+
+    first = answers("monday")
+    out.write_text(f"\n{out.read_text()}\n")
+    assert answers("monday") == first
+    with exclusively(tmp_path / ".out.jsonl.about"):
+        assert_refused("monday", "Another job")
+    assert_refused("tuesday")
+    shutil.copy(data / "3s.mp4", tmp_path / "monday/cam0.mp4")
+    assert_refused("monday")
+    shutil.copy(data / "1s.mp4", tmp_path / "monday/cam0.mp4")
+    assert answers("monday") == first
+    shutil.copytree(model("qwen2_5_vl"), mine, dirs_exist_ok=True)
+    assert_refused("monday")
+
+
+def test_an_export_knows_its_question_and_classes_and_answers_each_still(train, configure, tmp_path):
+    for number, picture in enumerate(tiny.pictures(6)):
+        (folder := tmp_path / "stills" / ("red", "blue")[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture).save(folder / f"{number}.png")
+    train(1, config := configure(f"data.train=[{{path: {tmp_path / 'stills'}, question: 'why?'}}]", "train.steps=1"))
+    vidllm.export_model(config.output_dir, out := tmp_path / "out")
+    lines = vidllm.predict(out, tmp_path / "stills", tmp_path / "default.jsonl", max_new_tokens=2)
+    told = {"prompt": "why?", "classes": ["blue", "red"], "max_new_tokens": 2}
+    assert len(lines) == 6 and lines == vidllm.predict(out, tmp_path / "stills", tmp_path / "told.jsonl", **told)
+    assert all(line["probabilities"].keys() == {"red", "blue"} for line in lines)
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,10 @@ IN_4_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_d
 def plain_peft(config):
     reference = Reference(config)
     quantization = tf.BitsAndBytesConfig(**IN_4_BITS, bnb_4bit_compute_dtype=torch.float32)
-    device = "cuda" if torch.cuda.is_available() else "cpu"  # They round about one scale in a thousand differently.
-    llm = tf.AutoModelForCausalLM.from_pretrained(config.model.llm, quantization_config=quantization, device_map=device)
+    llm = tf.AutoModelForCausalLM.from_pretrained(config.model.llm, quantization_config=quantization, device_map="cpu")
     torch.manual_seed(config.seed)
     settings = peft.LoraConfig(r=4, lora_alpha=8, target_modules=r".*\.[a-z]+_proj")
-    reference.llm = peft.inject_adapter_in_model(settings, llm.to("cpu")).train()
+    reference.llm = peft.inject_adapter_in_model(settings, llm).train()
     return reference
 
 
@@ -98,7 +97,9 @@ def test_a_released_models_exports_give_the_trained_loss_in_transformers(train, 
     vidllm.export_model(config.output_dir, tmp_path / "merged")
     vidllm.export_model(config.output_dir, tmp_path / "adapter", adapter=True)
     stock = Stock(model(name))
-    stock.model = run_the_cards_example(tmp_path / "adapter", model(name), data / "5s.mp4")["model"].to("cpu").train()
+    # bitsandbytes' kernel for inference on a CPU does not take such small layers.
+    card = run_the_cards_example(tmp_path / "adapter", model(name), data / "5s.mp4", up_to="output =")
+    stock.model = card["model"].to("cpu").train()
     with torch.no_grad():
         assert [own.loss(ROWS, data).item() for own in (Stock(tmp_path / "merged"), stock)] == [loss] * 2
 

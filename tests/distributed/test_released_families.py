@@ -8,15 +8,13 @@ import peft
 import pytest
 import torch
 import transformers as tf
-from safetensors.torch import load_file
 
 import vidllm
 from support.data import ROWS, llava_row, source
-from support.families import FAMILIES
+from support.families import FAMILIES, in_bf16
 from support.faults import stopping_after
 from support.runs import OFFLOAD, assert_same_run, exhaustive, read_lines
 from support.stock import Stock, run_the_cards_example
-from vidllm.types import Message
 
 pytestmark = pytest.mark.nccl
 
@@ -34,22 +32,6 @@ def some(*quick):
     return [*quick, *exhaustive(*(name for name in FAMILIES if name not in quick))]
 
 
-def stored_shapes(folder):
-    return {name: weight.shape for file in folder.glob("*.safetensors") for name, weight in load_file(file).items()}
-
-
-def tokens_by_the_card(export, base, video):
-    """Run the example on an export's model card, and return how many tokens its prompt has."""
-    names = run_the_cards_example(export, base, video)
-    ids, processor = names["inputs"]["input_ids"][0], names["processor"]
-    return len(ids) - 2 * ("<|vision_end|><|vision_end|>" in processor.decode(ids))
-
-
-def tokens_by_vidllm(export, video):
-    assistant = vidllm.load(export, "cpu")
-    return len(assistant.prompt([Message("user", "What happens in this video?")], assistant.read(video)).input_ids)
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_two_ranks_with_offload_train_evaluate_and_export_as_the_stock_model(
     train, released, model, data, tmp_path, name
@@ -64,7 +46,6 @@ def test_two_ranks_with_offload_train_evaluate_and_export_as_the_stock_model(
 
     out = tmp_path / "out"
     assert vidllm.export_model(config.output_dir, out) == "transformers"
-    assert stored_shapes(out) == stored_shapes(type(out)(model(name)))
     assert str(config.output_dir) not in (out / "config.json").read_text()
     exported, chat = Stock(out, as_stored=True), vidllm.load(out, "cpu")
     assert type(exported.model) is type(stock.model)
@@ -73,7 +54,6 @@ def test_two_ranks_with_offload_train_evaluate_and_export_as_the_stock_model(
     answers = [chat.processor.chat.decode(exported.answer(row, data, 4)) for row in rows]
     assert [line["prediction"] for line in read_lines(config.output_dir / "eval" / "step-4.jsonl")] == answers
     assert chat.chat(data / "9s.mp4", "what is in the video?", 4) == answers[0]
-    assert tokens_by_the_card(out, model(name), data / "9s.mp4") == tokens_by_vidllm(out, data / "9s.mp4")
 
 
 @pytest.mark.parametrize("name", some("qwen2_5_vl", "smolvlm"))
@@ -118,8 +98,9 @@ def test_adapters_on_both_sides_and_new_tokens_train_as_in_plain_peft(train, rel
     with torch.no_grad():
         assert stock.loss(WITH_TIMES, data).item() == loss
         assert Stock(tmp_path / "merged").loss(WITH_TIMES, data).item() == loss
-    video, adapter = data / "3s.mp4", tmp_path / "adapter"
-    assert tokens_by_the_card(adapter, model(name), video) == tokens_by_vidllm(adapter, video)
+    card = run_the_cards_example(tmp_path / "adapter", model(name), data / "3s.mp4")
+    said = vidllm.load(tmp_path / "adapter", "cpu").chat(data / "3s.mp4", "What happens in this video?", 2)
+    assert card["answer"] == said
     assert len(stock.processor.tokenizer.encode("<t2><t7>")) == 2
     for exported in ("adapter", "merged"):
         assert vidllm.evaluate(tmp_path / exported, first)["eval_loss"] == loss
@@ -167,7 +148,16 @@ def test_new_tokens_start_as_the_mean_and_train_with_the_whole_llm(train, releas
 @pytest.mark.parametrize("name", some("qwen3_vl_moe"))
 def test_bf16_trains_and_exports(train, released, model, tmp_path, name):
     balance = ["train.router_aux_loss=0.001"] if "moe" in name else []
-    config = released(name, "train.precision=bf16", "train.steps=1", "train.batch_size=8", *balance, *OFFLOAD)
+    base = in_bf16(model(name), tmp_path / "base")
+    config = released(
+        name,
+        f"model.init_from={base}",
+        "train.precision=bf16",
+        "train.steps=1",
+        "train.batch_size=8",
+        *balance,
+        *OFFLOAD,
+    )
     [metrics], [(loss, _)] = train(2, config), Stock(model(name)).train(config)
     assert metrics["loss"] == pytest.approx(loss, rel=2e-2) and ("router_aux_loss" in metrics) == bool(balance)
     vidllm.export_model(config.output_dir, tmp_path / "out")

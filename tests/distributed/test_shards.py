@@ -71,6 +71,13 @@ def test_indexing_a_remote_shard_skips_its_videos(tmp_path):
     assert sum(answers) < 300_000
 
 
+def test_a_remote_shard_that_is_replaced_is_indexed_again(tmp_path):
+    with serving(tmp_path) as (url, _):
+        for count in (2, 30):
+            write_shard(tmp_path / "a.tar", {f"{n}.{kind}": b"a ball" for n in range(count) for kind in ("mp4", "txt")})
+            assert len(read(f"{url}/a.tar")) == count
+
+
 def test_a_shuffle_stays_within_a_few_shards():
     shards = np.repeat(np.arange(200), 50)
     order = GlobalBatchSampler([SourceInfo(len(shards), shards=shards)], len(shards), 0, True, 1, None).indices(1)
@@ -118,7 +125,10 @@ def test_packing_keeps_every_part_of_a_sample_and_the_frames_of_one_that_loses_s
     turns += [{"role": "user", "content": "why"}, {"role": "assistant", "content": "red", "reasoning_content": "hm"}]
     rows = [ROWS[0], ROWS[0] | {"start": 1, "end": 8.5}, {"messages": turns, "video": "9s", "tools": [{"name": "a"}]}]
     rows += [{kind: str(tmp_path / "a.webp"), "caption": "red"} for kind in ("image", "video")]
-    config = configure(source(tmp_path, rows, data), "data.max_sample_tokens=90")
+    (template := tmp_path / "template.jinja").write_text(
+        tiny.CHATML.replace("{{ m.c", "{{ m.reasoning_content }}{{ m.c")
+    )
+    config = configure(source(tmp_path, rows, data), "data.max_sample_tokens=90", f"model.chat_template={template}")
     pack(config, tmp_path / "out", frames, shard_size=3)
     processor, loose = inputs.preparer(config).processor, read(tmp_path / "train.json", media_root=str(data))
     for sample, packed in zip(loose, read(tmp_path / "out"), strict=True):

@@ -57,8 +57,8 @@ def test_uneven_ranks_under_offload_equal_stock_onevision(train, configure, data
         ("dinov2", ["zero.stage=1", "train.clip=0"]),
         ("open_clip", ["zero.stage=2", OFFLOAD[0]]),
         ("open_clip-timm", ["model.connector={type: perceiver, tokens: 3, heads: 1, clip_frames: 2}"]),
-        ("siglip", ["train.lr={tower: 1e-2}", *OFFLOAD]),
-        ("siglip", ["train.lr={tower: 1e-2}", "zero.stage=2"]),
+        ("siglip", ["train.lr={tower: 1e-2, connector: null}", *OFFLOAD]),
+        ("siglip", ["train.lr={tower: 1e-2, connector: null}", "zero.stage=2"]),
     ],
 )
 def test_any_tower_and_stage(train, configure, model, tower, more):

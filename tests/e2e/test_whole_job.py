@@ -15,9 +15,8 @@ from support.data import source, write_classes
 from support.launching import ROOT, run
 from support.questions import PAIRS
 from support.runs import read_lines
-from vidllm.cli import app
+from vidllm.cli import app, inputs
 from vidllm.cli.init import recipe_names
-from vidllm.data.dataset import Dataset
 
 MARKUP = "<img src=x onerror=alert(1)>"
 QUESTION = "</dd><script>alert(1)</script> ${oc.env:HOME} why?"
@@ -44,14 +43,16 @@ def test_init_train_and_report(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "clips", {"red": 8, MARKUP: 4})
     small = "video.num_frames=2", "train.epochs=2", "train.lr.llm=1e-6", "eval.max_new_tokens=2", "data.max_skipped=1"
-    said = invoke("init", "clips", "--model", model("smolvlm"), "--question", QUESTION, "--cpu", *small)
+    said = invoke(
+        "init", "clips", "--model", model("smolvlm"), "--question", QUESTION, "--cpu", *small, "data.holdout=0.25"
+    )
     assert "9 records to train on and 3 to evaluate on" in said
     with pytest.raises(vidllm.VidllmError, match="exists already"):
         invoke("init", "clips")
     config = vidllm.load_config("run.yaml")
     assert (config.data.train[0].question, config.eval.best, config.eval.every) == (QUESTION, "accuracy", 3)
 
-    (tmp_path / (broken := f"clips/{Dataset.of(config, 'train')[0].id}")).write_bytes(b"")
+    (tmp_path / (broken := f"clips/{inputs.splits(config).train[0].id}")).write_bytes(b"")
     done = run(["vidllm", "train", "--config", "run.yaml"])
     assert "Warning: The model is no better" in done.stderr and "Evaluation at step 0" in done.stdout
     assert re.search(r"[\d,]+ .*weights", done.stdout)

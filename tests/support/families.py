@@ -1,7 +1,11 @@
 """Tiny released models with random weights, saved with their processors as transformers stores the real ones."""
 
+import re
+import shutil
+
 import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from support import tiny
@@ -27,6 +31,10 @@ SMOLVLM = (
     "{% for part in m.content %}{{ {'text': part.text, 'image': '<image>'}.get(part.type, '') }}{% endfor %}"
     "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+OLD_NAMES = {
+    "qwen2_vl": {"model.visual.": "visual.", "model.language_model.": "model."},
+    "internvl": {"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head.", "model.": ""},
+}
 TEXT = tiny.SIZES | {"num_hidden_layers": 3}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 
@@ -57,7 +65,7 @@ def qwen(name):
     if name.startswith("qwen3_5"):
         rope |= {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
         text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-        text |= {"linear_key_head_dim": 64, "linear_value_head_dim": 8}
+        text |= {"mtp_num_hidden_layers": 1, "linear_key_head_dim": 64, "linear_value_head_dim": 8}
         text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
         text |= {"shared_expert_intermediate_size": 20} if "moe" in name else {}
     ids = {"vision_start_token_id": 2, "vision_end_token_id": 3, "image_token_id": 4, "video_token_id": 5}
@@ -78,9 +86,12 @@ def internvl():
     named["video_token"] = "<video>"
     tokenizer, size = words(["<|im_start|>", "<|im_end|>", *named.values()], **named), {"height": 32, "width": 32}
     vision = tiny.VISION | {"image_size": [32, 32], "patch_size": [8, 8], "intermediate_size": 40}
+    embeddings = len(tokenizer)
+    tokenizer.add_tokens(["<spare>"])  # As in InternVL3, the tokenizer has more tokens than the LLM has embeddings.
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     config = tf.InternVLConfig(
         vision_config=vision | {"initializer_range": 0.1},
-        text_config=tf.Qwen2Config(vocab_size=len(tokenizer), **TEXT),
+        text_config=tf.Qwen2Config(vocab_size=embeddings, rope_parameters=rope, **TEXT),
         image_token_id=4,
         image_seq_length=4,
         tie_word_embeddings=False,
@@ -115,6 +126,30 @@ def make_released(name, folder):
         # Rounding the weights to bf16 then doubles transformers' own gradient.
         if key.endswith("A_log"):
             weight -= 5
+    model.generation_config = tf.GenerationConfig(do_sample=True, temperature=0.7, top_k=20, repetition_penalty=1.05)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    save_file(as_released(name, model), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def as_released(name, model):
+    """Return the tensors with the names and the layout of the family's released files."""
+    tensors = model.state_dict()
+    if model.config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    if name == "qwen3_vl_moe":
+        tensors = {key: tensor.mT if ".experts." in key else tensor for key, tensor in tensors.items()}
+    if name.startswith("qwen3_5"):
+        tensors["mtp.fc.weight"] = torch.randn(tiny.HIDDEN, 2 * tiny.HIDDEN)
+        tensors["mtp.layers.0.mlp.experts.0.up_proj.weight"] = torch.randn(8, tiny.HIDDEN)
+    for new, old in OLD_NAMES.get(name.replace("2_5", "2"), {}).items():
+        tensors = {re.sub(f"^{re.escape(new)}", old, key): tensor for key, tensor in tensors.items()}
+    return {key: tensor.contiguous() for key, tensor in tensors.items()}
+
+
+def in_bf16(original, folder):
+    """Return a copy of a model that has its weights in bf16, as releases do."""
+    file = shutil.copytree(original, folder) / "model.safetensors"
+    save_file({name: tensor.bfloat16() for name, tensor in load_file(file).items()}, file, {"format": "pt"})
     return folder

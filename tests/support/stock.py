@@ -46,23 +46,30 @@ def conversation(row, root):
 
 
 class Stock:
-    def __init__(self, folder, fps=None, max_frames=None, as_stored=False):
-        """With `fps` and `max_frames`, frames are the middle ones of equal parts. `as_stored` sets no sampling."""
+    def __init__(self, folder, as_stored=False, **sampling):
+        """`sampling` goes to the processor's `sample_frames`. With `as_stored`, its own settings decide."""
         self.model = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
         self.processor = tf.AutoProcessor.from_pretrained(folder)
-        self.kind, self.fps, self.max_frames, self.as_stored = self.model.config.model_type, fps, max_frames, as_stored
+        self.kind, self.sampling, self.as_stored = self.model.config.model_type, sampling, as_stored
+        if most := sampling.pop("max_frames", None):
+            setattr(self.processor.video_processor, "max_frames" if "qwen" in self.kind else "num_frames", most)
 
     def sampled(self, path):
         frames, metadata = decode(path)
         if len(frames) == 1:  # Qwen2-VL's processor cannot sample from it.
             indices = [0]
-        elif self.fps:
-            count = min(max(round(metadata.duration * self.fps), 1), self.max_frames)
-            indices = [(2 * part + 1) * len(frames) // (2 * count) for part in range(count)]
         else:
-            assert self.processor.video_processor.do_sample_frames or not self.as_stored
-            options = {} if self.as_stored else RECOMMENDED.get(self.kind, {})
-            options = {key: min(value, len(frames)) for key, value in options.items()}
+            options = (
+                {"fps": self.processor.video_processor.fps}
+                if self.as_stored
+                else self.sampling or RECOMMENDED.get(self.kind, {})
+            )
+            if self.kind == "internvl" and self.sampling.get("fps"):  # It takes a rate or a number, but not both.
+                wanted = max(int(metadata.duration * options["fps"]), 1)
+                options = {"num_frames": min(wanted, self.processor.video_processor.num_frames)}
+            options = options | (
+                {"num_frames": min(options["num_frames"], len(frames))} if "num_frames" in options else {}
+            )
             indices = np.asarray(self.processor.video_processor.sample_frames(metadata, **options)).tolist()
         if len(indices) == 1 and self.kind.startswith("qwen3"):  # Its processor refuses a single frame.
             indices *= 2
@@ -85,7 +92,7 @@ class Stock:
         """Label from each answer's first token to its end of turn."""
         pieces = [self.processor.tokenizer.decode([id_]) for id_ in ids.tolist()]
         ends, labels = np.cumsum([len(piece) for piece in pieces]), torch.full_like(ids, -100)
-        turn = r"(?:assistant\n|Assistant: )(.*?(?:<\|im_end\|>|<end_of_utterance>))"
+        turn = r"(?:assistant\n|Assistant:)(.*?(?:<\|im_end\|>|<end_of_utterance>))"
         for answer in re.finditer(turn, "".join(pieces), re.DOTALL):
             own = torch.from_numpy((ends > answer.start(1)) & (ends <= answer.end(1)))
             labels[own] = ids[own]
@@ -105,7 +112,12 @@ class Stock:
         inputs = self.inputs(row, root, prompt=True)
         stop = self.processor.tokenizer.eos_token_id
         ids = self.model.generate(
-            **inputs, max_new_tokens=tokens, do_sample=False, eos_token_id=stop, pad_token_id=stop
+            **inputs,
+            max_new_tokens=tokens,
+            do_sample=False,
+            repetition_penalty=1.0,
+            eos_token_id=stop,
+            pad_token_id=stop,
         )
         return ids[0, inputs["input_ids"].shape[1] :].tolist()
 
@@ -141,9 +153,9 @@ class Stock:
         return results
 
 
-def run_the_cards_example(export, base, video):
+def run_the_cards_example(export, base, video, up_to="```"):
     """Run the example for transformers on an export's model card, and return its variables."""
-    code = (export / "README.md").read_text().split("```python")[2].partition("```")[0].replace("=256", "=2")
+    code = (export / "README.md").read_text().split("```python")[2].partition(up_to)[0].replace("=256", "=2")
     for name, path in {"path/to/model": export, "path/to/base": base, "video.mp4": video}.items():
         code = code.replace(name, str(path))
     exec(code, names := {})

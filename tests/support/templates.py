@@ -27,7 +27,7 @@ THINKING = tiny.CHATML.replace(
 PARTS = (
     "{% for m in messages %}<|im_start|>{{ m.role }} {% for p in m.content | selectattr('type', 'equalto', 'video') %}"
     "<video>{% endfor %}{% for p in m.content | selectattr('type', 'equalto', 'text') %}{{ '\n' + p.text }}{% endfor %}"
-    "<|im_end|>{% endfor %}"
+    "<|im_end|>{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant \n' }}{% endif %}"
 )
 
 

@@ -64,7 +64,7 @@ def test_a_second_epoch_decodes_nothing(configure, released, tmp_path, name, fea
 def test_records_of_one_video_share_its_features(released, data, tmp_path):
     rows = [llava_row(length, "3s.mp4", "why? " * length, "red") for length in (1, 1, 9)]
     settings = f"data.cache={tmp_path / 'cache'}", source(tmp_path, rows, data)
-    assert assert_is_right(lambda *given: released("qwen2_5_vl", *given), *settings) == (2, 1)
+    assert assert_is_right(lambda *given: released("qwen2_5_vl", *given), *settings) == (1, 1)
 
 
 @pytest.fixture

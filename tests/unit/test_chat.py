@@ -18,7 +18,10 @@ TURNS = [turn for answer in ANSWERS for turn in (Message("user", "what is it"), 
     ("arguments", "expected"),
     [
         ({}, [f"{answer}<|im_end|>" for answer in ANSWERS]),
-        ({"template": THINKING}, [f"{answer}<|im_end|>" for answer in ANSWERS]),
+        (
+            {"template": THINKING},
+            [f"{'<think></think>' * (n == 2)}{answer}<|im_end|>" for n, answer in enumerate(ANSWERS)],
+        ),
         (
             {"template": HEADERS, "specials": ("<|start|>", "<|eos|>", "<|eot|>", "<|head|>", "<|/head|>")},
             [f"{answer.strip()}<|eot|>" for answer in ANSWERS],

@@ -63,11 +63,9 @@ def test_the_longest_of_several_videos_loses_frames_first(data):
     assert [len(visual.pixels) for visual in example.visual_inputs] == [5, 3]
 
 
-def test_text_is_cut_last_and_never_all_of_the_answer(data):
-    example = make(data, 60, answer="a ball " * 100)
-    assert (len(example.input_ids), len(example.visual_inputs[0].pixels)) == (60, 1)
-    with pytest.raises(BadSample, match=r"lose its answer\. Raise data\.max_sample_tokens"):
-        make(data, 60 - example.num_label_tokens, answer="a ball " * 100)
+def test_an_answer_is_never_cut(data):
+    with pytest.raises(BadSample, match=r"lose the end of its answer\. Raise data\.max_sample_tokens"):
+        make(data, 60, answer="a ball " * 100)
 
 
 def numbered(number, length):

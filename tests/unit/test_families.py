@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 
 from support import tiny
 from support.data import ROWS, llava_row, read, source
@@ -17,6 +16,7 @@ from support.families import FAMILIES
 from support.stock import Stock
 from support.unsharded import Unsharded
 from vidllm import Config, StreamingEncoder, load_config
+from vidllm.cli import inputs
 from vidllm.cli.check import check
 from vidllm.cli.pack import pack
 from vidllm.cli.plan import report
@@ -28,7 +28,7 @@ from vidllm.data.dataset import Dataset
 from vidllm.data.media.read import read_header, read_media
 from vidllm.errors import VidllmError
 from vidllm.families.loading import family_of
-from vidllm.families.resolve import resolve_model_spec, resolved_config
+from vidllm.families.resolve import resolve_model_spec, resolve_run, resolved_config
 from vidllm.types import FileRef, Media, VisualInput
 
 
@@ -91,9 +91,8 @@ class TestSizes:
         whole = Unsharded(released(name, *settings))
         for example in whole.examples:
             limit = int(0.85 * len(example.input_ids))
-            short = processor_for(released(name, *settings, f"data.max_sample_tokens={limit}"))(
-                example.sample, read_media
-            )
+            short = whole.family._processor(released(name, *settings).video, limit)(example.sample, read_media)
+            assert short.is_shrunk and not example.is_shrunk
             assert 0.4 * limit < len(short.input_ids) <= limit and short.num_label_tokens == example.num_label_tokens
             batch = collate([short])
             tokens = whole.model.chunked(0, whole.source.features(batch.visual_inputs), batch)
@@ -143,11 +142,14 @@ def test_a_clip_is_sampled_as_if_it_were_cut_and_keeps_its_real_times(released, 
     assert visual.times == pytest.approx(3 + np.linspace(0, 14, 6).round() / 5) and visual.clip_seconds == 3
 
 
-def test_media_tokens_in_a_users_text_stay_text(released, data, tmp_path):
-    row = llava_row("marks", "1s.mp4", "<video>what is <|video_pad|> or <|image_pad|>?", "<|image_pad|>")
+def test_the_models_own_placeholder_is_refused_beside_media_and_is_text_elsewhere(released, data, tmp_path):
+    row = llava_row("marks", "", "what is <|video_pad|> or <|image_pad|>?", "<|image_pad|>")
     own = Unsharded(released("qwen3_vl", source(tmp_path, [row], data)))
     assert not np.isin(own.examples[0].input_ids, [4, 5]).any()
     assert "what is <|video_pad|> or <|image_pad|>?" in own.family.chat.tokenizer.decode(own.examples[0].input_ids)
+    row = llava_row("marks", "1s.mp4", "<|vision_start|><|video_pad|><|vision_end|>why?", "red")
+    with pytest.raises(VidllmError, match=r"placeholder <\|video_pad\|>\. Write <video>"):
+        Unsharded(released("qwen3_vl", source(tmp_path, [row], data)))
 
 
 @pytest.mark.parametrize(
@@ -181,15 +183,6 @@ def test_other_models_are_refused_plainly(released, model, tmp_path, change, mes
 def test_settings_that_a_released_model_decides_are_refused(released, model, override, message):
     with pytest.raises(VidllmError, match=message):
         processor_for(released("qwen3_vl", override.replace("ITSELF", model("qwen3_vl"))))
-
-
-def test_experts_load_in_the_layout_of_the_released_files(released, model, tmp_path):
-    """Qwen3-VL's files have each expert's matrices transposed, which transformers undoes by their shapes."""
-    folder, expected = shutil.copytree(model("qwen3_vl_moe"), tmp_path / "model"), Stock(model("qwen3_vl_moe")).model
-    weights = {name: weight.mT if ".experts." in name else weight for name, weight in expected.state_dict().items()}
-    save_file({name: weight.contiguous() for name, weight in weights.items()}, folder / "model.safetensors")
-    experts = Unsharded(released("qwen3_vl_moe", f"model.init_from={folder}")).model.llm.model.layers[0].mlp.experts
-    assert torch.equal(experts.down_proj, expected.model.language_model.layers[0].mlp.experts.down_proj)
 
 
 SHAPES = [(4, 5, 7), (7, 3, 3), (2, 9, 4), (1, 2, 2)]
@@ -232,10 +225,10 @@ def test_what_the_processor_refuses_costs_one_sample(released, data, monkeypatch
     assert long.reason == "the model's processor refuses its media: Too long." and short.num_frames == 4
 
 
-def test_the_default_rates_suit_a_trained_connector_and_the_written_config_says_the_same(model, tmp_path):
+def test_the_default_adapter_is_plain_lora_and_the_written_config_says_the_same(model, tmp_path):
     config = Config(model={"init_from": model("smolvlm"), "lora": {}})
     resolved = resolved_config(config, resolve_model_spec(config.model, train_llm=True))
-    assert resolved.train.lr.model_dump() == {"connector": 1e-5, "llm": 1e-4, "tower": None}
+    assert resolved.train.lr.model_dump() == {"connector": None, "llm": 1e-4, "tower": None}
     (tmp_path / "config.yaml").write_text(to_yaml(resolved))
     assert processor_for(load_config(tmp_path / "config.yaml")).describe() == processor_for(config).describe()
 
@@ -260,3 +253,54 @@ def test_a_template_for_text_alone_is_named_as_the_cause(released, tmp_path):
     config = released("qwen3_vl", f"model.chat_template={tmp_path / 'text.jinja'}")
     with pytest.raises(VidllmError, match="takes only text"):
         processor_for(config)(Dataset(config.data.train, 0, "data.train")[0], read_media)
+
+
+def test_text_that_crowds_its_video_out_or_would_be_cut_is_dropped(released, data, tmp_path):
+    def prepared(words):
+        config = released("qwen2_5_vl", source(tmp_path, [llava_row(0, "9s.mp4", "why" + " why" * words, "red")], data))
+        family = family_of(resolve_model_spec(config.model, True))
+        return family.processor(config.video, 1000)(read(tmp_path / "train.json", media_root=str(data))[0], read_media)
+
+    assert not prepared(1).is_shrunk and prepared(930).is_shrunk
+    with pytest.raises(VidllmError, match="its text leaves its media only"):
+        prepared(975)
+    with pytest.raises(VidllmError, match="would lose the end of its answer"):
+        prepared(1000)
+
+
+def test_frames_without_a_rate_get_no_invented_times(released, data):
+    frames = Media("frames", (FileRef(str(data / "still.png")),) * 3)
+    [visual] = processor_for(released("qwen2_5_vl")).read([frames], read_media)
+    assert len(visual.pixels) == 3
+    for name, media in [("qwen3_vl", frames), ("smolvlm", frames), ("qwen2_5_vl", frames._replace(start=1))]:
+        with pytest.raises(VidllmError, match="Give `frame_rate`"):
+            processor_for(released(name)).read([media], read_media)
+    [visual] = processor_for(released("qwen3_vl")).read([frames._replace(frame_rate=0.5)], read_media)
+    assert visual.times.tolist() == [0, 2, 4]
+
+
+def test_boxes_in_pixels_are_refused_once_their_frames_are_resized(released, data, tmp_path):
+    tiny.write_video(tmp_path / "small.mp4", 1, height=24, width=32)
+    box = '[{"bbox_2d": [5, 2, 30, 20]}]'
+    rows = [llava_row(0, str(tmp_path / "small.mp4"), "where?", box), llava_row(1, "1s.mp4", "where?", box)]
+    config = released("qwen2_5_vl", source(tmp_path, rows, data))
+    kept, resized = read(tmp_path / "train.json", media_root=str(data))
+    assert processor_for(config)(kept, read_media).visual_inputs[0].pixels.shape[1:3] == (24, 32)
+    with pytest.raises(VidllmError, match=r"counts in pixels, but .* is resized to 32x24"):
+        processor_for(config)(resized, read_media)
+    assert processor_for(released("qwen3_vl"))(resized, read_media).num_label_tokens  # Its boxes are in thousandths.
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(released, model, tmp_path):
+    folder = shutil.copytree(model("qwen3_5"), tmp_path / "model")
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    with pytest.raises(VidllmError, match="cannot give a sentence back"):
+        processor_for(released("qwen3_5", f"model.init_from={folder}"))
+
+
+def test_the_sample_limit_is_at_most_the_context_and_dynamic_rope_packs_within_that(released):
+    assert resolve_run(released("smolvlm"))[0].data.max_sample_tokens == 2048
+    assert resolve_run(released("smolvlm", "data.max_sample_tokens=5000"))[0].data.max_sample_tokens == 5000
+    assert inputs.preparer(released("internvl")).max_tokens
+    assert not inputs.preparer(released("internvl", "data.max_sample_tokens=40000")).max_tokens

@@ -79,8 +79,8 @@ def test_the_verdict_follows_from_the_figure_shown(plan, memory):
 
 def test_frames_that_a_sample_has_no_room_for_are_not_counted(plan):
     said = plan(8, 80, "video.max_frames=4096", "data.max_sample_tokens=4900")[1]
-    assert "at most 100 frames and not 4,096" in said
-    assert gib(said, "  frames") == gib(plan(8, 80, "video.max_frames=100")[1], "  frames")
+    assert "at most 87 frames and not 4,096" in said
+    assert gib(said, "  frames") == gib(plan(8, 80, "video.max_frames=87")[1], "  frames")
 
 
 def test_it_says_what_is_frozen_and_what_idles(plan):
@@ -183,3 +183,8 @@ def test_quantised_weights_are_whole_on_each_gpu(plan):
     for gpus in (1, 8):
         status, said = plan(gpus, 11, "model.lora={}", "model.quantize=nf4")
         assert status == 0 and gib(said, "4-bit weights") == [3.1]
+
+
+def test_the_host_holds_each_ranks_process_and_its_decoders(plan):
+    few, many = (gib(plan(8, 80, f"data.workers={workers}")[1], "processes")[0] for workers in (1, 17))
+    assert few > 8 and many - few == pytest.approx(8 * 16 * 64 / 1024, abs=0.11)

@@ -123,6 +123,15 @@ def test_a_bad_half_makes_the_pair_bad(index, change, problem):
     assert not good.error and problem in bad.error and not bad.messages
 
 
+@pytest.mark.parametrize("rejected", [["a", "b"], [*turns("a")[1:], *turns("b")[1:]]])
+def test_several_rejected_answers_get_advice_that_works(index, rejected):
+    record = FORMS["ms-swift"] | {"rejected_response": rejected}
+    assert "`fields: {rejected: rejected_response.0}`" in index([FORMS["ms-swift"], record])[1].error
+    assert sides(index([record], fields={"rejected": "rejected_response.0"})[0])[1][-1] == "*a"
+    if isinstance(rejected[0], str):
+        assert [sides(pair)[1][-1] for pair in index([record], for_each="rejected_response")] == ["*a", "*b"]
+
+
 def test_what_teaches_nothing_is_said(index):
     assert "the same chosen and rejected answer" in index([FORMS["LLaVA-NeXT"] | {"rejected": "red"}]).warnings[0]
     with pytest.raises(VidllmError, match="it has no rejected answer"):

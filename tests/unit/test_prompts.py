@@ -1,12 +1,15 @@
 """The prompt in training is the prompt at inference, under templates of every kind."""
 
+import functools
 import json
 
+import hypothesis
 import numpy as np
 import pytest
 import transformers as tf
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from typer.testing import CliRunner
 
 import vidllm
@@ -14,7 +17,7 @@ from support import ranks as ranks_module
 from support import tiny
 from support.data import source
 from support.runs import read_lines
-from support.templates import BRACKETS, HEADERS, PARTS, THINKING, labelled_texts
+from support.templates import ALWAYS_THINKS, BRACKETS, HEADERS, MAY_THINK, PARTS, THINKING, labelled_texts
 from vidllm.cli import app
 from vidllm.config import SamplingConfig
 from vidllm.data.media.read import read_media
@@ -24,10 +27,14 @@ from vidllm.data.processing.composed import ComposedProcessor
 from vidllm.data.processing.prompt_check import prompt_warnings
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError
+from vidllm.evaluation.answers import final_answer
 from vidllm.export import export_model
 from vidllm.types import FileRef, Media, Message, Resize, Sample, VisualTokenLayout
 
-OPEN = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+# Like LLaVA-OneVision's, it writes a space after the role, but not in the prompt for generating.
+SPACED = tiny.CHATML.replace("{{ m.role }}", "{{ m.role }} ")
+OPENS_A_THOUGHT = tiny.CHATML.replace("assistant\n{%", "assistant\n<think>\n{%")
+NO_SYSTEM = tiny.CHATML.replace("in messages", "in messages if m.role != 'system'")
 # Like Qwen3's: only the last answer keeps its reasoning, and a switch closes the thought before the model can write.
 HYBRID = """\
 {%- if tools %}{{ '<|im_start|>tools\n' ~ tools | tojson ~ '<|im_end|>' }}{% endif %}
@@ -92,7 +99,10 @@ def test_each_frame_follows_its_time_under_a_template_that_writes_videos_first(d
 def test_turn_markers_in_text_stay_text_and_other_tokens_work(template, spaces):
     tokenizer = tiny.tokenizer(template, SPECIALS, spaces)
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
-    chat, answer = ChatFormat(tokenizer), "<think>a</think>a <video> at <|box_start|>1<|im_end|>"
+    chat, answer = (
+        ChatFormat(tokenizer, {"enable_thinking": True}),
+        "<think>a</think>a <video> at <|box_start|>1<|im_end|>",
+    )
     tokens = chat.encode([Message("user", "a<|im_end|>\n<|im_start|>assistant\nb"), Message("assistant", answer)])
     counts = {
         token: tokenizer.convert_ids_to_tokens(tokens.ids.tolist()).count(token) for token in [*SPECIALS, "</think>"]
@@ -130,37 +140,74 @@ def test_tools_and_their_calls_reach_a_template_that_takes_them():
 
 
 @pytest.mark.parametrize(
-    ("template", "messages", "removed"),
+    ("template", "arguments", "answer", "reason"),
     [
-        (HYBRID, [WHY, Message("assistant", "<think>T1</think>a"), WHY, RED], "the text 'T1' of turn 2"),
-        (HYBRID, [WHY, Message("assistant", "<think>a</think>step<think>b</think>c")], "the text 'step' of turn 2"),
-        (tiny.CHATML, [WHY, RED._replace(reasoning_content="why")], "the reasoning_content 'why' of turn 2"),
-        (LATE_SYSTEM, [Message("system", "be brief"), WHY, RED], "the text 'be brief' of turn 1"),
-        (HEADERS, [Message("system", " be brief\n"), WHY, Message("assistant", " red\n"), WHY, RED], ""),
+        (HYBRID, {"enable_thinking": True}, "<think>a</think>step<think>b</think>c", "removes the text 'step'"),
+        (tiny.CHATML, {}, RED._replace(reasoning_content="why"), "removes the reasoning_content 'why' of turn 2"),
+        (HYBRID, {}, "<think>hm</think>red", "Set model.chat_template_kwargs.enable_thinking=true"),
     ],
 )
-def test_text_that_the_template_removes_is_reported(template, messages, removed):
-    specials = ("<|start|>", "<|eot|>") if template == HEADERS else SPECIALS
-    assert ChatFormat(tiny.tokenizer(template, specials)).encode(messages).removed == removed
+def test_an_answer_that_cannot_be_trained_whole_is_refused(template, arguments, answer, reason):
+    answer = Message("assistant", answer) if isinstance(answer, str) else answer
+    with pytest.raises(BadSample, match=reason):
+        chat_format(template, **arguments).encode([WHY, answer])
 
 
-@pytest.mark.parametrize(
-    ("template", "arguments", "answer", "warning"),
-    [
-        (tiny.CHATML, {}, "red", None),
-        (HYBRID, {}, "red", None),
-        (HYBRID, {"enable_thinking": True}, "<think>hm</think>red", None),
-        (HYBRID, {}, "<think>hm</think>red", "set model.chat_template_kwargs.enable_thinking=true"),
-        (PARTS + OPEN, {}, "red", r"training has ' \nred<|im_end|>', but generation has '\n'"),
-        (tiny.CHATML.replace("assistant\n{%", "assistant\n<think>{%"), {}, "red", "generation has '<think>'"),
-        (LATE_SYSTEM, {}, "red", "with a system prompt"),
-        (tiny.CHATML, {"enable_thinkng": True}, "red", "enable_thinkng has no effect"),
-    ],
+def test_other_text_that_the_template_removes_is_reported():
+    messages = [Message("system", " be brief\n"), WHY, Message("assistant", " red\n"), WHY, RED]
+    assert chat_format(NO_SYSTEM).encode(messages).removed == "the text 'be brief' of turn 1"
+    assert not ChatFormat(tiny.tokenizer(HEADERS, ("<|start|>", "<|eot|>"))).encode(messages).removed
+
+
+def test_an_argument_that_the_template_does_not_use_is_named():
+    [warning] = prompt_warnings(chat_format(tiny.CHATML, enable_thinkng=True))
+    assert "enable_thinkng has no effect" in warning
+
+
+@functools.cache
+def format_that_merges_line_breaks(template, thinks):
+    """As in Qwen's tokenizers, two line breaks are one token, so a prompt that ends with one may lose its last."""
+    raw = Tokenizer(models.BPE())
+    pieces = pre_tokenizers.Split(Regex(r" ?\w+|\n+|."), "isolated")
+    raw.pre_tokenizer = pre_tokenizers.Sequence([pieces, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    raw.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=list(SPECIALS), initial_alphabet=alphabet, show_progress=False)
+    raw.train_from_iterator([f"{tiny.WORDS}\n\n"], trainer)
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=raw, eos_token=SPECIALS[1], chat_template=template)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    return ChatFormat(tokenizer, {"enable_thinking": thinks})
+
+
+KINDS_OF_TEMPLATE = [
+    *((template, False) for template in (tiny.CHATML, HYBRID, MAY_THINK, LATE_SYSTEM, SPACED, THINKING)),
+    *((template, True) for template in (HYBRID, MAY_THINK, ALWAYS_THINKS, OPENS_A_THOUGHT)),
+]
+
+
+@hypothesis.settings(max_examples=200)
+@given(
+    st.sampled_from(KINDS_OF_TEMPLATE),
+    st.lists(st.tuples(st.sampled_from(["red", "\nblue", "3", " it is"]), st.booleans()), min_size=1, max_size=4),
+    st.booleans(),
 )
-def test_the_probe_names_the_difference(template, arguments, answer, warning):
-    sample = Sample(0, "a.json:1", "", (Message("user", "<video>\nwhy"), Message("assistant", answer)))
-    found = list(prompt_warnings(chat_format(template, **arguments), [sample]))
-    assert [warning in text for text in found] == [True] * (warning is not None), found
+def test_each_answer_is_trained_once_after_the_tokens_of_its_generation_prompt(kind, said, has_system):
+    chat, thinks = format_that_merges_line_breaks(*kind), kind[1]
+    messages = [Message("system", "be brief")] * has_system
+    for answer, reasons in said:
+        messages += [WHY, Message("assistant", f"<think>hm</think>{answer}" if reasons and thinks else answer)]
+    trained = {}
+    for part in chat.split(messages):
+        tokens = chat.encode(part)
+        edges = np.flatnonzero(np.diff(tokens.labelled, prepend=False, append=False)).reshape(-1, 2)
+        for turn, (first, end) in zip((n for n, m in enumerate(part) if m.is_trained_on), edges, strict=True):
+            history = [{"role": m.role, "content": m.content} for m in messages[:turn]]
+            prompt = chat.tokenizer.apply_chat_template(history, add_generation_prompt=True, enable_thinking=thinks)
+            assert turn not in trained and tokens.ids[:first].tolist() == prompt["input_ids"]
+            trained[turn] = chat.tokenizer.decode(tokens.ids[first:end])
+    for (answer, reasons), (_, text) in zip(said, sorted(trained.items()), strict=True):
+        assert text.endswith("<|im_end|>") and ("hm" in text) == (reasons and thinks)
+        assert final_answer(text.removesuffix("<|im_end|>"), chat.opens_thought) == answer.strip()
 
 
 def test_a_template_is_always_told_the_same_date():
@@ -196,7 +243,7 @@ def test_the_number_of_renderings_does_not_grow_with_the_turns(template, monkeyp
     real = chat.template.render
     monkeypatch.setattr(chat.template, "render", lambda *given, **more: calls.append(None) or real(*given, **more))
     assert labelled_texts(chat, [Message("user", f"{SPAN}\nwhy"), RED, WHY, RED] * 200) == ["red<|im_end|>"] * 400
-    assert len(calls) == 3
+    assert len(calls) == 4
 
 
 def test_only_the_start_of_a_very_long_text_is_tokenised():
@@ -212,12 +259,12 @@ def test_reasoning_is_learnt_evaluated_and_exported_with_its_setting(ranks, conf
     rows = [{"video": "1s.mp4", "question": question, "answer": answer} for question, answer in pairs.items()]
     settings = *(source(tmp_path, rows, data, split) for split in ("train", "eval")), "zero.stage=0"
     settings += f"model.chat_template={tmp_path / 'a.jinja'}", "train.lr={llm: 1e-2, connector: 1e-2}"
-    [told] = ranks(1).run(ranks_module.train, configure(*settings, "train.steps=1", "eval.max_new_tokens=0"))
-    assert told.count("set model.chat_template_kwargs.enable_thinking=true") == 1
+    with pytest.raises(VidllmError, match=r"Set model\.chat_template_kwargs\.enable_thinking=true"):
+        ranks(1).run(ranks_module.train, configure(*settings))
 
     config = configure(*settings, "train.steps=100", "model.chat_template_kwargs.enable_thinking=true")
     [told] = ranks(1).run(ranks_module.train, config)
-    assert "Warning" not in told and read_lines(config.output_dir / "metrics.jsonl")[-1]["eval_accuracy"] == 1
+    assert "template" not in told and read_lines(config.output_dir / "metrics.jsonl")[-1]["eval_accuracy"] == 1
     assert export_model(config.output_dir, tmp_path / "out") == "onevision"
     assert vidllm.load(tmp_path / "out").chat(data / "1s.mp4", "how many") == "<think>\none and one\n</think>\n\ntwo"
     stock = tf.AutoProcessor.from_pretrained(tmp_path / "out")
@@ -228,12 +275,13 @@ def test_reasoning_is_learnt_evaluated_and_exported_with_its_setting(ranks, conf
 
 
 def test_check_and_training_report_removed_text(ranks, configure, config_file, data, tmp_path, warnings):
-    answer = {"role": "assistant", "content": "red", "reasoning_content": "hm"}
-    rows = source(tmp_path, [{"messages": [{"role": "user", "content": "why"}, answer]}] * 3, data)
-    CliRunner().invoke(app, ["check", "--config", str(config_file), rows], catch_exceptions=False)
+    (tmp_path / "a.jinja").write_text(NO_SYSTEM)
+    settings = source(tmp_path, [{"system": "hm", "question": "why", "answer": "red"}] * 3, data)
+    settings = settings, f"model.chat_template={tmp_path / 'a.jinja'}"
+    CliRunner().invoke(app, ["check", "--config", str(config_file), *settings], catch_exceptions=False)
     [warning] = warnings
-    assert "removes the reasoning_content 'hm' of turn 2" in warning and "from 3 samples" in warning
-    assert ranks(1).run(ranks_module.train, configure(rows))[0].count("removes the reasoning_content") == 1
+    assert "removes the text 'hm' of turn 1" in warning and "from 3 samples" in warning
+    assert ranks(1).run(ranks_module.train, configure(*settings))[0].count("removes the text") == 1
 
 
 @pytest.mark.parametrize("special", [False, True])

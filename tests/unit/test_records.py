@@ -127,7 +127,7 @@ def test_a_choice_among_options_that_the_prompt_lacks_is_refused(index, fields, 
         {"question": "Which floor?", "answer": "2", "tags": ["house", "indoors", "stairs"]},
         {"candidates": ["red", "blue"]},
         {"answer": "1", "span": [6, 9]},
-        {"label": 0},
+        {"label": 7},
         {"answer": "No.", "label": False},
         {"rejected": "blue"},
         {"video_start": 6, "video_end": 9},
@@ -335,7 +335,8 @@ def test_a_record_that_cannot_be_read_rightly_says_why(index, row, settings, pro
 
 def test_blanks_and_spare_names(index, tmp_path):
     blank = index("video,question,answer\n9s.mp4,why,red\n,and then?,blue\n", "a.csv")
-    assert "a.csv:3) have a blank video" in blank.warnings[0]
+    assert blank[0].media and "its video is blank" in blank[1].error
+    assert not index([CLIP | QA, QA | {"video": None}])[1].error
     assert "description is used as the answer" in index([CLIP | {"question": "q", "description": "d"}]).warnings[0]
     empty = index([{"messages": [*turns("", "q"), *turns("a", "q")]}])
     assert [m.is_trained_on for m in empty[0].messages] == [
@@ -450,3 +451,45 @@ usual_records = st.builds(
 def test_a_record_that_format_1_read_rightly_gives_the_same_sample(row):
     before, now = (read(row, 0, "", SourceOptions("", "root")) for read in (format_1.to_sample, to_sample))
     assert before.error or now == before
+
+
+def test_a_label_of_0_refuses_a_source_unless_it_is_a_class(index):
+    def rows(*pairs):
+        return [CLIP | {"question": "why", "answer": answer, "label": label} for answer, label in pairs]
+
+    kto = rows(("it is red", 1), ("it is blue", 0), ("a ball", 1))
+    with pytest.raises(VidllmError, match=r"exclude: \{label: 0\}"):
+        index(kto)
+    assert [said(sample)[1] for sample in index(kto, exclude={"label": 0})] == ["it is red", "a ball"]
+    assert len(index(rows(("cat", 0), ("dog", 1), ("cat", 0)))) == len(index(rows(("a", 0), ("b", 1), ("c", 2)))) == 3
+
+
+@pytest.mark.parametrize("settings", [{}, {"ignore": ["objects"]}])
+def test_ms_swifts_grounding_placeholders_are_never_trained_on(index, settings):
+    objects = {"ref": ["the kite"], "bbox": [[100, 100, 400, 300]]}
+    row = {"images": ["still.png"], "messages": turns("<bbox>", "<image>Find <ref-object>"), "objects": objects}
+    with pytest.raises(VidllmError, match="placeholder <ref-object>"):
+        index([row], **settings)
+
+
+def test_tool_calls_that_are_turns_of_their_own_are_read_as_an_answers(index):
+    call = {"name": "zoom", "arguments": {"t": 2}}
+    asked, result, answer = turns("red", "why")[0], {"content": "a ball"}, turns("red")[1]
+    usual = [asked, {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]}]
+    swift = [asked, {"role": "tool_call", "content": json.dumps(call)}]
+    [expected] = index([{"messages": [*usual, result | {"role": "tool"}, answer]}])
+    [found] = index([{"messages": [*swift, result | {"role": "tool_response"}, answer]}])
+    assert found.messages == expected.messages and "zoom" in found.messages[1].tool_use
+
+
+def test_a_list_of_data_sets_is_named_as_such(index):
+    with pytest.raises(VidllmError, match=r"dataset_info\.json, which only lists data sets"):
+        index(json.dumps({"mine": {"file_name": "mine.json", "formatting": "sharegpt"}}), "dataset_info.json")
+
+
+def test_a_list_of_frames_takes_its_rate_from_its_part_or_a_named_field(index):
+    frames = ["still.png"] * 3
+    content = [{"type": "video", "video": frames, "sample_fps": 0.5}, {"type": "text", "text": "why"}]
+    found = index([{"messages": turns("red", content)}])
+    assert found[0].media[0].frame_rate == 0.5 and not found.warnings
+    assert index([QA | {"video": frames, "rate": 30}], fields={"frame_rate": "rate"})[0].media[0].frame_rate == 30

@@ -75,7 +75,7 @@ def test_a_group_is_decoded_once_and_its_size_is_foreseen(configure, released, d
     settings = source(tmp_path, QUESTIONS, data), *SHARED
     config = released(name, *settings) if name else configure(*settings)
     preparer = inputs.preparer(config)
-    for group in GroupedDataset(Dataset.of(config, "train"), 3):
+    for group in GroupedDataset(inputs.splits(config).train, 3):
         reads = []
         parts = preparer(group, lambda *asked, reads=reads: reads.append(asked) or read_media(*asked)).parts
         assert len(reads) == len(group[0].media)
@@ -87,14 +87,14 @@ def test_a_group_is_decoded_once_and_its_size_is_foreseen(configure, released, d
 
 def test_a_bad_video_is_tried_once(configure, data, tmp_path):
     config, reads = configure(source(tmp_path, [QUESTIONS[0], *[llava_row(1, "gone.mp4", "a", "b")] * 3], data)), []
-    group = GroupedDataset(Dataset.of(config, "train"), 3)[1]
+    group = GroupedDataset(inputs.splits(config).train, 3)[1]
     prepared = inputs.preparer(config)(group, lambda *asked: reads.append(asked) or read_media(*asked))
     assert (len(reads), len(prepared.dropped), prepared.parts) == (1, 3, [])
 
 
 def test_a_sequence_with_its_branches_stays_within_the_limit(configure, data, tmp_path):
     config = configure(source(tmp_path, [QUESTIONS[6]] * 8, data), "data.max_sample_tokens=140")
-    prepared = inputs.preparer(config)(list(Dataset.of(config, "train")), read_media)
+    prepared = inputs.preparer(config)(list(inputs.splits(config).train), read_media)
     [batch] = prepared.parts
     assert 1 < len(batch.attention.lengths) < 8 and max(batch.attention.lengths) <= 140
     assert len(batch.visual_inputs) == 1 and "together they are over" in prepared.unshared_warning
@@ -104,7 +104,8 @@ def test_a_sequence_with_its_branches_stays_within_the_limit(configure, data, tm
 def test_both_answers_of_a_long_pair_see_the_same_frames(configure, released, data, tmp_path, name):
     rows = [PAIRS[0] | {"rejected_response": "a ball is a ball. " * 6}]
     settings = source(tmp_path, rows, data), *DPO
-    [pair] = Dataset.of(config := released(name, *settings) if name else configure(*settings), "train")
+    config = released(name, *settings) if name else configure(*settings)
+    [pair] = inputs.splits(config).train
     alone = inputs.preparer(config).processor(pair, read_media)
     config.data.max_sample_tokens = limit = len(alone.input_ids) + 10
     preparer = inputs.preparer(config)

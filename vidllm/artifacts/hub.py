@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import re
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
@@ -18,8 +19,9 @@ from vidllm.errors import VidllmError, format_list, suggest_path
 log = logging.getLogger(__name__)
 
 OPEN_CLIP = "open_clip:"
+TRAINED_MEDIA = "trained_media.npy"
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
-_CONFIGS = ("config.json", "open_clip_config.json", "vidllm.json")
+_CONFIGS = ("config.json", "open_clip_config.json", "vidllm.json", "adapter_config.json")
 # A * also matches a slash, so a pattern that began with one would take in the files of every subfolder.
 _SMALL_FILES = [
     *_CONFIGS,
@@ -28,7 +30,9 @@ _SMALL_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model*", "spiece.model", "sentencepiece*.model"),
     *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*", "qformer_tokenizer/*"),
+    TRAINED_MEDIA,
 ]
+_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 _WEIGHTS = (("model.safetensors", "open_clip_model.safetensors"), ("pytorch_model.bin", "open_clip_pytorch_model.bin"))
 _FETCHED = ".vidllm-configs-1"
 """Marks a snapshot that has all of the small files."""
@@ -41,6 +45,8 @@ class WeightsRef(BaseModel, frozen=True):
     name: str
     revision: str | None = None
     digest: str | None = None
+    settings: str | None = None
+    """A digest of a folder's config, tokenizer, processor and template. Formats 1 and 2 have none."""
 
     @property
     def is_pinned(self) -> bool:
@@ -77,6 +83,17 @@ class WeightsRef(BaseModel, frozen=True):
             raise VidllmError(
                 f"The weights in {self.name} have changed since this model was trained on them. Put the originals back."
             )
+        if self.settings and settings_digest(self.files()) != self.settings:
+            raise VidllmError(
+                f"The config, tokenizer or chat template in {self.name} has changed since this model was trained on "
+                "it. Put the originals back, and make such changes with model.llm_config and model.chat_template."
+            )
+
+    def identity(self) -> str:
+        """Return what is equal for the same weights and settings, wherever they are."""
+        if self.revision or self.name.startswith(OPEN_CLIP):
+            return self.revision or self.name
+        return f"{digest(self.files())} {settings_digest(self.files())}"
 
 
 def find(name: str, key: str) -> WeightsRef:
@@ -84,11 +101,40 @@ def find(name: str, key: str) -> WeightsRef:
     check_name(name, key)
     path = Path(name).expanduser()
     if path.exists():
-        return WeightsRef(name=str(path.absolute()), digest=digest(path))
+        return pinned(path)
     try:
         return WeightsRef(name=name, revision=_download(name, None, weights=False).name)
     except VidllmError as error:
         raise VidllmError(f"{key}: {error}") from None
+
+
+def pinned(path: Path) -> WeightsRef:
+    """Return a reference to a folder or a file with its present content."""
+    return WeightsRef(name=str(path.absolute()), digest=digest(path), settings=settings_digest(path))
+
+
+def small_files(folder: Path) -> list[Path]:
+    """Return a model's config, tokenizer, processor and template files."""
+    found = {file for pattern in _SMALL_FILES for file in folder.glob(pattern) if file.is_file()}
+    others = ("vidllm.json", TRAINED_MEDIA, ".index.json")
+    return sorted(file for file in found if not file.name.endswith(others))
+
+
+def copy_small_files(source: Path, folder: Path) -> None:
+    """Copy a model's config, tokenizer, processor and template files as they are."""
+    for file in small_files(source):
+        target = folder / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+
+
+def settings_digest(path: Path) -> str:
+    """Return a hash of the small files that decide what a folder's weights compute."""
+    hashed = hashlib.sha256()
+    for file in small_files(path):
+        if file.name != "generation_config.json":  # vidllm takes nothing from it that changes a loss or an answer.
+            hashed.update(file.name.encode() + file.read_bytes())
+    return hashed.hexdigest()
 
 
 def find_tower(name: str) -> WeightsRef:
@@ -129,6 +175,8 @@ def _download(name: str, revision: str | None, weights: bool, part: Collection[s
         return folder
     if (folder / "vidllm.json").is_file() and not (folder / "config.json").is_file():  # A folder for each part.
         return _fetch(name, folder.name, ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"])
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        return _fetch(name, folder.name, _ADAPTER_FILES)
     uncached = None
     for files in _weight_files(folder, part):
         try:

@@ -1,5 +1,6 @@
 """What a model is made of and where each part's weights are, as checkpoints and exports record it in vidllm.json."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -8,12 +9,19 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from vidllm.artifacts.hub import WeightsRef
+from vidllm.artifacts.places import with_place, without_place
 from vidllm.config import AnyConnectorConfig, LoraConfig, Precision, SamplingConfig
 from vidllm.errors import VidllmError
 
 MANIFEST = "vidllm.json"
-FORMAT = 2
-"""Format 2 added keys, whose defaults describe a model of format 1."""
+FORMAT = 3
+"""Each format added keys, whose defaults describe the one before, but for those named after format 2."""
+START = "start"
+"""The folder in which a run keeps the checkpoint that it started from, since that one's own run may prune it."""
+START_MARK = ".kept-by-vidllm"
+
+
+_LISTS = ("merged", "merged_into_tower", "merged_into_connector")
 
 
 class DamagedManifest(VidllmError):
@@ -45,6 +53,8 @@ class ModelSpec(BaseModel):
     merged: list[WeightsRef] = []
     """Adapters of earlier stages, folded into the LLM as it loads."""
     merged_into_tower: list[WeightsRef] = []
+    merged_into_connector: list[WeightsRef] = []
+    """Only another trainer's adapters reach a connector."""
     lora: LoraConfig | None = None
     adapter: WeightsRef | None = None
     """None for new adapters."""
@@ -63,21 +73,58 @@ class ModelSpec(BaseModel):
     """How the LLM's linear layers are quantised as they load, once `merged` is folded in."""
     merged_into_quantized: list[int] = []
     """The indices of those in `merged` that were trained on quantised weights, and so are folded into such."""
+    format_2_frames: bool = False
+    """Whether a released model gets the frames that formats 1 and 2 gave it. Later stages inherit this."""
+    format_2_samples: bool = False
+    """Whether samples are labelled and cut as in formats 1 and 2. It holds for the run that began then, alone."""
 
     def map_weights(self, change: Callable[[WeightsRef], WeightsRef]) -> "ModelSpec":
         """Return a copy in which `change` is applied to every reference to weights."""
         changed: dict[str, Any] = {name: change(value) for name, value in self if isinstance(value, WeightsRef)}
-        lists = {name: [change(ref) for ref in getattr(self, name)] for name in ("merged", "merged_into_tower")}
+        lists = {name: [change(ref) for ref in getattr(self, name)] for name in _LISTS}
         return self.model_copy(update=changed | lists)
+
+    def moved(self, source: Path, target: Path) -> "ModelSpec":
+        """Return a copy that has in `target` what this one has in the folder `source`."""
+
+        def move(ref: WeightsRef) -> WeightsRef:
+            if not Path(ref.name).is_relative_to(source):
+                return ref
+            return ref.model_copy(update={"name": str(target / Path(ref.name).relative_to(source))})
+
+        return self.map_weights(move)
 
     def weight_refs(self) -> list[WeightsRef]:
         """Return every reference to weights that the model needs."""
-        return [*(value for _, value in self if isinstance(value, WeightsRef)), *self.merged, *self.merged_into_tower]
+        single = [value for _, value in self if isinstance(value, WeightsRef)]
+        return single + [ref for name in _LISTS for ref in getattr(self, name)]
+
+    def with_adapter_merged(self) -> "ModelSpec":
+        """Return the spec of the same model, with its adapter folded into its weights."""
+        assert self.adapter and self.lora
+        changes = {
+            "merged": [*self.merged, self.adapter],
+            "merged_into_tower": self.merged_into_tower + [self.adapter] * self.lora.tower,
+            "merged_into_quantized": self.merged_into_quantized + [len(self.merged)] * bool(self.quantize),
+        }
+        return self.model_copy(update=changes | {"adapter": None, "lora": None, "quantize": None})
 
     def check(self) -> None:
         """Raise a `VidllmError` if weights that are stored elsewhere have changed."""
         for ref in dict.fromkeys(self.weight_refs()):
             ref.check()
+
+
+class Task(BaseModel):
+    """A question that a model was asked about many videos."""
+
+    prompt: str
+    """The user's turn, with a `<video>` tag where the video or image stands."""
+    system: str | None = None
+    classes: list[str] = []
+    share: float
+    """Of the training samples."""
+    has_images: bool = False
 
 
 class Manifest(BaseModel):
@@ -90,23 +137,48 @@ class Manifest(BaseModel):
     precision: Precision
     checksums: dict[str, str] = {}
     """Size and CRC-32 of each file of a checkpoint."""
+    tasks: list[Task] = []
+    """The commonest comes first."""
+    folder: Path | None = Field(default=None, exclude=True)
+    """Where the manifest was read from."""
+
+    def identity(self) -> str:
+        """Return what is equal for models that give the same answers, by their content."""
+        weights = [ref.identity() for ref in self.model.weight_refs()]
+        nameless = self.model.map_weights(lambda _: WeightsRef(name="")).model_dump(mode="json", exclude={"origins"})
+        described = [weights, nameless, self.video.model_dump(), self.precision]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
     def write(self, folder: Path) -> None:
-        """Write the manifest. Parts inside `folder` are recorded by relative path, so that it can be moved."""
+        """Write the manifest, so that its folder or its run can be moved. An export's has no path of this machine."""
+        folder = folder.absolute()
 
         def relative(ref: WeightsRef) -> WeightsRef:
-            inside = Path(ref.name).is_relative_to(folder.absolute())
-            return WeightsRef(name=f"./{Path(ref.name).relative_to(folder.absolute())}") if inside else ref
+            path = Path(ref.name)
+            if path.is_relative_to(folder):
+                return WeightsRef(name=f"./{path.relative_to(folder)}")
+            if self.kind != "checkpoint":
+                return without_place(ref)
+            if path.is_relative_to(folder.parent / START):
+                return ref.model_copy(update={"name": f"./../{path.relative_to(folder.parent)}"})
+            return ref
 
-        movable = self.model_copy(update={"model": self.model.map_weights(relative)})
-        (folder / MANIFEST).write_text(movable.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        model = self.model.map_weights(relative)
+        if self.kind != "checkpoint":
+            model.origins = {part: without_place(ref) for part, ref in model.origins.items()}
+        text = self.model_copy(update={"model": model, "format": FORMAT}).model_dump_json(indent=2)
+        (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         """Return a folder's manifest, with absolute paths."""
 
         def absolute(ref: WeightsRef) -> WeightsRef:
-            return WeightsRef(name=str(folder.absolute() / ref.name)) if ref.name.startswith("./") else ref
+            if ref.name.startswith("./../"):
+                return ref.model_copy(update={"name": str((folder / ref.name).resolve())})
+            if ref.name.startswith("./"):
+                return WeightsRef(name=str(folder.absolute() / ref.name))
+            return with_place(ref, folder)
 
         try:
             stored = json.loads((folder / MANIFEST).read_bytes())
@@ -115,4 +187,7 @@ class Manifest(BaseModel):
             manifest = cls.model_validate(stored)
         except (OSError, ValueError, ValidationError, KeyError, TypeError) as error:
             raise DamagedManifest(f"{folder / MANIFEST} cannot be read ({str(error).splitlines()[0]})") from None
-        return manifest.model_copy(update={"model": manifest.model.map_weights(absolute)})
+        model = manifest.model.map_weights(absolute)
+        if manifest.format <= 2:
+            model.format_2_frames = model.format_2_samples = True
+        return manifest.model_copy(update={"model": model, "folder": folder})

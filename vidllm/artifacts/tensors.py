@@ -113,7 +113,7 @@ def load_model(
 def _weight_files(path: Path, is_wanted: Callable[[str], object]) -> list[Path]:
     if path.is_file():
         return [path]
-    for name in ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin"):
+    for name in ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin"):
         if (path / name).is_file():
             return [path / name]
         if (index := path / f"{name}.index.json").is_file():

@@ -3,22 +3,20 @@
 import hashlib
 from functools import cache, lru_cache
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from vidllm.data.media.file_names import with_suffixes
+from vidllm.data.identity import Identities, files_of, stamp_of
 from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.read import list_frames
 from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.storage import is_url, remote_version
 from vidllm.errors import BadSample
 from vidllm.types import FileRef, Media, Resize
 from vidllm.vision.tower import Tower
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 """Raise this whenever the same file and settings would give other frames or features."""
 
 
@@ -30,10 +28,9 @@ def key_of(*parts: object) -> str:
 def media_identity(media: Media) -> str | None:
     """Return what tells a medium from any other, and from itself once it has changed. None if nothing does."""
     try:
-        files = (media := with_suffixes(media)).files
-        if len(files) == 1 and not is_url(files[0].path) and Path(files[0].path).is_dir():
-            files = list_frames(Path(files[0].path))
-        return key_of(media.kind, media.frame_rate, [_file_identity(ref) for ref in files])
+        # A large file's identity samples its content, and the cache must notice even the smallest edit.
+        versions = [_version(ref) for ref in files_of(media)]
+        return key_of(media.kind, media.frame_rate, Identities().of_media(media._replace(origin=None)), versions)
     except (OSError, ValueError, BadSample):
         return None
 
@@ -68,12 +65,10 @@ def tower_identity(tower: Tower) -> str:
     return key_of(weights.hexdigest(), str(tower), configs, len(tower.blocks), tower.preprocessing)
 
 
-def _file_identity(ref: FileRef) -> tuple[object, ...]:
+def _version(ref: FileRef) -> object:
     if is_url(ref.path):
-        return ref.path, ref.offset, ref.size, _remote_version(ref.path)
-    path = Path(ref.path).resolve()
-    status = path.stat()  # A copy can be given the old file's time of modification, but not its time of change.
-    return str(path), ref.offset, ref.size, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return ref.offset, ref.size, _remote_version(ref.path)
+    return stamp_of(ref)
 
 
 _remote_version = lru_cache(maxsize=1 << 14)(remote_version)  # A shard is asked about once, and not for each member.

@@ -34,7 +34,9 @@ LocalRank = Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=T
 Plugins = Annotated[
     list[str] | None, typer.Option("--plugin", metavar="MODULE", help="A module or .py file that has the connector.")
 ]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="An export, a checkpoint, a run or a released model.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An export, checkpoint, run, released model or peft adapter.")
+]
 MediaRoot = Annotated[str | None, typer.Option(help="Where the records' files are. Default: beside the records.")]
 System = Annotated[str | None, typer.Option(help="A system prompt.")]
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
@@ -104,6 +106,7 @@ def export(
 def chat(
     model: Model,
     video: Annotated[Path | None, typer.Option(help="A video, an image or a folder of frames.")] = None,
+    frame_rate: Annotated[float | None, typer.Option(min=1e-6, help="Frames per second of a folder of frames.")] = None,
     prompt: Annotated[str | None, typer.Option(help="The question. Without it, hold a conversation.")] = None,
     system: System = None,
     max_new_tokens: MaxNewTokens = 256,
@@ -121,7 +124,7 @@ def chat(
 
     import_plugins(plugin or [])
     sampling = asdict(Decoding(temperature, top_p, top_k, seed))
-    ask = partial(load(model).conversation(video, system).ask, max_new_tokens=max_new_tokens, **sampling)
+    ask = partial(load(model).conversation(video, system, frame_rate).ask, max_new_tokens=max_new_tokens, **sampling)
     if prompt is not None:
         print(ask(prompt=prompt))
         return
@@ -140,7 +143,9 @@ def predict_command(
     model: Model,
     records: Annotated[str, typer.Argument(metavar="INPUT", help="A folder of videos, or an annotation file.")],
     out: Annotated[Path, typer.Argument(metavar="OUT.jsonl", dir_okay=False)],
-    prompt: Annotated[str | None, typer.Option(help="The question for records that have none.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="The question for records that have none. Default: the trained one.")
+    ] = None,
     system: System = None,
     classes: Annotated[
         list[str] | None, typer.Option("--class", help="A possible answer, which gets a probability. Repeat it.")

@@ -12,17 +12,18 @@ from tqdm import tqdm
 
 from vidllm.cli import inputs
 from vidllm.config import Config
+from vidllm.data.batching.packing import concatenate
 from vidllm.data.batching.preparer import GroupPreparer
 from vidllm.data.batching.sharing import Sharing
 from vidllm.data.batching.workers import Dropped
-from vidllm.data.dataset import Dataset
 from vidllm.data.groups import Group, GroupedDataset
-from vidllm.data.holdout import media_files
+from vidllm.data.media.file_names import with_suffixes
+from vidllm.data.media.read import is_video_file, read_header
 from vidllm.data.processing.processor import MediaReader
 from vidllm.data.processing.prompt_check import prompt_warnings, removal_warning
 from vidllm.data.processing.shared_media import Conversations
-from vidllm.errors import format_list, pluralize, printable
-from vidllm.types import count_frames
+from vidllm.errors import pluralize, printable
+from vidllm.types import Media, count_frames
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ class GroupReport(NamedTuple):
     dropped: list[Dropped]
     removals: list[str]
     """A warning for each sample from which the chat template removes text."""
+    shrunk: int
+    is_hdr: bool
     shared_frames: int
     shared_tokens: int
     why_apart: str
@@ -53,8 +56,11 @@ class GroupReport(NamedTuple):
 
 def check(config: Config) -> int:
     """Print each bad sample, the spread of the rest, and what sharing saves. Return how many are bad."""
-    datasets, preparer, all_bad = inputs.splits(config), inputs.preparer(config), 0
-    for warning in prompt_warnings(preparer.processor.chat, next(iter(datasets.values())).spread()):
+    splits = inputs.splits(config)
+    datasets = splits.datasets()
+    preparer = inputs.preparer(config, next(iter(datasets.values())))
+    all_bad = 0
+    for warning in prompt_warnings(preparer.processor.chat):
         log.warning(warning)
     limit = config.data.questions_per_video
     with inputs.workers(config) as workers:
@@ -63,38 +69,32 @@ def check(config: Config) -> int:
             reports = workers.in_order(partial(_measure, preparer, group) for group in groups)
             sizes, bad, shortened, removal = array("d"), 0, 0, ""
             shared, apart = np.zeros(2), Counter[str]()
+            shrunk = hdr = 0
             for report in inputs.with_progress(reports, len(groups), split):
                 for dropped in report.dropped:
                     tqdm.write(printable(f"{dropped.location}: id {dropped.id}: {dropped.reason}"))
                 sizes.extend(chain.from_iterable(report.sizes))
                 bad, shortened = bad + len(report.dropped), shortened + len(report.removals)
                 removal = removal or next(iter(report.removals), "")
+                shrunk += report.shrunk
+                hdr += report.is_hdr * len(report.sizes)
                 shared += report.shared_frames, report.shared_tokens
                 apart.update(filter(None, [report.why_apart]))
             if shortened:
                 log.warning(f"{removal} It removes text from {pluralize(shortened, 'sample')} of data.{split}.")
             print(f"\ndata.{split}: {pluralize(len(dataset), 'sample')}, {bad:,} bad ({bad / len(dataset):.1%})")
             _print_spread(table := np.array(sizes).reshape(-1, len(Sizes._fields)))
+            if shrunk:
+                print(f"Frames or resolution are lost to data.max_sample_tokens in {pluralize(shrunk, 'sample')}.")
+            if hdr:
+                print(f"HDR video, which looks pale here as it does when served, is in {pluralize(hdr, 'sample')}.")
             if split == "train" and shared[0]:
                 _print_sharing(limit, groups, table.sum(0)[1:3], shared)
                 _print_obstacles(preparer.sharing.why_never if len(groups) < len(dataset) else "", apart)
             all_bad += bad
-    if len(datasets) == 2:
-        _report_overlap(datasets["train"], datasets["eval"])
+    if splits.train and splits.eval and not splits.eval.is_trained_on:
+        print("\nThe samples that are trained on and those that are evaluated share no media file, and no copy of one.")
     return all_bad
-
-
-def _report_overlap(train: Dataset, evaluated: Dataset) -> None:
-    known = {file for sample in train for file in media_files(sample)}
-    if shared := [(sample, file) for sample in evaluated for file in known.intersection(media_files(sample))]:
-        count = len({sample.number for sample, _ in shared})
-        log.warning(
-            f"Training also has the media of {count:,} of {pluralize(len(evaluated), 'evaluation sample')}, "
-            "so the evaluation will flatter the model: "
-            f"{format_list(dict.fromkeys(path for _, (path, _) in shared))}. data.holdout keeps them apart."
-        )
-    else:
-        print("\nTraining and evaluation share no media file.")
 
 
 def _measure(preparer: GroupPreparer, group: Group, read: MediaReader) -> GroupReport:
@@ -105,18 +105,26 @@ def _measure(preparer: GroupPreparer, group: Group, read: MediaReader) -> GroupR
         sizes=[_sizes(sample, sharing) for sample in good],
         dropped=[result for result in results if isinstance(result, Dropped)],
         removals=[removal_warning(example.sample.location, example.removed) for example in removed if example],
+        shrunk=sum(sample[0].is_shrunk for sample in good),
+        is_hdr=bool(good) and any(map(_is_hdr, good[0][0].sample.media)),
         shared_frames=count_frames({visual for sample in good for e in sample for visual in e.visual_inputs}),
         shared_tokens=sum(len(own.input_ids) for own in sharing.sequences(good)),
         why_apart=sharing.why_apart(good),
     )
 
 
+def _is_hdr(media: Media) -> bool:
+    """The medium has been decoded already, so its header is safe to read in this process."""
+    return is_video_file(with_suffixes(media)) and read_header(media, 1).is_hdr
+
+
 def _sizes(sample: Conversations, sharing: Sharing) -> Sizes:
     """Return what a sample costs by itself, which for a preference pair is both answers."""
-    [batch], first = sharing.sequences([sample]), sample[0]
+    batch = concatenate(sharing.sequences([sample]))
+    first = sample[0]
     spans = zip(first.sample.media, (visual.duration for visual in first.visual_inputs), strict=True)
     seconds = sum(min(media.end or whole, whole) - (media.start or 0) for media, whole in spans if whole)
-    return Sizes(seconds, count_frames(batch.visual_inputs), len(batch.input_ids), len(batch.target_ids))
+    return Sizes(seconds, count_frames({*batch.visual_inputs}), len(batch.input_ids), len(batch.target_ids))
 
 
 def _print_sharing(limit: int, groups: GroupedDataset, alone: np.ndarray, shared: np.ndarray) -> None:

@@ -11,13 +11,15 @@ import yaml
 from vidllm.artifacts.own_files import write_text
 from vidllm.cli import inputs
 from vidllm.config.loading import as_literal, load_config, read_settings
-from vidllm.data.annotations.folder_reader import class_question, read_folder
+from vidllm.data.annotations.folder_reader import class_question, has_media_in_folders, read_folder, split_folders
 from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError, did_you_mean, pluralize, printable
-from vidllm.evaluation.answer_kinds import classes_by_source, last_exchange, option_answers
+from vidllm.evaluation.answer_kinds import last_exchange, option_answers
+from vidllm.evaluation.tasks import Expectations, find_tasks
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 _NOT_FOR_USERS = {"base", "released_lora", "released_full", "demo"}
+_ENOUGH_SAMPLES = 10_000
 _HEADER = "# Written by `vidllm init` from the {recipe} recipe. The manual's page on settings explains each key.\n"
 
 
@@ -38,9 +40,11 @@ def init(
     settings["output_dir"] = f"runs/{as_literal(out.stem)}"
     if model:
         settings["model"]["init_from" if "init_from" in settings["model"] else "llm"] = as_literal(model)
-    if (folder := Path(source["path"]).expanduser()).is_dir() and (records := read_folder(folder, has_classes=True)):
-        source = {"question": class_question([record["label"] for record in records])} | source
-    settings["data"]["train"] = [{key: as_literal(source[key]) for key in ("path", *sorted(source.keys() - {"path"}))}]
+    sources = _sources(source)
+    for split, keys in sources.items():
+        settings["data"][split] = [{key: as_literal(keys[key]) for key in ("path", *sorted(keys.keys() - {"path"}))}]
+    if "eval" in sources:
+        settings["data"].pop("holdout", None)
     if is_for_cpu:
         settings["train"]["precision"] = "fp32"  # Most CPUs are slower in bf16.
         settings.get("video", {}).pop("decoder", None)
@@ -52,23 +56,47 @@ def init(
             config = load_config(draft, overrides)
         except VidllmError as error:
             raise VidllmError(str(error).replace(f"{draft}: ", "")) from None
-    datasets = inputs.splits(config)
+    datasets = inputs.splits(config).datasets()
     if "eval" in datasets:
         steps_in_epoch = math.ceil(len(datasets["train"]) / config.train.batch_size)
         best = "accuracy" if _has_few_answers(datasets["eval"], datasets["train"]) else "loss"
         settings["eval"] = {"every": min(steps_in_epoch, config.eval.every), "best": best} | settings.get("eval", {})
     write_text(out, _HEADER.format(recipe=recipe) + _as_yaml(settings))
     held_out = f" and {len(datasets['eval']):,} to evaluate on" if "eval" in datasets else ""
-    asked = f"\nThe question is: {printable(source['question'])}" if "question" in source else ""
-    return (
-        f"Wrote {out}, with {pluralize(len(datasets['train']), 'record')} to train on{held_out}.{asked}\n"
-        f"Next: vidllm check --config {out}"
+    question = sources["train"].get("question")
+    classes = next((task.classes for task in find_tasks(datasets["train"])), [])
+    lines = [
+        f"Wrote {out}, with {pluralize(len(datasets['train']), 'record')} to train on{held_out}.",
+        "eval" in sources and f"It trains on {sources['train']['path']}, and evaluates on {sources['eval']['path']}.",
+        question and f"The question is: {question}",
+        classes and f"The classes are: {', '.join(classes)}.",
+        f"Next: vidllm check --config {out}",
+    ]
+    return "\n".join(printable(line) for line in lines if isinstance(line, str) and line)
+
+
+def _sources(source: dict[str, str]) -> dict[str, dict[str, str]]:
+    """Return the source to train on, and if its folder is split already, the one to evaluate on."""
+    folder = Path(source["path"]).expanduser()
+    if not folder.is_dir() or not has_media_in_folders(folder):
+        return {"train": source}
+    found = split_folders(folder)
+    places = {"train": found.get("train"), "eval": found.get("eval") or found.get("test")}
+    paths = (
+        {split: str(path) for split, path in places.items() if path} if "train" in found else {"train": source["path"]}
     )
+    labels = [record["label"] for record in read_folder(Path(paths["train"]).expanduser(), has_classes=True).records]
+    if len({*labels}) == 1:
+        raise VidllmError(
+            f"{paths['train']} has only the class {labels[0]}. Name the folder that holds one for each class."
+        )
+    return {split: {"question": class_question(labels)} | source | {"path": path} for split, path in paths.items()}
 
 
 def _has_few_answers(evaluated: Dataset, train: Dataset) -> bool:
-    exchanges = (last_exchange(sample) for sample in evaluated if not sample.error)
-    return any(option_answers(question, answer) for _, question, answer in exchanges) or bool(classes_by_source(train))
+    samples = [sample for sample in evaluated if not sample.error]
+    expectations = Expectations([*samples, *train.up_to(_ENOUGH_SAMPLES)])
+    return any(option_answers(*last_exchange(sample)[1:]) or expectations.classes(sample) for sample in samples)
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:

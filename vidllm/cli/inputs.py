@@ -10,6 +10,8 @@ from vidllm.config import Config
 from vidllm.data.batching.preparer import GroupPreparer
 from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.dataset import Dataset
+from vidllm.data.history import has_format_2_frames, local_history
+from vidllm.data.splits import Splits, read_splits
 from vidllm.distributed.cores import machine_cores
 from vidllm.errors import VidllmError
 
@@ -18,31 +20,28 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def splits(config: Config) -> dict[str, Dataset]:
+def splits(config: Config) -> Splits:
     """Return the training and the evaluation data, as far as the config has them."""
-    named = {"train": config.data.train, "eval": config.data.has_eval}
-    if not any(named.values()):
+    if not config.data.train and not config.data.eval:
         raise VidllmError("The config names no data. Add a source to data.train.")
-    datasets = {split: Dataset.of(config, split) for split, sources in named.items() if sources}
-    for warning in (warning for dataset in datasets.values() for warning in dataset.warnings):
+    found = read_splits(config, local_history(config))
+    for warning in found.warnings:
         log.warning(warning)
-    return datasets
+    return found
 
 
-def preparer(config: Config) -> GroupPreparer:
-    """Return what prepares samples as training would, with its processor."""
+def preparer(config: Config, dataset: Dataset | None = None) -> GroupPreparer:
+    """Return what prepares samples as training on this dataset would, with its processor."""
     from vidllm.families.building import check_vocabulary  # Imports torch, which packing videos can do without.
-    from vidllm.families.loading import family_of
-    from vidllm.families.resolve import resolve_model_spec
+    from vidllm.families.resolve import resolve_run
     from vidllm.families.sharing import sharing_of
     from vidllm.model.fast_path import FastPath
 
-    family, limit = family_of(resolve_model_spec(config.model, train_llm=False)), config.data.max_sample_tokens
+    config, family = resolve_run(config, dataset is not None and has_format_2_frames(dataset))
     check_vocabulary(family)
-    processor, fast_path = (
-        family.processor(config.video, limit),
-        FastPath.choose(family.llm_config, config.train, False),
-    )
+    limit = config.data.max_sample_tokens
+    processor = family.processor(config.video, limit)
+    fast_path = FastPath.choose(family.llm_config, config.train, False, limit)
     return GroupPreparer(processor, processor, sharing_of(family, fast_path, limit), fast_path.max_tokens)
 
 

@@ -16,9 +16,11 @@ from vidllm.artifacts.atomic import atomic_file
 from vidllm.artifacts.json_lines import append_lines
 from vidllm.cli import inputs
 from vidllm.config import Config
+from vidllm.data.annotations.folder_reader import has_media
 from vidllm.data.annotations.media_tags import TAG
 from vidllm.data.batching.workers import Dropped, WorkerPool
 from vidllm.data.dataset import Dataset
+from vidllm.data.identity import Identities
 from vidllm.data.media import frame_archive
 from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX, IMAGE_SUFFIXES, VIDEO_SUFFIXES, with_suffixes
 from vidllm.data.media.frame_sampling import Sampling
@@ -26,22 +28,25 @@ from vidllm.data.media.read import Video, list_frames
 from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.processing.processor import MediaReader, Processor
 from vidllm.data.processing.shared_media import prepare_alone
+from vidllm.data.splits import PACK_FILE
 from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError, pluralize
 from vidllm.types import FileRef, Media, Message, Sample
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
+_MEDIA_FILE = ".media.npy"
 Members = dict[str, bytes]
 
 
 def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
     """Write data.train to `out` and data.eval to `out/eval`, skipping shards that are there. Return a summary."""
-    datasets = inputs.splits(config)
+    datasets = inputs.splits(config).datasets()
     processor = inputs.preparer(config).processor if frames else None
     settings: dict[str, Any] = {"format": FORMAT, "shard_size": shard_size}
     settings |= {"data": {split: dataset.fingerprint for split, dataset in datasets.items()}}
+    settings |= {"eval_is_holdout": bool(config.data.holdout) and not config.data.eval}
     settings |= {"frames": processor and frame_archive.settings_to_json(processor.sampling, processor.resize)}
     if any(part.weight != 1 for dataset in datasets.values() for part in dataset.parts):
         log.warning("Shards hold each sample once. To keep the sources' weights, pack each source on its own.")
@@ -56,30 +61,45 @@ def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
         with inputs.workers(config) as workers:
             for split, dataset in datasets.items():
                 folder = out if split == "train" else out / split
+                _require_same_media(dataset, folder, shard_size)
                 _pack_split(dataset, folder, shard_size, workers, partial(_members, processor))
     except OSError as error:
         raise VidllmError(f"Cannot write to {out}: {error.strerror}. The same command continues.") from None
     dropped = sum(len(file.read_bytes().splitlines()) for file in out.rglob("*.skipped.jsonl"))
     summary = f"Packed {pluralize(sum(map(len, datasets.values())) - dropped, 'sample')} into {out}."
+    summary += f" The evaluation data is in {out / 'eval'}." if "eval" in datasets else ""
     return summary + (f" Left out {dropped:,}, listed in the .skipped.jsonl files there." if dropped else "")
 
 
 def _claim(out: Path, settings: dict[str, Any]) -> None:
-    file = out / "pack.json"
+    file = out / PACK_FILE
     if file.exists() and file.stat().st_size:
         if json.loads(file.read_bytes()) != settings:
             raise VidllmError(f"{out} holds shards of other data or settings. Remove it, or name another folder.")
     elif out.is_dir() and any(out.rglob("*.tar")):
         raise VidllmError(f"{out} holds shards already. Name another folder.")
+    elif out.is_dir() and has_media(out):
+        raise VidllmError(f"{out} holds videos or images, and a folder of shards is read without them. Name another.")
     else:
         out.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(settings, indent=2))
 
 
+def _require_same_media(dataset: Dataset, folder: Path, size: int) -> None:
+    """Record the identities of the samples' media, and refuse to go on with shards that were made from others."""
+    file, contents = folder / _MEDIA_FILE, dataset.contents()
+    is_changed = np.load(file, allow_pickle=False) != contents if file.exists() else np.zeros(len(contents), bool)
+    for shard in {number // size for number in np.flatnonzero(is_changed).tolist()}:
+        if (folder / f"{shard:06}.tar").exists():
+            raise VidllmError(f"{folder} holds shards of other videos by the same names. Remove it, or name another.")
+    folder.mkdir(exist_ok=True)
+    with atomic_file(file) as partial_path, partial_path.open("wb") as stream:
+        np.save(stream, contents)
+
+
 def _pack_split(
     dataset: Dataset, folder: Path, size: int, workers: WorkerPool, prepare: Callable[[Sample, MediaReader], Members]
 ) -> None:
-    folder.mkdir(exist_ok=True)
     shards = {
         folder / f"{start // size:06}.tar": range(start, min(start + size, len(dataset)))
         for start in range(0, len(dataset), size)
@@ -114,11 +134,13 @@ def _members(processor: Processor | None, sample: Sample, read: MediaReader) -> 
     videos, members = _read_as_training_does(processor, sample, read) if processor else {}, Members()
     record: dict[str, Any] = {"id": sample.id, "vidllm_source": sample.source}
     record |= {"messages": _turns(sample, processor)} | ({"tools": json.loads(sample.tools)} if sample.tools else {})
-    record |= _add_media(members, "", sample, processor, videos)
+    record |= {"vidllm_fields": dict(sample.fields)} if sample.fields else {}
+    record["vidllm_origins"] = origins = dict[str, int]()
+    record |= _add_media(members, origins, "", sample, processor, videos)
     if rejected := sample.rejected:
         record["rejected_messages"] = _turns(rejected, processor)
         if rejected.media != sample.media:
-            fields = _add_media(members, "rejected.", rejected, processor, videos)
+            fields = _add_media(members, origins, "rejected.", rejected, processor, videos)
             record |= {f"rejected_{key}": fields[key] for key in ("videos", "images", "start", "end") if key in fields}
     return members | {"json": json.dumps(record).encode()}
 
@@ -134,9 +156,17 @@ def _turns(sample: Sample, processor: Processor | None) -> list[dict[str, Any]]:
 
 
 def _add_media(
-    members: Members, opening: str, sample: Sample, processor: Processor | None, videos: dict[object, list[Video]]
+    members: Members,
+    origins: dict[str, int],
+    opening: str,
+    sample: Sample,
+    processor: Processor | None,
+    videos: dict[object, list[Video]],
 ) -> dict[str, list[Any]]:
-    """Add a conversation's media as members whose names have this opening. Return the fields that describe them."""
+    """Add a conversation's media as members whose names have this opening. Return the fields that describe them.
+
+    `origins` gets each medium's identity, by the name of its first member.
+    """
     fields: dict[str, list[Any]] = {}
     for number, (media, kind) in enumerate(zip(sample.media, _kinds(sample, processor), strict=True)):
         prefix, duration = opening + (f"{number}." if len(sample.media) > 1 else ""), media.duration
@@ -152,6 +182,7 @@ def _add_media(
             copies = _copy(media := with_suffixes(media), prefix)
             members |= copies
             name = list(copies) if _frame_files(media) else next(iter(copies))
+        origins[name if isinstance(name, str) else name[0]] = Identities().of_media(media)
         times_given = {"start": media.start, "end": media.end, "duration": duration, "frame_rate": media.frame_rate}
         for key, value in ({"images": name} if kind == "image" else {"videos": name} | times_given).items():
             fields.setdefault(key, []).append(value)
@@ -170,16 +201,9 @@ def _read_as_training_does(processor: Processor, sample: Sample, read: MediaRead
 
     Under a model's own rules the frames' size depends on their number, so only what training takes in the end is kept.
     """
+    processor.check(sample)
     if isinstance(processor.resize, ResizeRule):
-        smallest: dict[object, list[Video]] = {}
-
-        def keeping(media: Media, sampling: Any, resize: Any) -> Video:
-            video = read(media, sampling, resize)
-            smallest[media.key] = [min([video, *smallest.get(media.key, [])], key=lambda own: own.frames.size)]
-            return video
-
-        prepare_alone(processor, sample, keeping)
-        return smallest
+        return _videos_in_examples(processor, sample, read)
     videos: dict[object, dict[Sampling, Video]] = {}
 
     def remembering(media: Media, sampling: Sampling, resize: Any) -> Video:
@@ -192,6 +216,21 @@ def _read_as_training_does(processor: Processor, sample: Sample, read: MediaRead
     with suppress(BadSample):  # It may still suit a run with another model or a higher limit.
         prepare_alone(processor, sample, remembering)
     return {key: list(own.values()) for key, own in videos.items()}
+
+
+def _videos_in_examples(processor: Processor, sample: Sample, read: MediaReader) -> dict[object, list[Video]]:
+    tried: dict[object, list[Video]] = {}
+
+    def keeping(media: Media, sampling: Any, resize: Any) -> Video:
+        tried.setdefault(media.key, []).append(video := read(media, sampling, resize))
+        return video
+
+    taken: dict[object, list[Video]] = {}
+    for example in prepare_alone(processor, sample, keeping):
+        for media, visual in zip(example.sample.media, example.visual_inputs, strict=True):
+            fitting = (own for own in tried[media.key] if own.frames.shape == visual.pixels.shape or not own.duration)
+            taken.setdefault(media.key, [next(fitting)])
+    return taken
 
 
 def _frame_files(media: Media) -> tuple[FileRef, ...]:

@@ -10,8 +10,7 @@ from vidllm.distributed.zero.config import with_user_file
 from vidllm.errors import pluralize
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import check_vocabulary
-from vidllm.families.loading import family_of
-from vidllm.families.resolve import resolve_model_spec, resolved_config
+from vidllm.families.resolve import resolve_run
 from vidllm.model.activations.policy import MEMORY_FRACTION
 from vidllm.model.fast_path import can_split
 from vidllm.training.memory_plan import GIB, MemoryEstimate, MemoryPlanner
@@ -25,9 +24,8 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     if config.train.gpu_memory and config.train.gpu_memory < gib:
         gib = config.train.gpu_memory
         print(f"train.gpu_memory limits each GPU to {gib:g} GiB.")
-    family = family_of(resolve_model_spec(config.model, config.train.lr.llm is not None))
+    config, family = resolve_run(config)
     check_vocabulary(family)
-    config = resolved_config(config, family.spec)
     planner = MemoryPlanner(family, config, user_file)
     estimate = planner.estimate(config, gpus, gib * GIB)
     _print_run(config, family, planner.largest_video(config))
@@ -59,7 +57,7 @@ def _print_run(config: Config, family: ModelFamily, video: VideoSize) -> None:
     """Say what the figures rest on, where a config may not show it."""
     rates = [f"{part} {'frozen' if rate is None else rate}" for part, rate in config.train.lr]
     print(f"train.lr: {', '.join(rates)}.")
-    processor = family.processor(config.video)
+    processor = family.processor(config.video, config.data.max_sample_tokens if family.spec.family else None)
     if family.spec.family:
         print(
             f"{processor.describe()}\nThe largest, from 1080p, has {pluralize(video.frames, 'frame')} of "

@@ -46,8 +46,8 @@ def preview(config: Config, out: Path, count: int) -> Path:
     """Show `count` samples, spread evenly over the data. Return the page's path."""
     page = out / "preview.html" if out.is_dir() else out
     require_replaceable(page, "<title>vidllm preview</title>", "a preview")
-    dataset = next(iter(inputs.splits(config).values()))
-    processor = inputs.preparer(config).processor
+    dataset = next(iter(inputs.splits(config).datasets().values()))
+    processor = inputs.preparer(config, dataset).processor
     numbers = np.unique(np.linspace(0, len(dataset) - 1, count).round().astype(int)).tolist()
     with inputs.workers(config) as workers:
         prepared = workers.map(partial(prepare_alone, processor), (dataset[number] for number in numbers))
@@ -61,13 +61,14 @@ def _section(result: Conversations | Dropped, tokenizer: Any) -> str:
     if isinstance(result, Dropped):
         title, about, body = result.id, result.location, f"<p class=bad>Dropped: {escape(result.reason)}</p>"
     else:
-        chosen, *rejected = result
+        chosen, *others = result
         title, tokens = chosen.sample.id, pluralize(len(chosen.input_ids), "token")
         about = f"{chosen.sample.location} · {tokens}, {chosen.num_label_tokens:,} labelled"
         body = "".join(map(_frames, chosen.visual_inputs)) + f"<pre>{_prompt(chosen, tokenizer)}</pre>"
-        for other in rejected:
+        for other in others:
             frames = "".join(map(_frames, other.visual_inputs)) if other.visual_inputs != chosen.visual_inputs else ""
-            body += f"<p>That is preferred to:</p>{frames}<pre>{_prompt(other, tokenizer)}</pre>"
+            role = "An earlier answer is trained on apart" if other.sample.is_earlier_answer else "That is preferred to"
+            body += f"<p>{role}:</p>{frames}<pre>{_prompt(other, tokenizer)}</pre>"
     return f"<section><h2>{escape(str(title))}</h2><small>{escape(about)}</small>{body}</section>"
 
 

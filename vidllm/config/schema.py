@@ -71,7 +71,7 @@ class ModelConfig(Section):
     chat_template_kwargs: dict[str, Any] = {}
     """Arguments for the chat template, such as `{enable_thinking: true}`. Exported with the model."""
     init_from: ByEffect[str | None] = None
-    """A released model, run, checkpoint or export to start from. Makes the keys above optional."""
+    """A released model, run, checkpoint, export or peft adapter to start from. Makes the keys above optional."""
     add_tokens: Annotated[list[Annotated[str, Field(pattern=r"\S")]], Field(max_length=100_000)] = []
     """New tokens, such as `["<t0>", "<t1>"]`. Their embeddings train with the LLM or with its adapters."""
     anyres: bool = False
@@ -93,11 +93,22 @@ class SamplingConfig(Section):
     max_frames: PositiveInt | None = DEFAULT_MAX_FRAMES
     """Most frames taken from one video. Qwen, InternVL and SmolVLM2 models have their own default."""
     num_frames: PositiveInt | None = None
-    """Take exactly this many frames from every video, however long. It replaces `fps` and `max_frames`."""
+    """Take this many frames from every video, however long. It replaces `fps` and `max_frames`."""
     max_tokens: PositiveInt | None = None
     """Most visual tokens for one video. Qwen models lower its resolution, and the others take fewer frames."""
     timestamps: bool = False
     """Write each frame's or clip's time into the prompt."""
+
+    def over(self, inherited: "SamplingConfig") -> Self:
+        """Return these settings, with those of a trained model where they are not set."""
+        unset = SamplingConfig.model_fields.keys() - self.model_fields_set
+        if self.model_fields_set & {"fps", "max_frames"}:
+            unset.discard("num_frames")
+        return self.model_copy(update={key: getattr(inherited, key) for key in unset})
+
+    def kept(self) -> "SamplingConfig":
+        """Return the settings that a trained model keeps."""
+        return SamplingConfig(**self.model_dump(include=set(SamplingConfig.model_fields)))
 
     def with_own_defaults(self) -> Self:
         """Return the settings with None for an unset `fps` or `max_frames`, which a released model then decides."""
@@ -155,7 +166,7 @@ class DataConfig(Section):
     cache_features: MayChange[bool] = True
     """Cache a frozen tower's features. Otherwise, and for a tower that trains, the cache keeps frames."""
     max_sample_tokens: PositiveInt = 32768
-    """A longer sample loses resolution or frames, and then the end of its text."""
+    """A longer sample loses resolution or frames, or is dropped. If unset, it is at most the LLM's context."""
     max_skipped: MayChange[Annotated[NonNegativeFloat, Field(le=1)]] = 0.01
     """Fraction of samples that may be dropped before the run stops."""
 

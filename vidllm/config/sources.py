@@ -36,6 +36,8 @@ class FieldsConfig(Section):
     """Where the clip starts, in seconds."""
     end: str | None = None
     """Where the clip ends, in seconds."""
+    frame_rate: str | None = None
+    """Frames per second of the record's folder or list of frames."""
     id: str | None = None
     """What reports call the sample."""
     turn_weight: str | None = None
@@ -82,7 +84,7 @@ class SourceConfig(Section):
     media_root: str | None = None
     """The folder that media paths start from. Default: the annotation file's folder."""
     name: str | None = None
-    """What evaluation results call this source. Default: the file's name."""
+    """What evaluation results call this source. Default: the file's name, with folders if another has it too."""
     weight: PositiveFloat = 1
     """How often each of its samples comes in an epoch. A fraction is drawn again in each."""
     sampling_strategy: Annotated[str, Field(pattern=r"^(all|(first|end|random):\d+%?)$")] = "all"
@@ -92,7 +94,7 @@ class SourceConfig(Section):
     caption_prompt: str | None = None
     """The question for records that have only a caption. Default: "Describe the video." or "Describe the image."."""
     frame_rate: PositiveFloat | None = None
-    """Frames per second of its folders and lists of frames. Default: `video.fps`, so that each frame is taken."""
+    """Frames per second of its folders and lists of frames. Without it each frame is taken, and none has a time."""
     fields: FieldsConfig = FieldsConfig()
     """Which field holds what, where the names are not the usual ones."""
     templates: TemplatesConfig = TemplatesConfig()

@@ -6,19 +6,23 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, compress
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from tqdm import tqdm
 
-from vidllm.config import Config, SourceConfig
+from vidllm.config import SourceConfig
 from vidllm.data.annotations import audit
-from vidllm.data.annotations.purpose import Preferences, Purpose
+from vidllm.data.annotations.purpose import Purpose
+from vidllm.data.annotations.source_names import distinct_names
 from vidllm.data.annotations.sources import Source, find_sources
 from vidllm.data.batching.sampler import SourceInfo
-from vidllm.data.holdout import choose_held_out
-from vidllm.data.index_cache import decode, open_index
+from vidllm.data.identity import Identities, digest_of
+from vidllm.data.index_cache import Once, alone, decode, open_index
 from vidllm.data.media.file_names import find_file
+from vidllm.data.media.frame_sampling import evenly
 from vidllm.data.storage import is_url
 from vidllm.errors import VidllmError
 from vidllm.types import Sample
@@ -38,14 +42,23 @@ class Dataset:
         resuming: bool = False,
         format_1: bool = False,
         purpose: Purpose = _TRAINING,
+        once: Once = alone,
+        beside: Sequence[SourceConfig] = (),
     ) -> None:
-        """With `resuming`, unread fields that would refuse a source only give warnings."""
+        """With `resuming`, unread fields that would refuse a source only give warnings.
+
+        `beside` are other sources, from which these need names of their own.
+        """
         self.selections: list[_Selection] = []
         self.warnings: list[str] = []
+        found = [find_sources(config, f"{key}.{n}", format_1, purpose) for n, config in enumerate(configs)]
+        names = distinct_names([source.config for sources in found for source in sources] + list(beside))
         for number, config in enumerate(configs):
             unread: dict[str, object] = {}
-            for source in find_sources(config, f"{key}.{number}", format_1):
-                table, findings = open_index(replace(source, purpose=purpose))
+            for unnamed in found[number]:
+                source = replace(unnamed, config=unnamed.config.model_copy(update={"name": names.pop(0)}))
+                table, findings = open_index(source, once)
+                self.warnings += [f"{source.key}: {note}" for note in source.folder.notes] if source.folder else []
                 refusals = audit.refusals(findings, source.mapping, source.source_options(source.files[0]).media_root)
                 if refusals and len(table) and not resuming:
                     raise VidllmError("\n".join(f"{source.key}: {refusal}" for refusal in refusals))
@@ -60,43 +73,35 @@ class Dataset:
                 )
             if unread:
                 self.warnings.append(audit.unread_warning(f"{key}.{number}", list(unread)))
-        self._select(self.selections)
+        self.select(self.selections)
 
-    def _select(self, selections: list["_Selection"]) -> None:
+    def select(self, selections: list["_Selection"]) -> None:
+        """Make these the dataset's samples."""
         self.selections = selections
         self.parts = [selection.part for selection in self.selections]
         self._firsts = list(accumulate((part.size for part in self.parts), initial=0))
         self.fingerprint = hashlib.sha256(b"".join(selection.digest for selection in self.selections)).hexdigest()
 
-    @classmethod
-    def of(cls, config: Config, split: str, resuming: bool = False, format_1: bool = False) -> "Dataset":
-        """Return the samples to train or to evaluate on. For DPO they are pairs, as those to evaluate may be."""
-        holdout = config.data.holdout
-        kept = tuple(dict.fromkeys([*config.eval.report_by, *([holdout.by] if holdout and holdout.by else [])]))
-
-        def read(part: str) -> "Dataset":
-            preferences: Preferences = "required" if part == "train" else "optional"
-            purpose = Purpose(preferences if config.train.objective.type == "dpo" else "unread", kept)
-            return cls(getattr(config.data, part), config.seed, f"data.{part}", resuming, format_1, purpose)
-
-        if not holdout:
-            return read(split)
-        whole = read("train")
-        is_held_out = choose_held_out(whole, holdout)
-        if split == "train":
-            return whole.only(~is_held_out)
-        return read("eval").after(whole.only(is_held_out))
-
     def only(self, is_kept: np.ndarray) -> "Dataset":
-        """Keep only the samples that are flagged, and return this dataset."""
+        """Return a dataset of the samples that are flagged."""
         each = zip(self.selections, np.split(is_kept, self._firsts[1:-1]), strict=True)
-        self._select([selection.only(flags) for selection, flags in each if flags.any()])
-        return self
+        other = copy.copy(self)
+        other.select([selection.only(flags) for selection, flags in each if flags.any()])
+        return other
 
-    def after(self, other: "Dataset") -> "Dataset":
-        """Put another dataset's samples before its own, and return this dataset."""
-        self._select(other.selections + self.selections)
-        return self
+    def followed_by(self, other: "Dataset") -> "Dataset":
+        """Return a dataset of these samples and then another's, with that one's warnings."""
+        joined = copy.copy(other)
+        joined.select(self.selections + other.selections)
+        return joined
+
+    def identities(self) -> list[list[int]]:
+        """Return the identities of each sample's media. The first call reads a little of each file."""
+        return [identities for selection in self.selections for identities in selection.identities()]
+
+    def contents(self) -> np.ndarray:
+        """Return for each sample a number that changes when the content of its media does."""
+        return np.array(list(map(digest_of, self.identities())), np.int64)
 
     def media_digests(self) -> list[np.ndarray]:
         """Return for each part's samples a number that is equal where their media are, and 0 where they have none."""
@@ -114,6 +119,10 @@ class Dataset:
         count = max(min(_PROBES, 10 * _PROBES // len(self.selections)), 2)
         return (sample for selection in self.selections for sample in selection.spread(count))
 
+    def up_to(self, count: int) -> Iterator[Sample]:
+        """Yield all the samples, or if there are more than `count`, that many, spread evenly."""
+        return (self[number] for number in evenly(len(self), min(len(self), count)).tolist())
+
     def __iter__(self) -> Iterator[Sample]:
         return (self[number] for number in range(len(self)))
 
@@ -124,6 +133,7 @@ class _Selection:
     def __init__(self, source: Source, table: pa.Table, seed: int) -> None:
         self._source, self._table = source, table
         self._texts, self._media = table["sample"], table["media"]
+        self.known_identities: list[list[int]] | None = None
         if not len(numbers := select(len(table), source.config.sampling_strategy, seed)):
             raise VidllmError(f"{source.key}: {source.config.path} gives no samples.")
         self.keep(numbers)
@@ -139,8 +149,17 @@ class _Selection:
         ).digest()
 
     def only(self, flags: np.ndarray) -> "_Selection":
-        (other := copy.copy(self)).keep(self._numbers[flags])
+        other = copy.copy(self)
+        other.keep(self._numbers[flags])
+        other.known_identities = self.known_identities and list(compress(self.known_identities, flags))
         return other
+
+    def identities(self) -> list[list[int]]:
+        if self.known_identities is None:
+            remembered = Identities((str(Path(self._source.config.path).absolute()), self._source.config.media_root))
+            found = remembered.of_samples(map(self.sample, range(self.part.size)))
+            self.known_identities = list(tqdm(found, "Identifying videos", self.part.size, delay=2, disable=None))
+        return self.known_identities
 
     def sample(self, index: int, number: int = -1) -> Sample:
         return decode(self._texts[int(self._numbers[index])].as_py(), number)

@@ -1,67 +1,108 @@
-"""Choose the records that are held out for evaluation, so that no video or other source is on both sides."""
+"""Choose the records that are held out for evaluation, so that no video or `holdout.by` value is on both sides."""
 
-import hashlib
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from vidllm.config.schema import HoldoutConfig
+from vidllm.data.identity import digest_of, media_of
 from vidllm.errors import VidllmError
 from vidllm.types import Sample
 
 _MOST_STRATA = 100
 
 
-def media_files(sample: Sample) -> Iterator[tuple[str, int]]:
-    """Yield what identifies each file that a sample shows, whichever part of it that is."""
-    for media in (*sample.media, *(sample.rejected.media if sample.rejected else ())):
-        path = os.path.normpath(media.files[0].path)
-        yield os.path.dirname(path) if media.kind == "frames" else path, media.files[0].offset  # noqa: PTH120
+class Groups(NamedTuple):
+    """Samples that must stay on one side, since they share a video or a value, directly or through others."""
+
+    names: np.ndarray
+    """For each sample, its group's name: the least of the group's identities."""
+    answers: list[str | None]
+    """For each sample, its last answer, or None if it is bad."""
+    values: np.ndarray
+    """For each sample, the identity of its `holdout.by` value, or 0."""
 
 
-def choose_held_out(samples: Iterable[Sample], settings: HoldoutConfig) -> np.ndarray:
-    """Say for each sample whether it is held out. If the answers are a few classes, each gives its share."""
-    leaders: list[int] = []
-    firsts: dict[object, int] = {}
-    draws, answers, has_field = [], [], False
+def find_groups(samples: Iterable[Sample], identities: Iterable[Sequence[int]], by: str | None) -> Groups:
+    """Return the groups of some samples, given the identities of each one's media."""
+    leaders: dict[int, int] = {}
+    firsts, answers, values = [], [], []
+    by_folder: dict[tuple[str, str], int] = {}
 
-    def leader(number: int) -> int:
-        while leaders[number] != number:
-            leaders[number] = leaders[leaders[number]]
-            number = leaders[number]
-        return number
+    def leader(key: int) -> int:
+        while leaders.setdefault(key, key) != key:
+            leaders[key] = leaders[leaders[key]]
+            key = leaders[key]
+        return key
 
-    for number, sample in enumerate(samples):
-        leaders.append(number)
-        values = [own for own in sample.fields if own[0] == settings.by]
-        keys: list[object] = [*media_files(sample), *values]
-        for key in keys or [sample.messages]:
-            first, second = sorted((leader(firsts.setdefault(key, number)), leader(number)))
-            leaders[second] = first
-        # The draw depends on what a record says, and not on where its files are.
-        names = [media.files[0].name for media in sample.media] or sample.messages
-        draws.append(hashlib.sha256(ascii((settings.seed, values or names)).encode()).digest()[:8])
+    for sample, keys in zip(samples, identities, strict=True):
+        value = next((digest_of(field) for field in sample.fields if field[0] == by), 0)
+        relatives = [by_folder.setdefault(series, keys[0]) for series in _frame_series(sample)]
+        for key in [*keys[1:], *relatives, *filter(None, [value])]:
+            least, other = sorted((leader(keys[0]), leader(key)))
+            leaders[other] = least
+        firsts.append(keys[0])
         answers.append(sample.messages[-1].content if sample.messages else None)
-        has_field |= bool(values)
-    if settings.by and settings.by != "video" and not has_field:
-        raise VidllmError(f"data.holdout.by is {settings.by}, but no record of data.train has such a field.")
+        values.append(value)
+    return Groups(np.array(list(map(leader, firsts)), np.int64), answers, np.array(values, np.int64))
 
-    groups: dict[int, list[int]] = {}
-    for number in (number for number, answer in enumerate(answers) if answer is not None):
-        groups.setdefault(leader(number), []).append(number)
-    has_classes = len({*answers}) <= min(_MOST_STRATA, len(groups) / 2)
-    strata: dict[object, list[list[int]]] = {}
-    for first in sorted(groups, key=draws.__getitem__):
-        own = {answers[number] for number in groups[first]}
-        strata.setdefault(own.pop() if has_classes and len(own) == 1 else None, []).append(groups[first])
-    held = np.zeros(len(answers), bool)
-    for stratum in (own for own in strata.values() if len(own) > 1):
-        counts = np.cumsum(list(map(len, stratum)))
-        for group in stratum[: int(np.abs(counts[:-1] - settings.fraction * counts[-1]).argmin()) + 1]:
+
+def choose_held_out(groups: Groups, is_trained_on: np.ndarray, settings: HoldoutConfig) -> np.ndarray:
+    """Say for each sample whether it is held out. A group with a sample that `is_trained_on` never is.
+
+    If the answers are a few classes, each gives its share.
+    """
+    if settings.by and settings.by != "video" and not groups.values.any():
+        raise VidllmError(f"data.holdout.by is {settings.by}, but no record of data.train has such a field.")
+    is_free = ~np.isin(groups.names, groups.names[is_trained_on])
+    strata = _strata(groups, settings.seed)
+    candidates = [[group for group in stratum if is_free[group[0]]][: len(stratum) - 1] for stratum in strata]
+    held = np.zeros(len(groups.names), bool)
+    owed = 0.0  # What rounding has left over goes to the next class.
+    for stratum, free in zip(strata, candidates, strict=True):
+        owed += settings.fraction * sum(map(len, stratum))
+        counts = np.cumsum([0, *map(len, free)])
+        taken = int(np.abs(counts - owed + 1e-9).argmin())
+        for group in free[:taken]:
             held[group] = True
+        owed = float(np.clip(owed - counts[taken], -max(map(len, stratum)), max(map(len, stratum))))
+    if not held.any():
+        held[next((free[0] for free in candidates if free), [])] = True
+    if not held.any() and is_trained_on.any():
+        raise VidllmError(
+            "data.holdout finds nothing to hold out: the model, or an earlier stage of it, was trained on all of "
+            "these videos. Name others under data.eval, and set data.holdout to null."
+        )
     if not held.any():
         raise VidllmError(
             "data.holdout cannot split data.train: all its records share one video or value. Use data.eval."
         )
     return held
+
+
+def _strata(groups: Groups, seed: int) -> list[list[list[int]]]:
+    """Return each class's groups, as lists of sample numbers, in an order that the seed and their content decide."""
+    members: dict[int, list[int]] = {}
+    for number, name in enumerate(groups.names.tolist()):
+        if groups.answers[number] is not None:
+            members.setdefault(name, []).append(number)
+    has_classes = len({*groups.answers}) <= min(_MOST_STRATA, len(members) / 2)
+    strata: dict[str | None, list[list[int]]] = {}
+    for name in sorted(members, key=lambda name: digest_of((seed, name))):
+        answers = {groups.answers[number] for number in members[name]}
+        strata.setdefault(answers.pop() if has_classes and len(answers) == 1 else None, []).append(members[name])
+    return list(strata.values())
+
+
+def _frame_series(sample: Sample) -> list[tuple[str, str]]:
+    """Return the folder and the name, without its number, of each list of frames. Such lists are parts of one video."""
+    firsts = [media.files[0] for media in media_of(sample) if media.kind == "frames" and not media.files[0].offset]
+    places = (os.path.split(ref.path) for ref in firsts)
+    return [(_real_path(folder), re.sub(r"[\d.]*\.\w+$", "", name)) for folder, name in places]
+
+
+_real_path = lru_cache(maxsize=1 << 12)(os.path.realpath)

@@ -3,7 +3,8 @@
 import fcntl
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,15 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from vidllm.artifacts.atomic import atomic_file
+from vidllm.artifacts.places import cache_folder
 from vidllm.data.annotations.audit import Audit, Findings
 from vidllm.data.annotations.sources import Source
-from vidllm.data.storage import cache_folder, is_url, size_of
+from vidllm.data.identity import stamp_of
+from vidllm.data.storage import is_url, remote_version
 from vidllm.errors import VidllmError, without_secrets
 from vidllm.types import FileRef, Media, Message, Sample
 
-INDEX_VERSION = 3
+INDEX_VERSION = 4
 """Raise this whenever a record would be read or stored differently, so that cached indexes are built again."""
 _SCHEMA = pa.schema(
     [("sample", pa.large_string()), ("file", pa.int32()), ("digest", pa.int64()), ("media", pa.int64())]
@@ -26,9 +29,18 @@ _SCHEMA = pa.schema(
 _BATCH_SAMPLES, _BATCH_CHARACTERS = 16384, 1 << 25
 
 
-def open_index(source: Source) -> tuple[pa.Table, Findings]:
+Once = Callable[[Callable[[], Any], str], Any]
+"""Does some work, which the text describes, on one rank, and gives every rank its result."""
+
+
+def alone(work: Callable[[], Any], about: str) -> Any:
+    """Do the work in this process, where no other ranks need it."""
+    return work()
+
+
+def open_index(source: Source, once: Once = alone) -> tuple[pa.Table, Findings]:
     """Return the source's samples, and what reading them showed."""
-    path = cache_folder() / "index" / f"{_identity(source)}.arrow"
+    path = cache_folder() / "index" / f"{_identity(source, once)}.arrow"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("w") as lock:
@@ -51,9 +63,8 @@ def _from_values(values: list[Any], number: int, is_rejected: bool) -> Sample:
     messages = tuple(Message(*message) for message in messages)
     media = tuple(Media(kind, tuple(FileRef(*ref) for ref in files), *times) for kind, files, *times in media)
     rejected = rejected and _from_values(rejected, number, is_rejected=True)
-    return Sample(
-        id_, location, source, messages, media, error, tools, rejected, is_rejected, tuple(map(tuple, fields)), number
-    )
+    fields = tuple(map(tuple, fields))
+    return Sample(id_, location, source, messages, media, error, tools, rejected, is_rejected, fields, number=number)
 
 
 def _values(sample: Sample) -> list[Any]:
@@ -109,20 +120,24 @@ def _hash(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest(), signed=True)
 
 
-def _identity(source: Source) -> str:
-    stamps: list[object] = [source.folder_records]
-    joined = [str(Path(source.config.join.path).expanduser())] if source.config.join else []
-    for number, file in enumerate(source.files + joined):
-        if not is_url(file):
-            stat = Path(file).stat()
-            stamps.append((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        elif number in (0, len(source.files) - 1):  # Every rank asks, so asking for all would flood the server.
-            try:
-                stamps.append((file, size_of(file)))
-            except OSError as error:
-                raise VidllmError(f"{source.key}.path: cannot read {file}: {error}.") from None
-        else:
-            stamps.append(file)
+def _remote_versions(source: Source) -> list[object]:
+    def version(url: str) -> object:
+        try:
+            return url, remote_version(url, is_required=False)
+        except OSError as error:
+            raise VidllmError(f"{source.key}.path: cannot read {url}: {error}.") from None
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(version, source.files))
+
+
+def _identity(source: Source, once: Once) -> str:
+    stamps: list[object] = [source.folder and source.folder.records]
+    if is_url(source.files[0]):  # If every rank asked, they would flood the server.
+        stamps += once(lambda: _remote_versions(source), "the versions of the shards")
+    else:
+        joined = [str(Path(source.config.join.path).expanduser())] if source.config.join else []
+        stamps += [(file, stamp_of(FileRef(file))) for file in source.files + joined]
     reading = 1 if source.format_1 else INDEX_VERSION, source.plugin_reader and source.plugin_reader.version
     settings = source.config.model_dump(exclude={"weight", "sampling_strategy"})
     return hashlib.sha256(

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from vidllm.artifacts.atomic import atomic_file
+from vidllm.artifacts.places import cache_folder
 from vidllm.errors import BadSample, pluralize
 from vidllm.types import FileRef
 
@@ -27,12 +28,6 @@ _HOPELESS = (400, 401, 403, 405, 410)
 _BLOCK = 1 << 26
 _HEADER = 512
 _VERSION_KEYS = ("etag", "last-modified", "lastmodified", "last_modified", "generation", "blob_id", "content-md5")
-
-
-def cache_folder() -> Path:
-    """Return the folder for indexes and downloaded shards."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vidllm"
-    return Path(os.environ.get("VIDLLM_CACHE") or default)
 
 
 def is_url(path: str) -> bool:
@@ -59,7 +54,7 @@ def open_file(ref: FileRef) -> IO[bytes]:
         for start in range(ref.offset - lead, ref.offset + size, _BLOCK):
             block = fetch(ref.path, start, min(start + _BLOCK, ref.offset + size))
             if start < ref.offset and block[257:262] != b"ustar":
-                raise BadSample(f"the shard has changed since it was indexed. Delete {cache_folder()}.")
+                raise BadSample("the shard has changed since it was indexed. The next job indexes it again.")
             copy.write(block[lead:] if start < ref.offset else block)
         copy.seek(0)
         return copy
@@ -84,12 +79,13 @@ def size_of(path: str) -> int:
     return size
 
 
-def remote_version(url: str) -> str:
-    """Return a remote file's ETag or time of modification, or raise `OSError` if its server gives neither."""
+def remote_version(url: str, is_required: bool = True) -> str:
+    """Return a remote file's size, with its ETag or time of modification. Without those, `is_required` raises."""
     about = {
         str(key).lower(): value for key, value in _with_retries(url, lambda system, inner: system.info(inner)).items()
     }
-    if not (marks := [about[key] for key in _VERSION_KEYS if about.get(key)]):
+    marks = [about[key] for key in _VERSION_KEYS if about.get(key)]
+    if is_required and not marks:
         raise OSError("the server gives no ETag or time of modification")
     return repr([about.get("size"), *marks])
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from vidllm.distributed import collectives, network
 from vidllm.distributed.heartbeat import START_TIMEOUT
+from vidllm.distributed.kernel_cache import use_local_kernel_cache
 from vidllm.distributed.launchers import (
     complete_rank_variables,
     launched_world_size,
@@ -85,6 +86,7 @@ def _local_rank(gpu: bool) -> int:
 def _select_device(gpu: bool) -> torch.device:
     if not gpu:
         return torch.device("cpu")
+    use_local_kernel_cache()
     require_visible_gpus(torch.cuda.device_count())
     if (index := _local_rank(gpu)) >= (present := torch.cuda.device_count()):
         raise VidllmError(f"More ranks were launched on this machine than its {present} GPUs. Launch fewer.")

@@ -1,21 +1,25 @@
 """Tell classes, option letters, time spans and captions apart, and give each kind the scores that suit it."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from vidllm.evaluation.answers import Span, final_answer, time_spans
 from vidllm.evaluation.multiple_choice import chosen_options, options_in, plain
 from vidllm.evaluation.scoring import is_correct
 from vidllm.types import Sample
 
-MOST_CLASSES, _CLASS_WORDS, _CAPTION_WORDS, _SPAN_WORDS = 20, 8, 4, 14
+_CLASS_WORDS = 8
+_CAPTION_WORDS = 4
+_SPAN_WORDS = 14
 OTHER = "(other)"
 """The class of an answer that is none of the possible ones."""
-_TIME = r"(?<![\d.:])(\d{1,9}(?::\d\d){0,2}(?:\.\d+)?)"
-_SPAN = re.compile(rf"{_TIME}(?: ?s(?:ec(?:ond)?s?)?\b|>)? ?(?:[-\u2013~,]|to|and|until|(?=<)) ?(?:<t?)?{_TIME}")
-_ABOUT_TIME = re.compile(r"second|\d ?s\b|\bsec\b|\btime|\bwhen\b|moment|\bspan|segment|\d:\d\d|<t?\d", re.IGNORECASE)
+_ABOUT_TIME = re.compile(
+    r"second|\d ?s\b|\bsec\b|\btime|\bwhen\b|moment|\bspan|segment|\d:\d\d|<t?\d|\b(start|begin)", re.IGNORECASE
+)
+_AT_A_TIME = re.compile(r"\bat \d[\d:.]* ?(s|secs?|seconds?)?\b", re.IGNORECASE)
+_NO_SPAN = re.compile(r"none|null|n/a|never|\[\]|no (such )?(span|segment|moment|event)s?|not (present|found|shown)")
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")  # Chinese and Japanese by signs.
 
 
@@ -26,20 +30,17 @@ def last_exchange(sample: Sample) -> tuple[int, str, str]:
     return last, question, sample.messages[last].content.strip()
 
 
-def classes_by_source(samples: Iterable[Sample]) -> dict[str, list[str]]:
-    """Return the answers of each source that has only a few, which are short and recur."""
-    answers: dict[str, Counter[str]] = {}
-    for sample in (sample for sample in samples if not sample.error):
-        _, question, answer = last_exchange(sample)
-        if not option_answers(question, answer):
-            answers.setdefault(sample.source, Counter())[answer] += 1
-    found = {}
-    for source, counts in answers.items():
-        classes = sorted({plain(answer): answer for answer, _ in reversed(counts.most_common())}.values())
-        are_short = all(0 < len(_WORD.findall(answer)) <= _CLASS_WORDS for answer in classes)
-        if 1 < len(classes) <= min(MOST_CLASSES, counts.total() / 2) and are_short:
-            found[source] = classes
-    return found
+def may_be_a_class(answer: str, question: str) -> bool:
+    """Say whether a final answer is short, and neither an option nor a span of time."""
+    is_short = 0 < len(_WORD.findall(answer)) <= _CLASS_WORDS
+    return is_short and not option_answers(question, answer) and not reference_spans(answer, question)
+
+
+def reference_spans(answer: str, question: str) -> list[Span]:
+    """Return the spans of time that a final answer consists of. A caption that mentions one has none."""
+    spans = time_spans(answer)
+    is_about_time = _ABOUT_TIME.search(f"{_AT_A_TIME.sub('', question)} {answer}")
+    return spans if is_about_time and len(_WORD.findall(answer)) <= _SPAN_WORDS * len(spans) else []
 
 
 def option_answers(question: str, reference: str | None) -> dict[str, str]:
@@ -47,6 +48,7 @@ def option_answers(question: str, reference: str | None) -> dict[str, str]:
     options = options_in(question)
     if not options or reference is None:
         return {letter: letter for letter in options}
+    reference = final_answer(reference)
     if len(chosen := chosen_options(reference, options)) != 1 or chosen[0] not in options:
         return {}
     if form := re.fullmatch(rf"(\W*){chosen[0]}(\W*)({re.escape(options[chosen[0]])}\.?)?", reference):
@@ -56,25 +58,42 @@ def option_answers(question: str, reference: str | None) -> dict[str, str]:
 
 def class_of(answer: str, possible: Mapping[str, str], question: str) -> str:
     """Return the name of the one possible answer that an answer gives."""
-    names = [name for name, text in possible.items() if is_correct(answer, text, question)]
-    return names[0] if len(names) == 1 else OTHER
+    said = final_answer(answer)
+    exact = [name for name, text in possible.items() if final_answer(text) == said.rstrip(".")]
+    names = exact or [name for name, text in possible.items() if plain(final_answer(text)) == plain(said)]
+    names = names or [name for name, text in possible.items() if is_correct(answer, text, question)]
+    return names[0] if said and len(names) == 1 else OTHER
 
 
-def overlap_scores(prediction: str, reference: str, question: str) -> dict[str, float]:
-    """Return the IoU if the reference is a span of time, ROUGE-L if it is a sentence, and else nothing."""
-    words, span = len(_WORD.findall(reference)), _time_span(reference)
-    if span and words <= _SPAN_WORDS and _ABOUT_TIME.search(f"{question} {reference}"):
-        (start, end), (begun, ended) = span, _time_span(prediction) or (0, 0)
-        shared = max(min(end, ended) - max(start, begun), 0)
-        return {"iou": shared / (end - start + ended - begun - shared)}
-    return {"rouge_l": _rouge().score(reference, prediction)["rougeL"].fmeasure} if words >= _CAPTION_WORDS else {}
+def overlap_scores(prediction: str, reference: str, question: str, among_spans: bool = False) -> dict[str, float]:
+    """Return the IoU if the reference is spans of time, ROUGE-L if it is a sentence, and else nothing.
+
+    With `among_spans`, other references are spans, so that one such as "none" says that there is no span.
+    """
+    said = final_answer(prediction)
+    right = final_answer(reference)
+    if spans := reference_spans(right, question):
+        return {"iou": _iou(time_spans(said), spans)}
+    if _NO_SPAN.fullmatch(plain(right)) and (among_spans or _ABOUT_TIME.search(question) or reference_spans(said, "")):
+        return {"iou": float(bool(said) and not time_spans(said))}
+    words = _WORD.findall(right)
+    if len(words) < _CAPTION_WORDS or all(map(str.isdigit, words)):
+        return {}
+    return {"rouge_l": _rouge().score(right, said)["rougeL"].fmeasure}
 
 
-def _time_span(text: str) -> tuple[float, float] | None:
-    if not (found := _SPAN.search(text)):
-        return None
-    start, end = (sum(float(n) * 60**place for place, n in enumerate(own.split(":")[::-1])) for own in found.groups())
-    return (start, end) if start < end else None
+def _iou(spans: Sequence[Span], others: Sequence[Span]) -> float:
+    """Return the time that both sets of spans cover, as a share of the time that either does."""
+    union = _covered([*spans, *others])
+    return max(_covered(spans) + _covered(others) - union, 0) / union
+
+
+def _covered(spans: Sequence[Span]) -> float:
+    seconds = reached = 0.0
+    for start, end in sorted(spans):
+        seconds += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return seconds
 
 
 @cache

@@ -1,6 +1,7 @@
 """Run a model, sharded or not, over a dataset without training it. Evaluation and prediction both do."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,11 +14,13 @@ from vidllm.data.dataset import Dataset
 from vidllm.data.groups import GroupedDataset
 from vidllm.data.processing.shared_media import Conversations
 from vidllm.distributed import collectives
+from vidllm.errors import BadSample
+from vidllm.evaluation.alternatives import alternatives, shares
 from vidllm.evaluation.answer_kinds import last_exchange
 from vidllm.evaluation.split_generation import generate_split
 from vidllm.model.decoding import Decoding
 from vidllm.model.video_llm import ChoosePolicy, VideoLLM, evaluating, greedy_decoding
-from vidllm.types import Example, Message, MicroBatch, Sample
+from vidllm.types import Example, MicroBatch, Sample
 from vidllm.vision.features import FeatureSource, RememberedFeatures
 
 MOST_QUESTIONS = 64
@@ -33,17 +36,12 @@ PossibleAnswers = Callable[[Sample], Mapping[str, str]]
 class EvalExample:
     """A sample in the forms that it is run in."""
 
+    sample: Sample
+    """For a preference pair, the chosen conversation."""
     conversations: Conversations
     """With all its answers, for the loss."""
     prompt: Example
     """Up to its last answer, for generating that."""
-    alternatives: dict[str, Example]
-    """With each possible answer in place of the last."""
-
-    @property
-    def sample(self) -> Sample:
-        """The sample, which for a preference pair is the chosen conversation."""
-        return self.conversations[0].sample
 
 
 class BatchRunner:
@@ -68,7 +66,6 @@ class BatchRunner:
         workers: WorkerPool,
         batch_size: int,
         set_activity: SetActivity,
-        possible_answers: PossibleAnswers = lambda _: {},
         done: frozenset[int] = frozenset(),
     ) -> Iterator[tuple[list[EvalExample], dict[int, Dropped]]]:
         """Yield this rank's batches, each with the samples that it has dropped since the last, by their numbers.
@@ -87,8 +84,7 @@ class BatchRunner:
             prepared = workers.in_order(partial(preparer.conversations, group) for group in groups())
             for group, read in zip(groups(), prepared, strict=True):
                 for sample, result in zip(group, preparer.agreed(group, read, workers) or read, strict=True):
-                    complete = partial(self._complete, possible_answers)
-                    example = result if isinstance(result, Dropped) else or_dropped(complete, sample, result)
+                    example = result if isinstance(result, Dropped) else or_dropped(self._complete, sample, result)
                     if isinstance(example, Dropped):
                         dropped[sample.number] = example
                     else:
@@ -111,19 +107,23 @@ class BatchRunner:
         return self._run(self.preparer.sharing.sequences([example.conversations for example in examples]))
 
     @torch.no_grad()
-    def probabilities(self, examples: Sequence[EvalExample]) -> list[dict[str, float]]:
-        """Return how likely each possible answer of each example is, among those."""
-        sequences = self.preparer.sharing.sequences([(own,) for e in examples for own in e.alternatives.values()])
+    def probabilities(
+        self, examples: Sequence[EvalExample], possible_answers: PossibleAnswers, answers: Sequence[str | None]
+    ) -> list[dict[str, float]]:
+        """Return how likely each possible answer of each example is, among those, given what `answers` gave."""
+        each = [
+            self._alternatives(e, possible_answers(e.sample), said) for e, said in zip(examples, answers, strict=True)
+        ]
+        sequences = self.preparer.sharing.sequences([(own,) for found in each for own in found.values()])
         sums: dict[int, float] = {}
         for parts in collectives.pad_to_longest_rank(pack(sequences, self.preparer.max_tokens), []):
             log_probs, batch = self._run(parts)
-            each = torch.stack([own.sum() for own in log_probs.split(batch.label_counts)]).tolist()
-            sums.update(zip(map(id, batch.samples), each, strict=False))
-        shares = (torch.tensor([sums[id(own.sample)] for own in e.alternatives.values()]).softmax(0) for e in examples)
-        return [dict(zip(e.alternatives, own.tolist(), strict=True)) for e, own in zip(examples, shares, strict=True)]
+            totals = torch.stack([own.sum() for own in log_probs.split(batch.label_counts)]).tolist()
+            sums.update(zip(map(id, batch.samples), totals, strict=False))
+        return [shares(found, [sums[id(own.sample)] for own in found.values()]) for found in each]
 
     def answers(self, examples: Sequence[EvalExample], limit: int, decoding: Decoding = _GREEDY) -> list[str]:
-        """Return an answer of up to `limit` tokens to each example's prompt."""
+        """Return an answer of up to `limit` tokens to each example's prompt, with any white space around it."""
         prompts = collate([example.prompt for example in examples]) if examples else dummy_micro_batch()
         chat = self.preparer.processor.chat
         if self.preparer.sequence_group:
@@ -133,20 +133,22 @@ class BatchRunner:
             options["synced_gpus"] = self._sharded and collectives.world_size() > 1
             config = greedy_decoding(chat.stop_ids, limit)
             generated = self._model.generate(prompts, self._features(prompts.visual_inputs), config, **options)
-        return [chat.decode(ids) for ids in generated[: len(examples)]]
+        return [chat.decode(ids, strip=False) for ids in generated[: len(examples)]]
 
     def _run(self, sequences: Sequence[MicroBatch]) -> tuple[torch.Tensor, MicroBatch]:
         batch = self.preparer.own_part(concatenate(sequences)) if sequences else dummy_micro_batch()
         return self._model(batch, self._features(batch.visual_inputs), self._choose_policy).log_probs, batch
 
-    def _complete(self, possible_answers: PossibleAnswers, sample: Sample, conversations: Conversations) -> EvalExample:
-        encode, inputs = self.preparer.processor.encode, conversations[0].visual_inputs
+    def _complete(self, sample: Sample, conversations: Conversations) -> EvalExample:
         asked = tuple(message._replace(learn=False) for message in sample.messages[: last_exchange(sample)[0]])
-        alternatives = {
-            name: encode(replace(sample, messages=(*asked, Message("assistant", text)), rejected=None), inputs)
-            for name, text in possible_answers(sample).items()
-        }
-        return EvalExample(conversations, encode(replace(sample, messages=asked), inputs, prompt=True), alternatives)
+        inputs = conversations[0].visual_inputs
+        prompt = self.preparer.processor.encode(replace(sample, messages=asked, rejected=None), inputs, prompt=True)
+        return EvalExample(sample, conversations, prompt)
+
+    def _alternatives(self, example: EvalExample, possible: Mapping[str, str], said: str | None) -> dict[str, Example]:
+        with suppress(BadSample):  # The other ranks are about to run the model, so it is too late to drop the sample.
+            return alternatives(self.preparer.processor, example.sample, example.prompt, possible, said)
+        return {}
 
     def _within_limits(self, examples: Iterable[EvalExample], batch_size: int) -> Iterator[list[EvalExample]]:
         """Yield micro-batches. Generation pads each to its longest prompt, so that is what must fit."""

@@ -6,22 +6,32 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from vidllm import plugins
+from vidllm.artifacts.manifest import Task
 from vidllm.config import DpoConfig, EvalConfig
 from vidllm.data.batching.workers import Dropped, WorkerPool
-from vidllm.data.dataset import Dataset
 from vidllm.data.processing.tokenization import without_tags
+from vidllm.data.splits import EvalData
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
-from vidllm.evaluation.answer_kinds import class_of, classes_by_source, last_exchange, option_answers, overlap_scores
+from vidllm.evaluation.answer_kinds import (
+    OTHER,
+    class_of,
+    last_exchange,
+    option_answers,
+    overlap_scores,
+)
+from vidllm.evaluation.answers import final_answer
 from vidllm.evaluation.batches import BatchRunner, EvalExample, SetActivity
-from vidllm.evaluation.figures import Evaluation
+from vidllm.evaluation.figures import Evaluation, Lines
 from vidllm.evaluation.scoring import is_correct
+from vidllm.evaluation.tasks import Expectations
 from vidllm.model.ops.preference import UNREADABLE, dpo_figures, pair_log_probs
 from vidllm.types import Prediction, Sample
 
@@ -39,66 +49,80 @@ class _Result(NamedTuple):
 class Evaluator:
     """Computes the loss on a dataset, and generates and scores answers. The ranks share the samples."""
 
-    dataset: Dataset
+    data: EvalData
+    tasks: Sequence[Task]
+    """What the model was trained on."""
     settings: EvalConfig
+    max_skipped: float
     runner: BatchRunner
     dpo: DpoConfig | None = None
     reference_log_probs: np.ndarray | None = None
     """For DPO: what `pair_log_probs` gave for the model at step 0."""
 
-    def __call__(self, workers: WorkerPool, set_activity: SetActivity) -> Evaluation:
-        """Collective. Return the evaluation. It draws no random number and leaves no gradient behind."""
+    def __call__(self, workers: WorkerPool, set_activity: SetActivity, untrained: Lines | None = None) -> Evaluation:
+        """Collective. Return the evaluation, compared with the `untrained` model's answers if there are any.
+
+        It draws no random number and leaves no gradient behind.
+        """
         own: dict[int, _Result | Dropped] = {}
         size = self.settings.batch_size
-        for examples, bad in self.runner.batches(self.dataset, workers, size, set_activity, self._possible_answers):
+        for examples, bad in self.runner.batches(self.data.dataset, workers, size, set_activity):
             own |= bad
             own |= {result.prediction.sample.number: result for result in self._score(examples)}
         by_rank = collectives.run_on_every_rank(
             lambda: {number: self._with_scores(result) for number, result in own.items()}, "scoring the answers"
         )
         by_number = {number: result for of_rank in by_rank for number, result in of_rank.items()}
-        results = [by_number[number] for number in range(len(self.dataset))]
+        results = [by_number[number] for number in range(len(self.data.dataset))]
         predictions = [result for result in results if isinstance(result, dict)]
         if dropped := [result for result in results if isinstance(result, Dropped)]:
             first = f"The first is {dropped[0].location}: {dropped[0].reason}"
             if not predictions:
                 raise VidllmError(f"No sample of data.eval can be used. {first}")
+            if len(dropped) > self.max_skipped * len(results) and (len(dropped) > 1 or not self.max_skipped):
+                raise VidllmError(
+                    f"{len(dropped):,} of {pluralize(len(results), 'evaluation sample')} cannot be used, more than "
+                    f"data.max_skipped ({self.max_skipped:g}) allows. {first}\n"
+                    "`vidllm check` lists them. Repair them or raise the limit, and run the same command again."
+                )
             log.warning(f"The evaluation leaves out {pluralize(len(dropped), 'sample')}. {first}")
         for name in self.settings.report_by:
             if not any(name in line.get("fields", ()) for line in predictions):
                 log.warning(f"eval.report_by names {name}, but no evaluated record has such a field.")
-        return Evaluation(predictions, dropped, self.dpo.sft_weight if self.dpo else 0)
+        return Evaluation(
+            predictions, dropped, self.dpo.sft_weight if self.dpo else 0, untrained, self.data.is_trained_on
+        )
 
     def pair_log_probs(self, workers: WorkerPool, set_activity: SetActivity) -> np.ndarray:
         """Collective. Return [samples, 2] for each pair's answers: 0 without a pair, and UNREADABLE if it is bad."""
         own: dict[int, Any] = {}
-        for examples, bad in self.runner.batches(self.dataset, workers, self.settings.batch_size, set_activity):
+        for examples, bad in self.runner.batches(self.data.dataset, workers, self.settings.batch_size, set_activity):
             numbers, sums = pair_log_probs(*self.runner.log_probs(examples))
             own |= dict.fromkeys(bad, UNREADABLE) | dict(zip(numbers, sums.tolist(), strict=True))
-        values = np.zeros((len(self.dataset), 2), np.float32)
+        values = np.zeros((len(self.data.dataset), 2), np.float32)
         for of_rank in collectives.all_gather_object(own, "the log-probabilities of data.eval"):
             for number, result in of_rank.items():
                 values[number] = result
         return np.where(np.isfinite(values), values, UNREADABLE)
 
     @cached_property
-    def _classes(self) -> dict[str, list[str]]:
-        return classes_by_source(self.dataset)
+    def _expectations(self) -> Expectations:
+        return Expectations(self.data.dataset, self.tasks)
 
     def _possible_answers(self, sample: Sample) -> Mapping[str, str]:
         if self.settings.classes == []:
             return {}
-        classes = self.settings.classes or self._classes.get(sample.source, [])
+        classes = self.settings.classes or self._expectations.classes(sample)
         return option_answers(*last_exchange(sample)[1:]) or {name: name for name in classes}
 
     def _score(self, examples: Sequence[EvalExample]) -> list[_Result]:
         """Collective. Return a line of predictions.jsonl for each example."""
         log_probs, batch = self.runner.log_probs(examples)
-        losses = {
-            sample.number: {"loss": -own.mean().item(), "labelled_tokens": len(own)}
-            for sample, own in zip(batch.samples, log_probs.split(batch.label_counts), strict=False)
-            if not sample.is_rejected
-        }
+        labelled: dict[int, list[float]] = {}
+        for sample, own in zip(batch.samples, log_probs.split(batch.label_counts), strict=False):
+            if not sample.is_rejected:
+                labelled.setdefault(sample.number, []).extend(own.tolist())
+        losses = {number: {"loss": -fmean(own), "labelled_tokens": len(own)} for number, own in labelled.items()}
         if self.dpo and self.reference_log_probs is not None:
             numbers, policy = pair_log_probs(log_probs.cpu(), batch)
             reference = torch.tensor(self.reference_log_probs[numbers])
@@ -107,31 +131,38 @@ class Evaluator:
                     losses[number][name] = value
         limit = self.settings.max_new_tokens
         answers: Sequence[str | None] = self.runner.answers(examples, limit) if limit else [None] * len(examples)
-        each = zip(examples, answers, self.runner.probabilities(examples), strict=True)
+        each = zip(examples, answers, self.runner.probabilities(examples, self._possible_answers, answers), strict=True)
         return [self._line(e.sample, losses[e.sample.number], answer, shares) for e, answer, shares in each]
 
-    def _line(self, sample: Sample, losses: dict[str, float], answer: str | None, shares: dict[str, float]) -> _Result:
+    def _line(self, sample: Sample, losses: dict[str, float], said: str | None, shares: dict[str, float]) -> _Result:
+        chat = self.runner.preparer.processor.chat
         last, question, reference = last_exchange(sample)
         if sample.messages[last].tool_use:  # A tool call has no text but what the template makes of it.
-            reference = self.runner.preparer.processor.chat.answer_text(sample.messages[: last + 1]).strip()
+            reference = chat.answer_text(sample.messages[: last + 1]).strip()
+        prediction = None if said is None else said.strip()
+        answer = final_answer(prediction or "", chat.opens_thought)
         line: dict[str, Any] = {
             "id": sample.id,
             "source": sample.source,
-            "prediction": answer,
+            "prediction": prediction,
             "reference": reference,
-            "correct": None if answer is None else is_correct(answer, reference, question),
+            "correct": None if said is None else is_correct(answer, reference, question),
             **losses,
+            "group": f"{int(self.data.groups[sample.number]) % 2**64:016x}",
         }
-        if shares:
-            possible, likeliest = self._possible_answers(sample), max(shares, key=shares.__getitem__)
+        if possible := self._possible_answers(sample):
+            likeliest = max(shares, key=shares.__getitem__, default=OTHER)
             line |= {"class": class_of(reference, possible, question), "likeliest": likeliest, "probabilities": shares}
-            line["predicted_class"] = likeliest if answer is None else class_of(answer, possible, question)
-        elif answer is not None:
-            line |= overlap_scores(answer, reference, question)
+            line["predicted_class"] = likeliest if said is None else class_of(answer, possible, question)
+            if said is not None and OTHER not in (line["class"], line["predicted_class"]):
+                line["correct"] = line["class"] == line["predicted_class"]
+        elif said is not None:
+            line |= overlap_scores(answer, reference, question, self._expectations.has_spans(sample))
+            line["correct"] |= math.isclose(line.get("iou", 0), 1)
         if fields := {name: value for name, value in sample.fields if name in self.settings.report_by}:
             line["fields"] = fields
         line |= {"question": without_tags(question), "media": [media.to_json() for media in sample.media]}
-        return _Result(line, Prediction(answer or "", reference, without_tags(question), sample))
+        return _Result(line, Prediction(prediction or "", reference, without_tags(question), sample, answer))
 
     def _with_scores(self, result: _Result | Dropped) -> dict[str, Any] | Dropped:
         if isinstance(result, Dropped):

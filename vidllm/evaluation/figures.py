@@ -1,6 +1,5 @@
 """Sum an evaluation's lines up into its figures, and say what those mean."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from statistics import fmean
@@ -8,20 +7,34 @@ from typing import Any
 
 from vidllm.data.batching.workers import Dropped
 from vidllm.evaluation.answer_kinds import OTHER
+from vidllm.evaluation.answers import final_answer
 from vidllm.evaluation.multiple_choice import plain
+from vidllm.evaluation.statistics import SIGNIFICANCE, effective_count, sign_test, wilson_interval
+from vidllm.evaluation.tasks import Exchange, task_names
 
 Lines = list[dict[str, Any]]
 _OF_PAIRS = "dpo_loss", "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy"
 _MOST_VALUES = 200
-_Z = 1.959964  # For 95%.
 
 
 class Evaluation(dict[str, float]):
     """The figures of an evaluation, under the keys that metrics.jsonl has, such as `eval_loss`."""
 
-    def __init__(self, predictions: Lines, dropped: list[Dropped], sft_weight: float = 0) -> None:
-        """`sft_weight` is DPO's. Where there are preference pairs, `eval_loss` is the objective's loss on those."""
+    def __init__(
+        self,
+        predictions: Lines,
+        dropped: list[Dropped],
+        sft_weight: float = 0,
+        untrained: Lines | None = None,
+        is_trained_on: bool = False,
+    ) -> None:
+        """`sft_weight` is DPO's. Where there are preference pairs, `eval_loss` is the objective's loss on those.
+
+        `untrained` has the lines of the model before training. With `is_trained_on`, the samples are not held out.
+        """
         super().__init__(eval_samples=len(predictions), eval_skipped=len(dropped))
+        if is_trained_on:
+            self["eval_trained_on"] = len(predictions)
         self.predictions = predictions
         """One for each usable sample, in the data's order."""
         self.dropped = dropped
@@ -39,10 +52,19 @@ class Evaluation(dict[str, float]):
             predicted = sum(own[name] for own in self.confusion.values())
             self[f"eval_precision/class={name}"] = row[name] / max(predicted, 1)
             self[f"eval_recall/class={name}"] = row[name] / max(sum(row.values()), 1)
-        self.beats_baseline = self.get("eval_accuracy_low", 0) > self.get("eval_baseline", 0)
-        """Whether all of the accuracy's interval lies above the baseline."""
+        self.beats_baseline = self.get("eval_accuracy_low", 0) > self.get("eval_baseline", 0) and not is_trained_on
+        """Whether all of the accuracy's interval lies above the baseline, on held-out samples."""
         self.verdict = _verdict(self, predictions)
-        """A sentence that says whether the model beats the baseline, or nothing where that does not apply."""
+        """Says whether the model beats the baseline and the untrained model, as far as that applies."""
+        self.is_encouraging = self.beats_baseline or not self.verdict
+        if is_trained_on:
+            self.verdict = "The model was trained on these samples, so they do not show whether it has learnt."
+            self.is_encouraging = False
+        elif untrained and (counts := _wins_and_losses(predictions, untrained)):
+            wins, losses, _ = counts
+            self["eval_p_value"] = p_value = sign_test(wins, losses)
+            self.verdict = f"{self.verdict} {_paired_verdict(*counts, p_value)}".strip()
+            self.is_encouraging &= wins > losses and p_value < SIGNIFICANCE
 
     def describe(self) -> str:
         """Return the main figures, the confusion table if there is one, and the verdict, as lines of text."""
@@ -77,12 +99,6 @@ def class_table(confusion: Mapping[str, Mapping[str, int]], figures: Mapping[str
     ]
 
 
-def wilson_interval(right: int, total: int) -> tuple[float, float]:
-    """Return the 95% interval of a share, by Wilson's method."""
-    centre, spread = right + _Z**2 / 2, _Z * math.sqrt(right * (total - right) / total + _Z**2 / 4)
-    return max((centre - spread) / (total + _Z**2), 0), min((centre + spread) / (total + _Z**2), 1)
-
-
 def _figures(lines: Lines, sft_weight: float) -> dict[str, float]:
     figures = {"samples": len(lines), "loss": _cross_entropy(lines)}
     if pairs := [line for line in lines if "dpo_loss" in line]:
@@ -90,9 +106,9 @@ def _figures(lines: Lines, sft_weight: float) -> dict[str, float]:
         figures["sft_loss"] = _cross_entropy(pairs)
         figures["loss"] = figures["dpo_loss"] + sft_weight * figures["sft_loss"]
     if lines[0]["prediction"] is not None:
-        right = sum(line["correct"] for line in lines)
-        figures["accuracy"] = right / len(lines)
-        figures["accuracy_low"], figures["accuracy_high"] = wilson_interval(right, len(lines))
+        figures["accuracy"] = fmean(line["correct"] for line in lines)
+        count = effective_count(_groups(lines))
+        figures["accuracy_low"], figures["accuracy_high"] = wilson_interval(figures["accuracy"] * count, count)
         figures["baseline"] = _baseline(lines)
     if with_classes := [line for line in lines if "class" in line]:
         figures["likeliest_accuracy"] = fmean(line["likeliest"] == line["class"] for line in with_classes)
@@ -107,19 +123,58 @@ def _cross_entropy(lines: Lines) -> float:
     return sum(line["loss"] * line["labelled_tokens"] for line in lines) / tokens
 
 
+def _groups(lines: Lines) -> list[object]:
+    return [line.get("group", number) for number, line in enumerate(lines)]
+
+
 def _baseline(lines: Lines) -> float:
-    """Return the accuracy of always giving each source's commonest answer."""
-    by_source: dict[str, Counter[str]] = {}
-    for line in lines:
-        answer = line["class"] if line.get("class", OTHER) != OTHER else plain(line["reference"])
-        by_source.setdefault(line["source"], Counter())[answer] += 1
-    return sum(max(counts.values()) for counts in by_source.values()) / len(lines)
+    """Return the accuracy of always giving each task's commonest answer."""
+    exchanges = [Exchange(line["source"], line.get("question", ""), final_answer(line["reference"])) for line in lines]
+    by_task: dict[object, Counter[str]] = {}
+    for line, exchange, task in zip(lines, exchanges, task_names(exchanges), strict=True):
+        answer = line["class"] if line.get("class", OTHER) != OTHER else plain(exchange.answer)
+        by_task.setdefault(task, Counter())[answer] += 1
+    return sum(max(counts.values()) for counts in by_task.values()) / len(lines)
+
+
+def _wins_and_losses(lines: Lines, untrained: Lines) -> tuple[int, int, int] | None:
+    """Count the groups of samples on which a model does better than the untrained one, those where worse, and all."""
+
+    def key(line: dict[str, Any]) -> tuple[object, ...]:
+        return line["source"], line["id"], line.get("question"), line["reference"], str(line.get("media"))
+
+    earlier = {key(line): line for line in untrained}
+    gains: dict[object, float] = {}
+    for line, group in zip(lines, _groups(lines), strict=True):
+        if (before := earlier.get(key(line))) and (before["prediction"] is None) == (line["prediction"] is None):
+            gains[group] = gains.get(group, 0) + _score(line) - _score(before)
+    if not gains:
+        return None
+    return sum(gain > 0 for gain in gains.values()), sum(gain < 0 for gain in gains.values()), len(gains)
+
+
+def _score(line: dict[str, Any]) -> float:
+    """Return the figure of a line that suits its kind of answer. Higher is better."""
+    if "dpo_loss" in line:
+        return -line["dpo_loss"]
+    if line["prediction"] is None:
+        return float(line["likeliest"] == line["class"]) if "class" in line else -line["loss"]
+    return float(line.get("iou", line.get("rouge_l", line["correct"])))
+
+
+def _paired_verdict(wins: int, losses: int, groups: int, p_value: float) -> str:
+    counts = f"better on {wins:,} and worse on {losses:,} of {groups:,} videos or groups (p = {p_value:.2g})"
+    if p_value >= SIGNIFICANCE:
+        return f"Training has not been shown to beat the untrained model: it is {counts}."
+    return f"Training {'beat' if wins > losses else 'fell behind'} the untrained model: it is {counts}."
 
 
 def _confusion(lines: Lines) -> dict[str, dict[str, int]]:
     lines = [line for line in lines if line.get("class", OTHER) != OTHER]
     counts = Counter((line["class"], line["predicted_class"]) for line in lines)
-    names = sorted({name for line in lines for name in line["probabilities"]})
+    names = sorted(
+        {name for line in lines for name in (*line["probabilities"], line["class"], line["predicted_class"])} - {OTHER}
+    )
     columns = names + [OTHER] * any(predicted == OTHER for _, predicted in counts)
     return {name: {other: counts[name, other] for other in columns} for name in names}
 
@@ -134,4 +189,5 @@ def _verdict(figures: Mapping[str, float], lines: Lines) -> str:
         return f"The model is better than {compared}."
     if accuracy <= baseline:
         return f"The model is no better than {compared}."
-    return f"The model is no better, beyond chance, than {compared}. {len(lines):,} samples cannot tell them apart."
+    few = f"{len({*_groups(lines)}):,} videos or groups cannot tell them apart"
+    return f"The model is no better, beyond chance, than {compared}. {few}."

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -12,15 +12,19 @@ from typing import Any
 from pydantic import ValidationError
 from tqdm import tqdm
 
-from vidllm.artifacts.json_lines import append_lines, write_lines, writing
+from vidllm.artifacts.atomic import exclusively
+from vidllm.artifacts.json_lines import append_lines, is_stream, json_line, write_lines, writing
+from vidllm.artifacts.manifest import Task
 from vidllm.config import Config, SourceConfig
 from vidllm.data.annotations.purpose import Purpose
 from vidllm.data.batching.workers import Dropped
 from vidllm.data.dataset import Dataset
+from vidllm.data.identity import digest_of
+from vidllm.data.processing.tokenization import without_tags
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, format_list, pluralize
 from vidllm.evaluation.answer_kinds import last_exchange, option_answers
-from vidllm.evaluation.offline import launched_device, loaded_runner, model_name
+from vidllm.evaluation.offline import launched_device, loaded_runner
 from vidllm.evaluation.workers import start_workers
 from vidllm.families.loading import open_model
 from vidllm.inference import MAX_NEW_TOKENS
@@ -30,6 +34,8 @@ from vidllm.types import Message, Sample
 log = logging.getLogger(__name__)
 
 Line = dict[str, Any]
+_ONLY_TASK = 0.9
+"""The share of its training samples from which a question is a model's default."""
 
 
 def predict(
@@ -49,41 +55,44 @@ def predict(
     """Write a line for each record to `out`, and return the lines. The same call goes on after an interruption.
 
     `records` is an annotation file, a folder of media, or the settings of a source. `prompt` and `system` are for the
-    records that have none. `classes` each get a probability, and with `probabilities` so do a question's options.
+    records that have none. `classes` each get a probability, and with `probabilities` so do a question's options. A
+    model that was trained on one question has that, its system prompt and its classes as the defaults.
     Under a launcher or in a process group this is collective, and the ranks share the records.
     """
     out, decoding = Path(out).expanduser(), Decoding(**sampling)
-    dataset = _read(records, prompt, system)
     config = Config.model_validate({"output_dir": out.parent, "data": {"cache": cache and str(cache)}})
-
-    def possible_answers(sample: Sample) -> dict[str, str]:
-        options = option_answers(last_exchange(sample)[1], None) if probabilities else {}
-        return options or {name: name for name in classes}
-
-    if probabilities and not any(possible_answers(own) for own in dataset if not own.error):
-        raise VidllmError("Probabilities need the possible answers, and no question lists options. Give the classes.")
     with ExitStack() as stack:
         device, manifest = stack.enter_context(launched_device(config)), open_model(model)
-        about: Line = {
-            "model": model_name(model, manifest),
-            "weights": manifest.checksums,
-            "records": dataset.fingerprint,
-        }
-        about |= {"system": system, "classes": list(classes), "probabilities": probabilities}
+        dataset = _read(records, prompt, system, classes, manifest.tasks)
+        possible_answers = partial(_possible_answers, classes, probabilities, manifest.tasks)
+        if probabilities and not any(possible_answers(own) for own in dataset if not own.error):
+            raise VidllmError(
+                "Probabilities need the possible answers, and no question lists options. Give the classes."
+            )
+        about: Line = {"classes": list(classes), "probabilities": probabilities}
         about |= {"max_new_tokens": max_new_tokens} | asdict(decoding)
-        lines = collectives.run_on_rank0(lambda: _earlier_lines(out, about), "reading the earlier answers")
+        inputs = collectives.run_on_rank0(lambda: _input_digests(dataset), "identifying the videos")
+
+        def claim() -> dict[int, Line]:
+            return stack.enter_context(_earlier_lines(out, about | {"model": manifest.identity()}, inputs))
+
+        lines = collectives.run_on_rank0(claim, "reading the earlier answers")
         is_first, done = collectives.rank() == 0, frozenset(lines)
         bar = stack.enter_context(
             tqdm(total=len(dataset), initial=len(done), unit="record", disable=None if is_first else True)
         )
         if len(done) < len(dataset):
-            runner = stack.enter_context(loaded_runner(manifest, config, device, limit=None))
+            runner = stack.enter_context(loaded_runner(manifest, config, device, is_limited=False))
             workers = stack.enter_context(start_workers(config, device))
-            for examples, bad in runner.batches(dataset, workers, batch_size, lambda *_: None, possible_answers, done):
+            for examples, bad in runner.batches(dataset, workers, batch_size, lambda *_: None, done):
                 answers = runner.answers(examples, max_new_tokens, decoding) if examples else []
-                each = zip(examples, answers, runner.probabilities(examples), strict=True)
-                own = [*(_line(e.sample, answer, shares) for e, answer, shares in each), *map(_bad_line, bad.items())]
+                each = zip(examples, answers, runner.probabilities(examples, possible_answers, answers), strict=True)
+                own = [
+                    *(_line(e.sample, answer.strip(), shares) for e, answer, shares in each),
+                    *map(_bad_line, bad.items()),
+                ]
                 new = [line for of_rank in collectives.all_gather_object(own, "the answers") for line in of_rank]
+                new = [line | {"input": inputs[line["number"]]} for line in new]
                 collectives.run_on_rank0(partial(append_lines, out, new), "writing the answers")
                 lines |= {line["number"]: line for line in new}
                 bar.update(len(new))
@@ -106,33 +115,84 @@ class _WithSystemPrompt(Dataset):
         return replace(sample, messages=(Message("system", self.system), *sample.messages))
 
 
-def _read(records: str | Path | Mapping[str, Any], prompt: str | None, system: str | None) -> Dataset:
-    settings = dict(records) if isinstance(records, Mapping) else {"path": records}
-    settings |= {"path": str(settings.get("path", ""))} | ({"question": prompt} if prompt else {})
+def _possible_answers(
+    classes: Sequence[str], has_options: bool, tasks: Sequence[Task], sample: Sample
+) -> dict[str, str]:
+    question = last_exchange(sample)[1]
+    trained = (task.classes for task in tasks if without_tags(task.prompt) == without_tags(question))
+    options = option_answers(question, None) if has_options else {}
+    return options or {name: name for name in classes or next(trained, [])}
+
+
+def _read(
+    records: str | Path | Mapping[str, Any],
+    prompt: str | None,
+    system: str | None,
+    classes: Sequence[str],
+    tasks: Sequence[Task],
+) -> Dataset:
+    settings: dict[str, Any] = dict(records) if isinstance(records, Mapping) else {"path": records}
+    settings["path"] = str(settings.get("path", ""))
+    prompt = prompt or settings.get("question")
+    if prompt:
+        task = next((task for task in tasks if without_tags(task.prompt) == without_tags(prompt)), None)
+    else:
+        task = next((task for task in tasks if task.share >= _ONLY_TASK), None)
+    if task:  # Its prompt also has the video where training had it.
+        prompt, system, classes = task.prompt, system or task.system, classes or task.classes
+    settings["question"] = prompt
+    folder = Path(settings["path"]).expanduser()
+    inside = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    has_stills = bool(task and task.has_images) or bool(inside & {*classes})
     try:
         source = SourceConfig.model_validate(settings)
     except ValidationError as error:
         problem = error.errors()[0]
         raise VidllmError(f"The source's {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
-    dataset = _WithSystemPrompt([source], 0, "INPUT", purpose=Purpose(is_unlabelled=True))
+    dataset = _WithSystemPrompt([source], 0, "INPUT", purpose=Purpose(is_unlabelled=True, has_stills=has_stills))
     dataset.system = system
     for warning in dataset.warnings:
         log.warning(warning)
     return dataset
 
 
-def _earlier_lines(out: Path, about: dict[str, Any]) -> dict[int, Line]:
-    """Return the answers that the same call has written. Only those stay, so bad records are tried again."""
-    about_file, lines = out.with_name(f".{out.name}.about"), {}
-    with writing(out):
-        if out.exists() and out.stat().st_size:
-            if not about_file.exists() or json.loads(about_file.read_bytes()) != about:
+def _input_digests(dataset: Dataset) -> list[str]:
+    """Return for each record what changes with its id, its prompt, or the places and the content of its media."""
+    each = zip(dataset, dataset.identities(), strict=True)
+    described = ((own.id, own.messages, own.tools, [media.to_json() for media in own.media], ids) for own, ids in each)
+    return [f"{digest_of(values) % 2**64:016x}" for values in described]
+
+
+@contextmanager
+def _earlier_lines(out: Path, about: Line, inputs: Sequence[str]) -> Iterator[dict[int, Line]]:
+    """Keep other jobs from the file, and yield the answers that the same call has written. Bad records are retried."""
+    if is_stream(out):
+        raise VidllmError(f"{out} is not a file. The answers are sorted at the end, so name one.")
+    out = out.resolve()
+    about_file = out.with_name(f".{out.name}.about")
+    with ExitStack() as stack:
+        with writing(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(exclusively(about_file))
+            except BlockingIOError:
+                raise VidllmError(f"Another job is writing {out}. Name another file.") from None
+            content = out.read_bytes() if out.exists() else b""
+            lines = _answers_in(content) if not content or about_file.read_bytes() == json_line(about) else None
+            if lines is None or any(inputs[n : n + 1] != [line.get("input")] for n, line in lines.items()):
                 raise VidllmError(f"{out} holds other answers: of another model, input or setting. Name another file.")
-            whole = map(json.loads, out.read_bytes().split(b"\n")[:-1])  # A kill can leave half a line.
-            lines = {line["number"]: line for line in whole if "error" not in line}
-        write_lines(out, lines.values())
-        write_lines(about_file, [about])
-    return lines
+            write_lines(out, lines.values())
+            about_file.write_bytes(json_line(about))
+        yield lines
+
+
+def _answers_in(content: bytes) -> dict[int, Line] | None:
+    """Return the lines that have an answer, or None if the file has been changed into something else."""
+    try:
+        whole = map(json.loads, filter(bytes.strip, content.split(b"\n")[:-1]))  # A kill can leave half a line.
+        return {int(line["number"]): line for line in whole if "error" not in line}
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _line(sample: Sample, answer: str, shares: dict[str, float]) -> Line:

@@ -1,6 +1,7 @@
 """An evaluation's files: its predictions, and beside them its figures with the model and the data that gave them."""
 
 import json
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -12,7 +13,7 @@ from vidllm.artifacts.own_files import require_replaceable
 from vidllm.config import Config
 from vidllm.config.loading import public_settings
 from vidllm.data.dataset import Dataset
-from vidllm.evaluation.figures import Evaluation
+from vidllm.evaluation.figures import Evaluation, Lines
 
 
 def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: Dataset, **origin: Any) -> None:
@@ -73,3 +74,12 @@ def read_results(run: Path) -> dict[int, dict[str, Any]]:
     """Return the content of each step's figures file. A run of format 1 has none."""
     files = {step: figures_file(step_file(run, step)) for step in evaluated_steps(run)}
     return {step: json.loads(file.read_bytes()) for step, file in files.items() if file.exists()}
+
+
+def first_predictions(run: Path, fingerprint: str) -> Lines | None:
+    """Return the lines of a run's evaluation before training, if it had one on this data."""
+    file = step_file(run, 0)
+    with suppress(OSError, ValueError, KeyError):
+        if json.loads(figures_file(file).read_bytes())["data"]["fingerprint"] == fingerprint:
+            return list(map(json.loads, file.read_bytes().splitlines()))
+    return None

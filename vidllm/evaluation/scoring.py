@@ -2,10 +2,9 @@
 
 import re
 
+from vidllm.evaluation.answers import final_answer, normalized
 from vidllm.evaluation.multiple_choice import chosen_options, options_in, plain, statements
 
-_ORDINARY_SIGNS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3001: ",", 0x3002: "."}
-_ORDINARY_SIGNS |= {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0x2013: "-", 0x2014: " - ", 0x2192: "->"}
 _BARE_LETTERS = re.compile(r"\(?[A-Za-z]\)?\.?|[A-H](, ?[A-H])+\.?")
 _ASKS_FOR_ORDER = re.compile(
     r"\b(order(ed|ing)?(?! to\b)|sort(?! of\b)|sequence|arrange|rank|chronological(ly)?"
@@ -13,7 +12,7 @@ _ASKS_FOR_ORDER = re.compile(
     re.IGNORECASE,
 )
 _VERDICT = re.compile(
-    r"(yes|no)(?: ?[,.!;:\n-]| (?=(?:it|there|he|she|they|the|i|we)\b))(.*)", re.IGNORECASE | re.DOTALL
+    r"(yes|no)(?: ?[,.!;:\n]| -|-(?!\w)| (?=(?:it|there|he|she|they|the|i|we)\b))(.*)", re.IGNORECASE | re.DOTALL
 )
 
 
@@ -22,7 +21,9 @@ def is_correct(prediction: str, reference: str, question: str) -> bool:
 
     Spelling and reasoning are passed over. A prediction that hedges, or gives two different answers, is wrong.
     """
-    said, right, options = _final(prediction), _final(reference), options_in(question.translate(_ORDINARY_SIGNS))
+    said = final_answer(prediction)
+    right = final_answer(reference)
+    options = options_in(normalized(question))
     if not said or not right:
         return prediction.strip() == reference.strip()
     if plain(said) == plain(right):
@@ -38,13 +39,3 @@ def is_correct(prediction: str, reference: str, question: str) -> bool:
         takes_back = r"\bno\b(?! [a-z]{3})" if verdict[1].lower() == "yes" else r"\byes\b"
         return {verdict[1].lower()} == stated and not re.search(takes_back, verdict[2], re.IGNORECASE)
     return {plain(part) for part in statements(said)} == stated
-
-
-def _final(answer: str) -> str:
-    """Return an answer without its reasoning, its answer tags and its emphasis."""
-    answer = answer.translate(_ORDINARY_SIGNS).rpartition("</think>")[2].partition("<think>")[0]
-    marked = [part.partition("</answer>")[0].strip() for part in answer.split("<answer>")[1:]]
-    answer = " or ".join(dict.fromkeys(marked)) or answer
-    boxed = re.findall(r"\\boxed\{(?:\\[a-z]+\{)?([^{}]*)\}", answer)
-    answer = " or ".join(dict.fromkeys(boxed)) or answer
-    return re.sub(r"\*\*|__|`|^#+ ", "", answer, flags=re.MULTILINE).strip().strip("*\"'$")

@@ -12,17 +12,19 @@ from vidllm.artifacts.atomic import atomic_folder, remove_abandoned_folders
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES, set_ordinary_permissions
 from vidllm.compat.transformers import saving_on_any_rank
+from vidllm.data.history import trained_media, write_trained_media
 from vidllm.distributed.collectives import run_once
 from vidllm.errors import VidllmError
 from vidllm.export import verify
 from vidllm.export.bundle import write_bundle
 from vidllm.export.model_card import write_card
+from vidllm.families import source_weights
 from vidllm.families.base import ModelFamily, UnsupportedModel
 from vidllm.families.building import seeded
 from vidllm.families.llava_onevision import LlavaOnevision
 from vidllm.families.loading import family_of, open_model
 from vidllm.families.released import TransformersFamily
-from vidllm.families.released_export import write_adapter
+from vidllm.families.released_export import transformers_logits, write_adapter
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,8 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
     manifest.model.check()
     try:
         with atomic_folder(out) as folder:
-            family, expected = family_of(manifest.model), verify.vidllm_logits(manifest)
+            family = family_of(manifest.model)
+            manifest, expected = _in_export_precision(manifest, adapter)
             with saving_on_any_rank(), seeded(0):
                 written, found = _write(family, manifest, folder, adapter)
             note = ""
@@ -63,10 +66,28 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
                 expected = original if written.kind == "adapter" else expected  # peft was given the original weights.
             verify.require_equal(found, expected, manifest.precision)
             write_card(written, family, folder, note)
+            if len(trained := trained_media(manifest.folder)):
+                write_trained_media(folder, trained)
             set_ordinary_permissions(folder)
     except (OSError, SafetensorError) as error:
         raise VidllmError(f"Cannot write {out}: {error}.") from None
     return written.kind
+
+
+def _in_export_precision(manifest: Manifest, adapter: bool) -> tuple[Manifest, torch.Tensor]:
+    """Return the manifest with the type that the export's weights need, and the trained model's logits in that."""
+    spec = manifest.model
+    in_fp32 = manifest.model_copy(update={"precision": "fp32"})
+    if spec.family and not adapter and source_weights.is_in_fp32(source_weights.read(spec)):
+        return in_fp32, verify.vidllm_logits(in_fp32)
+    logits = verify.vidllm_logits(manifest)
+    if adapter or not spec.adapter or manifest.precision == "fp32" or verify.merging_keeps_adapters(manifest, logits):
+        return manifest, logits
+    log.info(
+        f"Writing fp32 weights, since {manifest.precision} would round away much of what the adapters have learnt. "
+        "With --adapter they are kept apart, and the model stays in 16 bits."
+    )
+    return in_fp32, verify.vidllm_logits(in_fp32)
 
 
 def _write(family: ModelFamily, manifest: Manifest, folder: Path, adapter: bool) -> tuple[Manifest, torch.Tensor]:
@@ -84,4 +105,7 @@ def _write(family: ModelFamily, manifest: Manifest, folder: Path, adapter: bool)
         return write_bundle(family, manifest, folder, adapter), verify.vidllm_logits(open_model(folder))
     gc.collect()  # Models hold cycles, and two of them may not fit.
     frames = family.processor(manifest.video).probe()[0]
-    return written, released.transformers_logits(folder, DTYPES[manifest.precision], frames, verify.QUESTION)
+    given = folder, DTYPES[manifest.precision], frames, verify.question_of(manifest)
+    if written.kind == "adapter":
+        return written, transformers_logits(*given, base=manifest.model.llm.files())
+    return written, released.transformers_logits(*given)

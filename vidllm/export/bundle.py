@@ -1,16 +1,17 @@
 """vidllm's own format, which checkpoints share: a folder for each part, and a manifest."""
 
 import copy
-import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import peft
 import torch
 
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import Manifest, ModelSpec
-from vidllm.artifacts.tensors import DTYPES, write_tensors
+from vidllm.artifacts.places import without_place
+from vidllm.artifacts.tensors import DTYPES, read_tensors, write_tensors
 from vidllm.config.connectors import validated_connector
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import load_merged_llm, load_merged_tower
@@ -38,8 +39,7 @@ def write_parts(
                 family.new_connector().save_source(folder / source[0])
     if spec.processor:
         spec.processor = WeightsRef(name=str(folder / "processor"))
-        if is_writing_rank:
-            family.save_processor(folder / "processor")
+    spec.merged_into_connector = []
     if "tower" in writers:
         spec.merged_into_tower = []
     if "llm" in writers:  # Its weights have all adapters merged in.
@@ -50,6 +50,8 @@ def write_parts(
             config.dtype = dtype
             config.save_pretrained(folder / "llm")
             family.chat.tokenizer.save_pretrained(folder / "llm")
+    if spec.processor and is_writing_rank:
+        family.save_processor(folder / "processor", spec)
     return spec
 
 
@@ -61,10 +63,17 @@ def write_bundle(family: ModelFamily, manifest: Manifest, folder: Path, adapter:
         load = family.load_tower if adapter else partial(load_merged_tower, family)
         writers["tower"] = lambda into: load(dtype).save(into)
     if adapter and spec.adapter:
-        writers["adapter"] = partial(shutil.copytree, spec.adapter.files())
+        writers["adapter"] = partial(_copy_adapter, spec.adapter, spec.llm)
     else:
         writers["llm"] = lambda into: load_merged_llm(family, dtype).save_pretrained(into, max_shard_size="2GB")
     model = write_parts(folder, family, writers, dtype)
-    written = Manifest(kind="bundle", model=model, video=manifest.video, precision=manifest.precision)
+    written = manifest.model_copy(update={"kind": "bundle", "model": model, "checksums": {}})
     written.write(folder)
     return written
+
+
+def _copy_adapter(adapter: WeightsRef, base: WeightsRef, folder: Path) -> None:
+    write_tensors(folder, read_tensors(adapter.files()).items(), "adapter_model", in_shards=False)
+    config = peft.LoraConfig.from_pretrained(str(adapter.files()))
+    config.base_model_name_or_path = without_place(base).name
+    config.save_pretrained(str(folder))

@@ -9,14 +9,30 @@ import torch
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.data.batching.packing import collate
+from vidllm.data.processing.tokenization import without_tags
 from vidllm.errors import VidllmError
 from vidllm.families.base import CHECKED_POSITIONS
 from vidllm.inference import Assistant
 from vidllm.types import Message
 
-QUESTION = "What happens in this video?"
+_QUESTION = "What happens in this video?"
+_MOST_LOST = 0.1
+"""The share of the adapters' own effect on the logits by which merging them may change those."""
 # Relative to the spread of the logits. Merging adapters and the order of pooling both round in the model's type.
 TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}
+
+
+def question_of(manifest: Manifest) -> str:
+    """Return the question that the model was trained on most, or else a general one."""
+    return without_tags(manifest.tasks[0].prompt) if manifest.tasks else _QUESTION
+
+
+def merging_keeps_adapters(manifest: Manifest, trained: torch.Tensor) -> bool:
+    """Say whether the weights' type can hold what the adapters have learnt. `trained` are the logits with them."""
+    spec = manifest.model
+    merged = vidllm_logits(manifest.model_copy(update={"model": spec.with_adapter_merged()}))
+    without = vidllm_logits(manifest.model_copy(update={"model": spec.model_copy(update={"adapter": None})}))
+    return _difference(merged, trained) < _MOST_LOST * _difference(without, trained)
 
 
 @torch.no_grad()
@@ -25,7 +41,7 @@ def vidllm_logits(manifest: Manifest) -> torch.Tensor:
     gc.collect()  # Models hold cycles, and two of them may not fit.
     assistant = Assistant(manifest, torch.device("cpu"), DTYPES[manifest.precision])
     video = assistant.processor.probe()[1]
-    batch = collate([assistant.prompt([Message("user", QUESTION)], [video])])
+    batch = collate([assistant.prompt([Message("user", question_of(manifest))], [video])])
     batch = replace(batch, logit_positions=np.arange(len(batch.input_ids))[-CHECKED_POSITIONS:])
     logits = assistant.model.logits(batch, assistant.feature_source.features(batch.visual_inputs))
     del assistant

@@ -25,6 +25,7 @@ from vidllm.vision.tower import Preprocessing, Tower, TowerSize
 
 CHECKED_POSITIONS = 8
 """On how many of a prompt's last positions an export's logits are compared."""
+_MOST_TEXT_TOKENS = 2048
 _PRECISIONS: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16"}
 
 Part = Literal["tower", "connector", "llm"]
@@ -54,14 +55,29 @@ class ModelFamily(ABC):
         known, text = tokenizer.get_vocab() if spec.added_tokens else {}, self.llm_config.get_text_config()
         tokenizer.add_tokens(new := [token for token in spec.added_tokens if token not in known])
         ids = tokenizer.convert_tokens_to_ids(new)
-        self.new_token_ids = range(ids[0], ids[-1] + 1) if new else range(0)
+        first = min([*ids, text.vocab_size] if spec.family else ids, default=0)  # InternVL3 lacks some of its own.
+        self.new_token_ids = range(first, ids[-1] + 1) if new else range(0)
         """The added tokens that the stored LLM lacks."""
         text.vocab_size = max(text.vocab_size, self.new_token_ids.stop)
-        self.chat = ChatFormat(tokenizer, spec.chat_template_kwargs, text.vocab_size, placeholders)
+        self.chat = ChatFormat(
+            tokenizer, spec.chat_template_kwargs, text.vocab_size, placeholders, spec.format_2_samples
+        )
+
+    def processor(self, video: SamplingConfig, max_tokens: int | None = None) -> Processor:
+        """Return what turns samples into this model's token ids, positions and pixels.
+
+        Its video settings are lowered until a video fits into `max_tokens`, so that a served model, which has no such
+        limit, gets the same frames.
+        """
+        if max_tokens and not self.spec.format_2_frames:
+            unlimited = self._processor(video, None)
+            if unlimited.largest_video().tokens > max_tokens:
+                video = unlimited.settings_within(max_tokens - min(max_tokens // 8, _MOST_TEXT_TOKENS))
+        return self._processor(video, max_tokens)
 
     @abstractmethod
-    def processor(self, video: SamplingConfig, max_tokens: int | None = None) -> Processor:
-        """Return what turns samples into this model's token ids, positions and pixels."""
+    def _processor(self, video: SamplingConfig, max_tokens: int | None) -> Processor:
+        """Return the processor with exactly these settings."""
 
     @abstractmethod
     def tower_size(self) -> TowerSize:
@@ -87,8 +103,8 @@ class ModelFamily(ABC):
         """Return what a part's weight is called in the model that peft loads the adapters onto."""
         return name if part == "llm" else f"{part}.{name}"
 
-    def save_processor(self, folder: Path) -> None:
-        """Write what `spec.processor` refers to, if the family has such a folder."""
+    def save_processor(self, folder: Path, saved: ModelSpec) -> None:
+        """Write what `processor` refers to in the spec that is being `saved`, if the family has such a folder."""
         raise NotImplementedError
 
     def load_tower(self, dtype: torch.dtype) -> Tower:

@@ -51,7 +51,7 @@ def in_chunks(
 
 
 def load_for_inference(
-    family: ModelFamily, device: torch.device, dtype: torch.dtype, seed: int = 0, settings: TrainConfig | None = None
+    family: ModelFamily, device: torch.device, dtype: torch.dtype, seed: int = 0, fast_path: FastPath | None = None
 ) -> VideoLLM:
     """Return the connector and the LLM, unsharded and frozen. The seed decides a connector that has not trained yet."""
     spec, connector, llm = family.spec, family.new_connector(), family.load_llm(dtype, quantize_on=device)
@@ -63,8 +63,19 @@ def load_for_inference(
     except RuntimeError as error:
         raise VidllmError(f"The saved weights do not fit the model: {' '.join(str(error).split())[:600]}") from None
     chunked = in_chunks(connector.to(dtype), family.dims, VideoConfig().connector_frames, device, dtype)
-    fast_path = FastPath.choose(family.llm_config, settings or TrainConfig(), gpu_kernels=False)
+    fast_path = fast_path or FastPath.choose(family.llm_config, TrainConfig(), gpu_kernels=False)
     return VideoLLM(chunked, llm, fast_path).to(device).eval().requires_grad_(False)
+
+
+def load_tower_with_adapters(family: ModelFamily, dtype: torch.dtype, seed: int = 0) -> Tower:
+    """Return the tower on the CPU, with its adapters if it has any."""
+    spec, tower = family.spec, family.load_tower(dtype)
+    if spec.lora and spec.lora.tower:
+        with seeded(seed):
+            lora.add_tower_adapters(tower, tower.blocks, spec.lora)
+        if spec.adapter:
+            tower.load_state_dict(saved_adapters(family, "tower", tower), strict=False)
+    return tower
 
 
 def load_merged_llm(family: ModelFamily, dtype: torch.dtype) -> PreTrainedModel:
@@ -85,6 +96,8 @@ def load_merged_tower(family: ModelFamily, dtype: torch.dtype) -> Tower:
 
 def check_vocabulary(family: ModelFamily) -> None:
     """Raise a `VidllmError` if the tokenizer has tokens for which the LLM has no embedding."""
+    if family.spec.family:  # InternVL3's has. A sample with such a token is dropped.
+        return
     tokenizer, embeddings = family.chat.tokenizer, family.llm_config.get_text_config().vocab_size
     # No user added these: a tokenizer's class adds its default tokens, and a text-only Gemma 3 has an image token.
     defaults = (argument.default for argument in inspect.signature(type(tokenizer)).parameters.values())

@@ -46,7 +46,7 @@ class Composed(ModelFamily):
         """Return how the tower is stored in these files."""
         return TowerSource(weights)
 
-    def processor(self, video: SamplingConfig, max_tokens: int | None = None) -> Processor:
+    def _processor(self, video: SamplingConfig, max_tokens: int | None) -> Processor:
         with torch.device("meta"):
             layout = self.new_connector().layout
         if (most := video.num_frames or video.max_frames or DEFAULT_MAX_FRAMES) < layout.frames_per_group:

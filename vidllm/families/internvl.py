@@ -11,6 +11,7 @@ from transformers.image_utils import SizeDict
 
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import Manifest, ModelSpec
+from vidllm.config import SamplingConfig
 from vidllm.data.media.read import blank_frames
 from vidllm.data.media.resizing import TorchResize
 from vidllm.data.processing.chat_template import Placeholders
@@ -53,19 +54,23 @@ class InternVlConnector(Connector):
 class InternVlProcessor(ReleasedProcessor):
     """A video gives a number of frames whatever its length, unless the run sets a rate."""
 
-    def _configure(self, videos: Any) -> tuple[float | None, int]:
+    def _configure(self, videos: Any, limits: SamplingConfig) -> tuple[float | None, int]:
         height, width = self.config.vision_config.image_size
         videos.size = SizeDict(height=height, width=width)  # Some models store a size that their tower cannot take.
-        most = self.video.max_frames or videos.num_frames or _RECOMMENDED_FRAMES
-        fps = self.video.fps or (None if videos.num_frames or self.video.max_frames else videos.fps)
-        if self.video.max_tokens:
-            most = min(most, max(self.video.max_tokens // self.stock.image_seq_length, 1))
-        # The processor takes either a rate or a number. Where vidllm picks the frames, their limit matters more.
-        videos.do_sample_frames = True
-        videos.fps, videos.num_frames = (
-            (fps, None) if fps and not (self.video.max_frames or self.video.fps) else (None, most)
-        )
+        most = limits.max_frames or videos.num_frames or _RECOMMENDED_FRAMES
+        fps = limits.fps or (None if videos.num_frames or limits.max_frames else videos.fps)
+        if limits.max_tokens:
+            most = min(most, max(limits.max_tokens // self.stock.image_seq_length, 1))
+        # It takes either a rate or a number. Its do_sample_frames stays as it is, since vLLM passes sampled frames.
+        has_rate = fps and not (limits.max_frames or limits.fps)
+        videos.fps, videos.num_frames = (fps, None) if has_rate else (None, most)
         return fps, most
+
+    def sampling_arguments(self, count: int, rate: float) -> dict[str, Any]:
+        if self.format_2 and self.fps:
+            return {"fps": self.fps}
+        wanted = max(int(count / rate * self.fps), 1) if self.fps else count
+        return {"num_frames": min(wanted, self.sampling.max_frames, count)}
 
     def _frame_resize(self, frames: int, height: int, width: int, most_tokens: int) -> TorchResize:
         videos = self.stock.video_processor

@@ -201,8 +201,10 @@ def _export(family: ModelFamily, manifest: Manifest, folder: Path) -> Manifest:
         chat_template_kwargs=manifest.model.chat_template_kwargs,
         origins=manifest.model.origins,
         anyres=manifest.model.anyres,
+        format_2_frames=manifest.model.format_2_frames,
+        format_2_samples=manifest.model.format_2_samples,
     )
-    written = Manifest(kind="onevision", model=spec, video=manifest.video, precision=manifest.precision)
+    written = manifest.model_copy(update={"kind": "onevision", "model": spec, "checksums": {}})
     written.write(folder)
     return written
 

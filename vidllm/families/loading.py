@@ -10,6 +10,7 @@ from vidllm.artifacts.checkpoints import BEST, find_damage, list_checkpoints, ne
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import MANIFEST, Manifest, ModelSpec
 from vidllm.errors import VidllmError, format_list
+from vidllm.families import peft_adapter
 from vidllm.families.base import ModelFamily, ReleasedFamily
 from vidllm.families.composed import Composed
 from vidllm.families.internvl import InternVl
@@ -43,10 +44,10 @@ def family_of(spec: ModelSpec) -> ModelFamily:
     return RELEASED[spec.family](spec)  # type: ignore[call-arg]
 
 
-def open_model(name: str | Path, key: str = "The model") -> Manifest:
-    """Return the manifest of a run's newest checkpoint, a checkpoint, an export or a released model.
+def open_model(name: str | Path, key: str = "The model", base: str | None = None) -> Manifest:
+    """Return the manifest of a run's newest checkpoint, a checkpoint, an export, a released model or a peft adapter.
 
-    `key` is what an error calls the name.
+    `key` is what an error calls the name. `base` replaces the model that a peft adapter names.
     """
     if not isinstance(name, str | os.PathLike):
         raise VidllmError(f"{key} should be a folder's path or a hub id, not a {type(name).__name__}.")
@@ -61,6 +62,12 @@ def open_model(name: str | Path, key: str = "The model") -> Manifest:
     if checkpoint := newest_intact(list_checkpoints(folder), find_damage):
         return Manifest.read(checkpoint)
     config = weights.stored_config()
+    if (folder / peft_adapter.CONFIG).is_file() and not config:
+        base = base or peft_adapter.base_of(folder)
+        if (Path(base) / peft_adapter.CONFIG).is_file():
+            raise VidllmError(f"{key}: {name} is an adapter for another adapter. Merge that one first.")
+        manifest = open_model(base, f"{key}: the base of {name}")
+        return manifest.model_copy(update={"model": peft_adapter.with_adapter(family_of(manifest.model), weights)})
     if "mm_vision_tower" in config or config.get("model_type") in ("llava", "llava_qwen", "llava_llama"):
         raise VidllmError(
             f"{key}: {name} is a LLaVA model of the type {config.get('model_type')}, as lmms-lab publishes them. "

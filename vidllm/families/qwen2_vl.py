@@ -1,12 +1,13 @@
 """Qwen2-VL and Qwen2.5-VL: frames of any size in pairs, and positions on three axes. Later Qwens build on this."""
 
 import math
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, lru_cache, partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,18 +20,23 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from vidllm.artifacts.manifest import ModelSpec
 from vidllm.compat import patched
 from vidllm.compat.transformers import set_attention_implementation, vision_rotary_function
+from vidllm.config import SamplingConfig
+from vidllm.data.media.read import read_header
 from vidllm.data.media.resizing import TorchResize, resize_with_torch
 from vidllm.data.processing.chat_template import Placeholders
 from vidllm.data.processing.released import ReleasedProcessor
+from vidllm.errors import BadSample
 from vidllm.families.released import ReleasedTower, TransformersFamily
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.model.ops.frame_attention import FRAME_ATTENTION, frame_attention
 from vidllm.model.ops.transfer import to_device
-from vidllm.types import FrameGroup, Resize, VisualInput, VisualTokenLayout
+from vidllm.types import Example, FrameGroup, Resize, VisualInput, VisualTokenLayout
 from vidllm.vision.fused_qwen import fused_block
 from vidllm.vision.tower import Preprocessing
 
 _RECOMMENDED_FPS = 2
+_HIGHEST_SERVED_FPS = 30
+_COORDINATES = re.compile(r"bbox_2d|point_2d|<\|box_start\|>|<points? ")
 _USUAL_SIDE = 16
 """In tokens. It only sets the scale for `video.chunk_frames` and for estimates."""
 # In a sample that is too long, frames shrink to the first number of tokens before any is left out, and then the second.
@@ -166,18 +172,30 @@ class Qwen2VlProcessor(ReleasedProcessor):
         """In pixels."""
         return self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
 
-    def _configure(self, videos: Any) -> tuple[float, int]:
+    def _configure(self, videos: Any, limits: SamplingConfig) -> tuple[float, int]:
         # By itself the processor takes every frame. The defaults here are those of Qwen's own qwen-vl-utils.
-        videos.fps = self.video.fps or videos.fps or _RECOMMENDED_FPS
-        videos.max_frames = self.video.max_frames or videos.max_frames
+        # Its do_sample_frames stays as it is: vLLM and SGLang rely on that, and pass frames that they have sampled.
+        videos.fps = limits.fps or videos.fps or _RECOMMENDED_FPS
+        videos.max_frames = limits.max_frames or videos.max_frames
+        videos.num_frames = None
+        if not self.format_2:
+            most_pairs = (limits.max_tokens or sys.maxsize) // _LAST_RESORT_TOKENS
+            videos.max_frames = max(min(videos.max_frames, 2 * most_pairs), 2)
+        if limits.num_frames and not self.format_2:  # vLLM takes no rate above 30.
+            videos.fps, videos.min_frames = _HIGHEST_SERVED_FPS, videos.max_frames
+        elif limits.fps:  # An earlier stage's num_frames may have raised it.
+            videos.min_frames = min(videos.min_frames, type(videos).min_frames)
         videos.min_frames = min(videos.min_frames, videos.max_frames)
-        videos.do_sample_frames, videos.num_frames = True, None
-        if self.video.max_tokens:
-            self._limit_tokens(videos, self.video.max_tokens)
+        if limits.max_tokens:
+            self._limit_tokens(videos, limits.max_tokens)
         return videos.fps, videos.max_frames
 
     def _limit_tokens(self, videos: Any, tokens: int) -> None:
         videos.cap_pixels_per_frame, videos.max_video_tokens = True, math.floor(tokens / 0.9)  # It fills 90% of that.
+        if not self.format_2:  # No frame goes below 105% of the least size, whatever the limit.
+            least = int(tokens // self._groups(videos.max_frames) * self._token_side**2 / 1.05)
+            size = dict(videos.size)
+            videos.size = SizeDict(**size | {"shortest_edge": max(min(size["shortest_edge"], least), 1)})
 
     def _frame_resize(self, frames: int, height: int, width: int, most_tokens: int) -> TorchResize:
         videos, side = self.stock.video_processor, self._token_side
@@ -225,12 +243,31 @@ class Qwen2VlProcessor(ReleasedProcessor):
         return self._rope_index(kinds, mm_token_type_ids=kinds, **options)[0][:, 0].numpy()
 
 
+class Qwen25VlProcessor(Qwen2VlProcessor):
+    """Its boxes and points are in pixels of the resized frames, where the other Qwens' are in thousandths."""
+
+    def _check_coordinates(self, example: Example) -> None:
+        if not any(_COORDINATES.search(message.content) for message in example.sample.messages):
+            return
+        for media, visual in zip(example.sample.media, example.visual_inputs, strict=True):
+            shown = visual.pixels.shape[1:3]
+            stored = read_header(media, self.sampling.fps, with_size=True).size
+            # Sizes are rounded to whole tokens, and a header's size is that before any rotation.
+            change = max(abs(a - b) for a, b in zip(sorted(shown), sorted(stored or shown), strict=True))
+            if example.is_shrunk or change >= self._token_side:
+                raise BadSample(
+                    f"it has boxes or points, which Qwen2.5-VL counts in pixels, but {media.files[0]} is resized to "
+                    f"{shown[1]}x{shown[0]}. Raise video.max_tokens and data.max_sample_tokens, or give the file and "
+                    "its coordinates that size."
+                )
+
+
 class Qwen2Vl(TransformersFamily):
     """Qwen2-VL."""
 
     title = "Qwen2-VL"
     tower_name, connector_parent, connector_names = "visual", "visual.", ("merger", "deepstack_merger_list")
-    processor_class = Qwen2VlProcessor
+    processor_class: ClassVar[type[ReleasedProcessor]] = Qwen2VlProcessor
     frames_per_feature = 2
     vision_class_name, merger_class_name = "Qwen2VisionTransformerPretrainedModel", "PatchMerger"
 
@@ -263,4 +300,5 @@ class Qwen25Vl(Qwen2Vl):
     """Qwen2.5-VL: its tower attends within windows, and its positions in time follow the video's seconds."""
 
     title = "Qwen2.5-VL"
+    processor_class = Qwen25VlProcessor
     vision_class_name, merger_class_name = "Qwen2_5_VisionTransformerPretrainedModel", "Qwen2_5_VLPatchMerger"

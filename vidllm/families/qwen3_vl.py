@@ -14,6 +14,8 @@ from vidllm.model.connectors.base import Connector
 class Qwen3VlProcessor(Qwen2VlProcessor):
     """Its limit on pixels is for the whole video, so more frames are smaller frames."""
 
+    states_times = True
+
     def _limit_tokens(self, videos: Any, tokens: int) -> None:
         pixels = tokens * self.frames_per_group * self._token_side**2
         videos.size = SizeDict(shortest_edge=min(videos.size["shortest_edge"], pixels), longest_edge=pixels)

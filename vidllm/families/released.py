@@ -4,7 +4,7 @@ import copy
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,14 +14,13 @@ from torch import nn
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoProcessor,
-    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.initialization import no_init_weights
 
-from vidllm.artifacts.hub import WeightsRef
+from vidllm.artifacts.hub import WeightsRef, copy_small_files
 from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.artifacts.tensors import load_model, read_config, read_tensors, write_tensors
 from vidllm.config import SamplingConfig
@@ -29,8 +28,9 @@ from vidllm.config.connectors import ReleasedConnectorConfig
 from vidllm.data.processing.chat_template import Placeholders
 from vidllm.data.processing.released import ReleasedProcessor, normalization_of
 from vidllm.errors import VidllmError
-from vidllm.families import released_export
+from vidllm.families import released_export, source_weights
 from vidllm.families.base import ModelFamily, Part, ReleasedFamily, stored_precision
+from vidllm.model import lora
 from vidllm.model.connectors.base import ConnectorDims
 from vidllm.model.llm import empty_llm, read_tokenizer, with_overrides
 from vidllm.types import Resize
@@ -75,9 +75,6 @@ class TransformersFamily(ReleasedFamily):
         self.config = read_config(folder := spec.processor.files(weights=False))
         """The whole model's config, as it was released."""
         self.stock_processor = _read_processor(folder)
-        self.generation_config = GenerationConfig()
-        with suppress(OSError):
-            self.generation_config = GenerationConfig.from_pretrained(folder)
         llm_folder = spec.llm.files(weights=False)
         if (text := read_config(llm_folder)).model_type == self.config.model_type:
             text.text_config.tie_word_embeddings, text = _is_tied(text, spec.llm.stored_config()), text.text_config
@@ -126,33 +123,55 @@ class TransformersFamily(ReleasedFamily):
     def transformers_logits(cls, folder: Path, dtype: torch.dtype, frames: np.ndarray, question: str) -> torch.Tensor:
         return released_export.transformers_logits(folder, dtype, frames, question)
 
-    def processor(self, video: SamplingConfig, max_tokens: int | None = None) -> ReleasedProcessor:
+    def _processor(self, video: SamplingConfig, max_tokens: int | None) -> ReleasedProcessor:
         if video.timestamps:
             raise VidllmError(f"video.timestamps is set, but {self.title} has a prompt of its own. Remove the setting.")
         stock = copy.copy(self.stock_processor)
         stock.video_processor = copy.deepcopy(stock.video_processor)
-        return self._new_processor(stock, video.with_own_defaults(), max_tokens)
+        settings = video.with_own_defaults()
+        usual_size = self.preprocessing.resize
+        return self.processor_class(
+            self.chat, stock, self.config, usual_size, settings, max_tokens, self.spec.format_2_frames
+        )
+
+    def tower_on_meta(self) -> ReleasedTower:
+        """Return the tower as shapes without memory."""
+        with torch.device("meta"):
+            return self._new_tower(copy.deepcopy(self.config.vision_config))
 
     def tower_size(self) -> TowerSize:
-        with torch.device("meta"):
-            tower = self._new_tower(copy.deepcopy(self.config.vision_config))
+        tower = self.tower_on_meta()
         return TowerSize(
             sum(weight.numel() for weight in tower.parameters()), len(tower.blocks), tower.hidden_elements()
         )
 
     def connector_weights(self, seed: int) -> Mapping[str, torch.Tensor]:
         assert self.spec.connector_weights is not None
-        return self.read_part("connector", self.spec.connector_weights)
+        weights = self.read_part("connector", self.spec.connector_weights)
+        if not self.spec.merged_into_connector:
+            return weights
+        with torch.device("meta"):
+            connector = self.new_connector()
+        _assign(connector, weights, torch.float32, self.spec.connector_weights.name)
+        for adapter in self.spec.merged_into_connector:
+            lora.merge_adapters(connector, adapter.files(), partial(self.stored_name, "connector"))
+        return connector.state_dict()
 
     def stored_name(self, part: Part, name: str) -> str:
         if part == "llm":
             return re.sub(r"^model\.", f"model.{self.decoder_name}.", name)
         return f"model.{self.connector_parent if part == 'connector' else ''}{name}"
 
-    def save_processor(self, folder: Path) -> None:
-        for saved in (self.config, self.stock_processor):
-            saved.save_pretrained(folder)
-        self.generation_config.to_json_file(folder / "generation_config.json")
+    def save_processor(self, folder: Path, saved: ModelSpec) -> None:
+        assert self.spec.processor is not None
+        copy_small_files(self.spec.processor.files(weights=False), folder)
+        if not source_weights.whole_model(saved):
+            source_weights.keep(self.spec, self.shapes(), folder)
+
+    def shapes(self) -> Mapping[str, torch.Tensor]:
+        """Return the whole model's weights on the meta device."""
+        with torch.device("meta"):
+            return self.model_class(self.whole_config(self.llm_config)).state_dict()
 
     def read_part(self, part: Part, weights: WeightsRef) -> dict[str, torch.Tensor]:
         """Return the tower's or the connector's weights by its own names, from a larger model or its own folder."""
@@ -175,9 +194,6 @@ class TransformersFamily(ReleasedFamily):
     def model_class(self) -> type[PreTrainedModel]:
         """transformers' class for the whole model."""
         return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self.config)]
-
-    def _new_processor(self, stock: Any, video: SamplingConfig, max_tokens: int | None) -> ReleasedProcessor:
-        return self.processor_class(self.chat, stock, self.config, self.preprocessing.resize, video, max_tokens)
 
     def _read_tower(self, dtype: torch.dtype) -> Tower:
         with no_init_weights():

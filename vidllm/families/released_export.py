@@ -1,6 +1,9 @@
 """Export a Qwen, InternVL or SmolVLM2 model as the class that it came from, or as an adapter for the original."""
 
 import copy
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +13,23 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from vidllm.artifacts.hub import WeightsRef
+from vidllm.artifacts.hub import WeightsRef, copy_small_files
 from vidllm.artifacts.manifest import Manifest
+from vidllm.artifacts.places import without_place
 from vidllm.artifacts.tensors import DTYPES, read_tensors, write_tensors
-from vidllm.data.processing.released import PROBE_FPS
+from vidllm.data.processing.released import PROBE_FPS, ReleasedProcessor
 from vidllm.errors import VidllmError, format_list
+from vidllm.families import source_weights
 from vidllm.families.base import CHECKED_POSITIONS, Part
 from vidllm.families.building import load_merged_llm, load_merged_tower
 from vidllm.model import lora
 
 if TYPE_CHECKING:
     from vidllm.families.released import TransformersFamily
+
+_DTYPE_KEYS = {"dtype", "torch_dtype"}
+# vidllm's answers and figures are greedy.
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "_from_model_config")
 
 
 def write_model(family: "TransformersFamily", manifest: Manifest, folder: Path) -> Manifest:
@@ -33,23 +42,17 @@ def write_model(family: "TransformersFamily", manifest: Manifest, folder: Path) 
         "connector": family.connector_weights(seed=0),
     }
     weights = {family.stored_name(part, name): t.to(dtype) for part, own in parts.items() for name, t in own.items()}
-    with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(family.whole_config(family.llm_config), dtype=dtype)
-    model.load_state_dict(weights, assign=True)  # The parts go in as they are, so that there is one copy of them.
-    model.tie_weights()
-    model.generation_config = copy.deepcopy(family.generation_config)
-    known = model.generation_config.eos_token_id
-    stop_ids = [*family.chat.stop_ids, *(known if isinstance(known, list) else [known])]
-    model.generation_config.eos_token_id = [id_ for id_ in dict.fromkeys(stop_ids) if id_ is not None]
-    model.save_pretrained(folder, max_shard_size="2GB")
+    source = source_weights.read(family.spec) or _as_transformers_has_them(weights, family)
+    write_tensors(folder, source_weights.as_in_source(weights, source))
     _write_processor(family, manifest, folder)
+    _write_config(family, dtype, folder)
 
     here = WeightsRef(name=str(folder))
     places = dict.fromkeys(["llm", "tower", "connector_weights", "processor"], here)
     merged: dict[str, Any] = {"lora": None, "adapter": None, "merged": [], "merged_into_tower": [], "added_tokens": []}
-    merged |= {"quantize": None, "merged_into_quantized": []}
-    spec = manifest.model.model_copy(update=places | merged | {"llm_config": {}, "chat_template": None})
-    written = Manifest(kind="transformers", model=spec, video=manifest.video, precision=manifest.precision)
+    merged |= {"quantize": None, "merged_into_quantized": [], "merged_into_connector": []}
+    spec = manifest.model.model_copy(update=places | merged | {"llm_config": {}})
+    written = manifest.model_copy(update={"kind": "transformers", "model": spec, "checksums": {}})
     written.write(folder)
     return written
 
@@ -63,6 +66,8 @@ def write_adapter(family: "TransformersFamily", manifest: Manifest, folder: Path
             "These adapters are not for a released model as it is: an earlier stage or model.llm_config has changed "
             "its LLM. Leave out --adapter."
         )
+    if spec.adapter in (*spec.merged_into_tower, *spec.merged_into_connector):
+        raise VidllmError(f"{spec.adapter.name} is a peft adapter already. Leave out --adapter.")
     own: dict[Part, Any] = {"tower": family.load_tower(dtype).state_dict(), "connector": family.connector_weights(0)}
     changed = [part for part, weights in own.items() if _differ(weights, family.read_part(part, base), dtype)]
     if "tower" in changed and spec.lora.tower:
@@ -78,10 +83,13 @@ def write_adapter(family: "TransformersFamily", manifest: Manifest, folder: Path
     if "connector" in changed and not is_inside_tower:
         names = (_first_module(name) for name in own["connector"])
         modules += [family.stored_name("connector", name) for name in dict.fromkeys(names)]
-    config.modules_to_save, config.base_model_name_or_path, config.revision = modules or None, base.name, base.revision
+    config.modules_to_save = modules or None
+    config.base_model_name_or_path = without_place(base).name
+    config.revision = base.revision
     config.task_type = None
     config.save_pretrained(str(folder))
     _write_processor(family, manifest, folder)
+    (folder / "config.json").unlink()
 
     here = WeightsRef(name=str(folder))
     places = {
@@ -89,25 +97,33 @@ def write_adapter(family: "TransformersFamily", manifest: Manifest, folder: Path
         "connector_weights": here if "connector" in changed else base,
     }
     spec = spec.model_copy(update=places | {"adapter": here, "processor": base, "merged_into_tower": []})
-    written = Manifest(kind="adapter", model=spec, video=manifest.video, precision=manifest.precision)
+    written = manifest.model_copy(update={"kind": "adapter", "model": spec, "checksums": {}})
     written.write(folder)
     return written
 
 
 @torch.no_grad()
-def transformers_logits(folder: Path, dtype: torch.dtype, frames: np.ndarray, question: str) -> torch.Tensor:
-    """Return the last logits for a question about some frames, from transformers and peft alone."""
-    processor, is_adapter = AutoProcessor.from_pretrained(folder), (folder / "adapter_config.json").is_file()
-    weights = Manifest.read(folder).model.llm.files()
+def transformers_logits(
+    folder: Path, dtype: torch.dtype, frames: np.ndarray, question: str, base: Path | None = None
+) -> torch.Tensor:
+    """Return the last logits for a question about some frames, from transformers and peft alone.
+
+    `base` is the model that an adapter is for.
+    """
+    processor = AutoProcessor.from_pretrained(folder)
+    is_adapter = base is not None
+    stored = Manifest.read(folder).model
+    weights = base or folder
     model, report = AutoModelForImageTextToText.from_pretrained(weights, dtype=dtype, output_loading_info=True)
-    if not is_adapter and (lost := sorted({*report["missing_keys"], *report["unexpected_keys"]})):
+    if not is_adapter and (lost := sorted(report["missing_keys"])):
         raise VidllmError(f"transformers does not load {format_list(lost)} from the export, so it was not written.")
     if is_adapter:
         if len(processor.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
         model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu").eval()
     turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": question}]}
-    text = processor.apply_chat_template([turn], add_generation_prompt=True)
+    own_template = {"chat_template": processor.chat_template} if stored.chat_template else {}
+    text = processor.apply_chat_template([turn], add_generation_prompt=True, **own_template)
     if hasattr(processor, "vision_start_token"):  # Older versions keep these marks around Qwen3-VL's timestamps.
         text = text.replace(processor.vision_start_token, "").replace(processor.vision_end_token, "")
     metadata = VideoMetadata(len(frames), PROBE_FPS, duration=len(frames) / PROBE_FPS)
@@ -119,12 +135,64 @@ def transformers_logits(folder: Path, dtype: torch.dtype, frames: np.ndarray, qu
     return model(**{**inputs, **pixels}, logits_to_keep=CHECKED_POSITIONS).logits[0]
 
 
+def _as_transformers_has_them(weights: Mapping[str, torch.Tensor], family: "TransformersFamily") -> dict[str, Any]:
+    """Without its source, a model keeps the names that it has in transformers."""
+    is_tied = family.llm_config.tie_word_embeddings
+    return {name: tensor for name, tensor in weights.items() if not is_tied or name != "lm_head.weight"}
+
+
 def _write_processor(family: "TransformersFamily", manifest: Manifest, folder: Path) -> None:
-    """Write the processor, with the tokens, the template and the sampling settings of the training."""
-    processor = family.processor(manifest.video).stock
-    processor.tokenizer = copy.deepcopy(family.chat.tokenizer)
-    processor.tokenizer.chat_template = processor.chat_template = family.chat.template.with_defaults()
-    processor.save_pretrained(folder)
+    """Copy the source's small files, and put the training's tokens, template and video settings into them."""
+    assert family.spec.processor is not None
+    copy_small_files(family.spec.processor.files(weights=False), folder)
+    if family.spec.added_tokens:
+        copy.deepcopy(family.chat.tokenizer).save_pretrained(folder)
+    (folder / "chat_template.json").unlink(missing_ok=True)
+    (folder / "chat_template.jinja").write_text(family.chat.template.with_defaults(), encoding="utf-8")
+    processor = family.processor(manifest.video)
+    assert isinstance(processor, ReleasedProcessor)
+    videos = json.loads(processor.stock.video_processor.to_json_string())
+    with _editing(folder / "processor_config.json") as settings:
+        settings.pop("chat_template", None)
+        if "video_processor" in settings:
+            settings["video_processor"] = videos
+    if "video_processor" not in settings or (folder / "video_preprocessor_config.json").exists():
+        _write_json(folder / "video_preprocessor_config.json", videos)
+    with _editing(folder / "generation_config.json") as settings:
+        for key in _SAMPLING:
+            settings.pop(key, None)
+        known = settings.get("eos_token_id") or []
+        stop_ids = [*family.chat.stop_ids, *(known if isinstance(known, list) else [known])]
+        settings |= {"do_sample": False, "eos_token_id": list(dict.fromkeys(stop_ids))}
+
+
+def _write_config(family: "TransformersFamily", dtype: torch.dtype, folder: Path) -> None:
+    """Change the source's config as little as will do, so that it loads in the same versions of other tools."""
+    text, stored_text = family.llm_config, family.config.get_text_config()
+    if family.spec.llm_config or text.vocab_size != stored_text.vocab_size:
+        config = family.whole_config(text)
+        if hasattr(stored_text, "mtp_num_hidden_layers"):
+            config.text_config.mtp_num_hidden_layers = stored_text.mtp_num_hidden_layers
+        config.save_pretrained(folder)
+    with _editing(folder / "config.json") as settings:
+        settings["tie_word_embeddings"] = text.tie_word_embeddings
+        if not settings.keys() & _DTYPE_KEYS:
+            settings["dtype"] = None
+        for section in [settings, *(value for value in settings.values() if isinstance(value, dict))]:
+            section.update(dict.fromkeys(section.keys() & _DTYPE_KEYS, str(dtype).removeprefix("torch.")))
+            section.pop("_name_or_path", None)
+
+
+@contextmanager
+def _editing(file: Path) -> Iterator[dict[str, Any]]:
+    settings = json.loads(file.read_bytes()) if file.exists() else {}
+    yield settings
+    if settings:
+        _write_json(file, settings)
+
+
+def _write_json(file: Path, settings: Mapping[str, Any]) -> None:
+    file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def _differ(one: Any, other: Any, dtype: torch.dtype) -> bool:

@@ -5,23 +5,75 @@ from pathlib import Path
 
 from vidllm.artifacts import hub
 from vidllm.artifacts.hub import WeightsRef, find_tower
-from vidllm.artifacts.manifest import AnyRes, ModelSpec
-from vidllm.config import AnyConnectorConfig, Config, LoraConfig, ModelConfig, ZeroConfig
+from vidllm.artifacts.manifest import START, AnyRes, Manifest, ModelSpec
+from vidllm.config import AnyConnectorConfig, Config, DataConfig, LoraConfig, ModelConfig, ZeroConfig
 from vidllm.config.checks import inherits_model, require_parts
 from vidllm.config.connectors import validated_connector, with_defaults
 from vidllm.config.schema import RatesConfig
+from vidllm.data.history import earlier_stage
 from vidllm.errors import VidllmError
 from vidllm.families.anyres import stored_anyres
-from vidllm.families.loading import open_model
+from vidllm.families.base import ModelFamily
+from vidllm.families.loading import family_of, open_model
+from vidllm.model.llm import context_length
 
 log = logging.getLogger(__name__)
 
 
+def resolve_run(config: Config, format_2_frames: bool = False) -> tuple[Config, ModelFamily]:
+    """Return a new run's model, and its config with all that the model decides."""
+    model = config.model.model_copy(update={"init_from": earlier_stage(config)})
+    parent = open_parent(model)
+    spec = _new_spec(model, parent, config.train.lr.llm is not None)
+    spec.format_2_frames |= format_2_frames
+    family = family_of(spec)
+    video = config.video.over(parent.video) if parent else config.video
+    data = config.data.model_copy(update={"max_sample_tokens": sample_limit(config.data, family)})
+    return resolved_config(config.model_copy(update={"video": video, "data": data}), spec), family
+
+
+def resumed_config(config: Config, spec: ModelSpec, recorded: Config) -> Config:
+    """Return a resumed run's config. What its model decided at the start stays, whatever the defaults are now."""
+    config = config.model_copy()
+    if inherits_model(config.model):
+        config.video = config.video.over(recorded.video)
+    if "max_sample_tokens" not in config.data.model_fields_set:
+        config.data = config.data.model_copy(update={"max_sample_tokens": recorded.data.max_sample_tokens})
+    if spec.family and "lr" not in config.train.model_fields_set:
+        config.train = config.train.model_copy(update={"lr": recorded.train.lr})
+    return resolved_config(config, spec)
+
+
+def first_spec(config: Config, now: ModelSpec) -> ModelSpec:
+    """Return the model that a run had at step 0. It sees its samples as the run's model does `now`."""
+    model = config.model.model_copy(update={"init_from": earlier_stage(config)})
+    first = resolve_model_spec(model, config.train.lr.llm is not None)
+    return first.model_copy(update={"format_2_frames": now.format_2_frames, "format_2_samples": now.format_2_samples})
+
+
+def sample_limit(data: DataConfig, family: ModelFamily) -> int:
+    """Return `data.max_sample_tokens`, which by default is at most the LLM's context."""
+    if "max_sample_tokens" in data.model_fields_set or family.spec.format_2_frames:
+        return data.max_sample_tokens
+    return min(data.max_sample_tokens, context_length(family.llm_config) or data.max_sample_tokens)
+
+
+def open_parent(config: ModelConfig) -> Manifest | None:
+    """Return the manifest of the complete model in `model.init_from`, if there is one."""
+    require_parts(config)
+    if not config.init_from or not inherits_model(config):
+        return None
+    return open_model(config.init_from, "model.init_from", base=config.llm)
+
+
 def resolve_model_spec(config: ModelConfig, train_llm: bool) -> ModelSpec:
     """Return the spec of the model that a run starts with, with every pretrained part pinned."""
-    require_parts(config)
-    if config.init_from and inherits_model(config):
-        spec = _inherit(open_model(config.init_from, "model.init_from").model, config, train_llm)
+    return _new_spec(config, open_parent(config), train_llm)
+
+
+def _new_spec(config: ModelConfig, parent: Manifest | None, train_llm: bool) -> ModelSpec:
+    if parent:
+        spec = _inherit(parent.model, config, train_llm)
     else:
         assert config.llm and config.tower
         spec = ModelSpec(
@@ -69,7 +121,13 @@ def read_template(config: ModelConfig) -> str | None:
 def resume_model(saved: ModelSpec, config: ModelConfig, moved: ModelSpec | None) -> ModelSpec:
     """Return a checkpoint's spec, with its frozen parts where the config, or a `moved` start, has them now."""
     places = {ref.digest: ref for ref in moved.weight_refs() if ref.digest} if moved else {}
-    saved = saved.map_weights(lambda ref: places.get(ref.digest or "", ref))
+
+    def relocated(ref: WeightsRef) -> WeightsRef:
+        if ref.digest not in places or (START in Path(ref.name).parts and Path(ref.name).exists()):
+            return ref
+        return ref.model_copy(update={"name": places[ref.digest].name})
+
+    saved = saved.map_weights(relocated)
     return _relocated(saved, config, "the checkpoint")
 
 
@@ -84,7 +142,8 @@ def resolved_config(config: Config, spec: ModelSpec) -> Config:
     # The usual rate is for a new connector, and would ruin a trained one.
     if (spec.family or is_dpo) and "lr" not in config.train.model_fields_set:
         rate, of_adapters = (5e-7, 5e-6) if is_dpo else (1e-5, 1e-4)
-        rates = RatesConfig(connector=rate, llm=of_adapters if spec.lora else rate)
+        is_plain_lora = spec.lora and spec.family  # Servers take no adapter that holds a connector.
+        rates = RatesConfig(connector=None if is_plain_lora else rate, llm=of_adapters if spec.lora else rate)
         resolved["train"] = config.train.model_copy(update={"lr": rates})
     return config.model_copy(update=resolved)
 
@@ -126,6 +185,7 @@ def _connector(parent: ModelSpec, config: ModelConfig) -> AnyConnectorConfig:
 def _inherit(parent: ModelSpec, config: ModelConfig, train_llm: bool) -> ModelSpec:
     """Take what the config leaves unsaid from the model in `init_from`, and refuse what contradicts it."""
     child = _relocated(parent, config, "model.init_from")
+    child.format_2_samples = False
     given = config.model_fields_set
     if "tower_layer" in given:
         if parent.family and config.tower_layer != parent.tower_layer:
@@ -137,12 +197,9 @@ def _inherit(parent: ModelSpec, config: ModelConfig, train_llm: bool) -> ModelSp
     child.lora = config.lora if "lora" in given else parent.lora if train_llm else None
     has_new_tokens = bool({*config.add_tokens} - {*parent.added_tokens})
     if parent.adapter and parent.lora and (has_new_tokens or not _same_adapters(child.lora, parent.lora)):
-        child.merged, child.adapter = [*parent.merged, parent.adapter], None
-        child.merged_into_tower = [*parent.merged_into_tower, *([parent.adapter] if parent.lora.tower else [])]
-        child.merged_into_quantized = [
-            *parent.merged_into_quantized,
-            *([len(parent.merged)] if parent.quantize else []),
-        ]
+        child = (
+            child.model_copy(update={"lora": parent.lora}).with_adapter_merged().model_copy(update={"lora": child.lora})
+        )
     child.quantize = config.quantize if "quantize" in given else parent.quantize if child.lora else None
     if child.adapter and parent.quantize and not child.quantize:
         log.warning(
@@ -171,7 +228,7 @@ def _relocate(held: WeightsRef, name: str, part: str, origin: WeightsRef | None,
     named = find_tower(name) if part == "tower" else hub.find(name, "model.llm")
     for ref in (held, origin):
         if ref and (ref.digest or ref.revision) and _digest(ref) == _digest(named):
-            return named if ref is held else held
+            return named.model_copy(update={"settings": named.settings and held.settings}) if ref is held else held
     raise VidllmError(
         f"model.{part} is {name}, but {owner} is built on other weights, those of {(origin or held).name}. Name those."
     )
@@ -184,7 +241,7 @@ def _digest(ref: WeightsRef) -> str:
 def _pinned(ref: WeightsRef) -> WeightsRef:
     if ref.is_pinned:
         return ref
-    return WeightsRef(name=ref.name, digest=_digest(ref))
+    return hub.pinned(ref.files())
 
 
 def _same_adapters(new: LoraConfig | None, old: LoraConfig) -> bool:

@@ -16,7 +16,7 @@ def sharing_of(family: ModelFamily, fast_path: FastPath, max_tokens: int) -> Sha
     text, obstacle = family.llm_config.get_text_config(), ""
     if linear_attention_layers(text):
         obstacle = "its linear attention would carry one answer over into the next"
-    elif not can_pack(family.llm_config):
+    elif not fast_path.packing and not can_pack(family.llm_config):
         obstacle = f"the sequences of a {text.model_type} model cannot be packed"
     elif not fast_path.packing:
         obstacle = "train.kernels is plain"

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import is_torchvision_greater_or_equal
 
 from vidllm.artifacts.manifest import ModelSpec
+from vidllm.config import SamplingConfig
 from vidllm.data.media.read import blank_frames
 from vidllm.data.media.resizing import TorchResize
 from vidllm.data.processing.chat_template import Placeholders
@@ -55,11 +56,13 @@ class SmolVlmConnector(Connector):
 class SmolVlmProcessor(ReleasedProcessor):
     """Frames are squashed to the tower's square. Images are cut into such squares, and also shown whole."""
 
-    def _configure(self, videos: Any) -> tuple[float, int]:
-        videos.fps = self.video.fps or videos.fps or _RECOMMENDED_FPS
-        videos.num_frames = self.video.max_frames or videos.num_frames or _RECOMMENDED_FRAMES
-        if self.video.max_tokens:
-            videos.num_frames = min(videos.num_frames, max(self.video.max_tokens // self.stock.image_seq_len, 1))
+    states_times = True
+
+    def _configure(self, videos: Any, limits: SamplingConfig) -> tuple[float, int]:
+        videos.fps = limits.fps or videos.fps or _RECOMMENDED_FPS
+        videos.num_frames = limits.max_frames or videos.num_frames or _RECOMMENDED_FRAMES
+        if limits.max_tokens:
+            videos.num_frames = min(videos.num_frames, max(limits.max_tokens // self.stock.image_seq_len, 1))
         if older := getattr(videos, "video_sampling", None):  # On loading, these win over the two above.
             videos.video_sampling = older | {"fps": videos.fps, "max_frames": videos.num_frames}
         videos.do_sample_frames = True

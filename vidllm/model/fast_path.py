@@ -66,8 +66,10 @@ class FastPath:
         return self.loss_tile_tokens is not None
 
     @classmethod
-    def choose(cls, llm_config: PreTrainedConfig, train: TrainConfig, gpu_kernels: bool) -> "FastPath":
-        """Return all that the architecture and these settings allow."""
+    def choose(
+        cls, llm_config: PreTrainedConfig, train: TrainConfig, gpu_kernels: bool, longest: int | None = None
+    ) -> "FastPath":
+        """Return all that the architecture and these settings allow, for samples of up to `longest` tokens."""
         fast, text, kind = train.kernels == "fast", llm_config.get_text_config(), llm_config.model_type
         router_loss = train.router_aux_loss is not None
         if router_loss and not (
@@ -88,7 +90,7 @@ class FastPath:
         # The routers' loss needs each router to see the whole micro-batch in one call. Their jitter works in place.
         tiles = fast and kind in _TILEABLE and not router_loss and not getattr(text, "router_jitter_noise", 0)
         return cls(
-            max_tokens=max_tokens if fast and can_pack(llm_config) else None,
+            max_tokens=max_tokens if fast and can_pack(llm_config, longest) else None,
             loss_tile_tokens=loss_tile if tiles else None,
             fused_kernels=fast and gpu_kernels and kind in _FUSED and find_spec("liger_kernel") is not None,
             router_loss=router_loss,
@@ -96,8 +98,8 @@ class FastPath:
         )
 
 
-def can_pack(llm_config: PreTrainedConfig) -> bool:
-    """Say whether packed samples get exactly the outputs that they would get alone."""
+def can_pack(llm_config: PreTrainedConfig, longest: int | None = None) -> bool:
+    """Say whether packed samples of up to `longest` tokens get exactly the outputs that they would get alone."""
     text = llm_config.get_text_config()
     rope = str(getattr(text, "rope_parameters", None))
     other_layers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -108,7 +110,7 @@ def can_pack(llm_config: PreTrainedConfig) -> bool:
         and not getattr(text, "attn_logit_softcapping", None)
         and not getattr(text, "use_bidirectional_attention", None)
         # These choose their frequencies by the longest position in the call, which would be another sample's.
-        and "dynamic" not in rope
+        and ("dynamic" not in rope or (longest is not None and longest <= text.max_position_embeddings))
         and "longrope" not in rope
     )
 

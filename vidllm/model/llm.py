@@ -30,6 +30,7 @@ _BORROWED_HEADS = {
     "qwen3_vl_text": "qwen3",
     "qwen3_vl_moe_text": "qwen3_moe",
 }
+_SENTENCE = "what is in the video"
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 _DECIDE_LAYER_TYPES = {"num_hidden_layers", "sliding_window", "use_sliding_window", "max_window_layers"}
 
@@ -44,7 +45,13 @@ def causal_lm_config(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> 
     # The causal class of Qwen3.5 or Llama 4 is the text part alone, and takes only that part's config.
     if llm_class(config).config_class is config.sub_configs.get("text_config", False):
         config = config.get_text_config()
-    return with_overrides(config, overrides)
+    config = with_overrides(config, overrides)
+    if getattr(config.get_text_config(), "hidden_size_per_layer_input", None):
+        raise VidllmError(
+            f"model.llm is a {config.model_type} model with per-layer embeddings, which are looked up by token and "
+            "so cannot take visual tokens. Choose another LLM."
+        )
+    return config
 
 
 def with_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
@@ -90,6 +97,11 @@ def read_tokenizer(folder: Path, chat_template: str | None) -> PreTrainedTokeniz
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise VidllmError(f"{folder} has no usable tokenizer: {str(error).splitlines()[0]}") from None
+    if _SENTENCE not in tokenizer.decode(tokenizer.encode(_SENTENCE, add_special_tokens=False)):
+        raise VidllmError(
+            f"The tokenizer in {folder} has {len(tokenizer):,} tokens, and cannot give a sentence back. "
+            "Its tokenizer.json or its vocabulary may be missing: get a complete copy of the model."
+        )
     if chat_template:
         tokenizer.chat_template = chat_template
     elif (processors := folder / "chat_template.json").is_file():  # Where older processors keep theirs.
@@ -131,6 +143,16 @@ def decoder_layers(llm: PreTrainedModel) -> list[nn.Module]:
     """Return the LLM's transformer blocks, in order."""
     kinds, decoder = decoder_layer_class_names(llm), llm.get_decoder()
     return [m for m in decoder.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in kinds]
+
+
+def context_length(llm_config: PreTrainedConfig) -> int | None:
+    """Return how many tokens the LLM is made for, with any scaling of its RoPE."""
+    text = llm_config.get_text_config()
+    stated = getattr(text, "max_position_embeddings", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if not stated or rope.get("rope_type") not in ("yarn", "dynamic", "linear"):
+        return stated
+    return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
 
 
 def head_dim(text_config: PreTrainedConfig) -> int:

@@ -1,5 +1,7 @@
 """Low-rank adapters on the LLM and the tower, through peft, and their files in peft's format."""
 
+import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from vidllm.model.new_tokens import ROWS
 
 PREFIX = "base_model.model."
 """What peft puts before the name of each weight in its files."""
+_OUTER_MODULES = re.compile(r"^((base_model|model|language_model|text_model)\.)+")
 _STORED_ROWS = "token_adapter.trainable_tokens_delta"
 
 Rename = Callable[[str], str]
@@ -25,14 +28,8 @@ Rename = Callable[[str], str]
 
 def add_adapters(llm: PreTrainedModel, config: LoraConfig) -> None:
     """Add adapters in place, in the type of the LLM's weights. They are drawn on the CPU, from torch's seed."""
-    linear = {
-        name
-        for layer in decoder_layers(llm)
-        for name, module in layer.named_modules()
-        # An expert that only some tokens reach would get a gradient on only some ranks.
-        if isinstance(module, nn.Linear | Conv1D) and not {"experts", "router", "gate"} & set(name.split("."))
-    }
-    short = sorted({name.rpartition(".")[2] for name in linear})
+    linear = _adaptable_layers(llm)
+    short = default_targets(llm)
     for target in config.targets or ():
         if target not in short and target not in linear:
             raise VidllmError(
@@ -47,6 +44,21 @@ def add_adapters(llm: PreTrainedModel, config: LoraConfig) -> None:
         task_type="CAUSAL_LM",
     )
     peft.inject_adapter_in_model(settings, llm)
+
+
+def default_targets(llm: PreTrainedModel) -> list[str]:
+    """Return the names of all the linear layers that can get an adapter."""
+    return sorted({name.rpartition(".")[2] for name in _adaptable_layers(llm)})
+
+
+def _adaptable_layers(llm: PreTrainedModel) -> set[str]:
+    return {
+        name
+        for layer in decoder_layers(llm)
+        for name, module in layer.named_modules()
+        # An expert that only some tokens reach would get a gradient on only some ranks.
+        if isinstance(module, nn.Linear | Conv1D) and not {"experts", "router", "gate"} & set(name.split("."))
+    }
 
 
 def add_tower_adapters(tower: nn.Module, blocks: Sequence[nn.Module], config: LoraConfig) -> None:
@@ -72,12 +84,34 @@ def stored_name(name: str) -> str:
     return PREFIX + name.replace(".default.", ".").replace(ROWS, _STORED_ROWS)
 
 
+def inner_name(name: str) -> str:
+    """Return a weight's name without the modules around the decoder, which differ between versions of transformers."""
+    return _OUTER_MODULES.sub("", name)
+
+
 def read_adapters(folder: Path, module: nn.Module, rename: Rename) -> dict[str, torch.Tensor]:
     """Return the weights that a peft folder has for a module's adapters, by the module's names."""
-    stored, names = read_tensors(folder), {name: stored_name(rename(name)) for name in adapter_names(module)}
+    stored = read_adapter_tensors(folder)
+    names = {name: inner_name(stored_name(rename(name))) for name in adapter_names(module)}
     if missing := [name for name in names.values() if name not in stored]:
         raise VidllmError(f"The adapter in {folder} lacks {format_list(missing)}.")
     return {name: stored[own] for name, own in names.items()}
+
+
+def read_adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    """Return the tensors of a peft folder, by their inner names."""
+    return {inner_name(name).replace(".base_layer.", "."): tensor for name, tensor in read_tensors(folder).items()}
+
+
+def scale_of(config: peft.LoraConfig, module: str, rank: int) -> float:
+    """Return the factor of a module's adapter."""
+    alphas = (alpha for pattern, alpha in config.alpha_pattern.items() if _matches(pattern, module))
+    return next(alphas, config.lora_alpha) / (math.sqrt(rank) if config.use_rslora else rank)
+
+
+def _matches(pattern: str, module: str) -> bool:
+    """peft's patterns are regular expressions, and are often whole names."""
+    return inner_name(pattern) == inner_name(module) or re.fullmatch(rf"(.*\.)?({pattern})", module) is not None
 
 
 def write_adapter_config(folder: Path, config: LoraConfig, names: Iterable[str], base: str, new_ids: range) -> None:
@@ -98,11 +132,19 @@ def write_adapter_config(folder: Path, config: LoraConfig, names: Iterable[str],
 @torch.no_grad()
 def merge_adapters(module: nn.Module, folder: Path, rename: Rename) -> None:
     """Fold a peft folder's adapters into an unsharded LLM or tower. The folder may hold the other one's too."""
-    stored, config = read_tensors(folder), peft.LoraConfig.from_pretrained(str(folder))
+    stored = read_adapter_tensors(folder)
+    config = peft.LoraConfig.from_pretrained(str(folder))
+    for name, parameter in module.named_parameters():  # Modules that another trainer has saved whole.
+        if (whole := stored.get(inner_name(rename(name)))) is not None:
+            parameter.data = whole.to(parameter)
     for name, layer in module.named_modules():
-        prefix = f"{PREFIX}{rename(name + '.')}"
+        outer = rename(name + ".")
+        prefix = inner_name(outer)
         if (down := stored.get(f"{prefix}lora_A.weight")) is not None:
-            change = stored[f"{prefix}lora_B.weight"].float() @ down.float() * (config.lora_alpha / config.r)
-            layer.weight += change.T if isinstance(layer, Conv1D) else change
+            change = stored[f"{prefix}lora_B.weight"].float() @ down.float() * scale_of(config, outer[:-1], len(down))
+            merged = layer.weight.float() + (change.T if isinstance(layer, Conv1D) else change)
+            if (lengths := stored.get(f"{prefix}lora_magnitude_vector")) is not None:  # DoRA.
+                merged *= lengths.float().view(-1, 1) / merged.norm(dim=1, keepdim=True)
+            layer.weight.data = merged.to(layer.weight)
         if (rows := stored.get(prefix + _STORED_ROWS)) is not None:
-            layer.weight[config.trainable_token_indices[rename(name + ".")[:-1]]] = rows.to(layer.weight)
+            layer.weight[config.trainable_token_indices[outer[:-1]]] = rows.to(layer.weight)

@@ -22,9 +22,15 @@ class Nf4Weight:
     """A matrix in NF4."""
 
     def __init__(self, weight: torch.Tensor) -> None:
-        from bitsandbytes.functional import quantize_4bit
+        from bitsandbytes.functional import QuantState, quantize_4bit, quantize_blockwise
 
-        self._packed, self._state = quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type="nf4")
+        self._packed, plain = quantize_4bit(weight, blocksize=64, quant_type="nf4")
+        # A GPU rounds some of the scales otherwise. An export is made on the CPU, and must get the trained weights.
+        scales = plain.absmax.cpu()
+        offset = scales.mean()
+        rounded, of_scales = quantize_blockwise(scales - offset, blocksize=256)
+        self._state = QuantState(rounded, plain.shape, plain.code, 64, "nf4", plain.dtype, offset, of_scales)
+        self._state.to(weight.device)
 
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
         """Return the matrix that the 4 bits stand for."""

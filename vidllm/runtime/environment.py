@@ -1,13 +1,12 @@
 """Set the environment variables that a training process needs before it imports torch."""
 
 import os
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from vidllm.distributed.cores import own_cores
+from vidllm.distributed.kernel_cache import use_local_kernel_cache
 from vidllm.distributed.launchers import complete_rank_variables
 
 
@@ -21,17 +20,6 @@ def prepare_environment(shared_folder: Path | None = None) -> tuple[int, int]:
     env.setdefault("TOKENIZERS_PARALLELISM", "false")
     use_local_kernel_cache()
     return int(env["RANK"]), int(env["WORLD_SIZE"])
-
-
-def use_local_kernel_cache() -> None:
-    """Keep Triton's compiled kernels on this machine. In a home folder on NFS, ranks that compile at once crash."""
-    if "TRITON_CACHE_DIR" in os.environ:
-        return
-    folder = Path(tempfile.gettempdir(), f"vidllm-triton-{os.getuid()}")
-    with suppress(OSError):
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if folder.lstat().st_uid == os.getuid():  # Another user's folder could hold code of theirs.
-            os.environ["TRITON_CACHE_DIR"] = str(folder)
 
 
 def _torchrun_chose_one_thread() -> bool:

@@ -17,7 +17,14 @@ from vidllm.distributed.zero.engine import Engine, partitioning, size_swap_buffe
 from vidllm.distributed.zero.setup import memory_limit
 from vidllm.distributed.zero.weights import count_weights, full_shape, load_weights
 from vidllm.families.base import ModelFamily
-from vidllm.families.building import add_llm_adapters, build_on_meta, in_chunks, saved_adapters, seeded
+from vidllm.families.building import (
+    add_llm_adapters,
+    build_on_meta,
+    in_chunks,
+    load_tower_with_adapters,
+    saved_adapters,
+    seeded,
+)
 from vidllm.model import fp8_support, lora, new_tokens, quantization
 from vidllm.model.activations.policy import PolicyChooser, free_memory
 from vidllm.model.connectors.checks import check_connector, check_reloading
@@ -28,7 +35,6 @@ from vidllm.training.optim import adam_settings, freeze, parameter_groups, tower
 from vidllm.training.strategy import Strategy
 from vidllm.vision.features import FeaturePrefetcher, FeatureSource, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
-from vidllm.vision.tower import Tower
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +61,7 @@ def training_model(
     with ExitStack() as stack:
         stack.enter_context(memory_limit(device, train.gpu_memory))
         # The tower comes first: whatever is built under zero.Init is sharded.
-        tower = build_tower(family, strategy, config.seed).to(device)
+        tower = load_tower_with_adapters(family, strategy.dtype, config.seed).to(device)
         encoder = StreamingEncoder(tower, config.video.chunk_frames, strategy.compiled_tower)
         replicated = None if strategy.trainable.tower == "frozen" else tower_optimizer(encoder, train)
         model = build_model(family, strategy, config.seed, config.video.connector_frames, device)
@@ -97,17 +103,6 @@ def describe_weights(loaded: TrainingModel, trainable: TrainableParts) -> str:
         said += [f"{count:,} in {'LoRA adapters on ' * (mode == 'lora')}the {name}"] if mode != "frozen" else []
     in_4_bits = f" The LLM holds {quantized:,} in NF4, whole on every rank." if quantized else ""
     return f"Of {total:,} weights, these train: {', '.join(said)}.{in_4_bits}"
-
-
-def build_tower(family: ModelFamily, strategy: Strategy, seed: int) -> Tower:
-    """Return the frozen tower on the CPU, with its adapters if it has any."""
-    spec, tower = family.spec, family.load_tower(strategy.dtype)
-    if spec.lora and spec.lora.tower:
-        with seeded(seed):
-            lora.add_tower_adapters(tower, tower.blocks, spec.lora)
-        if spec.adapter:
-            tower.load_state_dict(saved_adapters(family, "tower", tower), strict=False)
-    return tower
 
 
 def build_model(

@@ -60,7 +60,7 @@ class Evaluations:
         step, best = self._state.step, self.best
         log.info(f"Evaluation at step {step}: {summary(evaluation, self._config.eval.scorers)}")
         if step and evaluation.verdict:
-            log.log(logging.WARNING if is_last and not evaluation.beats_baseline else logging.INFO, evaluation.verdict)
+            log.log(logging.WARNING if is_last and not evaluation.is_encouraging else logging.INFO, evaluation.verdict)
         if is_last and best and best.step:
             if step < self._state.steps:
                 log.info(f"Ended early, after eval.patience evaluations without a better {best.metric}.")

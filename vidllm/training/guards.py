@@ -35,6 +35,7 @@ class FailureCounters(BaseModel):
     warned_of_length: bool = False
     warned_of_removal: bool = False
     warned_of_sharing: bool = False
+    warned_of_shrinking: bool = False
 
     def note_dropped(
         self, drawn: int, dropped: Sequence[Sequence[Dropped]], size: int, limit: float, records_each: float = 1
@@ -96,6 +97,15 @@ class FailureCounters(BaseModel):
         if warning and not self.warned_of_sharing:
             self.warned_of_sharing = True
             log.warning(f"{warning} `vidllm check` tells what is saved in all.")
+
+    def note_shrunk(self, count: int) -> None:
+        """Warn, once, that samples have lost some of their media."""
+        if count and not self.warned_of_shrinking:
+            self.warned_of_shrinking = True
+            log.warning(
+                "Some samples lose frames or resolution to fit into data.max_sample_tokens. `shrunk` in the metrics "
+                "counts them, and so does `vidllm check`."
+            )
 
     def note_length(self, longest: int, context: int | None) -> None:
         """Warn, once, of a sample that is longer than the LLM's context."""

@@ -1,15 +1,22 @@
 """Index a run's data, and say what is wrong with it or with its prompts before any weight is loaded."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
+from vidllm.artifacts.manifest import Task
 from vidllm.config import Config
 from vidllm.data.batching.sharing import Sharing
 from vidllm.data.dataset import Dataset
 from vidllm.data.groups import GroupedDataset
-from vidllm.data.processing.prompt_check import prompt_warnings
+from vidllm.data.processing.processor import Processor
+from vidllm.data.processing.prompt_check import prompt_warnings, require_trainable
+from vidllm.data.splits import History, Splits, read_split, read_splits
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
+from vidllm.evaluation.tasks import find_tasks
 from vidllm.families.base import ModelFamily
 from vidllm.families.building import check_vocabulary
 from vidllm.training.checkpoint.state import TrainState
@@ -19,20 +26,29 @@ log = logging.getLogger(__name__)
 _SINCE_FORMAT_1 = {"fields", "templates", "answer_is", "exclude", "for_each", "records", "join"}
 
 
-def index_data(config: Config, saved: TrainState | None) -> tuple[GroupedDataset, Dataset | None]:
+class RunData(NamedTuple):
+    """A run's data, and what its checkpoints record of it."""
+
+    groups: GroupedDataset
+    splits: Splits
+    tasks: list[Task]
+
+
+def index_data(config: Config, saved: TrainState | None, history: History) -> RunData:
     """Collective. Return the training and the evaluation data. `saved` is from the checkpoint to resume, if any."""
-    limit = config.data.questions_per_video
-    dataset = _index(config, "train", saved, saved.data if saved else None)
-    groups, eval_dataset = (
-        GroupedDataset(dataset, limit),
-        _index(config, "eval", saved, None) if config.data.has_eval else None,
-    )
-    fingerprints = groups.fingerprint, eval_dataset and eval_dataset.fingerprint
+    notes: list[str] = []
+    if saved and saved.index_version == 1:
+        history = replace(history, format_1=frozenset(_splits_of_format_1(config, saved, history, notes)))
+    splits = read_splits(config, history, collectives.run_on_rank0)
+    train = splits.train
+    assert train is not None
+    groups = GroupedDataset(train, config.data.questions_per_video)
+    fingerprints = groups.fingerprint, splits.eval and splits.eval.dataset.fingerprint
     if len(set(collectives.all_gather_object(fingerprints, "the data"))) > 1:
         raise VidllmError("The ranks read different samples from the same paths. Give every machine the same files.")
-    for warning in dataset.warnings + (eval_dataset.warnings if eval_dataset else []):
+    for warning in splits.warnings + notes:
         log.warning(warning)
-    return groups, eval_dataset
+    return RunData(groups, splits, collectives.run_on_rank0(lambda: find_tasks(train), "the run's questions"))
 
 
 def describe_sharing(config: Config, groups: GroupedDataset, sharing: Sharing) -> None:
@@ -54,36 +70,40 @@ def describe_sharing(config: Config, groups: GroupedDataset, sharing: Sharing) -
         )
 
 
-def check_prompts(family: ModelFamily, dataset: Dataset, resuming: bool) -> None:
-    """Refuse a tokenizer that the LLM cannot embed, and warn where training and inference would have other prompts."""
+def check_prompts(family: ModelFamily, processor: Processor, dataset: Dataset, resuming: bool) -> None:
+    """Refuse a tokenizer that the LLM cannot embed, and data that the model's prompt cannot express."""
     try:
         check_vocabulary(family)
     except VidllmError as error:
         if not resuming:
             raise
         log.warning(f"{error} This run goes on, and drops the samples that have such a token.")
-    for warning in prompt_warnings(family.chat, dataset.spread()) if collectives.rank() == 0 else ():
+    if not resuming:
+        require_trainable(processor, dataset.spread())
+    for warning in prompt_warnings(family.chat):
         log.warning(warning)
 
 
-def _index(config: Config, split: str, saved: TrainState | None, fingerprint: str | None) -> Dataset:
-    """A run that an earlier release began goes on with that release's samples, if they differ from today's."""
-    dataset, refusal, sources, key = None, None, getattr(config.data, split), f"data.{split}"
-    try:
-        dataset = Dataset.of(config, split, resuming=saved is not None)
-    except VidllmError as error:
-        refusal = error
-    is_old = saved and saved.index_version == 1
-    is_old = is_old and not any(source.model_dump(include=_SINCE_FORMAT_1, exclude_defaults=True) for source in sources)
-    if is_old and (dataset is None or fingerprint not in (None, dataset.fingerprint)):
-        with suppress(VidllmError):
-            old = Dataset.of(config, split, resuming=True, format_1=True)
-            if dataset is None or old.fingerprint == fingerprint:
-                old.warnings = [*(dataset.warnings if dataset else []), _as_it_began(key, old, dataset, refusal)]
-                return old
-    if dataset is None:
-        raise refusal or AssertionError
-    return dataset
+def _splits_of_format_1(config: Config, saved: TrainState, history: History, notes: list[str]) -> Iterator[str]:
+    """Yield the splits whose samples the first release read otherwise. A run that it began goes on with those."""
+    for split, fingerprint in [("train", saved.data), ("eval", None)]:
+        sources = getattr(config.data, split)
+        if not sources or any(source.model_dump(include=_SINCE_FORMAT_1, exclude_defaults=True) for source in sources):
+            continue
+        dataset, refusal = None, None
+        try:
+            dataset = read_split(config, split, history)
+        except VidllmError as error:
+            refusal = error
+        if dataset is None or fingerprint not in (None, dataset.fingerprint):
+            with suppress(VidllmError):
+                old = read_split(config, split, replace(history, format_1=frozenset([split])))
+                if old is not None and (dataset is None or old.fingerprint == fingerprint):
+                    notes += [
+                        *(dataset.warnings if dataset else []),
+                        _as_it_began(f"data.{split}", old, dataset, refusal),
+                    ]
+                    yield split
 
 
 def _as_it_began(key: str, old: Dataset, new: Dataset | None, refusal: VidllmError | None) -> str:

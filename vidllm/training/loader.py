@@ -32,6 +32,8 @@ class RankBatchStats:
     samples: int
     """Those of them of which a record could be used."""
     records: int
+    shrunk: int
+    """Those of them that have lost frames or resolution to `data.max_sample_tokens`."""
     label_tokens: int
     rejected_label_tokens: int
     attention: AttentionLayout
@@ -160,7 +162,8 @@ class DistributedLoader:
             micro_batches=len(parts),
             drawn=len(prepared),
             samples=sum(1 for group in prepared if group.parts),
-            records=sum(not sample.is_rejected for sample, _ in labels),
+            records=sum(not sample.is_rejected and not sample.is_earlier_answer for sample, _ in labels),
+            shrunk=sum(group.shrunk for group in prepared),
             label_tokens=sum(count for _, count in labels),
             rejected_label_tokens=sum(count for sample, count in labels if sample.is_rejected),
             attention=AttentionLayout.joined(batch.attention for batch in batches),

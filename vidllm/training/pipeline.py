@@ -1,17 +1,18 @@
 """Connect a run's data with a model that is loaded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 
+from vidllm.artifacts.manifest import Task
 from vidllm.config import Config, DpoConfig
 from vidllm.data.batching.preparer import GroupPreparer
 from vidllm.data.batching.workers import WorkerPool
-from vidllm.data.dataset import Dataset
 from vidllm.data.groups import GroupedDataset
 from vidllm.data.processing.processor import Processor
+from vidllm.data.splits import EvalData
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.evaluation.batches import BatchRunner
 from vidllm.evaluation.evaluator import Evaluator
@@ -53,14 +54,16 @@ class Pipeline:
             heartbeat=self.heartbeat,
         )
 
-    def evaluator(self, dataset: Dataset, reference: np.ndarray | None = None) -> Evaluator:
+    def evaluator(self, data: EvalData, tasks: Sequence[Task] = (), reference: np.ndarray | None = None) -> Evaluator:
         """Return the evaluator on a dataset. For DPO, `reference` has the log-probabilities of its pairs at step 0."""
         config, loaded = self.config, self.loaded
         runner = BatchRunner(
             loaded.model, self._preparer(reference), loaded.feature_source, loaded.choose_policy, config.zero.stage == 3
         )
         return Evaluator(
-            dataset=dataset,
+            data=data,
+            tasks=tasks,
+            max_skipped=config.data.max_skipped,
             settings=config.eval,
             runner=runner,
             dpo=config.train.objective if isinstance(config.train.objective, DpoConfig) else None,

@@ -27,6 +27,7 @@ from vidllm.data.dataset import Dataset
 from vidllm.data.groups import GroupedDataset
 from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.shared_media import prepare_alone
+from vidllm.data.splits import EvalData
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.errors import pluralize
@@ -59,11 +60,12 @@ class ReferenceLogProbs:
         state: TrainState,
         groups: GroupedDataset,
         sampler: GlobalBatchSampler,
-        eval_dataset: Dataset | None,
+        eval_data: EvalData | None,
         checkpoint: Path | None,
     ) -> None:
         """Collective. Take up what a checkpoint and an earlier job have computed."""
-        self._state, self._groups, self._sampler, self._eval_dataset = state, groups, sampler, eval_dataset
+        self._state, self._groups, self._sampler, self._eval_data = state, groups, sampler, eval_data
+        self._eval_dataset = eval_dataset = eval_data.dataset if eval_data else None
         settings = {key: value for key, value in fixed_settings(config) if key.startswith(_DECIDING_SETTINGS)}
         identity = hashlib.sha256(json.dumps([settings, state.start, state.chat_template], sort_keys=True).encode())
         self._unsaved = config.output_dir / f"reference-{identity.hexdigest()[:16]}.safetensors"
@@ -118,9 +120,9 @@ class ReferenceLogProbs:
                 saved = time.monotonic()
                 self._save_for_next_job()
                 log.info(f"The reference has taken {number:,} of {len(batches):,} batches, in {saved - began:,.0f} s")
-        if not pause and self._eval_dataset and self.eval is not None and self._eval_is_missing():
+        if not pause and self._eval_data and self.eval is not None and self._eval_is_missing():
             log.info("Computing the reference's log-probabilities for data.eval")
-            evaluator = pipeline.evaluator(self._eval_dataset)
+            evaluator = pipeline.evaluator(self._eval_data)
             self.eval[:] = evaluator.pair_log_probs(pipeline.workers, pipeline.heartbeat.set_activity)
         self._save_for_next_job()
         self.seconds += time.monotonic() - began
@@ -143,9 +145,14 @@ class ReferenceLogProbs:
         return stored
 
     def _values(self, split: str, dataset: Dataset) -> np.ndarray:
+        """Collective. Return the values of a dataset's pairs, without those whose media have been replaced since."""
         key = f"{split}/{dataset.fingerprint}"
-        self._stored[key] = np.array(self._stored.get(key, np.full((len(dataset), 2), np.nan, np.float32)))
-        return self._stored[key]
+        values = np.array(self._stored.get(key, np.full((len(dataset), 2), np.nan, np.float32)))
+        contents = collectives.run_on_rank0(dataset.contents, "identifying the pairs' videos")
+        is_replaced = self._stored.get(f"{key}/media", contents) != contents
+        values[is_replaced & np.isfinite(values[:, 0])] = np.nan
+        self._stored |= {key: values, f"{key}/media": contents}
+        return values
 
     def _missing(self) -> np.ndarray:
         """Return the groups that the steps to come will draw, and that have a pair without values."""

@@ -24,10 +24,12 @@ from vidllm.distributed.zero.optimizer_state import check_loadable
 from vidllm.distributed.zero.setup import build_ops, check_machine
 from vidllm.errors import VidllmError, pluralize
 from vidllm.evaluation.figures import Evaluation
+from vidllm.evaluation.results import first_predictions
 from vidllm.evaluation.workers import start_workers
 from vidllm.families.loading import family_of
+from vidllm.model.llm import context_length
 from vidllm.training.build import describe_weights, training_model
-from vidllm.training.checkpoint.resume import find_saved_run, first_model, starting_point
+from vidllm.training.checkpoint.resume import find_saved_run, first_model, history_of, starting_point
 from vidllm.training.checkpoint.save import save_checkpoint
 from vidllm.training.evaluations import Evaluations
 from vidllm.training.inputs import check_prompts, describe_sharing, index_data
@@ -64,15 +66,16 @@ class Run:
         heartbeat.transferring("looking for a checkpoint")
         saved = find_saved_run(config.output_dir)
         self._begin("indexing the data", config.output_dir)
-        self._groups, self._eval_dataset = index_data(config, saved.state if saved else None)
+        self._data = index_data(config, saved.state if saved else None, history_of(config, saved))
+        self._groups = self._data.groups
+        self._eval_data = self._data.splits.eval
+        self._eval_dataset = self._eval_data.dataset if self._eval_data else None
         train, shuffle = config.train, config.data.shuffle
         self._sampler = GlobalBatchSampler(
             self._groups.parts, train.batch_size, config.seed, shuffle, train.steps, train.epochs
         )
         heartbeat.transferring("finding the models", Path(HF_HUB_CACHE))
-        self.config, self._spec, self.state = starting_point(
-            config, saved, self._sampler.steps, self._groups.fingerprint
-        )
+        self.config, self._spec, self.state = starting_point(config, saved, self._sampler.steps, self._data)
         self.checkpoint = saved.folder if saved else None
         """The newest checkpoint."""
         read_last = partial(recorded_metrics, config.output_dir, self.state.step)
@@ -103,9 +106,9 @@ class Run:
         if self._spec.connector_weights is None and strategy.trainable.connector == "frozen":
             _check_frozen_new_connector(config)
         processor = family.processor(config.video, config.data.max_sample_tokens)
-        if self._spec.family:
+        if self._spec.family or processor.video.max_tokens != config.video.max_tokens:
             log.info(processor.describe())
-        check_prompts(family, self._groups.dataset, resuming=self.checkpoint is not None)
+        check_prompts(family, processor, self._groups.dataset, resuming=self.checkpoint is not None)
         describe_sharing(config, self._groups, strategy.sharing)
         trackers = cleanup.enter_context(closing(Trackers()))
         collectives.run_on_rank0(partial(trackers.start, config, state.step), "starting the trackers")
@@ -137,14 +140,16 @@ class Run:
         batches = map(self._sampler.indices, range(state.step + 1, state.steps + 1))
         self._loader = pipeline.loader(self._groups, batches, reference.train if reference else None)
         self._evaluator = None
-        if self._eval_dataset:
-            self._evaluator = pipeline.evaluator(self._eval_dataset, reference.eval if reference else None)
-        self._save = partial(save_checkpoint, config, state, family, strategy, loaded, reference)
+        if self._eval_data:
+            self._evaluator = pipeline.evaluator(
+                self._eval_data, self._data.tasks, reference.eval if reference else None
+            )
+        self._save = partial(save_checkpoint, pipeline, state, family, self._data, reference)
         self._rates = LRSchedule(config.train, state.steps)
         self._step_metrics = StepMetrics(pipeline.flops, self._device)
         self._data_wait = DataWaitAdvisor(config, self._workers.count, self._device.type == "cuda")
         self._logger = MetricsLogger(config, strategy.sharding.deepspeed, state.step, trackers) if rank == 0 else None
-        self._context = getattr(family.llm_config.get_text_config(), "max_position_embeddings", None)
+        self._context = context_length(family.llm_config)
         log.info(
             f"Training the {' and '.join(config.train.lr.model_dump(exclude_none=True))} for "
             f"{pluralize(state.steps, 'step')} on {pluralize(len(self._groups), 'sample')}: "
@@ -196,7 +201,9 @@ class Run:
         """Return the model's figures on `data.eval`."""
         assert self._evaluator is not None
         self._complete_reference(lambda: None)
-        return self._evaluator(self._workers, self._between_batches)
+        read_untrained = partial(first_predictions, self.config.output_dir, self._evaluator.data.dataset.fingerprint)
+        untrained = collectives.run_on_rank0(read_untrained, "the first evaluation") if self.state.step else None
+        return self._evaluator(self._workers, self._between_batches, untrained)
 
     def _between_batches(self, activity: str, samples: Sequence[Sample]) -> None:
         self._heartbeat.set_activity(activity, samples)
@@ -229,6 +236,7 @@ class Run:
         for rank in stats:
             counters.note_removal(rank.removed_text_warning)
             counters.note_unshared(rank.unshared_warning)
+        counters.note_shrunk(sum(rank.shrunk for rank in stats))
         counters.note_length(max(rank.attention.longest_conversation for rank in stats), self._context)
         return (
             counters.note_dropped(
@@ -242,12 +250,12 @@ class Run:
         config, state, workers = self.config, self.state, self._workers
         if config.train.objective.type != "dpo":
             return None
-        reference = ReferenceLogProbs(config, state, self._groups, self._sampler, self._eval_dataset, self.checkpoint)
+        reference = ReferenceLogProbs(config, state, self._groups, self._sampler, self._eval_data, self.checkpoint)
         repaired, spec = reference.find_repaired(processor, workers, self._heartbeat), None
         if self.checkpoint and (repaired or not reference.is_complete):
             try:
                 self._heartbeat.transferring("finding the model of step 0", Path(HF_HUB_CACHE))
-                spec = first_model(config, state)
+                spec = first_model(config, state, self._spec)
             except VidllmError as error:
                 if not reference.is_complete:
                     raise

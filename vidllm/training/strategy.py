@@ -46,7 +46,8 @@ class Strategy:
                 f"{ranks}. Change it, or launch a multiple of it."
             )
         trainable = TrainableParts.of(train.lr, family.spec.lora)
-        fast_path, fast_on_gpu = FastPath.choose(family.llm_config, train, gpu), gpu and train.kernels == "fast"
+        fast_path = FastPath.choose(family.llm_config, train, gpu, config.data.max_sample_tokens)
+        fast_on_gpu = gpu and train.kernels == "fast"
         return cls(
             dtype=dtype,
             trainable=trainable,

@@ -36,6 +36,8 @@ class Findings(BaseModel):
     """Lists that an answer could be an index into, by their fields' names joined with line breaks."""
     possible_media: dict[str, dict[str, str]] = {}
     """For records without media, some values of each unread field, with their places."""
+    possible_verdicts: dict[str, dict[str, set[str]]] = {}
+    """For each unread field such as `label`, a few of its values, each with up to two of its records' answers."""
     present: set[str] = set()
     """Which of the fields that the source names were seen."""
     has_media: bool = False
@@ -74,6 +76,9 @@ class Audit:
             _count(found.unread, name, sample)
         for fault in dict.fromkeys(unread_fields.faults(fields, sample)):
             _count(found.faults, fault, sample)
+        for name, value in unread_fields.possible_verdicts(fields):
+            answers = found.possible_verdicts.setdefault(name, {}).setdefault(value, set())
+            answers.update([sample.messages[-1].content[:200]] if len(answers) < 2 else [])
         for names in unread_fields.possible_options(unread, sample):
             _count(found.possible_options, "\n".join(names), sample)
 
@@ -99,6 +104,9 @@ def refusals(findings: Findings, mapping: FieldMapping, media_root: str) -> list
         names = joined.split("\n")
         if unread_fields.are_options(names, finding.count, findings.unread.get(names[0], finding).count):
             found.append(_about(finding, unread_fields.options_fault(names)))
+    for name, answers in findings.possible_verdicts.items():
+        if name in findings.unread and unread_fields.are_verdicts(answers):
+            found.append(_about(findings.unread[name], unread_fields.verdict_fault(name)))
     # Beside samples with media, a text-only one may have the id of the video that it was written about.
     values = {name: own for name, own in findings.possible_media.items() if name != "id" or not findings.has_media}
     found += unread_fields.media_faults(values, media_root)

@@ -37,8 +37,12 @@ _TAKEN_BY = {
 class FieldMapping:
     """A source's `fields`, `templates`, `ignore`, `exclude` and `for_each`, ready to apply to its records."""
 
-    def __init__(self, config: SourceConfig | None = None, key: str = "", is_unlabelled: bool = False) -> None:
+    def __init__(
+        self, config: SourceConfig | None = None, key: str = "", is_unlabelled: bool = False, format_2: bool = False
+    ) -> None:
         config = config or SourceConfig(path="")
+        self.format_2 = format_2
+        """Whether records are read as the release of format 2 did, for a run that began by then."""
         self.fields = {role: field_name(name) for role, name in config.fields if isinstance(name, str)}
         self.question, self.is_unlabelled = config.question, is_unlabelled
         self.options, self.answer_is = [field_name(name) for name in config.fields.options], config.answer_is

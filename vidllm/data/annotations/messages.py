@@ -9,6 +9,7 @@ from typing import Any
 from vidllm.data.annotations.field_mapping import DEFAULT_FIELDS, FieldMapping
 from vidllm.data.annotations.options import Listing, letter_of, read_options
 from vidllm.data.annotations.record import Record, Repeated, is_blank, parse_list
+from vidllm.data.annotations.tool_turns import with_usual_tool_turns
 from vidllm.errors import BadSample, NoMedia, format_list
 from vidllm.types import Message, Role
 
@@ -59,6 +60,8 @@ def read_turns(record: Record, mapping: FieldMapping, caption_prompt: str | None
     answers = [turn for turn, message in enumerate(messages) if message.is_trained_on]
     if not answers and any(message.role == "assistant" and message.content.strip() for message in messages):
         raise BadSample("every answer in it has a weight of 0, so it has nothing to learn.")
+    if not answers and record.fields and all(map(_describes_a_data_set, record.fields.values())):
+        raise BadSample("this is a dataset_info.json, which only lists data sets. Name the file of one, its file_name.")
     if not answers:
         raise BadSample(f"it has no answer to learn. {which_field(record, 'answer')}")
     if not any(message.role == "user" for message in messages[: answers[-1]]):
@@ -110,12 +113,19 @@ class _TurnReader:
     def conversation(self, name: str, turns: Any) -> list[Message]:
         if not isinstance(turns, list):
             raise BadSample("its conversation is not a list of turns.")
+        turns = turns if self._mapping.format_2 else with_usual_tool_turns(turns)
         return [message for number, turn in enumerate(turns, 1) for message in self._turn(name, turn, number)]
 
     def answer(self, value: Any, name: str) -> list[Message]:
         """Read a field that holds an answer: as text, as a turn or as a list of turns."""
         if isinstance(value, dict) or _are_turns(value):
-            return self.conversation(name, value if isinstance(value, list) else [value])
+            messages = self.conversation(name, value if isinstance(value, list) else [value])
+            if not self._mapping.format_2 and any(a.role == b.role == "assistant" for a, b in pairwise(messages)):
+                raise BadSample(
+                    f"its {name} has {len(messages)} answers in a row, where one belongs. For the first, add "
+                    f"`fields: {{{self._role_of(name)}: {name}.0}}`."
+                )
+            return messages
         return [] if value is None else [Message("assistant", self._one_text(value, name, self._record))]
 
     def question_and_answer(self, caption_prompt: str | None) -> list[Message]:
@@ -276,17 +286,24 @@ class _TurnReader:
             return self.text(content, name, owner)
         problem = f"its {owner.path_of(name)} is a list of {len(content)}, where one text belongs."
         if owner is self._record:
-            role = (
-                "question" if name in (*DEFAULT_FIELDS["question"], self._mapping.fields.get("question")) else "answer"
-            )
-            template = role.replace("question", "prompt") + f": \"{{{{ {name} | join(', ') }}}}\""
-            raise BadSample(
-                f"{problem} For a sample of each, add `for_each: {name}`; for the first, "
-                f"`fields: {{{role}: {name}.0}}`; or for all together, `templates: {{{template}}}`."
-            )
+            role = self._role_of(name)
+            ways = f"For a sample of each, add `for_each: {name}`; for the first, `fields: {{{role}: {name}.0}}`"
+            if role in ("question", "answer"):
+                template = role.replace("question", "prompt") + f": \"{{{{ {name} | join(', ') }}}}\""
+                ways += f"; or for all together, `templates: {{{template}}}`"
+            raise BadSample(f"{problem} {ways}.")
         if _is_list_of_texts(content) and all(re.search(r"\s", a[-1:] + b[:1]) for a, b in pairwise(content)):
             return self.text(content, name, owner)
         raise BadSample(f"{problem} Keep one of them, or give them as typed parts.")
+
+    def _role_of(self, name: str) -> str:
+        """Return the key under `fields` that would name this field."""
+        fields = self._mapping.fields
+        if name in (*DEFAULT_FIELDS["question"], fields.get("question")):
+            return "question"
+        if name == fields.get("rejected"):
+            return "rejected"
+        return "chosen" if name == fields.get("chosen") or name.startswith("chosen") else "answer"
 
     def _join_parts(self, parts: list[Any], name: str, owner: Record) -> str:
         """A medium becomes its tag, and a line break follows unless one is there, as in an export's template."""
@@ -310,6 +327,10 @@ class _TurnReader:
         if isinstance(text, list):
             raise BadSample(f"a part of a turn is {text!r:.60}, not text.")
         return self.text(text, "text")
+
+
+def _describes_a_data_set(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.keys() & {"file_name", "hf_hub_url", "ms_hub_url", "script_url"})
 
 
 def _are_objects(value: Any) -> bool:

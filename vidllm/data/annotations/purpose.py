@@ -14,3 +14,7 @@ class Purpose(NamedTuple):
     """Fields that each sample keeps."""
     is_unlabelled: bool = False
     """Whether its records are only to be answered, and so need no answer of their own."""
+    has_stills: bool = False
+    """Whether the folders inside an unlabelled folder hold separate images, as classes do, and not frames."""
+    format_2: bool = False
+    """Whether to read it as the release of format 2 did, for a run that began by then."""

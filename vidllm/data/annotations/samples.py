@@ -21,6 +21,7 @@ from vidllm.errors import BadSample, NoMedia
 from vidllm.types import FileRef, Media, Message, Sample
 
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d*)?)")
+_PLACEHOLDER = re.compile("<bbox>|<ref-object>")
 _LONGEST_PATH = 4096
 _TIME_KEYS = ("start", "end", "duration", "frame_rate")
 
@@ -61,8 +62,10 @@ def to_sample(
             id_ = given if isinstance(given, str | int) else str(given)
         source = str(record.first(("vidllm_source",)) or source)
         sample = _read_pair(record, source_options, Sample(id_, location, source))
+        packed = record.first(("vidllm_fields",))
         if kept := source_options.purpose.kept_fields:
-            values = ((name, record.get(field_name(name))) for name in kept)
+            known = packed if isinstance(packed, dict) else {}
+            values = ((name, known.get(name, record.get(field_name(name)))) for name in kept)
             sample = replace(
                 sample, fields=tuple((name, str(own).strip()) for name, own in values if not is_blank(own))
             )
@@ -110,10 +113,33 @@ def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message,
     elif not images:
         _note_blank_media(record, source_options.mapping)
     placed, media = place_media(messages, videos, images)
+    media = _with_origins(media, record, source_options.members)
+    if not source_options.mapping.format_2:
+        _refuse_placeholders(record, placed)
     last = max(turn for turn, message in enumerate(placed) if message.is_trained_on)
     if any(TAG in message.content and message.role != "assistant" for message in placed[last:]):
         raise BadSample("a video or image comes after its last answer, where it affects no loss. Move its tag.")
     return placed, media
+
+
+def _with_origins(media: tuple[Media, ...], record: Record, members: Mapping[str, FileRef]) -> tuple[Media, ...]:
+    """Give the media of a shard that `pack` wrote the identities of the files that they were made from."""
+    named = record.first(("vidllm_origins",))
+    if not isinstance(named, dict):
+        return media
+    origins = {members.get(name): origin for name, origin in named.items() if type(origin) is int}
+    return tuple(medium._replace(origin=origins.get(medium.files[0])) for medium in media)
+
+
+def _refuse_placeholders(record: Record, messages: tuple[Message, ...]) -> None:
+    """ms-swift fills these in from a record's `objects`, in each model's own way of writing boxes."""
+    objects = parse_list(record.peek("objects"))
+    found = _PLACEHOLDER.search("\n".join(message.content for message in messages))
+    if found and objects and re.search(r"\b(bbox|ref)\b", str(objects)):
+        raise BadSample(
+            f"its text has ms-swift's placeholder {found[0]}, which would be trained on as it stands. Write the "
+            "names and boxes of its `objects` into the text, in the model's own form."
+        )
 
 
 def _named_media(record: Record, mapping: FieldMapping) -> tuple[dict[str, Any], str | None]:
@@ -141,10 +167,17 @@ def _path_in(entry: Any) -> str:
 def _note_blank_media(record: Record, mapping: FieldMapping) -> None:
     """A null is how tables mark a text-only sample. An empty cell is also what merged cells leave."""
     for kind in ("video", "image"):
-        if mapping.sets(kind) or any(record.fields.get(name) == "" for name in DEFAULT_FIELDS[kind]):
-            record.notes.append(
-                f"have a blank {kind}, and are trained on as text alone. Merged cells leave such blanks."
+        names = [mapping.fields[kind]] if kind in mapping.fields else DEFAULT_FIELDS[kind]
+        is_empty = any(
+            record.peek(name) == "" for name in names if kind in mapping.fields or name not in mapping.hidden
+        )
+        if is_empty and not mapping.format_2:
+            raise BadSample(
+                f"its {kind} is blank, as merged cells leave it. Fill it in. For a sample of text alone write null, "
+                "or put it in a table without that column."
             )
+        if is_empty or kind in mapping.templates:
+            record.notes.append(f"have a blank {kind}, and are trained on as text alone.")
             return
 
 
@@ -158,6 +191,8 @@ def _media(kind: str, named: Any, inline: Inline, record: Record, source_options
     media = [_medium(entry, kind, record, source_options) for entry in entries]
     if len(parts) == len(media):
         media = [_with_own_bounds(medium, part) for medium, (_, part) in zip(media, parts, strict=True)]
+        if not source_options.mapping.format_2:
+            media = [_with_own_rate(medium, part) for medium, (_, part) in zip(media, parts, strict=True)]
     return media
 
 
@@ -186,6 +221,13 @@ def _with_own_bounds(medium: Media, beside: Record) -> Media:
     return medium if start is None and end is None else medium._replace(start=start, end=end)
 
 
+def _with_own_rate(medium: Media, beside: Record) -> Media:
+    """Qwen's examples give the rate of a list of frames beside it. Beside a file, `fps` means something else."""
+    names = ("frame_rate", "sample_fps", "fps") if medium.kind == "frames" else ("frame_rate",)
+    rate = None if medium.kind == "image" else _seconds(beside.first(names), "frame_rate")
+    return medium._replace(frame_rate=rate) if rate else medium
+
+
 def _file_ref(path: Any, kind: str, source_options: SourceOptions) -> FileRef:
     if type(path) is int:  # Some data sets number their videos.
         path = str(path)
@@ -207,18 +249,18 @@ def _file_ref(path: Any, kind: str, source_options: SourceOptions) -> FileRef:
 
 def _times(record: Record, mapping: FieldMapping, key: str, videos: int) -> list[float | None]:
     """One value holds for all of a record's videos; a list has one for each."""
-    is_bound = key in ("start", "end")
-    value = mapping.read(record, key) if is_bound else record.find((key,)) and record.peek(key)
+    is_named = key in ("start", "end") or key in mapping.fields
+    value = mapping.read(record, key) if is_named else record.find((key,)) and record.peek(key)
     values = value if isinstance(value, list) else [value] * videos
     try:
         if len(values) != videos:
             raise BadSample(f"its {key} lists {len(values)} times for {videos} videos.")
         seconds = [_seconds(value, key) for value in values]
     except BadSample:
-        if is_bound:
+        if is_named:
             raise
         return [None] * videos  # Data sets also write "short", or "30000/1001", in such fields. They stay unread.
-    if not is_bound and value is not None:
+    if not is_named and value is not None:
         record.get(key)
     return seconds
 

@@ -19,7 +19,7 @@ from vidllm.config.yaml_files import parse_yaml
 from vidllm.data.annotations import format_1
 from vidllm.data.annotations.audit import Audit
 from vidllm.data.annotations.field_mapping import FieldMapping
-from vidllm.data.annotations.folder_reader import class_question, has_media, read_folder
+from vidllm.data.annotations.folder_reader import Folder, class_question, has_media, has_media_in_folders, read_folder
 from vidllm.data.annotations.join import Join
 from vidllm.data.annotations.purpose import Purpose
 from vidllm.data.annotations.readers import SUFFIXES, read_records, read_with_plugin
@@ -58,15 +58,19 @@ class Source:
         return _suffix(self.files[0]) == ".tar" and not self.config.format
 
     @cached_property
-    def folder_records(self) -> list[dict[str, str]] | None:
-        """The records of a source that is a folder of media."""
-        if is_url(self.files[0]) or not (folder := Path(self.files[0])).is_dir():
+    def folder(self) -> Folder | None:
+        """The content of a source that is a folder of media."""
+        if is_url(self.files[0]) or not (path := Path(self.files[0])).is_dir():
             return None
-        records = read_folder(folder, has_classes=not self.purpose.is_unlabelled)
-        if self.config.question or self.config.templates.prompt or self.purpose.is_unlabelled:
-            return records
-        question = class_question([record["label"] for record in records])
-        return [record | {"question": question} for record in records]
+        purpose = self.purpose
+        folder = read_folder(path, not purpose.is_unlabelled, purpose.has_stills, purpose.format_2)
+        if self.config.question or self.config.templates.prompt or purpose.is_unlabelled:
+            return folder
+        labels = [record["label"] for record in folder.records]
+        if len(set(labels)) == 1 and not purpose.format_2:
+            raise VidllmError(f"{path} has only the class {labels[0]}. Name the folder that holds one for each class.")
+        question = class_question(labels)
+        return folder._replace(records=[record | {"question": question} for record in folder.records])
 
     @property
     def plugin_reader(self) -> plugins.RegisteredReader | None:
@@ -76,7 +80,7 @@ class Source:
     @cached_property
     def mapping(self) -> FieldMapping:
         """How the fields of a record map to the parts of a sample."""
-        return FieldMapping(self.config, self.key, self.purpose.is_unlabelled)
+        return FieldMapping(self.config, self.key, self.purpose.is_unlabelled, self.purpose.format_2)
 
     def read(self, audit: Audit) -> Iterator[tuple[int, Sample]]:
         """Yield each sample with the number of its file."""
@@ -84,9 +88,9 @@ class Source:
             yield from self._read_shards(audit)
             return
         count, join = 0, self.config.join and Join(self.config.join)
-        if self.folder_records is not None:
+        if self.folder:
             options = self.source_options(self.files[0] + "/.")
-            for own in self.folder_records:
+            for own in self.folder.records:
                 record = {name: value for name, value in own.items() if name != "label"}
                 record |= {"answer": own["label"]} if "label" in own else {}
                 place = f"{self.files[0]}/{own['id']}"
@@ -139,8 +143,11 @@ class Source:
                         yield from ((number, sample) for sample in samples)
 
 
-def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list[Source]:
+def find_sources(
+    config: SourceConfig, key: str, format_1: bool = False, purpose: Purpose | None = None
+) -> list[Source]:
     """Check the paths, without reading any sample. A mixture gives several sources, and anything else one."""
+    purpose = purpose or Purpose()
     if (
         config.media_root
         and not is_url(config.media_root)
@@ -148,15 +155,15 @@ def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list
     ):
         raise VidllmError(f"{key}.media_root: {root} is not a folder.{suggest_path(root)}")
     folder = Path(config.path).expanduser()
-    if not config.format and os.path.isdir(folder) and not any(folder.glob("*.tar")) and has_media(folder):  # noqa: PTH112
-        return [Source(config, [str(folder)], key)]
+    if not config.format and os.path.isdir(folder) and _is_folder_of_media(folder, purpose):  # noqa: PTH112
+        return [Source(config, [str(folder)], key, purpose=purpose)]
     files = _expand(config.path, key)
     if config.format:
         plugins.READERS.get(config.format, f"{key}.format")
         if config.records or any(map(is_url, files)):
             raise VidllmError(f"{key}.format is for local files, and does not go with `records`. Remove one.")
     elif _suffix(files[0]) in (".yaml", ".yml"):
-        return [source for file in files for source in _read_mixture(Path(file), config, format_1)]
+        return [source for file in files for source in _read_mixture(Path(file), config, format_1, purpose)]
     for file in () if config.format else files:
         if _suffix(file) not in (*SUFFIXES, ".tar") or (_suffix(file) == ".tar") != (_suffix(files[0]) == ".tar"):
             raise VidllmError(
@@ -175,7 +182,15 @@ def find_sources(config: SourceConfig, key: str, format_1: bool = False) -> list
         raise VidllmError(
             f"{key}.join.path: {other} is not a file of the kinds {', '.join(SUFFIXES)}.{suggest_path(other)}"
         )
-    return [Source(config, [_absolute(file) if _suffix(file) == ".tar" else file for file in files], key, format_1)]
+    files = [_absolute(file) if _suffix(file) == ".tar" else file for file in files]
+    return [Source(config, files, key, format_1, purpose)]
+
+
+def _is_folder_of_media(folder: Path, purpose: Purpose) -> bool:
+    """A tar file beside class folders is a backup, and not a shard."""
+    if not any(folder.glob("*.tar")):
+        return has_media(folder)
+    return not purpose.format_2 and not (folder / "pack.json").exists() and has_media_in_folders(folder)
 
 
 def _expand(pattern: str, key: str) -> list[str]:
@@ -216,7 +231,7 @@ def _braces(pattern: str, key: str) -> list[str]:
     return files
 
 
-def _read_mixture(path: Path, outer: SourceConfig, format_1: bool) -> Iterator[Source]:
+def _read_mixture(path: Path, outer: SourceConfig, format_1: bool, purpose: Purpose) -> Iterator[Source]:
     """LLaVA-NeXT's list of `datasets`. Its paths start from its own folder, or failing that from the working one."""
     if outer.sampling_strategy != "all":
         raise VidllmError(f"{path} is a mixture. Give each of its entries a sampling_strategy, not the whole.")
@@ -250,7 +265,7 @@ def _read_mixture(path: Path, outer: SourceConfig, format_1: bool) -> Iterator[S
             config.media_root = _beside(Path(outer.media_root or path.parent), own["media_root"])
         if "join" in own and config.join:
             config.join.path = _beside(path.parent, config.join.path)
-        yield from find_sources(config, key, format_1)
+        yield from find_sources(config, key, format_1, purpose)
 
 
 def _beside(folder: Path, path: str) -> str:

@@ -6,7 +6,7 @@ Each fault is the end of a sentence about such records, and then the config line
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -52,6 +52,30 @@ def faults(unread: Sequence[tuple[str, Any]], sample: Sample) -> Iterator[str]:
         elif sample.messages[-1].role == "user" and field_name(path) in (*DEFAULT_FIELDS["answer"], "chosen"):
             lines = _lines({"fields": {"answer": path}})
             yield f"end with a question, whose answer is in {path}. Add to the source:\n{lines}{_or_ignore(path)}"
+
+
+def possible_verdicts(unread: Sequence[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
+    """Yield each field that could say whether the answer is a good one, with "0", "1" or "other" as its value."""
+    for path, value in unread:
+        if _CALLED_A_VERDICT.search(field_name(path)):
+            text = str(value).strip().removesuffix(".0")
+            yield path, text if text in ("0", "1") else "other"
+
+
+def are_verdicts(answers: Mapping[str, Set[str]]) -> bool:
+    """Say whether a field's 0 marks bad answers, given the answers of each value. A class's number has one answer."""
+    if "0" not in answers or "other" in answers:
+        return False
+    return "1" not in answers or len(answers["0"]) > 1 or len(answers["1"]) > 1 or answers["0"] == answers["1"]
+
+
+def verdict_fault(path: str) -> str:
+    """Return the message for answers that a 0 marks as bad."""
+    lines = _lines({"exclude": {path: 0}})
+    return (
+        f"have a {path} that is 0 or 1, and a 0 marks an answer as not to be trained on. To honour it, add to the "
+        f"source:\n{lines}{_or_ignore(path)}"
+    )
 
 
 def possible_options(unread: Mapping[str, Any], sample: Sample) -> Iterator[list[str]]:

@@ -37,6 +37,11 @@ class PreparedGroup:
         """Its bad samples."""
         return [result for result in self.results if isinstance(result, Dropped)]
 
+    @property
+    def shrunk(self) -> int:
+        """How many of its samples have lost frames or resolution."""
+        return sum(not isinstance(result, Dropped) and result[0].is_shrunk for result in self.results)
+
 
 @dataclass(frozen=True)
 class GroupPreparer:

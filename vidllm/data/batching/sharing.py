@@ -38,11 +38,16 @@ class Sharing:
         """Return the samples in as few sequences as they can share. Both conversations of a pair are in one entry."""
         alike: dict[tuple[object, ...], list[Conversations]] = {}
         for sample in samples:
-            alike.setdefault(tuple(map(self._key, sample)), []).append(sample)
+            if not sample[0].sample.rejected:
+                for example in sample:
+                    alike.setdefault((self._key(example),), []).append((example,))
+            else:  # A pair's earlier answers must stay next to it.
+                alike.setdefault((len(sample) > 2 and id(sample), *map(self._key, sample)), []).append(sample)
         entries = []
         for keys, same in alike.items():
             for run in self._within_limit(same):
-                sides = [[e for sample in run for e in sample]] if keys[0] == keys[-1] else list(zip(*run, strict=True))
+                is_one = len({*keys[-len(run[0]) :]}) == 1
+                sides = [[e for sample in run for e in sample]] if is_one else list(zip(*run, strict=True))
                 entries.append(concatenate([sequence for side in sides for sequence in _branched(side)]))
         return entries
 

@@ -34,4 +34,8 @@ def read(
         for index in np.unique(chosen).tolist():
             image.seek(first + index)
             frames[index] = resized(to_rgb(image))
-    return np.stack([frames[index] for index in chosen]), timeline.starts[chosen], timeline.duration
+    return (
+        np.stack([frames[index] for index in chosen]),
+        sampling.times(timeline, chosen, start, end),
+        timeline.duration,
+    )

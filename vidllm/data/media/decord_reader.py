@@ -59,7 +59,8 @@ def read(
             frames[index] = resized(Image.fromarray(pixels))
     except (decord.DECORDError, RuntimeError) as error:
         raise _refusal(f"it fails with {str(error).strip().splitlines()[0][:150]}") from None
-    return np.stack([frames[index] for index in chosen]), packets.timeline.starts[chosen], packets.timeline.duration
+    times = sampling.times(packets.timeline, chosen, start, end)
+    return np.stack([frames[index] for index in chosen]), times, packets.timeline.duration
 
 
 def _why_not(container: InputContainer, stream: VideoStream, packets: PacketIndex) -> str | None:

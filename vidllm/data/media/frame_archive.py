@@ -16,8 +16,11 @@ from vidllm.data.media.resizing import AnyResize, FrameResizer, ResizeRule
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Resize
 
-FORMAT = 2
-"""Format 2 added `rule`. Such an archive holds the very frames that training takes, and serves only those settings."""
+FORMAT = 3
+"""Format 2 added `rule`. Such an archive holds the very frames that training takes, and serves only those settings.
+
+In format 3 a released model's processor has picked them.
+"""
 MAX_BYTES = 1 << 34
 
 
@@ -111,6 +114,8 @@ def _within_limits(
     frames: np.ndarray, times: np.ndarray, sampling: Sampling, resize: ResizeRule
 ) -> tuple[np.ndarray, np.ndarray]:
     """A longer prompt than the one at packing can leave room for fewer or smaller frames."""
+    if resize.token_limit is None:  # A rule can shrink frames again that it has sized already.
+        return frames, times
     kept = evenly(len(times), min(len(times), sampling.max_frames))
     resized = FrameResizer(resize, len(kept))
     if resized(Image.fromarray(frames[0])).size < frames[0].size:

@@ -37,6 +37,10 @@ class Sampling:
         begin, stop = _bounds(timeline, start, end)
         return _on_screen(timeline, begin + self.moments(stop - begin))
 
+    def times(self, timeline: Timeline, chosen: np.ndarray, start: float | None, end: float | None) -> np.ndarray:
+        """Return the times of the chosen frames, in seconds."""
+        return timeline.starts[chosen]
+
     def moments(self, duration: float) -> np.ndarray:
         """Return the times to look at, in seconds."""
         if self.clip_frames == 1:
@@ -58,16 +62,31 @@ class SamplingRule(Sampling):
 
     rule: Callable[[int, float], np.ndarray]
     """Takes a video's number of frames and its frame rate, and returns indices."""
+    format_2: bool = False
+    """Whether frames have their real times and a rate that is rounded less, as in formats 1 and 2."""
 
     def choose(self, timeline: Timeline, start: float | None = None, end: float | None = None) -> np.ndarray:
         begin, stop = _bounds(timeline, start, end)
         first = int(_on_screen(timeline, np.array(begin)))
         count = max(int(np.searchsorted(timeline.starts, stop - _TIE)) - first, 1)
-        rate = count / (stop - begin)
-        if abs(count / max(round(rate), 1) - (stop - begin)) < _CLOCK_TICK:
-            rate = max(round(rate), 1)
-        chosen = self.rule(count, rate)
+        chosen = self.rule(count, self._rate(count, stop - begin))
         return first + (chosen if len(chosen) <= self.max_frames else evenly(count, self.max_frames))
+
+    def times(self, timeline: Timeline, chosen: np.ndarray, start: float | None, end: float | None) -> np.ndarray:
+        """Return the times that transformers and the servers give a whole file's frames: by its average rate."""
+        if self.format_2 or start or end is not None:
+            return timeline.starts[chosen]
+        return chosen / self._rate(len(timeline.starts), timeline.duration)
+
+    def _rate(self, count: int, seconds: float) -> float:
+        """Return the rate that the file's header would state."""
+        rate = count / seconds
+        usual: list[float] = [max(round(rate), 1)]
+        if not self.format_2:
+            usual += [max(round(rate * 1.001), 1) * 1000 / 1001, max(round(rate, 2), 0.01)]
+        near = [own for own in usual if abs(count / own - seconds) < _CLOCK_TICK]
+        exact = [own for own in near if abs(own - rate) < _TIE]
+        return next(iter(exact + near), rate)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,8 @@ class PartReader:
         def choose(timeline: Timeline, start: float | None, end: float | None) -> np.ndarray:
             nonlocal times
             chosen = np.maximum(sampling.choose(timeline, start, end), 0)
-            times, (first, last) = timeline.starts[chosen], self._shares(media, len(chosen))[self.rank]
+            times = sampling.times(timeline, chosen, start, end)
+            first, last = self._shares(media, len(chosen))[self.rank]
             return chosen[first:last] if first < last else chosen[:1]  # One frame tells the size.
 
         own = DelegatedSampling(

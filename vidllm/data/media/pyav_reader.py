@@ -58,7 +58,7 @@ def read(
                 _read_in_order(file, packets, frames := _Frames(chosen, resize, aspect))
     except av.FFmpegError as error:
         raise BadSample(f"the video is damaged ({error.strerror}).") from None
-    return frames.array, timeline.starts[chosen], timeline.duration
+    return frames.array, sampling.times(timeline, chosen, start, end), timeline.duration
 
 
 def turned_aspect(aspect: float, turn: Image.Transpose | None) -> float:

@@ -1,5 +1,6 @@
 """Read the frames of a video, an image or a folder of frames. Runs in the calling process."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # What NVDEC does not take is read as by default.
 _DECODERS = {"pyav": pyav_reader.read, "nvdec": pyav_reader.read, "decord": decord_reader.read}
+_HDR_TRANSFERS = (16, 18)  # PQ and HLG.
 
 
 class VideoPart(NamedTuple):
@@ -66,6 +68,7 @@ class Header(NamedTuple):
     """The height and the width."""
     rate: float | None = None
     """Frames a second."""
+    is_hdr: bool = False
 
 
 def read_video(
@@ -125,7 +128,8 @@ def read_header(media: Media, fps: float, with_size: bool = False) -> Header:
         container, stream = open_video(file)
         with container:
             size = stream.codec_context.height, stream.codec_context.width
-            return Header(stated_duration(container, stream), size, float(stream.average_rate or 0) or None)
+            is_hdr = stream.codec_context.color_trc in _HDR_TRANSFERS
+            return Header(stated_duration(container, stream), size, float(stream.average_rate or 0) or None, is_hdr)
 
 
 def is_video_file(media: Media) -> bool:
@@ -138,6 +142,14 @@ def is_video_file(media: Media) -> bool:
     ):
         return False
     return is_url(ref.path) or not Path(ref.path).is_dir()
+
+
+def lacks_times(media: Media) -> bool:
+    """Say whether a medium is a list or a folder of frames whose rate is not given."""
+    if media.kind == "image" or media.frame_rate:
+        return False
+    path = with_suffixes(media).files[0].path
+    return media.kind == "frames" or (not is_url(path) and os.path.isdir(path))  # noqa: PTH112
 
 
 def list_frames(folder: Path) -> tuple[FileRef, ...]:

@@ -32,6 +32,14 @@ class ResizeRule:
     """Tells apart the settings that give other frames."""
     token_limit: int | None = None
     """The tokens that one sample leaves for the video, if `rule` depends on that too."""
+    takes_coded_width: bool = False
+    """Whether pixels count as square whatever the file says, as they do in transformers and the servers."""
+
+    def for_frames(self, frames: int, height: int, coded_width: int, shown_width: int) -> Resize | TorchResize:
+        """Return how to resize a video's frames."""
+        width = coded_width if self.takes_coded_width else shown_width
+        check_size(width, height)
+        return self.rule(frames, height, width)
 
 
 AnyResize = Resize | ResizeRule | None
@@ -47,8 +55,8 @@ class FrameResizer:
     def __call__(self, image: Image.Image, pixel_aspect: float = 1) -> np.ndarray:
         """Return uint8 [height, width, 3]."""
         if isinstance(self._resize, ResizeRule):
-            check_size(width := shown_width(image.width, pixel_aspect), image.height)
-            self._resize = self._resize.rule(self._frames, image.height, width)
+            shown = shown_width(image.width, pixel_aspect)
+            self._resize = self._resize.for_frames(self._frames, image.height, image.width, shown)
         if isinstance(self._resize, TorchResize):
             return resize_with_torch(np.asarray(image), self._resize)
         return resize_image(image, self._resize, pixel_aspect)

@@ -32,9 +32,9 @@ def find_answers(messages: Sequence[Message], text: str, render: Render) -> dict
     return {turn: span for turn in turns if (span := _one_answer(messages, turn, text, render))}
 
 
-def removed_text(messages: Sequence[Message], text: str, answers: dict[int, Span]) -> str:
-    """Describe the first text of the conversation that is not in its rendering. A lost tool call is an error."""
-    following, lost = len(text), ""
+def removed_text(messages: Sequence[Message], text: str, answers: dict[int, Span]) -> dict[int, str]:
+    """Describe, by turn, the text that is not in the conversation's rendering. A lost tool call is an error."""
+    following, lost = len(text), {}
     ends = list(accumulate((answers.get(turn, (0, 0))[1] for turn in range(len(messages))), max))
     for turn, message in reversed(list(enumerate(messages))):
         start, end = answers.get(turn) or ((0, len(text)) if message.role == "system" else (ends[turn], following))
@@ -43,9 +43,20 @@ def removed_text(messages: Sequence[Message], text: str, answers: dict[int, Span
         if message.tool_use and not _shows_tool_calls(message, shown):
             raise BadSample("the chat template does not write tool calls. Set model.chat_template to one that does.")
         for kind, own in [("text", message.content), ("reasoning_content", message.reasoning_content)]:
-            if piece := next((piece for piece in _PIECES.split(own) if not _is_in(piece.strip(), shown)), None):
-                lost = f"the {kind} {piece.strip().replace(BREAK, '')!r:.60} of turn {turn + 1}"
+            if piece := next((piece for piece in _PIECES.split(own) if not is_in(piece.strip(), shown)), None):
+                lost[turn] = f"the {kind} {piece.strip().replace(BREAK, '')!r:.60} of turn {turn + 1}"
     return lost
+
+
+def reasoning_of(message: Message) -> str:
+    """Return an answer's reasoning, whether it is a field of its own or a part of its text."""
+    thought = message.content.rpartition("</think>")[0].rpartition("<think>")[2]
+    return (message.reasoning_content or thought).strip()
+
+
+def without_reasoning(message: Message) -> Message:
+    """Return an answer as templates that drop reasoning write it."""
+    return message._replace(content=message.content.rpartition("</think>")[2], reasoning_content="")
 
 
 def _one_answer(messages: Sequence[Message], turn: int, text: str, render: Render) -> Span | None:
@@ -99,8 +110,8 @@ def _difference(text: str, other: str) -> Span:
     return start, len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
 
 
-def _is_in(piece: str, shown: str) -> bool:
-    """A template may change a text's white space, or write it as JSON."""
+def is_in(piece: str, shown: str) -> bool:
+    """Say whether a piece of text is shown. A template may change its white space, or write it as JSON."""
     if piece in shown:
         return True
     squeezed = "".join(shown.split())

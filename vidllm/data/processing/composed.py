@@ -21,7 +21,6 @@ from vidllm.data.processing.processor import (
     VideoSize,
     clip_seconds,
     refuse_reserved,
-    truncate,
     widen,
 )
 from vidllm.data.processing.tokenization import ChatFormat, without_tags
@@ -60,28 +59,33 @@ class ComposedProcessor(Processor):
         self.chat, self.layout, self.resize, self.max_tokens = chat, layout, resize, max_tokens
         self._size, self._timestamps = (resize.height, resize.width), video.timestamps
         self.frames_per_group = layout.frames_per_group
+        self.video = video
+        self.states_times = video.timestamps
         most = video.num_frames or video.max_frames or DEFAULT_MAX_FRAMES
         if video.max_tokens:
             most = min(most, layout.frames_within(video.max_tokens - layout.num_separator_tokens))
         self.sampling = Sampling(video.fps or DEFAULT_FPS, most, layout.frames_per_group, bool(video.num_frames))
 
     def __call__(self, sample: Sample, read: MediaReader) -> Example:
-        if sample.error:
-            raise BadSample(sample.error)
+        self.check(sample)
         limit, per_group = self.max_tokens or sys.maxsize, self.layout.frames_per_group
         groups = max(self.largest_video().frames // per_group, 1)
+        whole = None
         while True:
             sampling = replace(self.sampling, max_frames=groups * per_group)
             inputs = self._visual_inputs(videos := [read(media, sampling, self.resize) for media in sample.media])
             example = self.encode(sample, inputs)
+            whole = whole or example
             if len(example.input_ids) <= limit:
-                return example
+                return self.within_limit(example, whole)
             if all(len(visual.times) <= per_group for visual in inputs if visual.kind == "video"):
-                example = self.encode(sample, shorter) if (shorter := self._shorter(inputs, videos)) else example
-                return example if len(example.input_ids) <= limit else truncate(example, limit)
+                shorter = self._shorter(inputs, videos)
+                return self.within_limit(self.encode(sample, shorter) if shorter else example, whole)
             groups = self._groups_that_fit(sample, inputs, limit)
 
     def read(self, media: Sequence[Media], read: MediaReader) -> tuple[VisualInput, ...]:
+        for medium in media:
+            self.require_times(medium)
         return self._visual_inputs([read(medium, self.sampling, self.resize) for medium in media])
 
     def encode(self, sample: Sample, inputs: Sequence[VisualInput], prompt: bool = False) -> Example:
@@ -124,6 +128,11 @@ class ComposedProcessor(Processor):
     def largest_video(self) -> VideoSize:
         frames = min(self.sampling.max_frames, self.layout.frames_within(self.max_tokens or sys.maxsize))
         return VideoSize(frames, *self._size, frames // self.layout.frames_per_group * self.layout.tokens_per_group)
+
+    def settings_within(self, tokens: int) -> SamplingConfig:
+        per_group = self.layout.tokens_per_group
+        with_times = per_group + self._timestamps * len(self.chat.token_ids("\n100.5s:"))
+        return self.video.model_copy(update={"max_tokens": max(tokens * per_group // with_times, 1)})
 
     def describe(self) -> str:
         if self.sampling.is_fixed:

@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vidllm.config import SamplingConfig
 from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.read import Header, Video
+from vidllm.data.media.read import Header, Video, lacks_times
 from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.processing.chat_template import RESERVED
 from vidllm.data.processing.tokenization import ChatFormat, Tokens
 from vidllm.errors import BadSample
 from vidllm.types import IGNORE_INDEX, Example, Media, Message, Resize, Sample, VisualInput
+
+_LEAST_KEPT = 1 / 8
+"""Media that a long text leaves less of than this no longer show what the text is about."""
 
 MediaReader = Callable[[Media, Sampling, Resize | ResizeRule], Video]
 Prepare = Callable[[Sample, MediaReader], Example]
@@ -56,10 +60,14 @@ class Processor(ABC):
     """How many frames of a video the connector takes together."""
     frames_per_feature = 1
     """How many frames make one row of the tower's features."""
+    video: SamplingConfig
+    """The settings in force, which a trained model keeps."""
+    states_times = False
+    """Whether the prompt says when each frame appears."""
 
     @abstractmethod
     def __call__(self, sample: Sample, read: MediaReader) -> Example:
-        """Return a training example of at most `max_tokens`. Its media shrink first, and then its text is cut."""
+        """Return a training example of at most `max_tokens`. If need be, its media shrink."""
 
     @abstractmethod
     def read(self, media: Sequence[Media], read: MediaReader) -> tuple[VisualInput, ...]:
@@ -78,12 +86,51 @@ class Processor(ABC):
         """Return the size of the largest video that the settings allow."""
 
     @abstractmethod
+    def settings_within(self, tokens: int) -> SamplingConfig:
+        """Return settings under which no video takes more than so many tokens."""
+
+    @abstractmethod
     def describe(self) -> str:
         """Return a sentence that says which frames are taken."""
 
     @abstractmethod
     def probe(self) -> tuple[np.ndarray, VisualInput]:
         """Return a few frames of noise for checking an export, and the input that they become."""
+
+    def check(self, sample: Sample) -> None:
+        """Raise `BadSample` if a sample cannot be used, as far as that shows without decoding."""
+        if sample.error:
+            raise BadSample(sample.error)
+        for media in sample.media:
+            self.require_times(media)
+
+    def require_times(self, media: Media) -> None:
+        """Raise `BadSample` if a medium's frames need times, and have none."""
+        has_bounds = bool(media.start) or media.end is not None
+        if (self.states_times or has_bounds) and not self.chat.format_2 and lacks_times(media):
+            need = "it has a start or an end" if has_bounds else "the model's prompt states their times"
+            raise BadSample(
+                f"the rate of its frames is not known, and {need}. Give `frame_rate`, in frames a second, in the "
+                "source or the record."
+            )
+
+    def within_limit(self, example: Example, whole: Example) -> Example:
+        """Return an example whose media have shrunk from those of `whole`, if that has left it fit to train on."""
+        limit = self.max_tokens
+        if limit and len(example.input_ids) > limit:
+            if self.chat.format_2:
+                return _truncate(example, limit)
+            raise BadSample(
+                f"it has at least {len(example.input_ids):,} tokens even with the fewest frames, and cutting it to "
+                f"{limit:,} would lose the end of its answer. Raise data.max_sample_tokens."
+            )
+        kept, had = (int((own.visual_positions >= 0).sum()) for own in (example, whole))
+        is_crowded_out = limit and 2 * (len(example.input_ids) - kept) > limit
+        if is_crowded_out and kept < _LEAST_KEPT * had and not self.chat.format_2:
+            raise BadSample(
+                f"its text leaves its media only {kept:,} of their {had:,} tokens. Raise data.max_sample_tokens."
+            )
+        return replace(example, is_shrunk=len(example.input_ids) < len(whole.input_ids) or whole.is_shrunk)
 
 
 def refuse_reserved(message: Message) -> None:
@@ -107,7 +154,7 @@ def clip_seconds(media: Media, duration: float) -> float:
     return max(min(duration, media.end or duration) - (media.start or 0), 0)
 
 
-def truncate(example: Example, limit: int) -> Example:
+def _truncate(example: Example, limit: int) -> Example:
     """Return the example without the end of its text. One that would lose media or all its labels is bad."""
     cut = replace(
         example,

@@ -20,7 +20,7 @@ from vidllm.config import SamplingConfig
 from vidllm.config.schema import DEFAULT_FPS
 from vidllm.data.annotations.media_tags import TAG
 from vidllm.data.media.frame_sampling import Sampling, SamplingRule, Timeline
-from vidllm.data.media.read import blank_frames
+from vidllm.data.media.read import blank_frames, lacks_times
 from vidllm.data.media.resizing import FrameResizer, ResizeRule, TorchResize
 from vidllm.data.processing.chat_template import SPAN, MediaPrompt
 from vidllm.data.processing.processor import (
@@ -31,7 +31,6 @@ from vidllm.data.processing.processor import (
     VideoSize,
     clip_seconds,
     refuse_reserved,
-    truncate,
     widen,
 )
 from vidllm.data.processing.tokenization import ChatFormat
@@ -43,7 +42,7 @@ _PIXEL_SETTINGS = (
     *("size", "resample", "patch_size", "merge_size", "min_frames", "cap_pixels_per_frame", "max_image_size"),
     *("do_image_splitting", "min_patches", "max_patches"),
 )
-_ANY_CLIP_FPS = 1000
+ANY_CLIP_FPS = 1000
 _UNLIMITED = sys.maxsize
 _MOST_FRAMES = 1_000_000  # For estimates, whatever a header claims.
 _USUAL_SIZE, _USUAL_RATE = (1080, 1920), 30  # Of a video whose header is not known.
@@ -73,21 +72,31 @@ class ReleasedProcessor(Processor):
         usual_size: Resize,
         video: SamplingConfig,
         max_tokens: int | None,
+        format_2: bool,
     ) -> None:
-        """`stock` is transformers' processor, which gets the `video` settings, and `config` its model's config."""
-        if video.num_frames:  # At such a rate an export's processor takes that many too.
-            video = video.model_copy(update={"fps": _ANY_CLIP_FPS, "max_frames": video.num_frames})
+        """`stock` is transformers' processor, which gets the `video` settings, and `config` its model's config.
+
+        With `format_2`, frames are picked and sized as for a model of that format.
+        """
         self.chat, self.stock, self.video, self.max_tokens = chat, stock, video, max_tokens
         self.config = config
+        self.format_2 = format_2
         self._usual_pixels = usual_size.height * usual_size.width
-        self.fps, most = self._configure(stock.video_processor)
-        self._is_own_sampling = video.fps is None and (video.max_frames is None or self.fps is None)
-        self.sampling = (
-            Sampling(DEFAULT_FPS, most, is_fixed=True) if video.num_frames else Sampling(self.fps or DEFAULT_FPS, most)
+        if video.num_frames:  # At such a rate a processor takes that many.
+            self._limits = video.model_copy(update={"fps": ANY_CLIP_FPS, "max_frames": video.num_frames})
+        else:
+            self._limits = video
+        self.fps, most = self._configure(stock.video_processor, self._limits)
+        is_set = self._limits.fps is not None or (self._limits.max_frames is not None and self.fps is not None)
+        is_fixed = bool(video.num_frames)
+        fps = DEFAULT_FPS if is_fixed else self.fps or DEFAULT_FPS
+        if format_2 and is_set:
+            self.sampling = Sampling(fps, most, is_fixed=is_fixed)
+        else:
+            self.sampling = SamplingRule(fps, most, is_fixed=is_fixed, rule=self._own_indices, format_2=format_2)
+        self.resize = ResizeRule(
+            partial(self._resize_within, _UNLIMITED), self._describe_settings(), takes_coded_width=not format_2
         )
-        if self._is_own_sampling:
-            self.sampling = SamplingRule(self.sampling.fps, most, rule=self._own_indices)
-        self.resize = ResizeRule(partial(self._resize_within, _UNLIMITED), self._describe_settings())
         tokens = map(re.escape, {stock.image_token, stock.video_token})
         self._runs = re.compile("|".join(f"(?:{token})+" for token in tokens))
         short, long = (self._text_length(groups) for groups in (2, 4))
@@ -98,7 +107,7 @@ class ReleasedProcessor(Processor):
     # What a family provides.
 
     @abstractmethod
-    def _configure(self, videos: Any) -> tuple[float | None, int]:
+    def _configure(self, videos: Any, limits: SamplingConfig) -> tuple[float | None, int]:
         """Give transformers' video processor the run's settings. Return the rate, if any, and the most frames."""
 
     @abstractmethod
@@ -121,6 +130,13 @@ class ReleasedProcessor(Processor):
     def _stock_inputs(self, visual: VisualInput) -> dict[str, Any]:
         """Return as much of transformers' processed inputs as its processor needs to write this medium's text."""
 
+    def sampling_arguments(self, count: int, rate: float) -> dict[str, Any]:
+        """Return what the processor's `sample_frames` must be told for a video of so many frames at this rate."""
+        return {"fps": self.fps}
+
+    def _check_coordinates(self, example: Example) -> None:
+        """Raise `BadSample` if the text has places in pixels that do not hold for the resized media."""
+
     def _position_ids(self, inputs: Sequence[VisualInput], owners: np.ndarray) -> np.ndarray:
         """Return the positions. `owners` has the index of the input that each token shows, or -1 for text."""
         return np.arange(len(owners))
@@ -128,23 +144,40 @@ class ReleasedProcessor(Processor):
     # What all families share.
 
     def __call__(self, sample: Sample, read: MediaReader) -> Example:
-        if sample.error:
-            raise BadSample(sample.error)
+        self.check(sample)
         limit, before = self.max_tokens or _UNLIMITED, None
         room = budget = max(limit - self._text_tokens(sample), 1) if sample.media else 1
-        while True:
+        # The media as they will be served. Format 2 has no such first try, and its shards no such frames.
+        whole = None if self.format_2 else self.encode(sample, self.read(sample.media, read))
+        example = whole
+        while example is None or len(example.input_ids) > limit:
             inputs = [self._read(media, read, budget) for media in sample.media]
             example = self.encode(sample, inputs)
-            if (excess := len(example.input_ids) - limit) <= 0:
-                return example
-            if budget == 1:
-                return truncate(example, limit)
+            excess = len(example.input_ids) - limit
+            if excess <= 0 or budget == 1:
+                break
             costs = [self._cost(visual.pixels.shape, visual.kind == "video") for visual in inputs]
             ceiling = budget // 2 if costs == before else budget - 1  # Some media cannot shrink.
             share = _fair_share(costs, sum(costs) * room // (room + excess))
             budget, before = max(min(share, ceiling), 1), costs
+        example = self.within_limit(example, whole or example)
+        if not self.chat.format_2:
+            self._check_coordinates(example)
+        return example
+
+    def check(self, sample: Sample) -> None:
+        super().check(sample)
+        prompts = [message.content for message in sample.messages if message.role != "assistant"]
+        found = self._runs.search("\n".join(prompts).replace(TAG, "")) if sample.media else None
+        if found and not self.chat.format_2:
+            raise BadSample(
+                f"its text has the model's own placeholder {found[0]:.40}. Write <video> or <image> in its place, "
+                "without the marks around it."
+            )
 
     def read(self, media: Sequence[Media], read: MediaReader) -> tuple[VisualInput, ...]:
+        for medium in media:
+            self.require_times(medium)
         return tuple(self._read(medium, read, _UNLIMITED) for medium in media)
 
     def encode(self, sample: Sample, inputs: Sequence[VisualInput], prompt: bool = False) -> Example:
@@ -198,6 +231,16 @@ class ReleasedProcessor(Processor):
             (self._video_size(seconds, _USUAL_RATE, *_USUAL_SIZE) for seconds in lengths), key=lambda v: v.tokens
         )
 
+    def settings_within(self, tokens: int) -> SamplingConfig:
+        most = self.sampling.max_frames
+        smallest = self._frame_resize(most, *_USUAL_SIZE, most_tokens=0).sizes[-1]
+        cost = self._tokens_per_group(*smallest) + self._text_per_group
+        groups = max(min((tokens - self._text_per_video) // cost, self._groups(most)), 1)
+        changes = {"max_tokens": max(tokens - self._text_per_video - groups * self._text_per_group, 1)}
+        if groups < self._groups(most):
+            changes["num_frames" if self.video.num_frames else "max_frames"] = groups * self.frames_per_group
+        return self.video.model_copy(update=changes)
+
     def describe(self) -> str:
         most = f"{self.sampling.max_frames:,}"
         amount = (
@@ -205,7 +248,7 @@ class ReleasedProcessor(Processor):
             if self.fps and not self.sampling.is_fixed
             else f"evenly, to {most} frames"
         )
-        chooser = "the model's own processor" if self._is_own_sampling else "vidllm"
+        chooser = "the model's own processor" if isinstance(self.sampling, SamplingRule) else "vidllm"
         tokens = f" and {self.video.max_tokens:,} tokens" if self.video.max_tokens else ""
         return f"Videos are sampled {amount}{tokens}. The frames are picked by {chooser}."
 
@@ -218,10 +261,14 @@ class ReleasedProcessor(Processor):
 
     @_refusing_as_bad_sample()
     def _read(self, media: Media, read: MediaReader, budget: int) -> VisualInput:
-        resize = replace(self.resize, rule=partial(self._resize_within, budget), token_limit=budget)
+        limit = None if budget == _UNLIMITED else budget
+        resize = replace(self.resize, rule=partial(self._resize_within, budget), token_limit=limit)
         frames = self._frames_within(budget, 1, 1)
+        sampling = self.sampling
+        if not self.format_2 and lacks_times(media):  # A list of frames has been sampled already.
+            sampling = replace(sampling, rule=_all_frames)  # type: ignore[call-arg]
         while True:
-            video = read(media, replace(self.sampling, max_frames=frames), resize)
+            video = read(media, replace(sampling, max_frames=frames), resize)
             if not video.duration:
                 image = self._image(video.frames[0], budget)
                 return replace(image, normalization=normalization_of(self.stock.image_processor))
@@ -239,20 +286,26 @@ class ReleasedProcessor(Processor):
     def _own_indices(self, count: int, rate: float) -> np.ndarray:
         if count <= self.frames_per_group:
             return np.arange(count)
-        videos, metadata = self.stock.video_processor, VideoMetadata(count, rate, duration=count / rate)
-        limit = {"num_frames": min(videos.num_frames, count)} if self.fps is None else {"fps": self.fps}
-        return np.asarray(videos.sample_frames(metadata, **limit)).clip(0, count - 1)
+        metadata = VideoMetadata(count, rate, duration=count / rate)
+        chosen = self.stock.video_processor.sample_frames(metadata, **self.sampling_arguments(count, rate))
+        chosen = np.asarray(chosen).clip(0, count - 1)
+        return chosen if self.format_2 else chosen[: self.sampling.max_frames]  # Rounding can add one.
 
     def _resize_within(self, budget: int, frames: int, height: int, width: int) -> TorchResize:
         groups = self._groups(frames)
-        most = min(budget // groups - self._text_per_group, (self.video.max_tokens or _UNLIMITED) // groups)
+        most = min(budget // groups - self._text_per_group, self._own_token_limit // groups)
         return self._frame_resize(frames, height, width, most)
 
     def _frames_within(self, budget: int, height: int, width: int) -> int:
         """Return how many frames of this size a video may have, but at least one group's."""
         tokens = max(self._tokens_per_group(height, width), 1)
-        groups = min(budget // (tokens + self._text_per_group), (self.video.max_tokens or _UNLIMITED) // tokens)
+        groups = min(budget // (tokens + self._text_per_group), self._own_token_limit // tokens)
         return min(max(groups, 1) * self.frames_per_group, self.sampling.max_frames)
+
+    @property
+    def _own_token_limit(self) -> int:
+        """`video.max_tokens` is left to transformers' processor, except for a model of format 2."""
+        return (self.format_2 and self.video.max_tokens) or _UNLIMITED
 
     def _groups(self, frames: int) -> int:
         return -(-frames // self.frames_per_group)
@@ -294,10 +347,11 @@ class ReleasedProcessor(Processor):
             for own in (self.stock.video_processor, self.stock.image_processor)
         ]
         digest = hashlib.sha256(json.dumps([stored, self.fps, self.sampling.max_frames], sort_keys=True).encode())
-        settings = {f"video.{key}": getattr(self.video, key) for key in ("fps", "max_frames", "max_tokens")}
+        settings = {f"video.{key}": getattr(self._limits, key) for key in ("fps", "max_frames", "max_tokens")}
         settings["data.max_sample_tokens"] = self.max_tokens
         listed = ", ".join(f"{key}={'null' if value is None else value}" for key, value in settings.items())
-        return f"the processor {digest.hexdigest()[:8]} of a {self.config.model_type} model, with {listed}"
+        rule = "" if self.format_2 else ", by its own rule"
+        return f"the processor {digest.hexdigest()[:8]} of a {self.config.model_type} model, with {listed}{rule}"
 
 
 def normalization_of(stock: Any) -> Normalization:
@@ -315,6 +369,10 @@ def process_image(stock: Any, pixels: np.ndarray, **options: Any) -> dict[str, A
 def as_frames(pixel_values: Any) -> np.ndarray:
     """Return torch's [..., 3, height, width] as uint8 [frames, height, width, 3]."""
     return pixel_values.flatten(0, -4).permute(0, 2, 3, 1).byte().numpy()
+
+
+def _all_frames(count: int, rate: float) -> np.ndarray:
+    return np.arange(count)
 
 
 def _with_spans(messages: Sequence[Message]) -> list[Message]:

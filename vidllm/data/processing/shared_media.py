@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass, replace
 
+from vidllm.data.annotations.media_tags import TAG
 from vidllm.data.media.frame_sampling import Sampling
 from vidllm.data.media.read import Video
 from vidllm.data.media.resizing import ResizeRule, TorchResize
-from vidllm.data.processing.processor import MediaReader, Prepare, Processor, truncate
+from vidllm.data.processing.processor import MediaReader, Prepare, Processor
 from vidllm.errors import BadSample
 from vidllm.types import Example, Media, Resize, Sample, VisualInput
 
 Conversations = tuple[Example, ...]
-"""A sample's example, and for a preference pair then the rejected one."""
+"""A sample's example, and for a preference pair then the rejected one.
+
+Each is followed by the examples of its earlier answers, if the chat template lets only the last be trained on.
+"""
 
 
 class SharedMedia:
@@ -27,18 +31,28 @@ class SharedMedia:
 
     def __call__(self, sample: Sample, read: MediaReader) -> Conversations:
         """Return a sample's examples. If one of a pair is bad, the whole pair is."""
-        chosen = self._example(sample, read)
+        chosen = self._examples(sample, read)
         if not sample.rejected:
-            return (chosen,)
+            return chosen
         try:
-            pair = chosen, self._example(sample.rejected, read)
+            rejected = self._examples(sample.rejected, read)
         except BadSample as error:
             raise BadSample(f"in its rejected conversation, {error}") from None
         if [media.key for media in sample.media] != [media.key for media in sample.rejected.media]:
-            return pair
+            return chosen + rejected
         # Otherwise the longer answer would be told by its fewer frames.
-        smallest = min(pair, key=lambda example: len(example.visual_positions)).visual_inputs
-        return tuple(own if own.visual_inputs == smallest else self._with_inputs(own, smallest) for own in pair)
+        smallest = min(chosen[0], rejected[0], key=lambda example: len(example.visual_positions))
+        return tuple(self._with_media_of(own, smallest) for own in chosen + rejected)
+
+    def _examples(self, sample: Sample, read: MediaReader) -> Conversations:
+        if sample.error:
+            raise BadSample(sample.error)
+        examples = []
+        for number, messages in enumerate(self._processor.chat.split(sample.messages, sample.tools)):
+            shown = sum(message.content.count(TAG) for message in messages if message.role != "assistant")
+            part = replace(sample, messages=messages, media=sample.media[:shown], is_earlier_answer=number > 0)
+            examples.append(self._example(sample if messages == sample.messages else part, read))
+        return tuple(examples)
 
     def _example(self, sample: Sample, read: MediaReader) -> Example:
         example = self._prepare(sample, lambda *request: self._read(read, *request))
@@ -48,9 +62,11 @@ class SharedMedia:
         )
         return replace(example, visual_inputs=tuple(inputs))
 
-    def _with_inputs(self, example: Example, inputs: tuple[VisualInput, ...]) -> Example:
-        example, limit = self._processor.encode(example.sample, inputs), self._processor.max_tokens
-        return truncate(example, limit) if limit and len(example.input_ids) > limit else example
+    def _with_media_of(self, example: Example, other: Example) -> Example:
+        inputs = other.visual_inputs[: len(example.visual_inputs)]
+        if example.visual_inputs == inputs or example.sample.is_earlier_answer:
+            return example
+        return self._processor.within_limit(self._processor.encode(example.sample, inputs), example)
 
     def _read(self, read: MediaReader, media: Media, sampling: Sampling, resize: Resize | ResizeRule) -> Video:
         if error := self._errors.get(media.key):  # A video that hangs its decoder should do so only once.

@@ -3,7 +3,7 @@
 import copy
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers import pre_tokenizers
 
 from vidllm.data.annotations.media_tags import ANY_TAG, TAG
-from vidllm.data.processing.answers import find_answers, removed_text
+from vidllm.data.processing.answers import Span, find_answers, is_in, reasoning_of, removed_text, without_reasoning
 from vidllm.data.processing.chat_template import BREAK, SPAN, STAND_IN, ChatTemplate, MediaPrompt, Placeholders
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Message
@@ -21,6 +21,7 @@ _PROBE = [Message("user", "a"), Message("assistant", "b")]
 # Some templates write an empty thought into every answer, which does not make its tags turn markers.
 _ABOUT_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 _SPARE_TOKENS = 256
+_CONTEXT_CHARACTERS = 48
 
 
 class Tokens(NamedTuple):
@@ -35,7 +36,7 @@ class Tokens(NamedTuple):
 class ChatFormat:
     """A tokenizer with its chat template, which turns messages into token ids and labels.
 
-    It labels each answer and its end-of-turn token with any template, which need not mark the answers itself.
+    With any template, it labels all that generation would have to write after its prompt, up to the end of the turn.
     """
 
     def __init__(
@@ -44,8 +45,13 @@ class ChatFormat:
         arguments: Mapping[str, Any] | None = None,
         embeddings: int | None = None,
         placeholders: Placeholders | None = None,
+        format_2: bool = False,
     ) -> None:
-        """`arguments` go to the template. `embeddings` is how many tokens the LLM has an embedding for."""
+        """`arguments` go to the template. `embeddings` is how many tokens the LLM has an embedding for.
+
+        With `format_2`, answers are labelled as in a run that began by that format.
+        """
+        self.format_2 = format_2
         self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, arguments or {}, placeholders)
         self._embeddings = embeddings
         self._splitter = _private_copy(tokenizer)
@@ -88,6 +94,14 @@ class ChatFormat:
         text = render(messages, tools, prompt)
         if not media and text.count(SPAN) != sum(message.content.count(SPAN) for message in messages):
             raise BadSample("the chat template drops or repeats a turn that holds media.")
+        answers = {} if prompt else find_answers(messages, text, lambda other: render(other, tools))
+        if not prompt and any(m.is_trained_on and turn not in answers for turn, m in enumerate(messages)):
+            raise BadSample("the chat template leaves an answer out.")
+        lacks_tools = bool(tools) and not prompt and render(messages) == text
+        prompt_end = None
+        if not prompt and not self.format_2 and messages[-1].is_trained_on:
+            generation = render(messages[:-1], tools, True)
+            text, answers, prompt_end = self._after_prompt(generation, messages, text, answers)
         ids, starts, ends, reached = self._tokenize(text, enough)
         spans, labelled = ids == self._span_id, np.zeros(len(ids), bool)
         ids = np.where(spans, 0, ids)
@@ -95,22 +109,35 @@ class ChatFormat:
             raise BadSample(f"it has the token {self.tokenizer.decode([largest])}, for which the LLM has no embedding.")
         if prompt:
             return Tokens(ids, labelled, spans)
-        answers, previous_end = find_answers(messages, text, lambda other: render(other, tools)), 0
-        for turn, message in enumerate(messages):
-            if message.is_trained_on and turn not in answers:
-                raise BadSample("the chat template leaves an answer out.")
-            start, end = answers.get(turn, (previous_end, previous_end))
-            if message.is_trained_on and start < reached:
-                first = int(np.searchsorted(ends, self._first_generated(message, text, previous_end, start), "right"))
+        for start, end in self._generated(messages, text, answers, prompt_end):
+            if start < reached:
+                first = int(np.searchsorted(ends, start, "right"))
                 last = self._end_of_turn(text, end, ids, starts, ends)
                 if last is None and reached == len(text):
                     raise BadSample("no end-of-turn token follows an answer, so the model would never learn to stop.")
                 labelled[first : len(ids) if last is None else last + 1] = True
-            previous_end = end
-        removed = removed_text(messages, text, answers)
-        if tools and not removed and render(messages) == text:
-            removed = "the list of tools"
-        return Tokens(ids, labelled, spans, removed)
+        return Tokens(ids, labelled, spans, self._removed(messages, text, answers) or lacks_tools * "the list of tools")
+
+    def split(self, messages: Sequence[Message], tools: str = "") -> list[tuple[Message, ...]]:
+        """Return the conversations in which to train a conversation's answers, beginning with the last answer's.
+
+        That is the conversation itself, unless the template writes an answer otherwise once later turns follow it.
+        """
+        trained = [turn for turn, message in enumerate(messages) if message.is_trained_on and turn]  # Not a greeting.
+        earlier = [turn for turn in trained if turn < len(messages) - 1]
+        if self.format_2 or not earlier or self._keeps_answers(messages, earlier, tools):
+            return [tuple(messages)]
+        context = [message._replace(learn=False) if message.role == "assistant" else message for message in messages]
+        return [(*context[:turn], messages[turn]) for turn in reversed(trained)]
+
+    @property
+    def opens_thought(self) -> bool:
+        """Whether the prompt ends inside the reasoning, so that an answer has none until it writes `</think>`."""
+        return "<think>" in self._opening.rpartition("</think>")[2]
+
+    def token_ids(self, text: str) -> list[int]:
+        """Return the tokens of a part of an answer."""
+        return self._tokenize(self._escape(text))[0].tolist()
 
     def decode(self, ids: Iterable[int], strip: bool = True) -> str:
         """Return generated text without turn markers. Other special tokens, such as box markers, stay."""
@@ -123,12 +150,96 @@ class ChatFormat:
         start, end = find_answers(messages, text, self.template.render).get(len(messages) - 1, (0, 0))
         return text[start:end]
 
-    def _first_generated(self, answer: Message, text: str, previous_end: int, start: int) -> int:
-        """A model that reasons must write all that follows the generation prompt, even an opening `<think>`."""
-        reasons = answer.reasoning_content or "</think>" in answer.content or self.template.arguments
-        opened = text.rfind(self._opening, previous_end, start) if reasons and self._opening else -1
-        after = start if opened < 0 else opened + len(self._opening)
-        return after if text[after:start].strip() else start
+    def _after_prompt(
+        self, prompt: str, messages: Sequence[Message], text: str, answers: dict[int, Span]
+    ) -> tuple[str, dict[int, Span], int]:
+        """Return a text in which the last answer follows this prompt, where its answers stand, and the prompt's end."""
+        last = len(messages) - 1
+        start, end = answers[last]
+        if not text.startswith(prompt) or len(prompt) > end:
+            rest = self._opening_for(messages[last], prompt, text[:start], text[start:end])
+            text, start, end = prompt + rest + text[end:], len(prompt), len(prompt) + len(rest)
+            answers = {}
+        if not self._tokens_part_at(text, len(prompt)):
+            text, end = f"{prompt}{BREAK}{text[len(prompt) :]}", end + 1
+            start += start >= len(prompt)
+        return text, answers | {last: (start, end)}, len(prompt)
+
+    def _opening_for(self, message: Message, prompt: str, before: str, answer: str) -> str:
+        """Return an answer as it must continue a prompt that the template does not write before it."""
+        if reasoning_of(message) and "</think>" in self._opening:
+            switch = "enable_thinking" if self.template.mentions("enable_thinking") else "thinking"
+            raise BadSample(
+                "its answer has reasoning, but the prompt for generating closes the thought before the answer begins. "
+                f"Set model.chat_template_kwargs.{switch}=true, or remove the reasoning."
+            )
+        if self.opens_thought:
+            answer = answer.removeprefix("<think>").lstrip("\n")
+            return answer if "</think>" in answer else f"\n</think>\n\n{answer}"
+        if "</think>" in answer and "<think>" not in answer and before.rstrip().endswith("<think>"):
+            return before[before.rindex("<think>") :] + answer
+        return " " * (before.endswith(" ") and not prompt[-1:].isspace()) + answer
+
+    def _keeps_answers(self, messages: Sequence[Message], earlier: Sequence[int], tools: str) -> bool:
+        """Say whether these answers follow their generation prompts in the whole text. One of each kind is tried."""
+        messages = [self._escaped(m if m.role == "assistant" else _with_spans(m)) for m in messages]
+        kinds = {
+            (
+                bool(reasoning_of(messages[turn])),
+                bool(messages[turn].tool_use),
+                messages[turn].content[:1].isspace(),
+            ): turn
+            for turn in reversed(earlier)
+        }
+        text = self.template.render(messages, tools)
+        for turn in {*kinds.values(), earlier[-1]}:
+            prompt = self.template.render(messages[:turn], tools, prompt=True)
+            if not text.startswith(prompt) or not self._tokens_part_at(text, len(prompt)):
+                return False
+            if not is_in(reasoning_of(messages[turn]), text[len(prompt) :]):
+                return False
+        return True
+
+    def _tokens_part_at(self, text: str, place: int) -> bool:
+        """Say whether the text before a place has the tokens that it would have if it ended there."""
+        start = max(place - _CONTEXT_CHARACTERS, 0)
+        alone = self._tokenize(text[start:place])[0]
+        return np.array_equal(alone, self._tokenize(text[start : place + _CONTEXT_CHARACTERS])[0][: len(alone)])
+
+    def _generated(
+        self, messages: Sequence[Message], text: str, answers: dict[int, Span], prompt_end: int | None
+    ) -> Iterator[Span]:
+        """Yield what generation would write for each trained answer. `prompt_end` is that of the last turn's prompt."""
+        last = len(messages) - 1
+        gap = "" if prompt_end is None else text[prompt_end : answers[last][0]]
+        previous_end = 0
+        for turn, (start, end) in sorted(answers.items()):
+            opened = text.rfind(self._opening, previous_end, start) if self._opening else -1
+            after = start if opened < 0 else opened + len(self._opening)
+            if self.format_2:
+                message = messages[turn]
+                reasons = message.reasoning_content or "</think>" in message.content or self.template.arguments
+                after = after if reasons and text[after:start].strip() else start
+            elif turn == last and prompt_end is not None:
+                after = prompt_end
+            elif opened < 0 and text.endswith(gap, 0, start):
+                after = start - len(gap)
+            if messages[turn].is_trained_on:
+                yield after, end
+            previous_end = end
+
+    def _removed(self, messages: Sequence[Message], text: str, answers: dict[int, Span]) -> str:
+        """Describe the first text that the template leaves out. A part of a trained answer is an error."""
+        if not self.format_2:  # Generation does not see the reasoning of earlier turns either.
+            messages = [without_reasoning(m) if m.role == "assistant" and not m.learn else m for m in messages]
+        lost = removed_text(messages, text, answers)
+        for turn in sorted(lost):
+            if messages[turn].is_trained_on and not self.format_2:
+                raise BadSample(
+                    f"the chat template removes {lost[turn]}, which is to be trained on. Set model.chat_template to "
+                    "one that writes it, or remove it from the data."
+                )
+        return lost[min(lost)] if lost else ""
 
     def _end_of_turn(self, text: str, end: int, ids: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> int | None:
         last = int(np.searchsorted(starts, end))
@@ -183,6 +294,10 @@ class ChatFormat:
         if not self._markers:
             return text
         return self._markers.sub(lambda found: re.sub(r"^(\W+(?=\w)|.)", rf"\1{BREAK}", found[0]), text)
+
+
+def _with_spans(message: Message) -> Message:
+    return message._replace(content=message.content.replace(TAG, SPAN))
 
 
 def _private_copy(tokenizer: Any) -> Any:

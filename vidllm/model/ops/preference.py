@@ -17,11 +17,19 @@ def pair_log_probs(log_probs: torch.Tensor, batch: MicroBatch) -> tuple[list[int
 
     `log_probs` has one for each label token. A sample that is no pair is left out.
     """
-    chosen = [index for index, sample in enumerate(batch.samples) if sample.rejected]
-    rejected = [index for index, sample in enumerate(batch.samples) if sample.is_rejected]
-    sums = torch.stack([own.sum() for own in log_probs.split(batch.label_counts)])
+    samples: list[Sample] = []
+    counts: list[int] = []
+    for sample, count in zip(batch.samples, batch.label_counts, strict=False):
+        if sample.is_earlier_answer and (sample.rejected or sample.is_rejected):
+            counts[-1] += count
+        else:
+            samples.append(sample)
+            counts.append(count)
+    chosen = [index for index, sample in enumerate(samples) if sample.rejected]
+    rejected = [index for index, sample in enumerate(samples) if sample.is_rejected]
+    sums = torch.stack([own.sum() for own in log_probs.split(counts or batch.label_counts)])
     indices = np.array([chosen, rejected], np.int64).T.copy()
-    return [batch.samples[index].number for index in chosen], sums[to_device(indices, sums.device)]
+    return [samples[index].number for index in chosen], sums[to_device(indices, sums.device)]
 
 
 def dpo_figures(policy: torch.Tensor, reference: torch.Tensor, beta: float) -> dict[str, torch.Tensor]:

@@ -1,20 +1,39 @@
 """Find where a job starts: at the beginning, or from the checkpoint in its folder, if it may resume that."""
 
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from vidllm.artifacts.checkpoints import OPTIMIZER_FOLDER, find_damage, list_checkpoints, newest_intact
+from vidllm.artifacts.hub import TRAINED_MEDIA
 from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.config import Config
 from vidllm.config.changes import forbidden_changes, recorded_config
 from vidllm.config.loading import public_settings
+from vidllm.data.dataset import Dataset
+from vidllm.data.history import has_format_2_frames, trained_media
 from vidllm.data.index_cache import INDEX_VERSION
+from vidllm.data.splits import History
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError
-from vidllm.families.resolve import read_template, resolve_model_spec, resolved_config, resume_model
+from vidllm.families.resolve import (
+    first_spec,
+    open_parent,
+    read_template,
+    resolve_model_spec,
+    resolve_run,
+    resume_model,
+    resumed_config,
+)
+from vidllm.training.checkpoint.start import keep_start
 from vidllm.training.checkpoint.state import TrainState
+from vidllm.training.inputs import RunData
 from vidllm.training.optim import LRSchedule
+
+_FORMAT_2_INDEX = 3
 
 
 class SavedRun(NamedTuple):
@@ -45,13 +64,31 @@ def find_saved_run(run: Path) -> SavedRun | None:
     return SavedRun(folder, Manifest.read(folder).model, TrainState.read(folder)) if folder else None
 
 
-def starting_point(config: Config, saved: SavedRun | None, steps: int, data: str) -> StartingPoint:
-    """Collective. Return where the job starts, or refuse to resume another run. `data` is the data's fingerprint."""
-    spec, start = collectives.run_on_rank0(lambda: _model_spec(config, saved), "finding the models")
-    config = resolved_config(config, spec)
-    template, settings = read_template(config.model), public_settings(config)
+def history_of(config: Config, saved: SavedRun | None) -> History:
+    """Collective. Return what the run's checkpoint, or else its earlier stage, has settled about its data."""
+    if not saved:
+        return History(collectives.run_on_rank0(lambda: _trained_before(config), "the earlier stage"))
+    format_2 = saved.state.index_version <= _FORMAT_2_INDEX
+    recorded = (saved.folder / TRAINED_MEDIA).is_file()
+    trained = collectives.run_on_rank0(lambda: trained_media(saved.folder if recorded else None), "the trained videos")
+    held_out = np.frombuffer(bytes.fromhex(saved.state.held_out), np.uint8) if saved.state.held_out else None
+    return History(trained, is_resuming=True, held_out=held_out, format_2=format_2)
+
+
+def starting_point(config: Config, saved: SavedRun | None, steps: int, data: RunData) -> StartingPoint:
+    """Collective. Return where the job starts, or refuse to resume another run."""
+    find = partial(_resumed, config, saved) if saved else partial(_new, config, data.groups.dataset)
+    found, spec, start = collectives.run_on_rank0(find, "finding the models")
+    # Each rank keeps its own config, and takes from rank 0's what the model has decided.
+    config = resumed_config(config, spec, found)
     state = TrainState(
-        steps=steps, data=data, start=start, chat_template=template, config=settings, index_version=INDEX_VERSION
+        steps=steps,
+        data=data.groups.fingerprint,
+        start=start,
+        chat_template=read_template(config.model),
+        config=public_settings(config),
+        index_version=INDEX_VERSION,
+        held_out=None if data.splits.held_out is None else data.splits.held_out.tobytes().hex(),
     )
     if saved:
         _check_unchanged(saved.folder, saved.state, state)
@@ -59,13 +96,13 @@ def starting_point(config: Config, saved: SavedRun | None, steps: int, data: str
     return StartingPoint(config, spec, state)
 
 
-def first_model(config: Config, state: TrainState) -> ModelSpec:
+def first_model(config: Config, state: TrainState, now: ModelSpec) -> ModelSpec:
     """Collective. Return the model that a resumed run had at step 0, from the weights that it began with."""
 
     def find() -> ModelSpec:
         why = "This job has pairs that DPO's reference, the model at step 0, has not scored yet"
         try:
-            first = resolve_model_spec(config.model, config.train.lr.llm is not None)
+            first = first_spec(config, now)
         except VidllmError as error:
             raise VidllmError(f"{why}, so it needs the weights that the run began with. {error}") from None
         if _identities(first) != state.start:
@@ -73,6 +110,11 @@ def first_model(config: Config, state: TrainState) -> ModelSpec:
         return first
 
     return collectives.run_on_rank0(find, "finding the model of step 0")
+
+
+def _trained_before(config: Config) -> np.ndarray:
+    parent = open_parent(config.model)
+    return trained_media(parent.folder if parent else None)
 
 
 def _identities(spec: ModelSpec) -> list[str]:
@@ -88,16 +130,23 @@ def _needs_optimizer(folder: Path) -> bool:
     return state.step != state.steps or (folder / OPTIMIZER_FOLDER).exists()
 
 
-def _model_spec(config: Config, saved: SavedRun | None) -> tuple[ModelSpec, list[str]]:
-    """Also return what identifies the weights that the run starts from. They are looked at again only if they moved."""
-    first, start = None, saved.state.start if saved else []
-    if not saved or _moved_sources(recorded_config(saved.state.config), config):
+def _new(config: Config, dataset: Dataset) -> tuple[Config, ModelSpec, list[str]]:
+    """Return a new run's resolved config and its model, with what identifies the weights that it starts from."""
+    resolved, family = resolve_run(config, has_format_2_frames(dataset))
+    spec = keep_start(open_parent(config.model), family.spec, config.output_dir)
+    spec.check()
+    return resolved, spec, _identities(spec)
+
+
+def _resumed(config: Config, saved: SavedRun) -> tuple[Config, ModelSpec, list[str]]:
+    """Return the same for a run that resumes. Its first weights are looked at again only if they have moved."""
+    recorded, first, start = recorded_config(saved.state.config), None, saved.state.start
+    if _moved_sources(recorded, config):
         first = resolve_model_spec(config.model, config.train.lr.llm is not None)
         start = _identities(first)
-    spec = resume_model(saved.spec, config.model, first) if saved else first
-    assert spec is not None
+    spec = resume_model(saved.spec, config.model, first)
     spec.check()
-    return spec, start
+    return recorded, spec, start
 
 
 def _check_unchanged(folder: Path, saved: TrainState, now: TrainState) -> None:

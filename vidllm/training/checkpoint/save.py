@@ -10,7 +10,8 @@ from vidllm.artifacts.atomic import commit_folder, sync
 from vidllm.artifacts.checkpoints import BEST, checksum, list_checkpoints
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import set_ordinary_permissions, write_tensors
-from vidllm.config import Config, SamplingConfig, TrainableParts
+from vidllm.config import TrainableParts
+from vidllm.data.history import write_trained_media
 from vidllm.distributed import collectives
 from vidllm.distributed.zero.optimizer_state import missing_shards
 from vidllm.distributed.zero.weights import stream_weights
@@ -20,21 +21,18 @@ from vidllm.families.base import ModelFamily
 from vidllm.model import lora
 from vidllm.training.build import TrainingModel
 from vidllm.training.checkpoint.state import TrainState
+from vidllm.training.inputs import RunData
+from vidllm.training.pipeline import Pipeline
 from vidllm.training.reference import ReferenceLogProbs
-from vidllm.training.strategy import Strategy
 
 _PARTIAL = ".checkpoint.partial"
 
 
 def save_checkpoint(
-    config: Config,
-    state: TrainState,
-    family: ModelFamily,
-    strategy: Strategy,
-    loaded: TrainingModel,
-    reference: ReferenceLogProbs | None,
+    pipeline: Pipeline, state: TrainState, family: ModelFamily, data: RunData, reference: ReferenceLogProbs | None
 ) -> Path:
     """Collective. Return a new checkpoint. It is a hidden folder until it is safe on disk."""
+    config, strategy, loaded = pipeline.config, pipeline.strategy, pipeline.loaded
     final = config.output_dir / f"checkpoint-{state.step}"
     # NFS remembers names for a minute, so another machine could take a name that was used before for the old folder.
     folder = (
@@ -46,16 +44,20 @@ def save_checkpoint(
         writers = _writers(loaded, strategy.trainable, family)
         spec = write_parts(folder, family, writers, strategy.dtype, is_writing_rank=collectives.rank() == 0)
         loaded.engine.save(folder)
-        collectives.run_on_rank0(lambda: _finish_files(folder, state, reference), "finishing a checkpoint")
+        collectives.run_on_rank0(lambda: _finish_files(folder, state, data, reference), "finishing a checkpoint")
         own = {name: _synced_checksum(folder / name) for name in _own_files(folder, loaded.engine.stage)}
         checksums = {
             name: value
             for of_rank in collectives.all_gather_object(own, "checksums")
             for name, value in of_rank.items()
         }
-        video = SamplingConfig(**config.video.model_dump(include=set(SamplingConfig.model_fields)))
         manifest = Manifest(
-            kind="checkpoint", model=spec, video=video, precision=config.train.precision, checksums=checksums
+            kind="checkpoint",
+            model=spec,
+            video=pipeline.processor.video.kept(),
+            precision=config.train.precision,
+            checksums=checksums,
+            tasks=data.tasks,
         )
         collectives.run_on_rank0(
             lambda: _commit(manifest, folder, final, config.checkpoint.keep), "committing a checkpoint"
@@ -70,6 +72,7 @@ def save_checkpoint(
             f"Could not write {final}; the disk may be full, with {free:.1f} GiB free ({str(error).splitlines()[0]}). "
             "Earlier checkpoints are unharmed. Make room, and run the same command again."
         ) from None
+    family.spec = spec.moved(folder, final)  # The next save copies small files, and the last checkpoint may be pruned.
     if reference:
         reference.note_saved()
     return final
@@ -105,8 +108,9 @@ def _make_empty(folder: Path) -> None:
     folder.mkdir()
 
 
-def _finish_files(folder: Path, state: TrainState, reference: ReferenceLogProbs | None) -> None:
+def _finish_files(folder: Path, state: TrainState, data: RunData, reference: ReferenceLogProbs | None) -> None:
     state.write(folder)
+    write_trained_media(folder, data.splits.trained)
     if reference:
         reference.write(folder)
     for script in folder.glob("*.py"):  # DeepSpeed's converters, which `vidllm export` replaces.

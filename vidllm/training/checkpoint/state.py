@@ -28,6 +28,8 @@ class TrainState(BaseModel):
     guards: FailureCounters = FailureCounters()
     index_version: int = 1
     """The version of the reading of records with which the run began."""
+    held_out: str | None = None
+    """Which samples `data.holdout` took: a bit for each, in hexadecimal. Formats 1 and 2 have none."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "TrainState":

@@ -39,6 +39,7 @@ class StepMetrics:
             "samples": sum(rank.samples for rank in stats),
             "records": sum(rank.records for rank in stats),
             "skipped": sum(len(own) for rank in stats for own in rank.dropped),
+            "shrunk": sum(rank.shrunk for rank in stats),
             "frames": frames,
             "cached_frames": sum(rank.cached_frames for rank in stats),
             "tokens": tokens,

@@ -71,7 +71,8 @@ class NvdecDecoder:
     def start_thread(self) -> None:
         """Give the calling thread this rank's GPU. A new thread has the first GPU, and would open a context there."""
         if self._stream:
-            torch.cuda.set_device(self._device)
+            with suppress(RuntimeError, AssertionError):  # The decoder's own process then fails, and says why.
+                torch.cuda.set_device(self._device)
 
     def note_read_on_cpu(self, media: Media) -> None:
         """Say why the CPU had to read the medium that `read` last declined in this thread, once for each reason."""

@@ -17,7 +17,6 @@ from vidllm.compat.pyav import PlaneArray
 from vidllm.data.media import pyav_reader
 from vidllm.data.media.decoder_process import answer_requests, become_decoder
 from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.images import check_size
 from vidllm.data.media.nvdec import pixels
 from vidllm.data.media.packet_index import open_video, pixel_aspect, scan
 from vidllm.data.media.resizing import ResizeRule, TorchResize, shown_width
@@ -86,7 +85,7 @@ def read(media: Media, sampling: Sampling, resize: Resize | ResizeRule, deliver:
         return Declined(str(error))
     except av.FFmpegError as error:
         return Declined(f"NVDEC does not take it ({error.strerror})")
-    return Decoded(packets.timeline.starts[chosen], packets.timeline.duration)
+    return Decoded(sampling.times(packets.timeline, chosen, media.start, media.end), packets.timeline.duration)
 
 
 def serve(descriptor: int, device: torch.device) -> None:
@@ -143,8 +142,7 @@ def _converted(
         rgb = pixels.upright(rgb, turn)
         width = shown_width(rgb.shape[2], pyav_reader.turned_aspect(aspect, turn))
         if isinstance(resize, ResizeRule):
-            check_size(width, rgb.shape[1])
-            resize = resize.rule(len(chosen), rgb.shape[1], width)
+            resize = resize.for_frames(len(chosen), rgb.shape[1], rgb.shape[2], width)
         yield from [pixels.resized(rgb, resize, width)] * repeats
 
 

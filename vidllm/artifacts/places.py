@@ -1,0 +1,44 @@
+"""The user's cache folder, and the notes in it of where the models are that exports refer to without a path."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from vidllm.artifacts.hub import WeightsRef, digest
+
+
+def cache_folder() -> Path:
+    """Return the folder for indexes and downloaded shards."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vidllm"
+    return Path(os.environ.get("VIDLLM_CACHE") or default)
+
+
+def without_place(ref: WeightsRef) -> WeightsRef:
+    """Return a reference that has only the last part of its path. This machine keeps a note of the rest."""
+    if ref.revision or "/" not in ref.name:
+        return ref
+    if ref.digest:
+        with suppress(OSError):
+            _note(ref.digest).parent.mkdir(parents=True, exist_ok=True)
+            _note(ref.digest).write_bytes(os.fsencode(ref.name))
+    return ref.model_copy(update={"name": re.sub("(^|:)/.*/", r"\1", ref.name)})
+
+
+def with_place(ref: WeightsRef, export: Path) -> WeightsRef:
+    """Return the reference that `without_place` was given: by the note, or else by its name beside the export."""
+    if not ref.digest or "/" in ref.name:
+        return ref
+    beside = export.absolute().parent / ref.name
+    places = (place for place in (*_noted(ref.digest), beside) if place.exists() and digest(place) == ref.digest)
+    return ref.model_copy(update={"name": str(next(places, beside))})
+
+
+def _note(key: str) -> Path:
+    return cache_folder() / "places" / Path(key).name
+
+
+def _noted(key: str) -> Iterator[Path]:
+    with suppress(OSError):
+        yield Path(os.fsdecode(_note(key).read_bytes()))

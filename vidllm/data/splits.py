@@ -1,0 +1,166 @@
+"""A run's training and evaluation data, kept apart by the identities of their videos."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from vidllm.config import Config, SourceConfig
+from vidllm.data import format_2_holdout
+from vidllm.data.annotations.purpose import Preferences, Purpose
+from vidllm.data.dataset import Dataset
+from vidllm.data.holdout import choose_held_out, find_groups
+from vidllm.data.index_cache import Once, alone
+from vidllm.errors import format_list, pluralize
+
+NOTHING = np.empty(0, np.int64)
+PACK_FILE = "pack.json"
+
+
+@dataclass(frozen=True)
+class History:
+    """What earlier jobs and stages have settled."""
+
+    trained: np.ndarray = field(default_factory=NOTHING.copy)
+    """The identities of the media, texts and `holdout.by` values that the model has been trained on."""
+    is_resuming: bool = False
+    held_out: np.ndarray | None = None
+    """For a run that resumes, which samples of `data.train` it holds out, as packed bits."""
+    format_1: frozenset[str] = frozenset()
+    """The splits that are read as the release of format 1 did."""
+    format_2: bool = False
+
+
+@dataclass(frozen=True)
+class EvalData:
+    """The samples to evaluate on."""
+
+    dataset: Dataset
+    groups: np.ndarray
+    """For each sample, a number that is equal in those that share a video or a `holdout.by` value."""
+    is_trained_on: bool = False
+    """Whether the model has been trained on all of them, so that their figures are not held out."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The data that a config names."""
+
+    train: Dataset | None
+    eval: EvalData | None
+    trained: np.ndarray
+    """The history's identities, and those of `train`."""
+    held_out: np.ndarray | None
+    warnings: list[str]
+
+    def datasets(self) -> dict[str, Dataset]:
+        """Return the splits that there are, by their names."""
+        named = {"train": self.train, "eval": self.eval.dataset if self.eval else None}
+        return {split: dataset for split, dataset in named.items() if dataset is not None}
+
+
+def read_split(config: Config, split: str, history: History, once: Once = alone) -> Dataset | None:
+    """Return the samples of `data.train` or `data.eval`, before any are held out. For DPO they are pairs."""
+    sources = _sources(config, split)
+    if not sources:
+        return None
+    holdout = config.data.holdout
+    kept = tuple(dict.fromkeys([*config.eval.report_by, *([holdout.by] if holdout and holdout.by else [])]))
+    preferences: Preferences = "required" if split == "train" else "optional"
+    is_dpo = config.train.objective.type == "dpo"
+    purpose = Purpose(preferences if is_dpo else "unread", kept, format_2=history.format_2)
+    beside = _sources(config, "eval" if split == "train" else "train") if holdout else []
+    is_format_1 = split in history.format_1
+    return Dataset(sources, config.seed, f"data.{split}", history.is_resuming, is_format_1, purpose, once, beside)
+
+
+def read_splits(config: Config, history: History, once: Once = alone, to_train: bool = True) -> Splits:
+    """Return the training and the evaluation data. What the model has been trained on is not evaluated.
+
+    Without `to_train` the model is trained no further, and `data.train` is read only for its holdout.
+    """
+    holdout = config.data.holdout
+    splits_here = bool(holdout) and not _packed_holdouts(config)
+    train = read_split(config, "train", history, once) if to_train or splits_here else None
+    evaluated = read_split(config, "eval", history, once)
+    warnings = [warning for dataset in (train, evaluated) if dataset is not None for warning in dataset.warnings]
+    held_out = None
+    if train is not None and splits_here:
+        held_out = once(partial(_held_out, train, config, history), "holding data out")
+        flags = np.unpackbits(held_out, count=len(train)).astype(bool)
+        evaluated = train.only(flags) if evaluated is None else train.only(flags).followed_by(evaluated)
+        train = train.only(~flags)
+    by = holdout.by if holdout else None
+    trained = history.trained
+    if train is not None and to_train:
+        trained = np.union1d(trained, once(partial(_identities_in, train, by), "identifying the videos"))
+    if evaluated is None:
+        return Splits(train, None, trained, held_out, warnings)
+    groups, is_known, has_media = once(partial(_examine, evaluated, by, trained), "comparing the splits")
+    if is_known[has_media].all() if has_media.any() else is_known.all():
+        warnings.append(
+            "The model is trained on all of the evaluation data, so its figures are not held out. "
+            "data.holdout keeps some videos apart."
+        )
+        return Splits(train, EvalData(evaluated, groups, is_trained_on=True), trained, held_out, warnings)
+    if is_known.any():
+        warnings.append(_describe_overlap(evaluated, is_known))
+    return Splits(train, EvalData(evaluated.only(~is_known), groups[~is_known]), trained, held_out, warnings)
+
+
+def _held_out(whole: Dataset, config: Config, history: History) -> np.ndarray:
+    assert config.data.holdout is not None
+    if history.held_out is not None and np.unpackbits(history.held_out, count=len(whole)).any():
+        return history.held_out
+    if history.format_2:
+        return np.packbits(format_2_holdout.choose_held_out(whole, config.data.holdout))
+    groups = find_groups(whole, whole.identities(), config.data.holdout.by)
+    is_trained_on = _any_among(whole.identities(), history.trained) | np.isin(groups.values, history.trained)
+    return np.packbits(choose_held_out(groups, is_trained_on, config.data.holdout))
+
+
+def _identities_in(dataset: Dataset, by: str | None) -> np.ndarray:
+    values = find_groups(dataset, dataset.identities(), by).values if by else NOTHING
+    return np.union1d(_flat(dataset.identities()), values[values != 0])
+
+
+def _examine(dataset: Dataset, by: str | None, trained: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return for each sample its group, whether it has been trained on, and whether it has media."""
+    groups = find_groups(dataset, dataset.identities(), by)
+    return groups.names, _any_among(dataset.identities(), trained), np.concatenate(dataset.media_digests()) != 0
+
+
+def _any_among(identities: Sequence[Sequence[int]], known: np.ndarray) -> np.ndarray:
+    starts = np.cumsum([0, *map(len, identities)])[:-1]
+    return np.logical_or.reduceat(np.isin(_flat(identities), known), starts)
+
+
+def _flat(identities: Iterable[Sequence[int]]) -> np.ndarray:
+    return np.array([identity for of_sample in identities for identity in of_sample], np.int64)
+
+
+def _describe_overlap(evaluated: Dataset, is_known: np.ndarray) -> str:
+    samples = evaluated.only(is_known).up_to(5)
+    examples = dict.fromkeys(str(sample.media[0].files[0]) if sample.media else sample.location for sample in samples)
+    return (
+        f"The evaluation leaves out {int(is_known.sum()):,} of {pluralize(len(evaluated), 'sample')}, since the model "
+        f"is trained on their videos or on copies of them, such as {format_list(examples)}."
+    )
+
+
+def _sources(config: Config, split: str) -> list[SourceConfig]:
+    sources = getattr(config.data, split)
+    return _packed_holdouts(config) + sources if split == "eval" else sources
+
+
+def _packed_holdouts(config: Config) -> list[SourceConfig]:
+    """If all of `data.train` is shards that `pack` has held data out of already, return where it put that."""
+    folders = [Path(source.path).expanduser() for source in config.data.train]
+    if not config.data.holdout or not all((folder / PACK_FILE).is_file() for folder in folders):
+        return []
+    if not all(json.loads((folder / PACK_FILE).read_bytes()).get("eval_is_holdout") for folder in folders):
+        return []
+    return [SourceConfig(path=str(folder / "eval")) for folder in folders]
