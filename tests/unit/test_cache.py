@@ -118,7 +118,9 @@ def test_a_remote_file_without_an_etag_is_never_cached(configure, data, tmp_path
         assert [assert_is_right(configure, *settings) for _ in range(2)] == [(1, 1), (1, 1)]
 
 
-@pytest.mark.parametrize("damage", [lambda old: old[:-1], lambda old: old[:-1] + b"?", lambda old: b"", bytes.upper])
+@pytest.mark.parametrize(
+    "damage", [lambda old: old[:-1], lambda old: old[:-1] + bytes([old[-1] ^ 1]), lambda old: b"", bytes.upper]
+)
 def test_damaged_entries_are_made_again(configure, filled, tmp_path, damage):
     for file in (tmp_path / "cache").glob("entries/??/*"):
         file.write_bytes(damage(file.read_bytes()))

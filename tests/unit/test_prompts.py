@@ -210,6 +210,13 @@ def test_each_answer_is_trained_once_after_the_tokens_of_its_generation_prompt(k
         assert final_answer(text.removesuffix("<|im_end|>"), chat.opens_thought) == answer.strip()
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS_OF_TEMPLATE if kind[1]])
+def test_a_later_answers_reasoning_does_not_stand_for_an_earlier_ones(kind):
+    chat, messages = format_that_merges_line_breaks(*kind), [WHY, Message("assistant", "<think>hm</think>red")] * 2
+    labelled = (tokens.ids[tokens.labelled] for tokens in map(chat.encode, chat.split(messages)))
+    assert sum(chat.tokenizer.decode(ids).count("hm") for ids in labelled) == 2
+
+
 def test_a_template_is_always_told_the_same_date():
     chat = chat_format(DATED)
     assert shown(chat, chat.encode([WHY, RED])).startswith("Today is 26 Jul 2024. ")

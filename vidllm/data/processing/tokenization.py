@@ -196,7 +196,8 @@ class ChatFormat:
             prompt = self.template.render(messages[:turn], tools, prompt=True)
             if not text.startswith(prompt) or not self._tokens_part_at(text, len(prompt)):
                 return False
-            if not is_in(reasoning_of(messages[turn]), text[len(prompt) :]):
+            answer = text[len(prompt) :].partition(self.tokenizer.decode([self.end_of_turn]))[0]
+            if not is_in(reasoning_of(messages[turn]), answer):
                 return False
         return True
 
