@@ -11,6 +11,7 @@ from support import ranks as ranks_module
 from support.faults import stopping_after
 from support.released import FOLDER, starting_from
 from support.runs import assert_same_run, read_lines
+from vidllm.artifacts.manifest import FORMAT
 from vidllm.config.loading import load_config
 from vidllm.errors import VidllmError
 
@@ -19,7 +20,7 @@ from vidllm.errors import VidllmError
 RUNS = {"blind": "names a media file", "misread": "goes on with the samples that it began with"}
 
 
-@pytest.fixture(params=range(1, 3), ids="format-{}".format)
+@pytest.fixture(params=range(1, FORMAT + 1), ids="format-{}".format)
 def released(request, tmp_path):
     """Unpack an archive of write_released.py, mend its configs' paths as a user would, and return its losses."""
     shutil.unpack_archive(FOLDER / f"format-{request.param}.zip", tmp_path)
@@ -61,14 +62,14 @@ def test_an_export_opens_whole(train, released, tmp_path, export):
     assert_same_run(train(1, starting_from(tmp_path, export, tmp_path / "new")), released[export])
 
 
-@pytest.mark.parametrize("released", range(2, 3), ids="format-{}".format, indirect=True)
+@pytest.mark.parametrize("released", range(2, FORMAT + 1), ids="format-{}".format, indirect=True)
 def test_a_released_familys_run_continues_and_its_exports_open(train, released, tmp_path):
     assert_same_run(train(1, load_config(tmp_path / "family/config.yaml")), released["family"])
     for export in ("family-merged", "family-adapter"):
         assert_same_run(train(1, starting_from(tmp_path, export, tmp_path / f"new-{export}")), released[export])
 
 
-@pytest.fixture(params=range(2, 3), ids="format-{}".format)
+@pytest.fixture(params=range(2, FORMAT + 1), ids="format-{}".format)
 def features(request, tmp_path):
     """Unpack an archive of write_features.py, mend its configs' paths, and return its losses."""
     shutil.unpack_archive(FOLDER / f"format-{request.param}-features.zip", tmp_path)

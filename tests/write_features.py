@@ -56,7 +56,7 @@ data: {train: [{path: ROOT/data/questions.json}], questions_per_video: 3}""",
     "clips": """
 model: {init_from: ROOT/smolvlm, lora: {rank: 2}}
 video: {num_frames: 3}
-data: {train: [{path: ROOT/clips}], holdout: 0.3}
+data: {train: [{path: ROOT/classes}], holdout: 0.3}
 eval: {every: 1, best: loss}""",
     "packed": """
 model: {init_from: ROOT/qwen3_5, lora: {rank: 2}}
@@ -100,7 +100,7 @@ def write_inputs(root):
         for picture in tiny.pictures(10):
             video.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         video.mux(stream.encode())
-    clips = write_classes(root / "clips", {"red": 5, "blue": 5})
+    clips = write_classes(root / "classes", {"red": 5, "blue": 5})
     shutil.copy(clips / "red/0.mp4", clips / "red/copy.mp4")
     shutil.copy(data / "still.png", clips / "red/still.png")
     shutil.copy(data / "3s.mp4", clips / "blue/old.vob")

@@ -13,7 +13,7 @@ from vidllm.artifacts.tensors import DTYPES
 from vidllm.data.annotations.media_tags import place_media
 from vidllm.data.batching.packing import collate
 from vidllm.data.media.read import read_media
-from vidllm.data.processing.tokenization import ChatFormat
+from vidllm.data.processing.tokenization import ChatFormat, without_tags
 from vidllm.errors import VidllmError, pluralize
 from vidllm.families.building import load_for_inference, load_tower_with_adapters, seeded
 from vidllm.families.loading import family_of, open_model
@@ -65,6 +65,7 @@ class Assistant:
             )
             self.model = load_for_inference(self.family, device, dtype, seed, fast_path)
         self.feature_source: FeatureSource = TowerFeatures(self.encoder)
+        self._systems = {without_tags(task.prompt): task.system for task in reversed(manifest.tasks)}
 
     def chat(
         self,
@@ -99,14 +100,11 @@ class Assistant:
             lru_cache(maxsize=1)(partial(self.read, frame_rate=frame_rate)),
             RememberedFeatures(self.feature_source),
         )
-        opening, decoding = [Message("system", system)] if system else [], Decoding(**sampling)
+        decoding = Decoding(**sampling)
         for start in range(0, len(order), batch_size):
             numbers = order[start : start + batch_size]
             batch = collate(
-                [
-                    self.prompt([*opening, Message("user", prompts[n])], read(videos[n] and str(videos[n])))
-                    for n in numbers
-                ]
+                [self.prompt(self.opening(prompts[n], system), read(videos[n] and str(videos[n]))) for n in numbers]
             )
             answers.update(
                 zip(
@@ -128,6 +126,11 @@ class Assistant:
         if video is None:
             return ()
         return self.processor.read([Media("video", (FileRef(str(video)),), frame_rate=frame_rate)], read_media)
+
+    def opening(self, prompt: str, system: str | None) -> list[Message]:
+        """Return the first messages. Without `system`, a question that was trained with a system prompt gets that."""
+        system = system or self._systems.get(without_tags(prompt))
+        return [*([Message("system", system)] if system else []), Message("user", prompt)]
 
     def prompt(self, messages: Sequence[Message], inputs: Sequence[VisualInput]) -> Example:
         """Return the example that ends where the model should answer these messages."""
@@ -174,7 +177,8 @@ class Conversation:
         **sampling: Any,
     ) -> str:
         """Return the answer. `on_text` gets it piece by piece as it is generated."""
-        messages = [*self.messages, Turn("user", prompt)]
+        added = [Message("user", prompt)] if self.messages else self._assistant.opening(prompt, None)
+        messages = [*self.messages, *(Turn(message.role, message.content) for message in added)]
         streamer = _Streamer(self._assistant.processor.chat, on_text) if on_text else None
         example = self._assistant.prompt([Message(*turn) for turn in messages], self._inputs)
         options = Decoding(**sampling).options([len(messages)])

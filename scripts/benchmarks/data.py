@@ -20,15 +20,16 @@ import numpy as np
 from PIL import Image
 
 import vidllm
-from vidllm.config import SourceConfig
+from vidllm.config import Config, SourceConfig
 from vidllm.data.batching.sampler import GlobalBatchSampler
 from vidllm.data.dataset import Dataset
 from vidllm.data.media import frame_archive
 from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.splits import History, read_splits
 from vidllm.types import FileRef, Media, Resize
 
-SIZE, SAMPLES = (384, 384), 2_000_000
+SIZE, SAMPLES, VIDEOS = (384, 384), 2_000_000, 200_000
 
 
 def ffmpeg(arguments: str, out: Path) -> Path:
@@ -63,6 +64,24 @@ def with_packed(content: bytes) -> None:
 def first_step(path: Path) -> None:
     index = Dataset([SourceConfig(path=str(path))], 0, "data.train")
     assert [index[number] for number in GlobalBatchSampler(index.parts, 128, 0, True, None, 1).indices(1)]
+
+
+def hold_out(path: Path) -> None:
+    assert read_splits(
+        Config.model_validate({"data": {"train": [{"path": str(path)}], "holdout": 0.01}}), History()
+    ).eval
+
+
+def write_videos(work: Path) -> Path:
+    """Sparse files of 1 MB that differ in their first bytes, and a record for each."""
+    with (work / "videos.jsonl").open("w") as records:
+        for number in range(VIDEOS):
+            file = work / f"{number // 1000}/{number}.mp4"
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(str(number))
+            os.truncate(file, 1_000_000)
+            print(json.dumps({"video": str(file), "question": "What happens?", "answer": str(number)}), file=records)
+    return work / "videos.jsonl"
 
 
 def memory(pid: int | str, kind: str = "VmHWM") -> float:
@@ -110,6 +129,14 @@ def main(work: Path) -> None:
         )
     for title in ("indexed", "from the cache"):
         report(f"{SAMPLES:,} samples, {title}", first_step, work / "big.jsonl", repeats=1)
+    measure_identities(work)
+
+
+def measure_identities(work: Path) -> None:
+    videos = write_videos(work)
+    first_step(videos)
+    for title in ("read", "remembered"):
+        report(f"Holdout of {VIDEOS:,} videos, {title}", hold_out, videos, repeats=1)
 
 
 if __name__ == "__main__":

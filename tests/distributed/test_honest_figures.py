@@ -7,9 +7,11 @@ import pytest
 
 import vidllm
 from support import tiny
-from support.data import llava_row, source, write_classes
+from support.data import ROWS, llava_row, source, write_classes
 from support.runs import read_lines
 from support.templates import MAY_THINK
+from vidllm.cli import inputs
+from vidllm.report import write_report
 
 SPLITS = {"train": "clips", "eval": "test"}
 LEARN = "train.lr={llm: 1e-2, connector: 1e-2}", "train.batch_size=4", "train.weight_decay=0"
@@ -45,17 +47,28 @@ def test_renamed_and_added_clips_bring_no_trained_one_into_the_holdout(train, co
     assert found.isdisjoint(trained)
 
 
-def test_a_trained_class_that_the_evaluation_lacks_has_a_probability(train, configure, tmp_path):
+def test_evaluation_asks_the_trained_question_about_all_trained_classes(train, configure, tmp_path):
     clips = write_classes(tmp_path / "clips", dict.fromkeys(["red", "blue", "green", "two"], 3))
     (tmp_path / "test").mkdir()
     for name in ("red", "blue"):
         (tmp_path / "test" / name).mkdir()
         shutil.move(clips / name / "0.mp4", tmp_path / "test" / name)
-    sources = [f"data.{key}=[{{path: {tmp_path / name}, question: 'why?'}}]" for key, name in SPLITS.items()]
+    sources = [f"data.{key}=[{{path: {tmp_path / name}}}]" for key, name in SPLITS.items()]
     train(1, config := configure(*sources, "train.steps=1", "eval.max_new_tokens=1"))
     during = read_lines(config.output_dir / "eval/step-1.jsonl")
     for line in (*during, *vidllm.evaluate(config.output_dir, config).predictions):
+        assert line["question"].endswith("one of: blue, green, red, two.")
         assert line["probabilities"].keys() == {"red", "blue", "green", "two"}
+    (tmp_path / "test/red").rename(tmp_path / "test/reds")
+    assert "the classes reds, which data.train lacks" in inputs.splits(config).warnings[0]
+
+
+def test_the_report_compares_with_the_untrained_model_only_on_the_same_data(train, configure, data, tmp_path):
+    settings = source(tmp_path, ROWS[:2], data), "eval.max_new_tokens=1"
+    train(1, first := configure(*settings, source(tmp_path, ROWS[4:6], data, "eval"), "train.steps=1"))
+    assert "before training" in write_report([first.output_dir], tmp_path / "page.html", 0).read_text()
+    train(1, configure(*settings, source(tmp_path, ROWS[6:], data, "eval"), f"output_dir={first.output_dir}"))
+    assert "before training" not in write_report([first.output_dir], tmp_path / "page.html", 0).read_text()
 
 
 @pytest.mark.parametrize(

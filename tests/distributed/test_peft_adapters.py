@@ -29,7 +29,7 @@ def write_adapter(base, folder, kind):
     stock = Stock(base)
     stock.model = peft.get_peft_model(stock.model, peft.LoraConfig(r=2, lora_alpha=5, **KINDS[kind]))
     for weight in (weight for weight in stock.model.parameters() if weight.requires_grad):
-        weight.data += 0.05 * torch.randn_like(weight)
+        weight.data += 0.1 * torch.randn_like(weight)
     stock.model.save_pretrained(folder)
     return stock
 

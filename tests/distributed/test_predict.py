@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -125,6 +126,11 @@ def test_answers_about_other_videos_or_of_another_model_are_never_returned(model
     assert_refused("monday")
     shutil.copy(data / "1s.mp4", tmp_path / "monday/cam0.mp4")
     assert answers("monday") == first
+    shutil.copy(data / "5s.mp4", tmp_path / "monday/added.mp4")
+    with mock.patch.object(BatchRunner, "answers", autospec=True, side_effect=BatchRunner.answers) as answering:
+        assert answers("monday")[1:] == [first[0] | {"number": 1}]
+    assert [example.sample.id for example in answering.call_args.args[1]] == ["added.mp4"]
+    first = read_lines(out)
     shutil.copytree(model("qwen2_5_vl"), mine, dirs_exist_ok=True)
     assert_refused("monday")
 

@@ -186,6 +186,11 @@ def test_a_later_stage_inherits_its_frames_and_outlives_its_start(train, release
     assert not (first.output_dir / "checkpoint-1").exists()
     assert len(train(1, second)) == 2
     shutil.rmtree(first.output_dir)
+    for _ in range(2):
+        start = f"model={{init_from: {second.output_dir}}}"
+        train(1, following := released("qwen3_vl", start, "train.steps=1"))
+        shutil.rmtree(second.output_dir)
+        second = following
     vidllm.export_model(second.output_dir, tmp_path / "out")
     assert len(vidllm.load(tmp_path / "out", "cpu").read(data / "9s.mp4")[0].times) == 4
 
@@ -201,3 +206,21 @@ def test_a_base_whose_settings_have_changed_is_refused(train, released, model, t
     for command in (partial(train, 1, config), partial(vidllm.load, config.output_dir)):
         with pytest.raises(vidllm.VidllmError, match="changed"):
             command()
+
+
+def test_a_run_finds_a_base_that_has_moved_with_it(train, released, model, tmp_path):
+    base = shutil.copytree(model("qwen3_vl"), tmp_path / "project/models/base")
+    settings = f"model={{init_from: {base}, lora: {{rank: 2}}}}", f"output_dir={tmp_path / 'project/runs/a'}"
+    train(1, config := released("qwen3_vl", *settings, "train.steps=1"))
+    answer = vidllm.load(config.output_dir, "cpu").chat(None, "why?", 3)
+    (tmp_path / "project").rename(tmp_path / "renamed")
+    assert vidllm.load(tmp_path / "renamed/runs/a", "cpu").chat(None, "why?", 3) == answer
+
+
+def test_the_trained_question_gets_its_system_prompt_everywhere(train, released, data, tmp_path):
+    rows = [{"video": f"{n}s.mp4", "system": "a ball", "question": "why?", "answer": "red"} for n in (1, 3)]
+    train(1, config := released("qwen3_vl", source(tmp_path, rows, data), "train.steps=1"))
+    vidllm.export_model(config.output_dir, out := tmp_path / "out")
+    chat = partial(vidllm.load(out, "cpu").chat, data / "5s.mp4", "why?")
+    assert chat(8) == chat(8, system="a ball") != chat(8, system="two")
+    assert run_the_cards_example(out, None, data / "5s.mp4")["answer"] == chat(2)

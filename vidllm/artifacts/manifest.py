@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from vidllm.artifacts.hub import WeightsRef
-from vidllm.artifacts.places import with_place, without_place
+from vidllm.artifacts.places import moved_along, with_place, without_place
 from vidllm.config import AnyConnectorConfig, LoraConfig, Precision, SamplingConfig
 from vidllm.errors import VidllmError
 
@@ -178,7 +178,7 @@ class Manifest(BaseModel):
                 return ref.model_copy(update={"name": str((folder / ref.name).resolve())})
             if ref.name.startswith("./"):
                 return WeightsRef(name=str(folder.absolute() / ref.name))
-            return with_place(ref, folder)
+            return moved_along(with_place(ref, folder), folder)
 
         try:
             stored = json.loads((folder / MANIFEST).read_bytes())

@@ -35,6 +35,16 @@ def with_place(ref: WeightsRef, export: Path) -> WeightsRef:
     return ref.model_copy(update={"name": str(next(places, beside))})
 
 
+def moved_along(ref: WeightsRef, checkpoint: Path) -> WeightsRef:
+    """Return where weights are now that have moved together with a run, as when a project's folder is renamed."""
+    if not ref.digest or not (old := Path(ref.name)).is_absolute() or old.exists():
+        return ref
+    endings = [Path(*old.parts[start:]) for start in range(len(old.parts) - 1, 0, -1)]
+    places = (folder / ending for folder in checkpoint.absolute().parents for ending in endings)
+    found = next((place for place in places if os.path.exists(place) and digest(place) == ref.digest), old)  # noqa: PTH110
+    return ref.model_copy(update={"name": str(found)})
+
+
 def _note(key: str) -> Path:
     return cache_folder() / "places" / Path(key).name
 

@@ -131,7 +131,7 @@ class _Selection:
     """The samples of one source that its sampling strategy keeps."""
 
     def __init__(self, source: Source, table: pa.Table, seed: int) -> None:
-        self._source, self._table = source, table
+        self.source, self._table = source, table
         self._texts, self._media = table["sample"], table["media"]
         self.known_identities: list[list[int]] | None = None
         if not len(numbers := select(len(table), source.config.sampling_strategy, seed)):
@@ -140,9 +140,9 @@ class _Selection:
         self._check(source)
 
     def keep(self, numbers: np.ndarray) -> None:
-        table, weight, self._numbers = self._table, self._source.config.weight, numbers
+        table, weight, self._numbers = self._table, self.source.config.weight, numbers
         self.part = SourceInfo(
-            len(numbers), weight, table["file"].to_numpy()[numbers] if self._source.is_sharded else None
+            len(numbers), weight, table["file"].to_numpy()[numbers] if self.source.is_sharded else None
         )
         self.digest = hashlib.sha256(
             table["digest"].to_numpy()[numbers].tobytes() + repr(weight * 1.0).encode()
@@ -156,7 +156,7 @@ class _Selection:
 
     def identities(self) -> list[list[int]]:
         if self.known_identities is None:
-            remembered = Identities((str(Path(self._source.config.path).absolute()), self._source.config.media_root))
+            remembered = Identities((str(Path(self.source.config.path).absolute()), self.source.config.media_root))
             found = remembered.of_samples(map(self.sample, range(self.part.size)))
             self.known_identities = list(tqdm(found, "Identifying videos", self.part.size, delay=2, disable=None))
         return self.known_identities

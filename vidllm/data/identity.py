@@ -118,6 +118,7 @@ def _of_content(path: str, offset: int, size: int) -> int:
         spans = [((size - _BLOCK_BYTES) * number // (_BLOCKS - 1), _BLOCK_BYTES) for number in range(_BLOCKS)]
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # The system would read far ahead.
         blocks = [os.pread(descriptor, length, offset + start) for start, length in spans]
     finally:
         os.close(descriptor)

@@ -1,8 +1,8 @@
 """A run's training and evaluation data, kept apart by the identities of their videos."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +32,8 @@ class History:
     format_1: frozenset[str] = frozenset()
     """The splits that are read as the release of format 1 did."""
     format_2: bool = False
+    question: str | None = None
+    """What the model was asked about classes."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ def read_split(config: Config, split: str, history: History, once: Once = alone)
     preferences: Preferences = "required" if split == "train" else "optional"
     is_dpo = config.train.objective.type == "dpo"
     purpose = Purpose(preferences if is_dpo else "unread", kept, format_2=history.format_2)
+    if split == "eval" and not history.format_2:
+        purpose = purpose._replace(question=history.question)
     beside = _sources(config, "eval" if split == "train" else "train") if holdout else []
     is_format_1 = split in history.format_1
     return Dataset(sources, config.seed, f"data.{split}", history.is_resuming, is_format_1, purpose, once, beside)
@@ -85,8 +89,11 @@ def read_splits(config: Config, history: History, once: Once = alone, to_train: 
     holdout = config.data.holdout
     splits_here = bool(holdout) and not _packed_holdouts(config)
     train = read_split(config, "train", history, once) if to_train or splits_here else None
+    questions = {question for question, _ in _class_folders(train)}
+    history = replace(history, question=questions.pop()) if len(questions) == 1 else history
     evaluated = read_split(config, "eval", history, once)
     warnings = [warning for dataset in (train, evaluated) if dataset is not None for warning in dataset.warnings]
+    warnings += _untrained_classes(train, evaluated)
     held_out = None
     if train is not None and splits_here:
         held_out = once(partial(_held_out, train, config, history), "holding data out")
@@ -109,6 +116,22 @@ def read_splits(config: Config, history: History, once: Once = alone, to_train: 
     if is_known.any():
         warnings.append(_describe_overlap(evaluated, is_known))
     return Splits(train, EvalData(evaluated.only(~is_known), groups[~is_known]), trained, held_out, warnings)
+
+
+def _class_folders(dataset: Dataset | None) -> Iterator[tuple[str | None, set[str]]]:
+    """Yield the question and the classes of each source that is a folder of classes."""
+    for source in (selection.source for selection in dataset.selections) if dataset is not None else ():
+        if source.folder and (records := source.folder.records):
+            yield records[0].get("question", source.config.question), {record["label"] for record in records}
+
+
+def _untrained_classes(train: Dataset | None, evaluated: Dataset | None) -> Iterator[str]:
+    trained, scored = ({name for _, names in _class_folders(own) for name in names} for own in (train, evaluated))
+    if trained and (others := sorted(scored - trained)):
+        yield (
+            f"data.eval has the classes {format_list(others)}, which data.train lacks: it has "
+            f"{format_list(sorted(trained))}. If they mean the same, give the folders the same names."
+        )
 
 
 def _held_out(whole: Dataset, config: Config, history: History) -> np.ndarray:

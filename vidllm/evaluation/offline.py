@@ -19,6 +19,7 @@ from vidllm.cache.media import MediaCache
 from vidllm.config import Config, DpoConfig, TrainConfig
 from vidllm.config.loading import as_config
 from vidllm.data.history import local_history, trained_media
+from vidllm.data.processing.tokenization import without_tags
 from vidllm.data.splits import EvalData, History, read_splits
 from vidllm.distributed import collectives
 from vidllm.distributed.launchers import launched_world_size
@@ -78,7 +79,8 @@ def _read_data(config: Config, manifest: Manifest) -> EvalData:
     def trained() -> np.ndarray:
         return np.union1d(trained_media(manifest.folder), local_history(config).trained)
 
-    history = History(collectives.run_on_rank0(trained, "the trained videos"))
+    question = next((without_tags(task.prompt) for task in manifest.tasks if task.classes), None)
+    history = History(collectives.run_on_rank0(trained, "the trained videos"), question=question)
     splits = read_splits(config, history, collectives.run_on_rank0, to_train=False)
     for warning in splits.warnings:
         log.warning(warning)

@@ -178,21 +178,39 @@ def _earlier_lines(out: Path, about: Line, inputs: Sequence[str]) -> Iterator[di
             except BlockingIOError:
                 raise VidllmError(f"Another job is writing {out}. Name another file.") from None
             content = out.read_bytes() if out.exists() else b""
-            lines = _answers_in(content) if not content or about_file.read_bytes() == json_line(about) else None
-            if lines is None or any(inputs[n : n + 1] != [line.get("input")] for n, line in lines.items()):
-                raise VidllmError(f"{out} holds other answers: of another model, input or setting. Name another file.")
+            answers = _answers_in(content) if not content or about_file.read_bytes() == json_line(about) else None
+            if answers is None:
+                raise VidllmError(f"{out} holds other answers: of another model or setting. Name another file.")
+            lines = _renumbered(answers, inputs, out)
             write_lines(out, lines.values())
             about_file.write_bytes(json_line(about))
         yield lines
 
 
-def _answers_in(content: bytes) -> dict[int, Line] | None:
+def _answers_in(content: bytes) -> list[Line] | None:
     """Return the lines that have an answer, or None if the file has been changed into something else."""
     try:
         whole = map(json.loads, filter(bytes.strip, content.split(b"\n")[:-1]))  # A kill can leave half a line.
-        return {int(line["number"]): line for line in whole if "error" not in line}
+        return [line | {"input": str(line["input"])} for line in whole if "error" not in line]
     except (ValueError, KeyError, TypeError):
         return None
+
+
+def _renumbered(answers: Sequence[Line], inputs: Sequence[str], out: Path) -> dict[int, Line]:
+    """Return the answers by their records' present numbers, since records may have been added."""
+    numbers: dict[str, list[int]] = {}
+    for number, digest in reversed(list(enumerate(inputs))):
+        numbers.setdefault(digest, []).append(number)
+    lines = {}
+    for line in answers:
+        if not numbers.get(line["input"]):
+            raise VidllmError(
+                f"{out} holds other answers: the record, prompt or video of {line.get('id')} is not in this input. "
+                "Name another file."
+            )
+        number = numbers[line["input"]].pop()
+        lines[number] = line | {"number": number}
+    return lines
 
 
 def _line(sample: Sample, answer: str, shares: dict[str, float]) -> Line:

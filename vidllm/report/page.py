@@ -92,7 +92,9 @@ def _overview(runs: Sequence[RunRecord], names: list[str]) -> str:
 
 
 def _facts(run: RunRecord) -> dict[str, str]:
-    figures, before = run.shown["figures"], run.results.get(0, {}).get("figures", {})
+    figures, first = run.shown["figures"], run.results.get(0, {})
+    fingerprints = {own.get("data", {}).get("fingerprint") for own in (first, run.shown)}
+    before = first.get("figures", {}) if len(fingerprints) == 1 else {}
     facts = {
         "Model": str(run.settings.get("model.init_from") or run.settings.get("model.llm")),
         "Steps": f"{run.metrics[-1]['step'] if run.metrics else 0:,}",

@@ -58,6 +58,7 @@ class FailureCounters(BaseModel):
         judged = self.drawn - self.drawn_before_stop
         seen, bad_records = min(judged, size), len(self.dropped) + self.further_dropped
         due, records = dropped or judged - drawn < size <= judged, round(seen * records_each)
+        bad_records = min(bad_records, records)  # A record of data that has moved comes under two places.
         # The questions on one bad video are one piece of evidence, but the limit is on the share of records.
         if due and bad_records > limit * records and too_many(len(self.dropped), seen, limit, all_seen=judged >= size):
             self.dropped.clear()  # The next job may find their files repaired.

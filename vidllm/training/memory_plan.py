@@ -17,7 +17,7 @@ from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
 from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
 
-_RANK_BYTES, _DECODER_BYTES, _TORCH_DECODER_BYTES = 2 << 30, 64 << 20, 288 << 20
+_RANK_BYTES, _DECODER_BYTES, _TORCH_DECODER_BYTES = 4 << 30, 64 << 20, 288 << 20
 """About what a process takes on the host once it has imported its libraries."""
 GIB = 2**30
 TEXT_TOKENS = 512

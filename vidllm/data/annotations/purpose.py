@@ -18,3 +18,5 @@ class Purpose(NamedTuple):
     """Whether the folders inside an unlabelled folder hold separate images, as classes do, and not frames."""
     format_2: bool = False
     """Whether to read it as the release of format 2 did, for a run that began by then."""
+    question: str | None = None
+    """For a folder of classes that has no question of its own: the one that the model is trained on."""

@@ -67,9 +67,9 @@ class Source:
         if self.config.question or self.config.templates.prompt or purpose.is_unlabelled:
             return folder
         labels = [record["label"] for record in folder.records]
-        if len(set(labels)) == 1 and not purpose.format_2:
+        if len(set(labels)) == 1 and not purpose.format_2 and not purpose.question:
             raise VidllmError(f"{path} has only the class {labels[0]}. Name the folder that holds one for each class.")
-        question = class_question(labels)
+        question = purpose.question or class_question(labels)
         return folder._replace(records=[record | {"question": question} for record in folder.records])
 
     @property

@@ -22,17 +22,23 @@ def keep_start(parent: Manifest | None, spec: ModelSpec, run: Path) -> ModelSpec
     if kept.exists():
         raise VidllmError(f"A run keeps the checkpoint that it starts from as {kept}, which exists. Rename that.")
     source, partial = parent.folder.absolute(), run / f".{START}.partial"
+    earlier = source.resolve().parent / START  # What the parent's own run has kept.
+
+    def moved(model: ModelSpec, target: Path) -> ModelSpec:
+        return model.moved(source, target).moved(earlier, target / START)
 
     try:
         shutil.rmtree(partial, ignore_errors=True)
         skipped = shutil.ignore_patterns(OPTIMIZER_FOLDER, MANIFEST)
         shutil.copytree(source, partial, ignore=skipped, copy_function=_link_or_copy)
-        parent.model_copy(update={"model": parent.model.moved(source, partial)}).write(partial)
+        if moved(parent.model, partial) != parent.model.moved(source, partial):
+            shutil.copytree(earlier, partial / START, ignore=skipped, copy_function=_link_or_copy)
+        parent.model_copy(update={"model": moved(parent.model, partial)}).write(partial)
         (partial / START_MARK).touch()
         commit_folder(partial, kept)
     except OSError as error:
         raise VidllmError(f"Cannot keep {source} as {kept}: {error}.") from None
-    return spec.moved(source, kept)
+    return moved(spec, kept)
 
 
 def _link_or_copy(source: str, target: str) -> None:
