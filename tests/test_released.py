@@ -9,7 +9,7 @@ import pytest
 import vidllm
 from support import ranks as ranks_module
 from support.faults import stopping_after
-from support.released import FOLDER, starting_from
+from support.released import FOLDER, starting_from, unpack
 from support.runs import assert_same_run, read_lines
 from vidllm.artifacts.manifest import FORMAT
 from vidllm.config.loading import load_config
@@ -22,12 +22,7 @@ RUNS = {"blind": "names a media file", "misread": "goes on with the samples that
 
 @pytest.fixture(params=range(1, FORMAT + 1), ids="format-{}".format)
 def released(request, tmp_path):
-    """Unpack an archive of write_released.py, mend its configs' paths as a user would, and return its losses."""
-    shutil.unpack_archive(FOLDER / f"format-{request.param}.zip", tmp_path)
-    about = json.loads((tmp_path / "about.json").read_text())
-    for config in tmp_path.rglob("config.yaml"):
-        config.write_text(config.read_text().replace(about["root"], str(tmp_path)))
-    return about["losses"]
+    return unpack(f"format-{request.param}", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -71,12 +66,7 @@ def test_a_released_familys_run_continues_and_its_exports_open(train, released, 
 
 @pytest.fixture(params=range(2, FORMAT + 1), ids="format-{}".format)
 def features(request, tmp_path):
-    """Unpack an archive of write_features.py, mend its configs' paths, and return its losses."""
-    shutil.unpack_archive(FOLDER / f"format-{request.param}-features.zip", tmp_path)
-    about = json.loads((tmp_path / "about.json").read_text())
-    for config in tmp_path.glob("*.yaml"):
-        config.write_text(config.read_text().replace(about["root"], str(tmp_path)))
-    return about["losses"]
+    return unpack(f"format-{request.param}-features", tmp_path)
 
 
 @pytest.mark.parametrize("run", ["dpo", "qlora", "anyres", "questions", "clips", "packed", "unusual", "later"])

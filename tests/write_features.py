@@ -5,9 +5,7 @@ Run it once for each new format. The archives that are there stand for what user
 
 import json
 import shutil
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import av
 from PIL import Image
@@ -19,7 +17,7 @@ from support.data import ROWS, llava_row, write_classes, write_data
 from support.families import make_released
 from support.faults import stopping_after
 from support.questions import PAIRS, QUESTIONS
-from support.released import FOLDER
+from support.released import write_archive
 from support.runs import read_lines
 from support.templates import MAY_THINK
 from vidllm.artifacts.manifest import FORMAT
@@ -133,11 +131,4 @@ def write(root, scratch, group):
 
 
 if __name__ == "__main__":
-    archive, group = FOLDER / f"format-{FORMAT}-features.zip", ranks.Ranks(1)
-    assert not archive.exists(), f"{archive} is written already."
-    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as scratch:
-        try:
-            write(Path(root), Path(scratch), group)
-        finally:
-            group.close()
-        shutil.make_archive(archive.with_suffix(""), "zip", root)
+    write_archive(f"format-{FORMAT}-features", write, 1)

@@ -5,16 +5,14 @@ Run it once for each new format. The archives that are there stand for what user
 
 import json
 import shutil
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import conftest  # noqa: F401  It sets the environment.
 from support import ranks, tiny
 from support.data import write_data
 from support.families import make_released
 from support.faults import stopping_after
-from support.released import FOLDER, starting_from
+from support.released import starting_from, write_archive
 from support.runs import LORA, OFFLOAD, read_lines
 from vidllm.artifacts.manifest import FORMAT
 from vidllm.cli.pack import pack
@@ -73,11 +71,4 @@ def write(root, scratch, group):
 
 
 if __name__ == "__main__":
-    archive, group = FOLDER / f"format-{FORMAT}.zip", ranks.Ranks(2)
-    assert not archive.exists(), f"{archive} is written already."
-    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as scratch:
-        try:
-            write(Path(root), Path(scratch), group)
-        finally:
-            group.close()
-        shutil.make_archive(archive.with_suffix(""), "zip", root)
+    write_archive(f"format-{FORMAT}", write, 2)

@@ -17,7 +17,7 @@ from vidllm.data.media.resizing import ResizeRule
 from vidllm.data.processing.chat_template import SPAN
 from vidllm.data.processing.composed import ComposedProcessor, Span
 from vidllm.data.processing.processor import HeaderReader
-from vidllm.data.processing.released import as_frames
+from vidllm.data.processing.stock_pixels import as_frames
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.model.connectors.base import ConnectorDims
 from vidllm.model.connectors.mlp import join_tiles

@@ -26,7 +26,8 @@ from vidllm.artifacts.tensors import load_model, read_config, read_tensors, writ
 from vidllm.config import SamplingConfig
 from vidllm.config.connectors import ReleasedConnectorConfig
 from vidllm.data.processing.chat_template import Placeholders
-from vidllm.data.processing.released import ReleasedProcessor, normalization_of
+from vidllm.data.processing.released import ReleasedProcessor
+from vidllm.data.processing.stock_pixels import normalization_of
 from vidllm.errors import VidllmError
 from vidllm.families import released_export, source_weights
 from vidllm.families.base import ModelFamily, Part, ReleasedFamily, stored_precision

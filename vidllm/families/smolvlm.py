@@ -15,7 +15,8 @@ from vidllm.config import SamplingConfig
 from vidllm.data.media.read import blank_frames
 from vidllm.data.media.resizing import TorchResize
 from vidllm.data.processing.chat_template import Placeholders
-from vidllm.data.processing.released import ReleasedProcessor, as_frames, process_image
+from vidllm.data.processing.released import ReleasedProcessor
+from vidllm.data.processing.stock_pixels import as_frames, process_image
 from vidllm.families.released import ReleasedTower, TransformersFamily
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.types import FrameGroup, ImageTiles, Resize, VisualInput, VisualTokenLayout

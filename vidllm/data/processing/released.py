@@ -33,9 +33,10 @@ from vidllm.data.processing.processor import (
     refuse_reserved,
     widen,
 )
+from vidllm.data.processing.stock_pixels import normalization_of
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample
-from vidllm.types import Example, FrameGroup, Media, Message, Normalization, Resize, Sample, VisualInput
+from vidllm.types import Example, FrameGroup, Media, Message, Resize, Sample, VisualInput
 
 PROBE_FPS = 2
 _PIXEL_SETTINGS = (
@@ -352,23 +353,6 @@ class ReleasedProcessor(Processor):
         listed = ", ".join(f"{key}={'null' if value is None else value}" for key, value in settings.items())
         rule = "" if self.format_2 else ", by its own rule"
         return f"the processor {digest.hexdigest()[:8]} of a {self.config.model_type} model, with {listed}{rule}"
-
-
-def normalization_of(stock: Any) -> Normalization:
-    """Return how one of transformers' image or video processors normalises pixels."""
-    mean, std = (stock.image_mean, stock.image_std) if stock.do_normalize else ((0,) * 3, (1,) * 3)
-    return Normalization(tuple(mean), tuple(std), stock.rescale_factor if stock.do_rescale else 1)
-
-
-def process_image(stock: Any, pixels: np.ndarray, **options: Any) -> dict[str, Any]:
-    """Return what transformers' image processor makes of an image, with the pixels left as bytes."""
-    raw = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
-    return stock([Image.fromarray(pixels)], **raw, **options)
-
-
-def as_frames(pixel_values: Any) -> np.ndarray:
-    """Return torch's [..., 3, height, width] as uint8 [frames, height, width, 3]."""
-    return pixel_values.flatten(0, -4).permute(0, 2, 3, 1).byte().numpy()
 
 
 def _all_frames(count: int, rate: float) -> np.ndarray:
