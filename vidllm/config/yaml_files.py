@@ -94,7 +94,7 @@ def _refuse_repeats(mapping: yaml.Node, name: str) -> None:
 
 def _cause(error: yaml.MarkedYAMLError) -> str:
     mark = error.problem_mark
-    culprit = mark.buffer[mark.pointer] if mark and mark.buffer else ""
+    culprit = mark.buffer[mark.pointer or 0] if mark and mark.buffer else ""
     if culprit == "\t":
         return "the line has a tab. Indent with spaces"
     if culprit == "," and "block" in str(error):
