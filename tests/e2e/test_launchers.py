@@ -81,7 +81,7 @@ def slurm(tmp_path, monkeypatch):
     finally:
         subprocess.run(["scancel", "--me"])
         for daemon in daemons:
-            daemon.terminate()
+            daemon.kill()  # On SIGTERM, slurmd can wait forever for a controller that has gone.
             daemon.wait()
 
 
