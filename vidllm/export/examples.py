@@ -44,10 +44,10 @@ with av.open("video.mp4") as video:
 frames = np.stack([chosen[index] for index in indices])
 {resizing}
 {prompting}
-stop_ids = {stop_ids}
-output = model.generate(**inputs.to(model.device), max_new_tokens=256, eos_token_id=stop_ids)
+output = model.generate(**inputs.to(model.device), max_new_tokens=256, eos_token_id={stop_ids})
 tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
-answer = processor.decode([token for token in tokens if token not in stop_ids]).strip()
+turn_markers = {marker_ids}
+answer = processor.decode([token for token in tokens if token not in turn_markers]).strip()
 print(answer)
 """
 _SHORTEST_EDGE = """\
@@ -118,6 +118,7 @@ def with_transformers(manifest: Manifest, family: ModelFamily, processor: Proces
         resizing=resizing,
         prompting=_prompting(manifest, processor),
         stop_ids=processor.chat.stop_ids,
+        marker_ids=sorted(processor.chat.marker_ids),
     )
 
 

@@ -68,7 +68,7 @@ class ChatFormat:
             raise VidllmError(f"The LLM's chat template cannot be used: {error} Set model.chat_template.") from None
         self.end_of_turn = int(probe.ids[probe.labelled][-1])
         markers = self._find_markers()
-        self._marker_ids = set(markers.values())
+        self.marker_ids = set(markers.values())
         self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
 
     @property
@@ -141,7 +141,7 @@ class ChatFormat:
 
     def decode(self, ids: Iterable[int], strip: bool = True) -> str:
         """Return generated text without turn markers. Other special tokens, such as box markers, stay."""
-        text = self.tokenizer.decode([id_ for id_ in ids if id_ not in self._marker_ids])
+        text = self.tokenizer.decode([id_ for id_ in ids if id_ not in self.marker_ids])
         return text.strip() if strip else text
 
     def answer_text(self, messages: Sequence[Message]) -> str:
