@@ -1,16 +1,20 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: setup demo test test-fast test-exhaustive test-nvme test-gpu test-oldest bench lint
+.PHONY: setup offload-code demo test test-fast test-exhaustive test-nvme test-gpu test-oldest bench lint
 
 setup: .venv/.ready
 
 # The versions of torch that the tests run on. To use others, install vidllm into an environment of your own.
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
-	.venv/bin/pip install --quiet --editable '.[dev]'
+	.venv/bin/pip install --quiet --no-compile torch==2.14.1 torchvision==0.29.1
+	.venv/bin/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
+
+# A run compiles this when it first needs it. Beforehand, it keeps no test waiting.
+offload-code: setup
+	DS_ACCELERATOR=cpu .venv/bin/python -c 'from deepspeed.ops.op_builder import CPUAdamBuilder; CPUAdamBuilder().load()'
 
 demo: setup
 	.venv/bin/python scripts/demo.py
@@ -24,7 +28,7 @@ test: setup
 test-fast: setup
 	$(PYTEST) -m 'smoke or not (distributed or e2e or gpu or nvme or exhaustive or benchmarks)'
 
-# What `make test` leaves out: the other combinations of settings, and the benchmark's scripts.
+# What `make test` leaves out: the other combinations of settings, the cluster launchers, and the benchmark's scripts.
 test-exhaustive: setup
 	$(PYTEST) -m '(exhaustive or benchmarks) and not nvme'
 

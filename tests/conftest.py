@@ -132,6 +132,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("e2e", "gpu", "benchmarks"):
             item.add_marker(item.path.parent.name)
-        if "ranks" in item.fixturenames or item.path.parent.name == "distributed":
+        if "ranks" in item.fixturenames:
             item.add_marker("distributed")
     gc.freeze()  # Each export makes full collections, which would walk all that the libraries imported.

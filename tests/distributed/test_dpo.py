@@ -11,7 +11,7 @@ import pytest
 import vidllm
 from support import ranks as ranks_module
 from support.data import ROWS, llava_row, source
-from support.families import FAMILIES
+from support.families import some
 from support.faults import stopping_after
 from support.questions import DPO, DPO_KEYS, PAIRS, plain_dpo
 from support.runs import LORA, OFFLOAD, assert_same_run, exhaustive, read_lines
@@ -62,7 +62,7 @@ def test_steps_equal_those_of_plain_torch(train, configure, pairs, count, settin
     assert ["reference_seconds" in row for row in metrics] == [True, False, False, False]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", some("qwen3_vl", "qwen3_5"))
 def test_every_family_with_offload(train, released, data, tmp_path, name):
     config = released(name, source(tmp_path, PAIRS + PAIRS[:3], data), *DPO, "train.steps=3", *OFFLOAD)
     assert_as_in_plain_torch(train(2, config), config)

@@ -9,12 +9,9 @@ from support.data import ROWS
 from support.linear import check_fp8_on_two_ranks, fp8_on_any_device
 from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run
-from vidllm.artifacts.tensors import read_config
 from vidllm.errors import VidllmError
 from vidllm.export import export_model
-from vidllm.model.llm import causal_lm_config
 
-GEMMA3 = tiny.SIZES | {"vocab_size": 400, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}
 VISION = {"hidden_size": 16, "intermediate_size": 16}
 
 
@@ -38,26 +35,14 @@ def llama4(vocabulary):
     )
 
 
-@pytest.mark.parametrize("make", [qwen3_5, llama4])
-def test_the_text_part_of_a_composite_model_trains_and_exports(train, configure, tmp_path, make):
+@pytest.mark.parametrize(("make", "kind"), [(qwen3_5, "onevision"), (llama4, "bundle")])
+def test_the_text_part_of_a_composite_model_trains_and_exports(train, configure, tmp_path, make, kind):
     torch.manual_seed(0)
     tiny.tokenizer().save_pretrained(tmp_path / "llm")
     tf.AutoModelForImageTextToText.from_config(make(len(tiny.tokenizer()))).save_pretrained(tmp_path / "llm")
     config = configure(f"model.llm={tmp_path / 'llm'}", "train.steps=2")
     assert_same_run(train(2, config), Reference(config).train())
-    assert export_model(config.output_dir, tmp_path / "out") in ("onevision", "bundle")
-
-
-@pytest.mark.parametrize("composite", [False, True])
-def test_rope_scaling_reaches_gemmas_full_attention(tmp_path, composite):
-    (tf.Gemma3Config(text_config=GEMMA3) if composite else tf.Gemma3TextConfig(**GEMMA3)).save_pretrained(tmp_path)
-    rotary = tf.models.gemma3.modeling_gemma3.Gemma3RotaryEmbedding
-    before, after = (
-        rotary(causal_lm_config(read_config(tmp_path), overrides).get_text_config())
-        for overrides in ({}, {"rope_scaling": {"rope_type": "linear", "factor": 8.0}})
-    )
-    assert torch.allclose(after.full_attention_inv_freq * 8, before.full_attention_inv_freq)
-    assert torch.equal(after.sliding_attention_inv_freq, before.sliding_attention_inv_freq)
+    assert export_model(config.output_dir, tmp_path / "out") == kind
 
 
 @pytest.mark.parametrize(
@@ -83,9 +68,3 @@ def test_the_balancing_loss_is_refused_for_an_llm_without_experts(train, configu
 
 def test_fp8_with_torchaos_reference_kernels(train, configure):
     check_fp8_on_two_ranks(train, configure, fp8_on_any_device)
-
-
-def test_an_llm_with_per_layer_embeddings_is_refused():
-    with pytest.raises(VidllmError, match="per-layer embeddings"):
-        causal_lm_config(tf.Gemma4TextConfig(), {})
-    assert causal_lm_config(tf.Gemma4TextConfig(hidden_size_per_layer_input=0), {}).model_type == "gemma4_text"

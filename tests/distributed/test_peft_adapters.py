@@ -37,8 +37,10 @@ def write_adapter(base, folder, kind):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *(("qwen3_vl", kind) for kind in KINDS),
-        ("qwen2_5_vl", "everywhere"),
+        ("qwen3_vl", "plain"),
+        ("qwen3_vl", "everywhere"),
+        *exhaustive(*(("qwen3_vl", kind) for kind in KINDS if kind not in ("plain", "everywhere"))),
+        *exhaustive(("qwen2_5_vl", "everywhere")),
         *exhaustive(("internvl", "everywhere"), ("smolvlm", "everywhere"), ("qwen3_5", "everywhere")),
     ],
 )

@@ -11,7 +11,7 @@ import transformers as tf
 
 import vidllm
 from support.data import ROWS, llava_row, source
-from support.families import FAMILIES, in_bf16
+from support.families import FAMILIES, in_bf16, some
 from support.faults import stopping_after
 from support.runs import OFFLOAD, assert_same_run, exhaustive, read_lines
 from support.stock import Stock, run_the_cards_example
@@ -25,11 +25,6 @@ WITH_TIMES = [
     llava_row("text", "", "why?", "it is <t2>"),
     *ROWS[4:6],
 ]
-
-
-def some(*quick):
-    """Return all families, of which `make test` runs these."""
-    return [*quick, *exhaustive(*(name for name in FAMILIES if name not in quick))]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -84,7 +79,7 @@ def with_adapter(original, adapter):
     return stock
 
 
-@pytest.mark.parametrize("name", some("qwen3_vl", "internvl"))
+@pytest.mark.parametrize("name", some("qwen3_vl"))
 def test_adapters_on_both_sides_and_new_tokens_train_as_in_plain_peft(train, released, model, data, tmp_path, name):
     """The first stage's adapter is the second's start, and the reference's too."""
     rows = source(tmp_path, WITH_TIMES, data), source(tmp_path, WITH_TIMES, data, "eval"), "eval.max_new_tokens=0"

@@ -12,7 +12,7 @@ import torch
 import vidllm
 from support import tiny
 from support.data import ROWS, llava_row, source
-from support.families import FAMILIES
+from support.families import FAMILIES, some
 from support.faults import stopping_after
 from support.questions import DPO, PAIRS, QUESTIONS, SEPARATE, SHARED, plain_dpo
 from support.reference import Reference
@@ -48,7 +48,7 @@ def test_steps_equal_those_of_plain_torch(train, configure, plain, model, count,
     assert_same_run(train(count, configure(*settings, f"train.sequence_parallel={split}")), plain(*settings))
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if not name.startswith("qwen3_5")])
+@pytest.mark.parametrize("name", some("qwen3_vl", among=[name for name in FAMILIES if not name.startswith("qwen3_5")]))
 def test_every_family_trains_and_evaluates_as_its_stock_class(train, released, model, data, tmp_path, name):
     rows = [ROWS[0], ROWS[1], ROWS[4], ROWS[5], ROWS[6]]
     settings = source(tmp_path, rows, data, "eval"), "eval.max_new_tokens=4", "train.steps=2", "train.batch_size=4"
@@ -78,7 +78,7 @@ def evaluated(config):
 
 @pytest.mark.parametrize(
     ("llm", "more"),
-    [("mistral", ()), ("gemma2", ()), ("mixtral", ("train.router_aux_loss=0.5",))],
+    [("mixtral", ("train.router_aux_loss=0.5",)), *exhaustive(("mistral", ()), ("gemma2", ()))],
 )
 def test_other_llms_train_and_answer_as_without_it(ranks, train, configure, model, data, tmp_path, llm, more):
     settings = f"model.llm={model(llm)}", *more, "train.steps=2", source(tmp_path, ROWS[:7], data, "eval")

@@ -8,7 +8,7 @@ import pytest
 import vidllm
 from support import ranks as ranks_module
 from support.data import llava_row, source
-from support.families import FAMILIES
+from support.families import some
 from support.faults import prefetching, stopping_after
 from support.questions import QUESTIONS, SEPARATE, SHARED
 from support.reference import Reference
@@ -46,7 +46,7 @@ def test_shared_questions_train_as_separate_records_in_plain_torch(train, config
     assert metrics[0]["frames"] == FRAMES or "perceiver" in str(settings)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", some("qwen3_vl", "qwen3_5"))
 def test_every_family_gives_the_stock_losses(ranks, released, model, data, tmp_path, name):
     settings = source(tmp_path, QUESTIONS, data), "train.steps=1", "train.recompute=true"
     shared, separate = released(name, *settings, *SHARED), released(name, *settings, SEPARATE)

@@ -90,6 +90,7 @@ def slow_save(growing=True):
 @pytest.mark.parametrize(
     "patch", [locks_local_to_each_machine, locked_files_cannot_be_read, flaky_file_system, slow_save]
 )
+@pytest.mark.exhaustive
 def test_the_run_goes_on(configure, expected, patch):
     config = configure("train.timeout=6")
     job = Job(2, config, patch)
@@ -98,6 +99,7 @@ def test_the_run_goes_on(configure, expected, patch):
 
 
 @pytest.mark.parametrize("patch", [functools.partial(flaky_file_system, "sleeps"), functools.partial(slow_save, False)])
+@pytest.mark.exhaustive
 def test_a_true_stall_is_still_reported(configure, patch):
     job = Job(2, configure("train.timeout=6"), patch)
     assert all(job.wait()) and job.errors().count("No progress within train.timeout") == 1

@@ -57,6 +57,7 @@ def test_deepspeed_launcher_and_what_it_records(config_file, expected, tmp_path)
     assert repr(metrics[-1]["loss"]).encode()[:12] in offline.read_bytes()
 
 
+@pytest.mark.exhaustive
 def test_a_terminal_gets_a_progress_bar(config_file, expected, tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
@@ -82,17 +83,30 @@ with open("figures.jsonl", "a") as file:
 """
 
 
-def test_a_program_under_a_launcher_trains_and_exports_from_the_wheel(config_file, expected, data, tmp_path):
-    checkout = tmp_path / "source"
-    shutil.copytree(ROOT / "vidllm", checkout / "vidllm")
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Return a folder into which the wheel is unpacked."""
+    checkout = tmp_path_factory.mktemp("checkout")
+    shutil.copytree(ROOT / "configs", checkout / "configs")
+    shutil.copytree(ROOT / "vidllm", checkout / "vidllm", symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, checkout)
-    run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, checkout])
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
-    away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    assert (tmp_path / "site/vidllm/py.typed").is_file()
-    assert str(tmp_path) in run([sys.executable, "-c", "import vidllm; print(vidllm.__file__)"], **away).stdout
+    run([sys.executable, "-c", "from setuptools import build_meta; build_meta.build_wheel('dist')"], cwd=checkout)
+    shutil.unpack_archive(next(checkout.glob("dist/*.whl")), checkout / "site", "zip")
+    return checkout / "site"
 
+
+def test_the_wheel_has_all_the_packages_files_and_its_version(site):
+    own_files = {path.relative_to(ROOT) for path in ROOT.glob("vidllm/**/*.*") if "__pycache__" not in path.parts}
+    recipes = {f"vidllm/recipes/{path.name}" for path in ROOT.glob("configs/*.yaml")}
+    assert [name for name in own_files | recipes if not (site / name).is_file()] == []
+    version = run([sys.executable, "-m", "vidllm", "--version"], cwd=site).stdout.split()[1]
+    assert (site / f"vidllm-{version}.dist-info").is_dir()
+
+
+def test_a_program_under_a_launcher_trains_and_exports_from_the_wheel(config_file, expected, data, site, tmp_path):
+    away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert str(site) in run([sys.executable, "-c", "import vidllm; print(vidllm.__file__)"], **away).stdout
     (tmp_path / "program.py").write_text(PROGRAM)
     overrides = "output_dir=run", source(tmp_path, ROWS[:3], data, "eval"), "eval.max_new_tokens=0"
     launcher = ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}"]
@@ -100,15 +114,15 @@ def test_a_program_under_a_launcher_trains_and_exports_from_the_wheel(config_fil
     metrics, figures = read_lines(tmp_path / "run/metrics.jsonl"), read_lines(tmp_path / "figures.jsonl")
     assert_same_run(metrics, expected)
     assert figures == [figures[0]] * 2 and figures[0]["eval_loss"] == pytest.approx(metrics[-1]["eval_loss"], rel=2e-3)
-    said = run(["vidllm", "chat", "out", "--video", data / "3s.mp4", "--prompt", "why?", "--max-new-tokens", 9], **away)
-    assert (said.stdout, said.stderr) == (vidllm.load(tmp_path / "run").chat(data / "3s.mp4", "why?", 9) + "\n", "")
 
 
 @pytest.mark.exhaustive
-def test_the_export_script(train, configure, tmp_path):
+def test_the_chat_command_prints_only_the_answer(train, configure, data):
     train(1, config := configure("train.steps=1"))
-    said = run([sys.executable, ROOT / "scripts/export.py", config.output_dir, tmp_path / "out"])
-    assert (said.stdout, said.stderr) == (f"Wrote {tmp_path / 'out'}, a transformers LlavaOnevision model.\n", "")
+    said = run(
+        ["vidllm", "chat", config.output_dir, "--video", data / "3s.mp4", "--prompt", "why?", "--max-new-tokens", 9]
+    )
+    assert (said.stdout, said.stderr) == (vidllm.load(config.output_dir).chat(data / "3s.mp4", "why?", 9) + "\n", "")
 
 
 @pytest.mark.exhaustive

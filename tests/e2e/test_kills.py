@@ -15,7 +15,7 @@ import pytest
 from support.faults import terminated_in, terminated_twice
 from support.launching import command
 from support.ranks import TIMEOUT, Job, marked
-from support.runs import OFFLOAD, assert_same_run, read_lines
+from support.runs import OFFLOAD, assert_same_run, exhaustive, read_lines
 
 RUN = "train.steps=14", "train.batch_size=3", "data.shuffle=true", "train.schedule=cosine", "checkpoint.every=2"
 
@@ -84,7 +84,7 @@ def test_a_warning_signal_to_the_launcher_and_its_ranks_leaves_a_checkpoint(conf
     assert (tmp_path / f"checkpoint-{len(read_lines(tmp_path / 'metrics.jsonl'))}").is_dir()
 
 
-@pytest.mark.parametrize("during", ["a step", "an evaluation"])
+@pytest.mark.parametrize("during", ["a step", *exhaustive("an evaluation")])
 def test_sigterm_to_every_process_saves_the_step_and_loses_no_sample(train, configure, data, tmp_path, during):
     evaluated = f"data.eval=[{{path: {data / 'train.json'}}}]", "eval={every: 3, before_training: false}"
     config = configure(*RUN, *evaluated, "checkpoint.every=100", f"output_dir={tmp_path}")

@@ -55,6 +55,7 @@ def wait_until(condition):
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+@pytest.mark.exhaustive
 def test_mpirun(config_file, expected, tmp_path):
     mpirun = ["mpirun", "-n", 2, "--oversubscribe", "--bind-to", "none"]
     done = run(
@@ -85,6 +86,7 @@ def slurm(tmp_path, monkeypatch):
             daemon.wait()
 
 
+@pytest.mark.exhaustive
 def test_the_slurm_script_trains_and_stops_at_its_warning_signal(slurm, train, configure, config_file, tmp_path):
     script = (ROOT / "scripts/slurm.sh").read_text()
     (tmp_path / "job.sh").write_text(script.replace("#SBATCH --gpus-per-node=8\n", ""))
@@ -129,6 +131,7 @@ def two_hosts(tmp_path):
             subprocess.run(["ip", "netns", "delete", space])
 
 
+@pytest.mark.exhaustive
 def test_two_hosts_whose_names_mean_loopback_to_themselves(two_hosts, config_file, expected, tmp_path):
     torchrun = ["torchrun", "--nnodes=2", "--nproc-per-node=1", "--master-addr=node1", "--master-port=29500"]
     job = ["-m", "vidllm", "train", "--config", config_file, f"output_dir={tmp_path / 'run'}"]
@@ -160,6 +163,7 @@ def ssh_between(two_hosts, tmp_path):
         server.wait()
 
 
+@pytest.mark.exhaustive
 def test_deepspeeds_hostfile_launcher(two_hosts, ssh_between, config_file, expected, tmp_path):
     (tmp_path / "hostfile").write_text("node1 slots=1\nnode2 slots=1\n")
     (tmp_path / ".deepspeed_env").write_text(f"DS_ACCELERATOR=cpu\nVIDLLM_CACHE={tmp_path / 'cache'}\n")

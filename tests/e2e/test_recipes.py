@@ -1,25 +1,23 @@
 """Every shipped recipe runs, with tiny models and data put in by override."""
 
 import open_clip
+import peft
 import pytest
+import torch
 
-from support.data import ROWS, source
+from support.data import source
 from support.families import FAMILIES
 from support.launching import ROOT
 from support.questions import PAIRS, QUESTIONS, plain_dpo
+from support.reference import Reference
 from support.runs import assert_same_run, exhaustive
 from support.stock import Stock
 from vidllm.config.loading import load_config
 from vidllm.export import export_model
 
 SMALL = "train.steps=2", "train.batch_size=4", "log.tensorboard=false"
-PLAIN = (
-    "zero={stage: 0}",
-    "train.precision=fp32",
-    "train.kernels=plain",
-    "train.recompute=false",
-    "train.offload_activations=false",
-)
+# What the references do.
+IN_ORDER = "data.shuffle=false", "train.precision=fp32", "train.warmup=0", "train.schedule=constant", "train.eps=1e-5"
 # In each chain, a recipe starts from the one before it.
 CHAINS = [
     ["llava_stage1", "llava_stage2"],
@@ -47,10 +45,13 @@ def onevision(train, configure, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "chain", [pytest.param(c, marks=[pytest.mark.nvme] * (c == ["nvme"]), id=c[-1]) for c in CHAINS]
-)
-def test_two_steps_equal_those_of_one_plain_process(train, model, onevision, data, tmp_path, chain):
+def chain_case(chain):
+    marks = [] if chain == CHAINS[0] else [pytest.mark.nvme if chain == ["nvme"] else pytest.mark.exhaustive]
+    return pytest.param(chain, marks=marks, id=chain[-1])
+
+
+@pytest.mark.parametrize("chain", list(map(chain_case, CHAINS)))
+def test_two_steps_equal_those_of_plain_torch(train, model, onevision, data, tmp_path, chain):
     start, before = onevision, None
     for name in chain:
         recipe = load_config(file := ROOT / f"configs/{name}.yaml")
@@ -66,11 +67,14 @@ def test_two_steps_equal_those_of_one_plain_process(train, model, onevision, dat
                 f"model.tower={model('open_clip' if from_open_clip else 'clip')}",
             ]
             overrides += [f"model.connector.bert={model('instructblip')}"] * ("llama_vid" in name)
-        config = load_config(file, [*overrides, *SMALL])
+        config = load_config(file, [*overrides, *SMALL, *IN_ORDER])
         metrics = train(2, config)
-        # The recipe's precision, sharding and memory settings give what one plain process in fp32 does.
-        alone = load_config(file, [*overrides, *SMALL, *PLAIN, f"output_dir={tmp_path / 'plain' / name}"])
-        assert_same_run(metrics, train(1, alone), 5e-2)
+        # The reference starts only from separate parts in transformers' format.
+        if recipe.model.init_from or recipe.model.quantize or from_open_clip:
+            plain = ["zero={stage: 0}", "train.kernels=plain", f"output_dir={tmp_path / 'plain' / name}"]
+            assert_same_run(metrics, train(1, load_config(file, [*overrides, *SMALL, *IN_ORDER, *plain])))
+        else:
+            assert_same_run(metrics, Reference(config).train())
         assert {key[3:] for key in metrics[0] if key[:3] == "lr_"} == set(recipe.train.lr.model_dump(exclude_none=True))
         start, before = tmp_path / name, recipe
 
@@ -79,22 +83,30 @@ FAMILY_RECIPES = [f"{name}_{kind}" for name in FAMILIES if name != "qwen3_5_moe"
 
 
 @pytest.mark.parametrize("name", [FAMILY_RECIPES[0], *exhaustive(*FAMILY_RECIPES[1:])])
-def test_a_released_models_recipe_starts_at_the_stock_loss(train, model, data, tmp_path, name):
+def test_a_pretrained_models_recipe_trains_as_its_transformers_class(train, model, data, tmp_path, name):
     tiny_model = model(name.rpartition("_")[0])
     overrides = [f"output_dir={tmp_path}", f"data.train=[{{path: {data / 'train.json'}}}]", "data.workers=1"]
-    overrides += [f"model.init_from={tiny_model}", *SMALL, "train.batch_size=8", "video={}"]
-    metrics = train(2, load_config(ROOT / f"configs/{name}.yaml", overrides))
-    assert metrics[0]["loss"] == pytest.approx(Stock(tiny_model).loss(ROWS, data).item(), rel=2e-2)
+    overrides += [f"model.init_from={tiny_model}", *SMALL, *IN_ORDER, "video={}"]
+    config = load_config(ROOT / f"configs/{name}.yaml", overrides)
+    assert_same_run(train(2, config), with_adapters(Stock(tiny_model), config).train(config))
+
+
+def with_adapters(reference, config):
+    if lora := config.model.lora:
+        torch.manual_seed(config.seed)
+        targets = r".*(language|text)_model.*\.([a-z]+_proj|in_proj_[a-z]+)"
+        settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        peft.inject_adapter_in_model(settings, reference.model)
+    return reference
 
 
 @pytest.mark.parametrize(("name", "rows"), [("shared_questions", QUESTIONS), ("dpo", PAIRS)])
-def test_the_recipes_that_share_a_video_start_at_the_stock_loss(train, model, data, tmp_path, name, rows):
-    overrides = [f"output_dir={tmp_path}", source(tmp_path, rows, data), "data.workers=1", *SMALL, "train.batch_size=6"]
-    config = load_config(
-        ROOT / f"configs/{name}.yaml", [*overrides, f"model.init_from={model('qwen3_vl')}", "video={}"]
-    )
-    stock = plain_dpo(config) if name == "dpo" else Stock(model("qwen3_vl"))
-    assert train(2, config)[0]["loss"] == pytest.approx(stock.loss(rows, data).item(), rel=2e-2)
+def test_the_recipes_that_share_a_video_start_at_the_reference_loss(train, model, data, tmp_path, name, rows):
+    overrides = [f"output_dir={tmp_path}", source(tmp_path, rows, data), "data.workers=1", *SMALL, *IN_ORDER]
+    overrides += ["train.batch_size=6", f"model.init_from={model('qwen3_vl')}", "video={}"]
+    config = load_config(ROOT / f"configs/{name}.yaml", overrides)
+    reference = plain_dpo(config) if name == "dpo" else Stock(model("qwen3_vl"))
+    assert train(2, config)[0]["loss"] == pytest.approx(reference.loss(rows, data).item(), rel=1e-4)
 
 
 def test_no_recipe_is_left_out():

@@ -6,16 +6,19 @@ import pytest
 
 from support.faults import in_step_four
 from support.ranks import Job
+from support.runs import exhaustive
 
 
 @pytest.mark.parametrize(
     ("trouble", "cause"),
     [
         ("sleeps", "Rank 1 has stalled"),
-        ("keeps the GIL", "Rank 1 has stalled"),
-        ("makes another collective call", "Rank 1 has stalled, or makes other collective calls"),
         ("dies", "Rank 1 died"),
-        ("raises", "ZeroDivisionError"),
+        *exhaustive(
+            ("keeps the GIL", "Rank 1 has stalled"),
+            ("makes another collective call", "Rank 1 has stalled, or makes other collective calls"),
+            ("raises", "ZeroDivisionError"),
+        ),
     ],
 )
 def test_a_stalled_or_dead_rank_ends_the_run(configure, trouble, cause):

@@ -2,8 +2,6 @@
 
 import re
 import shutil
-import sys
-import zipfile
 from collections import Counter
 from html.parser import HTMLParser
 
@@ -83,14 +81,3 @@ def test_init_keeps_a_recipes_settings(recipe, data, tmp_path):
     written, shipped = vidllm.load_config(tmp_path / "run.yaml"), vidllm.load_config(ROOT / f"configs/{recipe}.yaml")
     assert all(getattr(written, key) == getattr(shipped, key) for key in ("model", "video", "train"))
     assert [own.path for own in written.data.train] == [str(tmp_path / "train.json")]
-
-
-def test_the_wheel_has_the_recipes_and_the_version(tmp_path):
-    shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    shutil.copytree(ROOT / "vidllm", tmp_path / "vidllm", symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tmp_path)
-    run([sys.executable, "-c", "from setuptools import build_meta; build_meta.build_wheel('dist')"], cwd=tmp_path)
-    [wheel] = (tmp_path / "dist").iterdir()
-    assert {f"vidllm/recipes/{own.name}" for own in ROOT.glob("configs/*.yaml")} <= {*zipfile.ZipFile(wheel).namelist()}
-    assert invoke("--version") == f"vidllm {wheel.name.split('-')[1]}\n"

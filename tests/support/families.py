@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from support import tiny
+from support.runs import exhaustive
 
 FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "internvl", "smolvlm"]
 
@@ -153,3 +154,8 @@ def in_bf16(original, folder):
     file = shutil.copytree(original, folder) / "model.safetensors"
     save_file({name: tensor.bfloat16() for name, tensor in load_file(file).items()}, file, {"format": "pt"})
     return folder
+
+
+def some(*quick, among=FAMILIES):
+    """Return all the families as cases. Those that are not `quick` are exhaustive ones."""
+    return [*quick, *exhaustive(*(name for name in among if name not in quick))]

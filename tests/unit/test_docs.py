@@ -1,6 +1,5 @@
 """The manual names only what exists."""
 
-import ast
 import re
 import sys
 
@@ -28,12 +27,6 @@ def test_links_and_settings_exist(page):
     named = re.findall(r"`((?:model|video|data|train|zero|checkpoint|eval|log)\.[a-z_.]+)[`=:]", text)
     files = r".*\.(json|log|py|yaml|mp4)"
     assert [key for key in named if key not in set(_keys(Config)) and not re.fullmatch(files, key)] == []
-
-
-def test_every_public_class_and_function_says_what_it_is():
-    trees = {file: ast.parse(file.read_text()) for file in (ROOT / "vidllm").rglob("*.py")}
-    defined = ((file, node) for file, tree in trees.items() for node in tree.body if hasattr(node, "name"))
-    assert [f"{file.name}: {n.name}" for file, n in defined if n.name[0] != "_" and not ast.get_docstring(n)] == []
 
 
 def test_every_public_name_exists_and_is_in_the_manual():

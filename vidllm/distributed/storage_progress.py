@@ -18,11 +18,11 @@ class StorageProgress:
     def __init__(self, folders: Iterable[Path]) -> None:
         self._folders = list(folders)
         self._last: tuple[int, int] | None = None
-        self.looked = time.monotonic()
+        self._looked = time.monotonic()
 
     def has_moved(self) -> bool:
         """Say whether bytes have moved since the last call. The first call counts as progress."""
-        seconds, self.looked = time.monotonic() - self.looked, time.monotonic()
+        seconds, self._looked = time.monotonic() - self._looked, time.monotonic()
         last, self._last = self._last, (sum(map(_size, self._folders)), _transferred())
         return not last or self._last[0] != last[0] or self._last[1] - last[1] > _LEAST_BYTES_PER_SECOND * seconds
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.media import frame_archive
+from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX
 from vidllm.data.media.frame_sampling import Sampling, evenly
-from vidllm.data.media.read import FRAME_ARCHIVE_SUFFIX
 from vidllm.data.processing.processor import MediaReader
 from vidllm.data.storage import open_file
 from vidllm.errors import BadSample, VidllmError

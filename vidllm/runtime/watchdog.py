@@ -19,11 +19,11 @@ import psutil
 from vidllm.distributed.heartbeat import Heartbeat, RankStatus
 from vidllm.errors import format_list, printable_lines
 from vidllm.runtime.console import Console
+from vidllm.runtime.stalls import REPORT_SECONDS, StallDetector
 
 STOP_SIGNAL = signal.SIGUSR1
 """A scheduler's warning: finish the step, save a checkpoint and stop."""
 _TICK = 0.25
-_REPORT_SECONDS = 2.0
 _ECHO_SECONDS = 1.0
 """A launcher passes on a signal that its ranks have got already, which is no second signal."""
 
@@ -82,6 +82,7 @@ class Watchdog:
     def _watch(self) -> None:
         """An error of the file system costs one look, never this thread."""
         heartbeat, flushed = self._heartbeat, 0.0
+        stalls = StallDetector(heartbeat, self._lead_of_others)
         # In every other thread it stays blocked, so that it interrupts none of their system calls.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_SIGNAL, signal.SIGTERM])
         while not self._stopped.is_set():
@@ -95,7 +96,6 @@ class Watchdog:
                 if not heartbeat.is_training:
                     self._end(lambda: "The launcher is gone, so the run ends. The same command continues it.")
                 heartbeat.is_terminating = True
-            self._look_at_transfer()
             idle = time.monotonic() - heartbeat.moved
             if idle > 1 and flushed != heartbeat.moved:  # Other machines see a status only once it is flushed.
                 flushed = heartbeat.moved
@@ -105,18 +105,8 @@ class Watchdog:
                 if _stat(self._alarm):
                     self._end(lambda: "")
                 self._check_deaths(range(heartbeat.status.rank + 1, heartbeat.status.rank + 2))
-            # The report takes a moment, and the run must be over by the timeout.
-            limit = heartbeat.timeout - min(2 * _REPORT_SECONDS, heartbeat.timeout / 4)
-            if idle > limit and idle - self._lead_of_others() > limit:
-                time.sleep(min(_TICK, heartbeat.timeout / 40))  # One failed look at the others' files proves nothing.
-                if time.monotonic() - heartbeat.moved - self._lead_of_others() > limit:
-                    self._end(self._describe_stall)
-
-    def _look_at_transfer(self) -> None:
-        heartbeat, transfer = self._heartbeat, self._heartbeat.transfer
-        if transfer and time.monotonic() - transfer.looked > heartbeat.timeout / 8 and transfer.has_moved():
-            heartbeat.moved = time.monotonic()
-            heartbeat.publish(flush=True)
+            if stalls.has_stalled():
+                self._end(self._describe_stall)
 
     def _on_signal(self, number: int) -> None:
         if number == STOP_SIGNAL:
@@ -152,7 +142,7 @@ class Watchdog:
         return max(stat.st_mtime for stat in stats if stat) - own.st_mtime if own else 0
 
     def _describe_stall(self) -> str:
-        statuses, deadline = [self._heartbeat.status], time.monotonic() + _REPORT_SECONDS
+        statuses, deadline = [self._heartbeat.status], time.monotonic() + REPORT_SECONDS
         while self._count_calls and time.monotonic() < deadline:
             statuses = [self._heartbeat.read(rank) for rank in range(self._ranks)]
             if all(status.calls is not None for status in statuses):
@@ -190,7 +180,7 @@ class Watchdog:
                 print(message, flush=True)
                 for file in (self._failure, self._alarm):
                     file.write_text(message + "\n", encoding="utf-8")
-            deadline = time.monotonic() + 2 * _REPORT_SECONDS
+            deadline = time.monotonic() + 2 * REPORT_SECONDS
             while time.monotonic() < deadline and not ((stat := _stat(self._alarm)) and stat.st_size):
                 time.sleep(0.1)
         finally:
