@@ -33,6 +33,8 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["VIDLLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    with ranks_module.lasting_workers():
+        yield
 
 
 @pytest.fixture

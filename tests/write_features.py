@@ -1,4 +1,4 @@
-"""Write tests/released/format-N-features.zip: a stopped run of each feature, with its user's config and its losses.
+"""Write tests/formats/format-N-features.zip: a stopped run of each feature, with its user's config and its losses.
 
 Run it once for each new format. The archives that are there stand for what users have, and never change.
 """
@@ -16,14 +16,14 @@ from support import ranks, tiny
 from support.data import ROWS, llava_row, write_classes, write_data
 from support.families import make_released
 from support.faults import stopping_after
+from support.formats import write_archive
 from support.questions import PAIRS, QUESTIONS
-from support.released import write_archive
 from support.runs import read_lines
 from support.templates import MAY_THINK
 from vidllm.artifacts.manifest import FORMAT
 from vidllm.cli.pack import pack
 from vidllm.config.loading import load_config
-from vidllm.export import export_model
+from vidllm.export.exporter import export_model
 
 BASE = """
 data: {workers: 1}

@@ -13,16 +13,12 @@ import marshal
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from vidllm.errors import VidllmError, did_you_mean, suggest_path
 from vidllm.types import Prediction
 
-if TYPE_CHECKING:
-    from vidllm.model.connectors.base import Connector
-
 T = TypeVar("T")
-ConnectorClass = TypeVar("ConnectorClass", bound="type[Connector]")
 
 
 class RecordReader(Protocol):
@@ -44,6 +40,13 @@ class RegisteredReader(NamedTuple):
 
     read: RecordReader
     version: str
+
+
+class RegisteredConnector(NamedTuple):
+    """A connector's class, and the class of its settings."""
+
+    build: Callable[..., Any]
+    config_class: Any
 
 
 class Registry(Generic[T]):
@@ -78,28 +81,13 @@ class Registry(Generic[T]):
 
 _BUILT_IN_METRICS = """
     samples skipped trained_on loss accuracy accuracy_low accuracy_high baseline likeliest_accuracy precision recall
-    rouge_l iou p_value dpo_loss sft_loss reward_chosen reward_rejected reward_margin reward_accuracy
+    rouge_l iou p_value
 """
-CONNECTORS: Registry["type[Connector]"] = Registry(
+CONNECTORS: Registry[RegisteredConnector] = Registry(
     "connector", built_in=("mlp", "perceiver", "llama_vid"), reserved=("released",)
 )
 READERS: Registry[RegisteredReader] = Registry("record reader")
 SCORERS: Registry[Scorer] = Registry("scorer", reserved=tuple(_BUILT_IN_METRICS.split()))
-
-
-def register_connector(name: str) -> Callable[[ConnectorClass], ConnectorClass]:
-    """Return a class decorator that makes a subclass of `Connector` available as `model.connector: {type: NAME}`."""
-    CONNECTORS.check_name(name)
-
-    def register(connector: ConnectorClass) -> ConnectorClass:
-        if not hasattr(connector, "config_class"):
-            raise VidllmError(f"The {name} connector must be a subclass of vidllm.Connector.")
-        if not hasattr(connector.config_class, "pretrained_setting"):
-            raise VidllmError(f"The {name} connector's config_class must be a subclass of vidllm.ConnectorConfig.")
-        CONNECTORS.add(name, connector)
-        return connector
-
-    return register
 
 
 def register_reader(name: str, version: int = 1) -> Callable[[RecordReader], RecordReader]:

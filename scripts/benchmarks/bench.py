@@ -18,8 +18,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pretrained_workloads
 import psutil
-import released_workloads
 import torch
 import videos
 import workloads
@@ -32,7 +32,7 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
     folder = work / "runs" / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    is_released = run.llm in released_workloads.MODELS
+    is_released = run.llm in pretrained_workloads.MODELS
     if is_released or not run.peer:
         # Two steps more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
         lengths = [frames for step in [*run.steps, *run.steps[:2]] for frames in step]
@@ -45,7 +45,7 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
             "train": {"steps": 1000, "batch_size": samples, "warmup": 0},
         }
         if is_released:  # The limits leave every frame in, and at its full size.
-            config["model"] = {"init_from": released_workloads.make_model(work, run.llm, toy)}
+            config["model"] = {"init_from": pretrained_workloads.make_model(work, run.llm, toy)}
             config["video"] = {"max_tokens": 10**6} | ({"max_frames": 1024} if max(lengths) > 384 else {})
         else:
             config["model"] = {"llm": workloads.make_llm(work, run.llm), "tower": workloads.make_tower(work, toy)}
@@ -113,7 +113,7 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
     planned = Path(task["folder"], "planned.json")
     first = len(task["steps"]) - task["measured"]
     timed, steps = metrics[first:], task["steps"][first : len(metrics)]
-    if task["llm"] in released_workloads.MODELS:  # Only visual tokens count, and both trainers must see the same.
+    if task["llm"] in pretrained_workloads.MODELS:  # Only visual tokens count, and both trainers must see the same.
         lengths, useful = [row["visual_tokens"] for row in timed], sum(r.get("tflops", 0) * r["seconds"] for r in timed)
     elif task["questions"] > 1:
         lengths, useful = [row["tokens"] for row in timed], sum(row["tflops"] * row["seconds"] for row in timed)
@@ -183,7 +183,7 @@ def main() -> None:
     for name, *overrides in map(str.split, args.runs):
         run = RUNS[name]
         steps = [[min(frames, 9) for frames in step[:2]] for step in run.steps] if args.toy else run.steps
-        llm = "toy" if args.toy and run.llm not in released_workloads.MODELS else run.llm
+        llm = "toy" if args.toy and run.llm not in pretrained_workloads.MODELS else run.llm
         run = replace(run, llm=llm, steps=steps, options=" ".join([run.options, *overrides]))
         tasks.append(
             prepare(" ".join([name, *overrides]), run, args.work, args.profile and not (args.toy or run.peer), args.toy)

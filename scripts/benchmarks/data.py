@@ -47,6 +47,10 @@ def with_vidllm(path: Path, frames: int) -> None:
     vidllm.read_video(path, max_frames=frames, size=SIZE)
 
 
+def with_clip(path: Path, start: float) -> None:
+    vidllm.read_video(path, fps=2, start=start, end=start + 4, size=SIZE)
+
+
 def with_decord(path: Path, frames: int) -> None:
     """As LLaVA's loaders call it, and with the same resizing as above."""
     import decord
@@ -58,7 +62,8 @@ def with_decord(path: Path, frames: int) -> None:
 
 
 def with_packed(content: bytes) -> None:
-    frame_archive.read(io.BytesIO(content), Sampling(), None, None, Resize(*SIZE))
+    file = io.BytesIO(content)
+    frame_archive.decode(file, frame_archive.probe(file).plan_evenly(Media("video", ()), Sampling(), Resize(*SIZE)))
 
 
 def first_step(path: Path) -> None:
@@ -104,24 +109,29 @@ def report(title: str, function: Callable[..., None], *arguments: Any, repeats: 
 
 
 def main(work: Path) -> None:
+    os.environ["VIDLLM_CACHE"] = str(work)
     minute = make_video(work / "minute.mp4", "1280x720", 60, noise=6)
     report("32 frames of a minute of 720p", with_vidllm, minute, 32)
     report("  by decord", with_decord, minute, 32)
     video = vidllm.read_video(minute, size=SIZE)
-    content = frame_archive.write(video.frames, video.times, video.duration, Sampling(), Resize(*SIZE))
+    content = frame_archive.write(
+        video.frames, video.times, video.duration, frame_archive.describe(Sampling(), Resize(*SIZE))
+    )
     report(f"  packed, {len(content) / 2**20:.1f} MiB for {minute.stat().st_size / 2**20:.1f}", with_packed, content)
 
     short = make_video(work / "short.mp4", "1920x1080", 30, noise=0)
     hour = ffmpeg(f"-stream_loop 119 -i {short} -c copy", work / "hour.mp4")
     report("30 frames of 30 s of 1080p", with_vidllm, short, 30, repeats=1)
     report("30 frames of an hour of 1080p", with_vidllm, hour, 30, repeats=1)
+    for start in (0, 3570):  # Both show the same frames. Each is a new process, which finds the packets on disk.
+        report(f"  8 frames of its 4 s from {start:,} s on", with_clip, hour, start, repeats=1)
     decoder = DecoderProcess("decord", timeout=600)
-    decoder.read(Media("video", (FileRef(str(hour)),)), Sampling(1, 30), Resize(*SIZE))
+    media = Media("video", (FileRef(str(hour)),))
+    decoder.decode(media, decoder.probe(media).plan_evenly(media, Sampling(1, 30), Resize(*SIZE)))
     time.sleep(5)
     print(f"{'  by video.decoder=decord, and 5 s idle':62}{memory(decoder._process.pid):7.0f} MiB at peak", flush=True)
     decoder.close()
 
-    os.environ["VIDLLM_CACHE"] = str(work)
     turns = [{"from": "human", "value": "<video>\nWhat happens?"}, {"from": "gpt", "value": "Something does. " * 12}]
     with (work / "big.jsonl").open("w") as file:
         file.writelines(

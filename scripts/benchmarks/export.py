@@ -14,7 +14,7 @@ from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import write_tensors
 from vidllm.config import ModelConfig, SamplingConfig
 from vidllm.families.loading import family_of
-from vidllm.families.resolve import resolve_model_spec
+from vidllm.families.spec import resolve_model_spec
 
 
 def make_checkpoint(work: Path) -> Path:

@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from vidllm.runtime.environment import prepare_environment
+from vidllm.runtime.launch import prepare_environment
 
 prepare_environment()  # The threads and the allocator that `vidllm train` has.
 
@@ -18,14 +18,15 @@ from unittest.mock import patch
 
 import peer
 import torch
-from released_workloads import TOKENS_A_SECOND
+from pretrained_workloads import TOKENS_A_SECOND
 
 from vidllm import Trainer, load_config
 from vidllm.distributed.zero.config import with_user_file, zero_settings
+from vidllm.families.defaults import resolved_config
 from vidllm.families.loading import family_of
-from vidllm.families.resolve import resolve_model_spec, resolved_config
+from vidllm.families.spec import resolve_model_spec
+from vidllm.objectives.dpo.reference import ReferenceLogProbs
 from vidllm.training.memory_plan import MemoryPlanner
-from vidllm.training.reference import ReferenceLogProbs
 
 
 def write_plan(folder: Path, model: str, overrides: list[str], steps: list[list[int]], ranks: int) -> None:

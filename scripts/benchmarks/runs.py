@@ -15,7 +15,7 @@ SPLIT = "train.sequence_parallel=4 train.gpu_memory=30"
 @dataclass(frozen=True)
 class Run:
     llm: str
-    """A size in workloads.py, or a model in released_workloads.py."""
+    """A size in workloads.py, or a model in pretrained_workloads.py."""
     steps: list[list[int]]
     """Each step's videos, by their seconds."""
     measured: int

@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 from tokenizers.pre_tokenizers import ByteLevel
 
-from vidllm.training.metrics.flops import Flops
+from vidllm.pipeline.flops import Flops
 
 # hidden, intermediate, layers, heads, key-value heads, tied embeddings: Qwen2.5's, and two small ones.
 LLMS = {

@@ -14,15 +14,15 @@ from typer.testing import CliRunner
 from support import ffmpeg
 from support import ranks as ranks_module
 from support.data import ROWS, llava_row, source
+from support.media import read_evenly, video_at
 from support.runs import OFFLOAD, assert_same_run, read_lines
 from vidllm.cli import app
 from vidllm.cli.check import check
-from vidllm.data.batching.workers import Dropped
 from vidllm.data.media.decoder_process import DecoderProcess
-from vidllm.data.media.frame_sampling import Sampling
 from vidllm.errors import BadSample, VidllmError
+from vidllm.pipeline.workers import Dropped
 from vidllm.training.guards import FailureCounters, too_many
-from vidllm.types import FileRef, Media
+from vidllm.types import FramePlan
 
 REASONS = {
     "gone.mp4": "is missing",
@@ -122,21 +122,22 @@ def test_a_restart_on_unmended_data_is_judged_as_a_new_run_is(size, bad_in_100):
     ("fate", "reason"), [(signal.SIGSTOP, r"over 5 s \(video.timeout\)"), (signal.SIGSEGV, "SIGSEGV")]
 )
 def test_a_decoder_that_never_returns_or_crashes_is_replaced(data, fate, reason):
-    decoder, request = DecoderProcess("pyav", 5), (Media("video", (FileRef(str(data / "3s.mp4")),)), Sampling(), None)
-    decoder.read(*request)
+    decoder = DecoderProcess("pyav", 5)
+    media = video_at(data / "3s.mp4")
+    read_evenly(media, reader=decoder)
     pid = decoder._process.pid
     os.kill(pid, signal.SIGSTOP)
     threading.Timer(0.2, lambda: (os.kill(pid, fate), fate == signal.SIGSEGV and os.kill(pid, signal.SIGCONT))).start()
     with pytest.raises(BadSample, match=rf"3s\.mp4: .*{reason}"):
-        decoder.read(*request)
-    assert len(decoder.read(*request).frames) == 3
+        read_evenly(media, reader=decoder)
+    assert len(read_evenly(media, reader=decoder).frames) == 3
     decoder.close()
 
 
 def test_a_fault_in_the_decoder_is_named_and_no_crash(data):
     decoder = DecoderProcess("pyav", 60)
     with pytest.raises(BadSample, match=r"3s\.mp4: decoding it fails with TypeError"):
-        decoder.read(Media("video", (FileRef(str(data / "3s.mp4")),)), Sampling(fps=None), None)
+        decoder.decode(video_at(data / "3s.mp4"), FramePlan(times=(0,), size=(8, 8), indices=(None,)))
     decoder.close()
 
 

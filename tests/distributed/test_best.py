@@ -1,4 +1,4 @@
-"""Evaluations before the first step and at a stop, class probabilities, the best checkpoint and ending early."""
+"""EvaluationSchedule before the first step and at a stop, class probabilities, the best checkpoint and ending early."""
 
 import json
 from functools import partial

@@ -10,7 +10,7 @@ import vidllm
 from support.data import ROWS
 from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run, built_weights
-from vidllm.export import export_model
+from vidllm.export.exporter import export_model
 
 pytestmark = pytest.mark.nccl
 

@@ -18,7 +18,7 @@ from support.runs import LORA, OFFLOAD, assert_same_run, exhaustive, read_lines
 from support.templates import MAY_THINK
 from vidllm.cli.pack import pack
 from vidllm.errors import VidllmError
-from vidllm.training.reference import ReferenceLogProbs
+from vidllm.objectives.dpo.reference import ReferenceLogProbs
 
 pytestmark = pytest.mark.nccl
 

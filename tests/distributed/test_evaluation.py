@@ -9,7 +9,7 @@ from support.data import ROWS, llava_row, source
 from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run, read_lines
 from vidllm.cli import app
-from vidllm.export import export_model
+from vidllm.export.exporter import export_model
 
 pytestmark = pytest.mark.nccl
 

@@ -13,8 +13,8 @@ import vidllm
 from support.data import ROWS
 from support.reference import stock_loss
 from support.runs import LORA, OFFLOAD, exhaustive
-from vidllm.export import export_model
-from vidllm.families import llava_onevision
+from vidllm.export import onevision
+from vidllm.export.exporter import export_model
 
 
 @pytest.mark.parametrize(
@@ -118,12 +118,12 @@ def trained(train, configure):
 
 
 def test_an_export_with_other_logits_is_not_written(trained, tmp_path, monkeypatch):
-    real = llava_onevision._assemble
+    real = onevision._assemble
 
     def without_newline(config, vision, connector, *rest):
         return real(config, vision, connector | {"newline": 0 * connector["newline"]}, *rest)
 
-    monkeypatch.setattr(llava_onevision, "_assemble", without_newline)
+    monkeypatch.setattr(onevision, "_assemble", without_newline)
     with pytest.raises(vidllm.VidllmError, match="logits differ"):
         export_model(trained, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

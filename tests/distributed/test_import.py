@@ -9,12 +9,13 @@ from safetensors.torch import load_file, save_file
 import vidllm
 from support import tiny
 from support.data import ROWS, Trap, llava_row, source
+from support.media import inputs_of, video_at
 from support.reference import stock_loss
 from support.runs import OFFLOAD, assert_same_run
 from support.stock import Stock
 from support.unsharded import Unsharded
 from vidllm.errors import VidllmError
-from vidllm.export import export_model
+from vidllm.export.exporter import export_model
 
 # As the released models' processors have it: typed parts only, and a space before each end of turn.
 TEMPLATE = (
@@ -94,7 +95,7 @@ def test_anyres_images_train_and_export_as_in_the_stock_model(train, configure, 
     export_model(config.output_dir, tmp_path / "out")
     with torch.no_grad():
         assert Stock(tmp_path / "out").loss(rows, data) == pytest.approx(stock.loss(rows, data).item(), rel=1e-3)
-    [image] = vidllm.load(tmp_path / "out").read(tmp_path / "large.png")
+    [image] = inputs_of(vidllm.load(tmp_path / "out").loaded.processor, video_at(tmp_path / "large.png"))
     assert len(image.pixels) == 10
 
     short = Unsharded(configure(*settings, source(tmp_path, rows[:1], data), "data.max_sample_tokens=60")).examples[0]

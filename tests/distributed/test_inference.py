@@ -29,7 +29,7 @@ def test_a_conversation_remembers_streams_and_encodes_once(config, data, monkeyp
     reference, calls, real = Reference(config), [], StreamingEncoder.encode_each
     first = reference.answer(llava_row(0, "3s.mp4", "why?", ""), data, 6)
     second = reference.answer(llava_row(0, "3s.mp4", "why?", first, "and then?", ""), data, 6)
-    monkeypatch.setattr(StreamingEncoder, "encode_each", lambda *args: calls.append(None) or real(*args))
+    monkeypatch.setattr(StreamingEncoder, "encode_each", lambda *args: calls.extend(args[1]) or real(*args))
     arguments = ["chat", str(config.output_dir), "--video", str(data / "3s.mp4"), "--max-new-tokens", "6"]
     done = CliRunner().invoke(app, arguments, input="why?\n\nand then?\n", catch_exceptions=False)
     assert done.stdout.split() == f"{first}\n{second}".split() and len(calls) == 1

@@ -10,7 +10,7 @@ from support.linear import check_fp8_on_two_ranks, fp8_on_any_device
 from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run
 from vidllm.errors import VidllmError
-from vidllm.export import export_model
+from vidllm.export.exporter import export_model
 
 VISION = {"hidden_size": 16, "intermediate_size": 16}
 

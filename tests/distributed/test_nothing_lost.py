@@ -21,9 +21,9 @@ from vidllm.cli.init import init
 from vidllm.cli.preview import preview
 from vidllm.config import Config
 from vidllm.config.loading import load_config, to_yaml
-from vidllm.distributed.kernel_cache import use_local_kernel_cache
+from vidllm.distributed.launchers import use_local_kernel_cache
 from vidllm.errors import VidllmError, without_secrets
-from vidllm.report import write_report
+from vidllm.report.page import write_report
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,7 @@ def test_it_evaluates_answers_trains_and_exports(train, released, model, data, t
         assert Stock(tmp_path / "out").loss(ROWS, data).item() == loss
 
     assistant = vidllm.load(adapter, "cpu")
-    answer = assistant.processor.chat.decode(stock.answer(ROWS[0], data, 4))
+    answer = assistant.loaded.processor.chat.decode(stock.answer(ROWS[0], data, 4))
     assert assistant.chat(data / "9s.mp4", "what is in the video?", 4) == answer
     records = {"path": data / "train.json"}
     assert vidllm.predict(adapter, records, tmp_path / "out.jsonl", max_new_tokens=4)[0]["prediction"] == answer.strip()

@@ -17,7 +17,7 @@ from support.runs import read_lines
 from support.stock import Stock
 from vidllm.artifacts.atomic import exclusively
 from vidllm.cli import app
-from vidllm.evaluation.batches import BatchRunner
+from vidllm.inference.runner import Runner
 from vidllm.model.decoding import Decoding
 from vidllm.vision.streaming import StreamingEncoder
 
@@ -55,7 +55,7 @@ def test_it_goes_on_after_an_interruption_with_the_same_draws(model, clips, tmp_
     options = {"prompt": QUESTION, "system": "a ball", "max_new_tokens": 5, "temperature": 1.5, "seed": 3}
     whole = vidllm.predict(model("smolvlm"), clips, tmp_path / "whole.jsonl", **options)
     assert "0 cut.mp4" in warnings[-1]
-    real, answered, out = BatchRunner.answers, [], tmp_path / "out.jsonl"
+    real, answered, out = Runner.answers, [], tmp_path / "out.jsonl"
 
     def answers(self, examples, *more):
         if len(answered) == 2:
@@ -65,7 +65,7 @@ def test_it_goes_on_after_an_interruption_with_the_same_draws(model, clips, tmp_
         assert all(example.sample.messages[0][:2] == ("system", "a ball") for example in examples)
         return real(self, examples, *more)
 
-    monkeypatch.setattr(BatchRunner, "answers", answers)
+    monkeypatch.setattr(Runner, "answers", answers)
     with pytest.raises(KeyboardInterrupt):
         vidllm.predict(model("smolvlm"), clips, out, batch_size=1, **options)
     out.write_bytes(out.read_bytes() + b'{"id": "5s')
@@ -127,7 +127,7 @@ def test_answers_about_other_videos_or_of_another_model_are_never_returned(model
     shutil.copy(data / "1s.mp4", tmp_path / "monday/cam0.mp4")
     assert answers("monday") == first
     shutil.copy(data / "5s.mp4", tmp_path / "monday/added.mp4")
-    with mock.patch.object(BatchRunner, "answers", autospec=True, side_effect=BatchRunner.answers) as answering:
+    with mock.patch.object(Runner, "answers", autospec=True, side_effect=Runner.answers) as answering:
         assert answers("monday")[1:] == [first[0] | {"number": 1}]
     assert [example.sample.id for example in answering.call_args.args[1]] == ["added.mp4"]
     first = read_lines(out)

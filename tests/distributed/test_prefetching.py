@@ -9,6 +9,7 @@ import pytest
 from support.faults import prefetching
 from support.reference import Reference
 from support.runs import assert_same_run
+from vidllm.pipeline import training_loader
 
 pytestmark = pytest.mark.nccl
 
@@ -27,9 +28,11 @@ def test_micro_batches_encoded_ahead_give_the_same_run(train, configure, data, t
 
 @contextlib.contextmanager
 def counting_packings(log):
-    from vidllm.training import loader
 
-    with prefetching(100, log), mock.patch.object(loader, "pack_groups", wraps=loader.pack_groups) as pack:
+    with (
+        prefetching(100, log),
+        mock.patch.object(training_loader, "pack_groups", wraps=training_loader.pack_groups) as pack,
+    ):
         yield
     log.write_text(str(pack.call_count))
 

@@ -18,7 +18,7 @@ from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run, exhaustive
 from support.stock import Stock, run_the_cards_example
 from vidllm.errors import VidllmError
-from vidllm.families.resolve import resolve_model_spec
+from vidllm.families.spec import resolve_model_spec
 from vidllm.model.quantization import BYTES_PER_WEIGHT, count_quantized
 
 pytestmark = pytest.mark.nccl
@@ -54,7 +54,7 @@ def test_steps_equal_those_of_plain_peft(train, configure, plain, model, count, 
 
 def test_the_weights_take_half_a_byte_and_no_part_in_zero(configure, ranks):
     [said] = ranks(1).run(ranks_module.train, config := configure(*NF4, "train.steps=1"))
-    llm = vidllm.load(config.output_dir, "cpu").model.llm
+    llm = vidllm.load(config.output_dir, "cpu").loaded.model.llm
     assert not [name for name, _ in llm.named_parameters() if re.search(r"_proj\.(base_layer\.)?weight", name)]
     held = sum(
         own.quantized._packed.nbytes + own.quantized._state.absmax.nbytes

@@ -18,8 +18,9 @@ from support.data import ROWS, source
 from support.faults import stopping_after
 from support.runs import LORA, NVME, OFFLOAD, RUN, assert_same_run, exhaustive, in_three_jobs, read_lines
 from vidllm.cli.pack import pack
+from vidllm.data.processing.processor import Processor
 from vidllm.errors import VidllmError
-from vidllm.export import export_model
+from vidllm.export.exporter import export_model
 
 STAGE = {number: (f"zero.stage={number}",) for number in range(4)}
 
@@ -112,16 +113,15 @@ def test_nvme_continues_after_a_kill(train, configure, unbroken, model, tmp_path
 
 @contextlib.contextmanager
 def recording_reads(file):
-    from vidllm.data.processing.composed import ComposedProcessor
 
-    real = ComposedProcessor.__call__
+    real = Processor.plan
 
     def make(self, sample, read):
         with file.open("a") as stream:
             print(sample.id, file=stream)
         return real(self, sample, read)
 
-    with mock.patch.object(ComposedProcessor, "__call__", make):
+    with mock.patch.object(Processor, "plan", make):
         yield
 
 

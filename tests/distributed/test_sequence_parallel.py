@@ -19,7 +19,9 @@ from support.reference import Reference
 from support.runs import LORA, OFFLOAD, RUN, assert_same_run, exhaustive, read_lines
 from support.stock import Stock
 from vidllm.cli.pack import pack
-from vidllm.data.batching.workers import WorkerPool
+from vidllm.data.media.decoder_process import DecoderProcess
+from vidllm.data.media.frame_sampling import Timeline
+from vidllm.data.media.planning import Correction
 from vidllm.distributed import collectives
 from vidllm.errors import BadSample, VidllmError
 from vidllm.model.activations.policy import ActivationMemoryEstimator
@@ -56,7 +58,7 @@ def test_every_family_trains_and_evaluates_as_its_stock_class(train, released, m
     assert_same_run(metrics := train(3, config), stock.train(config))
     with torch.no_grad():
         assert metrics[-1]["eval_loss"] == pytest.approx(stock.loss(rows, data).item(), rel=1e-3)
-    decode = vidllm.load(model(name), "cpu").processor.chat.decode
+    decode = vidllm.load(model(name), "cpu").loaded.processor.chat.decode
     answers = [line["prediction"] for line in read_lines(config.output_dir / "eval/step-2.jsonl")]
     assert answers == [decode(stock.answer(row, data, 4)) for row in rows]
 
@@ -109,18 +111,18 @@ def test_a_rope_that_depends_on_the_length(train, configure):
 @contextlib.contextmanager
 def watching(folder):
     """Record the frames that this rank decodes, and the tokens and logits of each of its forward passes."""
-    read, run, seen = WorkerPool._read, VideoLLM._run_llm, {"times": [], "tokens": [], "logits": []}
+    read, run, seen = DecoderProcess.decode, VideoLLM._run_llm, {"times": [], "tokens": [], "logits": []}
 
-    def reading(*arguments):
-        seen["times"] += (video := read(*arguments)).times.tolist()
-        return video
+    def reading(decoder, media, plan):
+        seen["times"] += plan.times
+        return read(decoder, media, plan)
 
     def running(model, batch, embeds, *more, **options):
         seen["tokens"].append(len(embeds.inputs))
         seen["logits"].append(len((outputs := run(model, batch, embeds, *more, **options))[0]))
         return outputs
 
-    with mock.patch.object(WorkerPool, "_read", reading), mock.patch.object(VideoLLM, "_run_llm", running):
+    with mock.patch.object(DecoderProcess, "decode", reading), mock.patch.object(VideoLLM, "_run_llm", running):
         yield
     (folder / f"{collectives.rank()}.json").write_text(json.dumps(seen))
 
@@ -143,17 +145,17 @@ def test_each_rank_has_only_its_part_also_from_the_cache(train, configure, data,
 @contextlib.contextmanager
 def on_rank_one(fault):
     """Rank 1 fails on one video, or finds it a second shorter unless it decodes all of it."""
-    read = WorkerPool._read
+    read = DecoderProcess.decode
 
-    def faulty(pool, media, sampling, resize):
+    def faulty(decoder, media, plan):
         if collectives.rank() == 1 and "9s" in media.files[0].name:
             if fault == "drops":
                 raise BadSample("it timed out.")
-            if hasattr(sampling, "chooser"):
-                media = media._replace(end=8)
-        return read(pool, media, sampling, resize)
+            if plan.num_frames < 8 and not plan.is_counted:
+                raise Correction(timeline=Timeline.even(40, 5), media=media)
+        return read(decoder, media, plan)
 
-    with mock.patch.object(WorkerPool, "_read", faulty):
+    with mock.patch.object(DecoderProcess, "decode", faulty):
         yield
 
 
@@ -213,7 +215,7 @@ def test_packed_frames_and_a_video_that_must_shrink(train, configure, released, 
 
 
 def test_what_cannot_be_split_is_refused_before_any_model_loads(train, configure, released):
-    no_loading = functools.partial(mock.patch, "vidllm.training.run.training_model", side_effect=AssertionError)
+    no_loading = functools.partial(mock.patch, "vidllm.training.setup.load_sharded", side_effect=AssertionError)
     with pytest.raises(VidllmError, match="as linear attention does, so their sequences cannot be split"):
         train(2, released("qwen3_5", TWO), no_loading)
     with pytest.raises(VidllmError, match="is 2, which does not divide the number of ranks, 3"):

@@ -17,10 +17,12 @@ from support import ffmpeg, tiny
 from support.data import ROWS, source, write_classes
 from support.families import FAMILIES, in_bf16
 from support.faults import stopping_after
+from support.media import example_of, inputs_of, video_at
 from support.runs import exhaustive
 from support.stock import Stock, decode, run_the_cards_example
 from vidllm.data.batching.packing import collate
-from vidllm.types import Message
+from vidllm.scoring.tasks import as_trained
+from vidllm.types import Message, Sample
 
 QUESTION = "what is it? red or blue?"
 SETTINGS = {
@@ -57,10 +59,11 @@ def assert_the_card_agrees_with_predict(export, base, videos, out):
     assert len(lines) == len([*videos.iterdir()])
     for line in lines:
         card = run_the_cards_example(export, base, videos / line["id"])
-        batch = collate([assistant.prompt([Message("user", QUESTION)], assistant.read(videos / line["id"]))])
+        prompt = Sample(0, "", "", (Message("user", f"<video>\n{QUESTION}"),), (video_at(videos / line["id"]),))
+        batch = collate([example_of(assistant.loaded.processor, as_trained(prompt, assistant.tasks))])
         batch = replace(batch, logit_positions=np.array([len(batch.input_ids) - 1]))
         with torch.no_grad():
-            ours = assistant.model.logits(batch, assistant.feature_source.features(batch.visual_inputs))[0]
+            ours = assistant.loaded.model.logits(batch, assistant.loaded.features.features(batch.visual_inputs))[0]
             theirs = card["model"](**card["inputs"]).logits[0, -1, : len(ours)]
         assert card["inputs"]["input_ids"].shape[1] == len(batch.input_ids), line["id"]
         torch.testing.assert_close(theirs, ours, rtol=0, atol=2e-4, msg=lambda text, line=line: f"{line}: {text}")
@@ -99,8 +102,8 @@ def test_the_processor_alone_takes_the_trained_frames_from_a_file(train, release
     frames, metadata = decode(data / "9s.mp4")
     processor = tf.AutoProcessor.from_pretrained(tmp_path / "out").video_processor
     found = processor(videos=[frames], video_metadata=[metadata], return_metadata=True)["video_metadata"][0]
-    [trained] = vidllm.load(config.output_dir, "cpu").read(data / "9s.mp4")
-    assert len(trained.times) == 4 and found.timestamps == pytest.approx(trained.times)
+    [trained] = inputs_of(vidllm.load(config.output_dir, "cpu").loaded.processor, video_at(data / "9s.mp4"))
+    assert len(trained.plan.times) == 4 and found.timestamps == pytest.approx(trained.plan.times)
 
 
 def tensors_in(folder):
@@ -134,9 +137,9 @@ def assert_servers_get_the_trained_frames(export, video, samples_itself):
     assert json.loads(sglang[sglang.index("--mm-process-config") + 1])["video"]["nframes"] == 4
     frames, metadata = decode(video)
     count = min(max(int(metadata.duration * rule["fps"]), rule["min_frames"]), rule["max_frames"], len(frames))
-    [trained] = vidllm.load(export, "cpu").read(video)
-    assert count == len(trained.times) == 4
-    metadata.frames_indices = indices = np.round(trained.times * metadata.fps).astype(int).tolist()
+    [trained] = inputs_of(vidllm.load(export, "cpu").loaded.processor, video_at(video))
+    assert count == len(trained.plan.times) == 4
+    metadata.frames_indices = indices = np.round(np.array(trained.plan.times) * metadata.fps).astype(int).tolist()
     processor = tf.AutoProcessor.from_pretrained(export)
     calls = [{"video_metadata": [metadata], "do_sample_frames": False}]
     for call in calls if samples_itself else [{}, {"video_metadata": [metadata]}]:
@@ -192,7 +195,10 @@ def test_a_later_stage_inherits_its_frames_and_outlives_its_start(train, release
         shutil.rmtree(second.output_dir)
         second = following
     vidllm.export_model(second.output_dir, tmp_path / "out")
-    assert len(vidllm.load(tmp_path / "out", "cpu").read(data / "9s.mp4")[0].times) == 4
+    assert (
+        len(inputs_of(vidllm.load(tmp_path / "out", "cpu").loaded.processor, video_at(data / "9s.mp4"))[0].plan.times)
+        == 4
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from PIL import Image
 
 from support import tiny
 from support.data import ROWS, Trap, read, source
+from support.media import example_of
 from support.runs import OFFLOAD, assert_same_run, read_lines
 from support.shards import serving, write_shard
 from vidllm.cli import inputs
@@ -20,7 +21,6 @@ from vidllm.cli import pack as pack_module
 from vidllm.cli.pack import pack
 from vidllm.data import storage
 from vidllm.data.batching.sampler import SHARDS_AT_ONCE, GlobalBatchSampler, SourceInfo
-from vidllm.data.media.read import read_media
 from vidllm.errors import VidllmError
 
 TIMES = "video.timestamps=true"
@@ -133,8 +133,8 @@ def test_packing_keeps_every_part_of_a_sample_and_the_frames_of_one_that_loses_s
     processor, loose = inputs.preparer(config).processor, read(tmp_path / "train.json", media_root=str(data))
     for sample, packed in zip(loose, read(tmp_path / "out"), strict=True):
         assert (packed.messages, packed.tools) == (sample.messages, sample.tools)
-        [expected], [found] = (processor(own, read_media).visual_inputs for own in (sample, packed))
-        assert np.array_equal(found.pixels, expected.pixels) and np.array_equal(found.times, expected.times)
+        [expected], [found] = (example_of(processor, own).visual_inputs for own in (sample, packed))
+        assert np.array_equal(found.pixels, expected.pixels) and found.plan.times == expected.plan.times
         assert len(found.pixels) < 8
 
 
@@ -151,7 +151,7 @@ def test_a_server_that_throttles_is_waited_for_and_a_proxy_is_used(tmp_path, mon
 
 def test_packing_continues_after_an_interruption(configure, data, tmp_path, monkeypatch):
     rows = [*ROWS[:7], ROWS[0] | {"video": "gone.mp4"}]
-    config, real, written = configure(source(tmp_path, rows, data)), pack_module._write_shard, []
+    config, real, written = configure(source(tmp_path, rows, data)), pack_module.write_shard, []
 
     def interrupted(path, results):
         written.append(path.name)
@@ -161,7 +161,7 @@ def test_packing_continues_after_an_interruption(configure, data, tmp_path, monk
         real(path, results)
 
     pack(config, tmp_path / "whole", False, 3)
-    monkeypatch.setattr(pack_module, "_write_shard", interrupted)
+    monkeypatch.setattr(pack_module, "write_shard", interrupted)
     with pytest.raises(KeyboardInterrupt):
         pack(config, tmp_path / "broken", False, 3)
     assert "Left out 1" in pack(config, tmp_path / "broken", False, 3)

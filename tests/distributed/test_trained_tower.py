@@ -22,7 +22,7 @@ from support.runs import (
     exhaustive,
     in_three_jobs,
 )
-from vidllm.export import export_model
+from vidllm.export.exporter import export_model
 
 pytestmark = pytest.mark.nccl
 

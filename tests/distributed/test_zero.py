@@ -84,7 +84,7 @@ USERS_FILE = {
 def test_a_users_deepspeed_file(train, configure, tmp_path, caplog):
     (tmp_path / "ds.json").write_text(json.dumps(USERS_FILE), encoding="utf-8-sig")
     config = configure(f"zero.config={tmp_path / 'ds.json'}")
-    zero, settings = (sharding := family_and_strategy(config)[1].sharding).zero, sharding.deepspeed
+    zero, settings = (sharding := family_and_strategy(config)[1].zero).options, sharding.deepspeed
     assert (zero.stage, zero.offload_optimizer, zero.offload_params) == (3, "cpu", "cpu")
     assert settings["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"]
     assert settings["zero_optimization"]["stage3_prefetch_bucket_size"] == 921

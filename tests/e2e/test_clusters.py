@@ -1,5 +1,6 @@
 """What shared file systems and schedulers do to a healthy run does not end it."""
 
+import concurrent.futures
 import contextlib
 import errno
 import functools
@@ -17,7 +18,7 @@ import pytest
 from support.faults import before_each_step, in_step_four
 from support.ranks import Job
 from support.runs import OFFLOAD, assert_same_run, family_and_strategy, read_lines
-from vidllm.distributed.zero import build_lock
+from vidllm.distributed.zero.setup import building_in
 from vidllm.errors import VidllmError
 
 
@@ -190,7 +191,7 @@ def no_wandb_key():
     import wandb
 
     refusal = mock.patch("wandb.init", side_effect=wandb.errors.UsageError("No API key configured"))
-    with refusal, mock.patch("vidllm.training.run.training_model", side_effect=AssertionError):
+    with refusal, mock.patch("vidllm.training.setup.load_sharded", side_effect=AssertionError):
         yield
 
 
@@ -219,7 +220,7 @@ def reflows_cores(config):
     from deepspeed.runtime.reflow import reflow_utils
 
     with mock.patch("vidllm.distributed.zero.config._can_overlap", return_value=True):
-        pin = family_and_strategy(config, gpu=True)[1].sharding.sharding["reflow"]["pin_main_thread"]
+        pin = family_and_strategy(config, gpu=True)[1].zero.sharding["reflow"]["pin_main_thread"]
     with (
         mock.patch.object(psutil.Process, "cpu_affinity", return_value=list(range(16))),
         mock.patch.object(reflow_utils, "numa_cores_by_id", return_value={}),
@@ -238,14 +239,14 @@ def test_the_lock_of_a_killed_build_is_removed(tmp_path, left_by):
         (tmp_path / f"vidllm-building-on-{os.uname().nodename}").touch()
     else:
         os.utime(lock, (0, 0))
-    with build_lock.building_in(tmp_path):
+    with building_in(tmp_path):
         assert not lock.exists()
 
 
 def test_the_lock_of_another_machines_build_is_waited_for(tmp_path):
     (lock := tmp_path / "lock").touch()
     threading.Timer(0.3, lambda: lock.rename(tmp_path / "built")).start()
-    with build_lock.building_in(tmp_path):
+    with building_in(tmp_path):
         assert (tmp_path / "built").exists()
 
 
@@ -255,12 +256,13 @@ def test_two_containers_with_one_process_id_build_the_same_index(data, tmp_path,
 
     monkeypatch.setenv("VIDLLM_CACHE", str(tmp_path))
     monkeypatch.setattr("fcntl.flock", lambda *_: None)
-    real, others = index_cache._batches, []
+    real, others = index_cache._read_rows, []
 
     def batches(source):
-        monkeypatch.setattr(index_cache, "_batches", real)
-        others.append(read(data / "train.json"))
+        monkeypatch.setattr(index_cache, "_read_rows", real)
+        with concurrent.futures.ThreadPoolExecutor() as other:
+            others.append(other.submit(read, data / "train.json").result())
         yield from real(source)
 
-    monkeypatch.setattr(index_cache, "_batches", batches)
+    monkeypatch.setattr(index_cache, "_read_rows", batches)
     assert [read(data / "train.json")] == others

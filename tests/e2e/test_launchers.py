@@ -178,7 +178,7 @@ def test_deepspeeds_hostfile_launcher(two_hosts, ssh_between, config_file, expec
 def test_torchrun_ranks_get_their_share_of_threads_unless_the_user_chose(own, threads):
     code = (
         "import os, psutil; os.sched_getaffinity = psutil.Process.cpu_affinity = lambda _: range(16)\n"
-        "from vidllm.runtime.environment import prepare_environment\n"
+        "from vidllm.runtime.launch import prepare_environment\n"
         "prepare_environment(); os.write(1, os.environ['OMP_NUM_THREADS'].encode())"
     )
     torchrun = [

@@ -13,7 +13,7 @@ from support.reference import Reference
 from support.runs import assert_same_run, exhaustive
 from support.stock import Stock
 from vidllm.config.loading import load_config
-from vidllm.export import export_model
+from vidllm.export.exporter import export_model
 
 SMALL = "train.steps=2", "train.batch_size=4", "log.tensorboard=false"
 # What the references do.

@@ -21,7 +21,7 @@ from support.faults import prefetching
 from support.ranks import Job
 from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run, read_lines
-from vidllm.export import export_model
+from vidllm.export.exporter import export_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
 ROWS_VARY = "train.batch_size=5", "train.max_tokens=150"

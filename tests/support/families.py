@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 
 import torch
 import transformers as tf
@@ -10,8 +11,6 @@ from tokenizers import Tokenizer
 
 from support import tiny
 from support.runs import exhaustive
-
-FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "internvl", "smolvlm"]
 
 
 def chatml(image, video, opening=""):
@@ -118,9 +117,21 @@ def smolvlm():
     return config, tf.SmolVLMProcessor(images, tokenizer, videos, image_seq_len=4, chat_template=SMOLVLM)
 
 
+FIXTURES = {
+    **{
+        name: partial(qwen, name)
+        for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+    },
+    "internvl": internvl,
+    "smolvlm": smolvlm,
+}
+"""For each family, by its `model_type`: a function that returns a tiny config and its processor."""
+FAMILIES = list(FIXTURES)
+
+
 def make_released(name, folder):
     torch.manual_seed(sum(name.encode()))
-    config, processor = qwen(name) if name.startswith("qwen") else {"internvl": internvl, "smolvlm": smolvlm}[name]()
+    config, processor = FIXTURES[name]()
     model = tiny.shaken(tf.AutoModelForImageTextToText.from_config(config))
     for key, weight in model.state_dict().items():
         # If linear attention forgets at once or has narrow keys, its norm divides by products that can be near zero.

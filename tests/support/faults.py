@@ -21,7 +21,7 @@ from vidllm.vision.features import FeaturePrefetcher
 
 def stopping_after(last):
     """Put the stop file there as that step begins."""
-    return before_each_step(lambda run, step: (run.config.output_dir / "STOP").touch() if step == last else None)
+    return before_each_step(lambda loop, step: (loop._run.config.output_dir / "STOP").touch() if step == last else None)
 
 
 @contextlib.contextmanager
@@ -68,15 +68,15 @@ def in_step_four(trouble):
 
 @contextlib.contextmanager
 def before_each_step(action):
-    from vidllm.training.run import Run
+    from vidllm.training.loop import TrainLoop
 
-    real = Run._take_step
+    real = TrainLoop._take_step
 
-    def take_step(run, step):
-        action(run, step)
-        return real(run, step)
+    def take_step(loop, step):
+        action(loop, step)
+        return real(loop, step)
 
-    with mock.patch.object(Run, "_take_step", take_step):
+    with mock.patch.object(TrainLoop, "_take_step", take_step):
         yield
 
 
@@ -86,7 +86,7 @@ FRAME_BYTES = (tiny.EDGE // 8) ** 2 * tiny.VISION["hidden_size"] * 4
 @contextlib.contextmanager
 def prefetching(frames, log):
     """Decoding is never late here. `log` gets a line for each step, with the frames that were encoded ahead in it."""
-    from vidllm.training.loader import PendingBatch
+    from vidllm.pipeline.training_loader import PendingBatch
     from vidllm.training.strategy import Strategy
 
     encode, choose = FeaturePrefetcher._encode, Strategy.choose

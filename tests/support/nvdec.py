@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from functools import partial
 from unittest import mock
 
 import av
@@ -13,12 +14,12 @@ import pytest
 import torch
 from PIL import Image
 
-from vidllm.data.batching.workers import Dropped, WorkerPool
+from support.media import read_evenly, video_at
 from vidllm.data.media.frame_sampling import Sampling
 from vidllm.data.media.nvdec import decoder as nvdec
-from vidllm.data.media.read import Video, read_media
-from vidllm.data.media.resizing import ResizeRule, TorchResize
-from vidllm.types import FileRef, Media, Resize, Sample
+from vidllm.data.media.planning import with_corrections
+from vidllm.pipeline.workers import Dropped, WorkerPool, or_dropped
+from vidllm.types import Resize, Sample, TorchResize
 
 QUIET = {"x265-params": "log-level=none"}
 TAKEN = {
@@ -36,7 +37,7 @@ RESIZES = [
     Resize(96, 96),
     Resize(100, 100, "shortest", 111, resample=2, round_crop=True),
     Resize(101, 101, "longest", fill=127, resample=0),
-    ResizeRule(lambda frames, height, width: TorchResize(((2 * height, width), (4 * frames, 64)), 3), ""),
+    TorchResize(((360, 320), (36, 64)), 3),
 ]
 BOUNDS = {8: (1.5, 8), 10: (2.5, 12)}
 """By a video's bits: the mean and the largest difference that the manual states, in levels of 255."""
@@ -56,25 +57,34 @@ def write(path, codec="libx264", options=None, pix_fmt="yuv420p", rotation=0, **
         for left in range(0, 300, 5):
             video.mux(stream.encode(av.VideoFrame.from_ndarray(scene[:, left : left + 320].copy(), format="rgb24")))
         video.mux(stream.encode())
-    return Media("video", (FileRef(str(path)),))
+    return video_at(path)
 
 
-def read(pool, media, sampling=None, resize=RESIZES[0]):
-    return pool.submit(lambda _, read: read(media, sampling or Sampling(2, 8), resize), Sample(0, "", ""))
+def read(pool, media, sampling=None, resize=RESIZES[0], before_decoding=lambda: None):
+    """Start reading. The result is a tensor if NVDEC gave the frames, an array if the CPU did, or `Dropped`."""
+
+    def work(_, reader):
+        def plan_and_decode(probe):
+            plan = probe(media).plan_evenly(media, sampling or Sampling(2, 8), resize)
+            before_decoding()
+            return reader.decode(media, plan)
+
+        return with_corrections(plan_and_decode, reader.probe)
+
+    return pool.start(partial(or_dropped, work, Sample(0, "", "")))
 
 
 class StandIn(nvdec.NvdecDecoder):
     """Takes NVDEC's path without a GPU: FFmpeg decodes, torch converts on the CPU, and the frames stay there."""
 
-    def read(self, *request):
-        video = super().read(*request)
-        return video and Video(video.gpu_frames.numpy(), video.times, video.duration)
+    def __init__(self, timeout=60):
+        super().__init__(torch.device("cpu"), timeout)
 
 
 def standing_in():
     """Return a patch by which a run decodes with `StandIn`."""
-    pool = WorkerPool(2, "pyav", 60, StandIn(torch.device("cpu"), 60))
-    return mock.patch("vidllm.evaluation.workers.WorkerPool", return_value=pool)
+    pool = WorkerPool(2, "pyav", 60, StandIn())
+    return mock.patch("vidllm.pipeline.workers.WorkerPool", return_value=pool)
 
 
 def process():
@@ -97,11 +107,11 @@ class Checks:
         requests = [(media, Sampling(3, 32), resize) for resize in RESIZES]
         requests += [(media._replace(start=1.1, end=1.6), Sampling(50, 32), Resize(640, 640))]  # Frames repeat.
         for request, future in [(request, read(pool, *request)) for request in requests]:
-            video, expected = future.result(), read_media(*request)
-            assert warnings == [] and video.gpu_frames.device.type == self.device
-            assert (video.frames.shape, video.duration) == (expected.frames.shape, expected.duration)
-            assert video.times.tolist() == expected.times.tolist()
-            difference = np.abs(video.gpu_frames.cpu().numpy().astype(int) - expected.frames)
+            frames = future.result()
+            expected = read_evenly(*request)
+            assert warnings == [] and frames.device.type == self.device
+            assert frames.shape == expected.frames.shape
+            difference = np.abs(frames.cpu().numpy().astype(int) - expected.frames)
             print(name, difference.mean((1, 2, 3)).max(), difference.max())
             mean, largest = BOUNDS[10 if name == "10-bit.mp4" else 8]
             assert difference.mean((1, 2, 3)).max() <= mean and difference.max() <= largest
@@ -109,8 +119,8 @@ class Checks:
     @pytest.mark.parametrize("name", LEFT)
     def test_another_codec_is_read_on_the_cpu_and_that_is_said_once(self, pool, tmp_path, name, warnings):
         media = write(tmp_path / name, **LEFT[name])
-        for video in [read(pool, media).result() for _ in range(2)]:
-            assert np.array_equal(video.frames, read_media(media, Sampling(2, 8), RESIZES[0]).frames)
+        for frames in [read(pool, media).result() for _ in range(2)]:
+            assert np.array_equal(frames, read_evenly(media, Sampling(2, 8), RESIZES[0]).frames)
         assert len(warnings) == 1 and f"the CPU decodes {tmp_path / name}" in warnings[0]
 
     def test_a_bad_file_costs_its_own_sample(self, pool, tmp_path, warnings):
@@ -120,8 +130,8 @@ class Checks:
         damaged = whole[: len(whole) // 2] + noise + whole[len(whole) // 2 + len(noise) :]
         for name, content in {"cut.mkv": whole[: len(whole) // 2], "empty.mp4": b"", "noise.mkv": damaged}.items():
             (tmp_path / name).write_bytes(content)
-            bad, other = read(pool, Media("video", (FileRef(str(tmp_path / name)),))), read(pool, good)
-            assert other.result().gpu_frames is not None
+            bad, other = read(pool, video_at(tmp_path / name)), read(pool, good)
+            assert torch.is_tensor(other.result())
             assert (isinstance(bad.result(), Dropped) and name in bad.result().reason) or name == "noise.mkv"
 
     def test_frames_past_the_limit_wait_on_the_host(self, pool, tmp_path, monkeypatch):
@@ -130,23 +140,22 @@ class Checks:
             pytest.skip("the host is the device")
         monkeypatch.setattr(nvdec, "MOST_FRAME_BYTES", pool._on_gpu._frame_bytes + 1.5 * 6 * 96 * 96 * 3)
         first, second = read(pool, media).result(), read(pool, media).result()
-        assert second.gpu_frames is None and np.array_equal(second.frames, first.gpu_frames.cpu())
+        assert not torch.is_tensor(second) and np.array_equal(second, first.cpu())
         del first
-        assert read(pool, media).result().gpu_frames is not None
+        assert torch.is_tensor(read(pool, media).result())
 
     @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
     def test_a_crash_or_a_hang_loses_nothing(self, pool, tmp_path, fault, warnings):
         media, together = write(tmp_path / "a.mp4"), threading.Barrier(3, lambda: os.kill(victim, fault))
 
-        def rule(*_):
+        def meet():
             if not together.broken:
                 together.wait()
                 time.sleep(0.2)
                 together.abort()
-            return RESIZES[0]
 
-        assert read(pool, media).result().gpu_frames is not None
+        assert torch.is_tensor(read(pool, media).result())
         victim = process().pid
-        for future in [read(pool, media, resize=ResizeRule(rule, "")) for _ in range(3)]:
-            assert np.array_equal(future.result().frames, read_media(media, Sampling(2, 8), RESIZES[0]).frames)
-        assert warnings and read(pool, media).result().gpu_frames is not None and process().pid != victim
+        for future in [read(pool, media, before_decoding=meet) for _ in range(3)]:
+            assert np.array_equal(future.result(), read_evenly(media, Sampling(2, 8), RESIZES[0]).frames)
+        assert warnings and torch.is_tensor(read(pool, media).result()) and process().pid != victim

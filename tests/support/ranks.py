@@ -1,6 +1,7 @@
 """Real DeepSpeed ranks that stay up, so that many scenarios pay for one start."""
 
 import concurrent.futures
+import contextlib
 import functools
 import gc
 import io
@@ -23,8 +24,8 @@ from unittest import mock
 import psutil
 
 import vidllm
-from vidllm.data.batching.workers import WorkerPool
 from vidllm.errors import VidllmError
+from vidllm.pipeline.workers import WorkerPool
 from vidllm.runtime.console import Console
 
 TIMEOUT = 700  # The first scenario with offload compiles DeepSpeed's extensions.
@@ -179,14 +180,23 @@ class LastingWorkers(WorkerPool):
         concurrent.futures.wait(self.futures)
 
 
+@contextlib.contextmanager
+def lasting_workers():
+    kept = functools.cache(LastingWorkers)
+
+    def pool(*arguments):
+        return kept(*arguments) if len(arguments) < 4 else WorkerPool(*arguments)
+
+    with mock.patch("vidllm.pipeline.workers.WorkerPool", pool), mock.patch("vidllm.cli.inputs.WorkerPool", pool):
+        yield
+
+
 def _serve(pipe, rank, count, port):
     from vidllm.distributed.collectives import COLLECTIVE_TIMEOUT
     from vidllm.distributed.zero.setup import deepspeed_session
 
     _become(rank, count, port)
-    kept = functools.cache(LastingWorkers)
-    lasting = mock.patch("vidllm.evaluation.workers.WorkerPool", lambda *a: kept(*a) if len(a) < 4 else WorkerPool(*a))
-    with lasting, deepspeed_session(COLLECTIVE_TIMEOUT, None):
+    with lasting_workers(), deepspeed_session(COLLECTIVE_TIMEOUT, None):
         while True:
             function, args, kwargs = pipe.recv()
             gc.freeze()  # Each new engine makes a full collection, which would walk all that the libraries imported.

@@ -97,7 +97,7 @@ def resampled(own, clip):
 class Reference:
     def __init__(self, config):
         from vidllm.families.loading import family_of
-        from vidllm.families.resolve import resolve_model_spec
+        from vidllm.families.spec import resolve_model_spec
 
         self.config = config
         self.tower, self.encode = stock_tower(config.model.tower, config.model.tower_layer)

@@ -10,7 +10,7 @@ import torch
 import vidllm
 from support.faults import stopping_after
 from vidllm.families.loading import family_of
-from vidllm.families.resolve import resolve_model_spec
+from vidllm.families.spec import resolve_model_spec
 
 NVME = ("zero.offload_optimizer=nvme", "zero.offload_params=nvme")
 

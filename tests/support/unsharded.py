@@ -2,16 +2,15 @@
 
 import torch
 
+from support.media import example_of
 from support.runs import family_and_strategy
 from vidllm import StreamingEncoder
 from vidllm.data.batching.packing import collate, pack
 from vidllm.data.dataset import Dataset
-from vidllm.data.media.read import read_media
-from vidllm.families.building import add_llm_adapters, in_chunks, seeded
+from vidllm.families.building import add_llm_adapters, assemble, seeded
 from vidllm.model.activations.policy import PolicyChooser
-from vidllm.model.video_llm import VideoLLM
-from vidllm.training.objectives import build_objective
-from vidllm.training.objectives.base import StepTotals
+from vidllm.objectives.base import StepTotals
+from vidllm.objectives.choice import build_objective
 from vidllm.training.optim import freeze
 from vidllm.vision.features import TowerFeatures
 
@@ -28,12 +27,14 @@ class Unsharded:
         with seeded(config.seed):
             add_llm_adapters(family, llm)
         freeze(connector, llm, strategy.trainable)
-        chunked = in_chunks(connector, family.dims, config.video.connector_frames, CPU, torch.float32)
-        self.model = VideoLLM(chunked, llm, strategy.fast_path).train()
+        like = torch.empty(0)
+        self.model = assemble(
+            family, connector, llm, strategy.fast_path, config.video.connector_frames, like, None
+        ).train()
         self.source = TowerFeatures(StreamingEncoder(family.load_tower(torch.float32), config.video.chunk_frames))
         self.choose_policy = PolicyChooser(strategy.activations, config.train, CPU)
         processor = family.processor(config.video, config.data.max_sample_tokens)
-        self.examples = [processor(sample, read_media) for sample in Dataset(config.data.train, 0, "data.train")]
+        self.examples = [example_of(processor, sample) for sample in Dataset(config.data.train, 0, "data.train")]
 
     def backward(self):
         """Run all the samples as one step. Return the loss and the number of micro-batches."""

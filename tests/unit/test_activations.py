@@ -94,7 +94,7 @@ def test_room_is_left_for_the_weights_that_a_deepspeed_file_lets_zero_gather(con
         (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": sizes}))
         config = configure(f"zero.config={tmp_path}/ds.json", *OFFLOAD)
         strategy = family_and_strategy(config)[1]
-        choose = PolicyChooser(strategy.activations, config.train, "cpu", strategy.sharding.gathered_weights(10**9))
+        choose = PolicyChooser(strategy.activations, config.train, "cpu", strategy.zero.gathered_weights(10**9))
         with mock.patch("vidllm.model.activations.policy.free_memory", return_value=10**6):
             return choose(dummy_micro_batch(), []).checkpointed_layers
 

@@ -11,9 +11,9 @@ from support.architectures import assert_packing_changes_nothing, tiny_config
 from support.attention import check_attention, check_kept_attention, conversations_of, layout_of
 from support.runs import exhaustive
 from vidllm.errors import VidllmError
-from vidllm.model.fast_path import PACKABLE, can_pack
 from vidllm.model.ops import attention
 from vidllm.model.ops.attention_shapes import mask_shape, padded_length
+from vidllm.model.traits import PACKABLE, LlmTraits
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -44,7 +44,7 @@ USUAL = ["gemma3_text", "gpt2", "olmo2", "phi3", "qwen3_moe", "deepseek_v3"]
 
 @pytest.mark.parametrize("model_type", [*USUAL, *exhaustive(*sorted(PACKABLE - {*USUAL}))])
 def test_each_packable_architecture_gives_packed_samples_their_own_logits(model_type):
-    if model_type not in tf.CONFIG_MAPPING or not can_pack(config := tiny_config(model_type)):
+    if model_type not in tf.CONFIG_MAPPING or not LlmTraits(config := tiny_config(model_type)).can_pack():
         assert model_type not in USUAL
         pytest.skip("this version of transformers lacks the architecture, or gives it no attention function")
     assert_packing_changes_nothing(config)
@@ -53,7 +53,7 @@ def test_each_packable_architecture_gives_packed_samples_their_own_logits(model_
 @pytest.mark.parametrize("model_type", ["doge", "bert"], ids=["a mask of its own", "not causal"])
 def test_other_attention_is_never_packed_and_never_made_causal(model_type):
     config = tiny_config(model_type)
-    assert not can_pack(config)
+    assert not LlmTraits(config).can_pack()
     with pytest.raises(VidllmError, match="not plain causal attention"):
         assert_packing_changes_nothing(config)
 

@@ -18,10 +18,11 @@ from support.data import ROWS, llava_row, source
 from support.runs import family_and_strategy
 from support.shards import serving
 from vidllm import StreamingEncoder
-from vidllm.cache.folder import CacheFolder
-from vidllm.cache.media import MediaCache
 from vidllm.data.dataset import Dataset
-from vidllm.data.media.read import read_media
+from vidllm.data.media.reader import LocalReader
+from vidllm.pipeline.cache import MediaCache
+from vidllm.pipeline.cache_folder import CacheFolder
+from vidllm.pipeline.media_loader import MediaLoader
 from vidllm.vision.features import TowerFeatures
 
 
@@ -29,17 +30,17 @@ def epoch(config):
     """Return each sample's token ids and features, and how many media were decoded and encoded."""
     family, strategy = family_and_strategy(config)
     processor, tower = family.processor(config.video, config.data.max_sample_tokens), family.load_tower(strategy.dtype)
-    live, read, results = mock.Mock(wraps=TowerFeatures(StreamingEncoder(tower))), mock.Mock(wraps=read_media), []
+    live, read, results = mock.Mock(wraps=TowerFeatures(StreamingEncoder(tower))), mock.Mock(wraps=LocalReader()), []
     for sample in Dataset(config.data.train, 0, "data.train"):
         with (
-            contextlib.closing(MediaCache(config, tower, False))
+            contextlib.closing(MediaCache(config.data, config.video.decoder, tower, False))
             if config.data.cache
             else contextlib.nullcontext() as cache
         ):
-            example = cache.prepare(processor, sample, read) if cache else processor(sample, read)
+            [example] = MediaLoader(processor, read, cache).conversations(sample)
             features = (cache.around(live) if cache else live).features(example.visual_inputs)
         results.append([torch.from_numpy(example.input_ids), torch.from_numpy(example.position_ids), *features])
-    return results, read.call_count, sum(len(call.args[0]) for call in live.features.call_args_list)
+    return results, read.decode.call_count, sum(len(call.args[0]) for call in live.features.call_args_list)
 
 
 def assert_is_right(configure, *settings):
@@ -79,8 +80,8 @@ def filled(configure, data, tmp_path):
 @pytest.mark.parametrize(
     ("change", "work"),
     [
-        ("video.fps=2", (2, 1)),
-        ("video.max_frames=2", (2, 1)),
+        ("video.fps=2", (1, 1)),
+        ("video.max_frames=2", (1, 1)),
         ("model.tower_layer=1", (2, 2)),
         ("train.precision=bf16", (2, 2)),
         ("video.decoder=decord", (2, 2)),

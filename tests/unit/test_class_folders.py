@@ -9,17 +9,17 @@ import pytest
 
 from support.data import QUESTION, read, write_classes
 from support.families import FAMILIES
+from support.media import inputs_of, read_evenly
 from vidllm.cli import inputs
 from vidllm.cli.init import init
 from vidllm.config import SourceConfig
 from vidllm.config.loading import load_config
-from vidllm.data.annotations.purpose import Purpose
+from vidllm.data.annotations.records.field_mapping import ReadOptions
 from vidllm.data.dataset import Dataset
 from vidllm.data.media import frame_archive
 from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.read import read_media
 from vidllm.errors import VidllmError
-from vidllm.types import FileRef, Media, Resize
+from vidllm.types import FileRef, Media, Message, Resize
 
 
 def exchanges(samples):
@@ -50,8 +50,10 @@ def test_class_folders_and_a_label_table_give_the_same_samples(tmp_path):
 def test_a_table_to_predict_on_needs_no_answers(data, tmp_path, table, question):
     (tmp_path / "a.csv").write_text(table)
     settings = SourceConfig(path=str(tmp_path / "a.csv"), media_root=str(data), question=question)
-    found = Dataset([settings], 0, "INPUT", purpose=Purpose(is_unlabelled=True))
-    assert exchanges(found) == [(str(data / "1s.mp4"), "why?", "?")]
+    found = Dataset([settings], 0, "INPUT", options=ReadOptions(is_unlabelled=True))
+    [sample] = found
+    assert (sample.messages, sample.has_answer) == ((Message("user", "<video>\nwhy?", learn=False),), False)
+    assert str(sample.media[0].files[0]) == str(data / "1s.mp4")
 
 
 def test_a_class_folder_is_indexed_again_when_it_changes(tmp_path):
@@ -69,7 +71,7 @@ def test_num_frames_holds_for_short_and_long_videos(configure, released, data, f
     config = released(family, "video.num_frames=6") if family else configure("video.num_frames=6")
     processor = inputs.preparer(config).processor
     for name in ("3s.mp4", "9s.mp4"):
-        [visual] = processor.read([Media("video", (FileRef(str(data / name)),))], read_media)
+        [visual] = inputs_of(processor, Media("video", (FileRef(str(data / name)),)))
         assert len(visual.pixels) == 6
 
 
@@ -77,15 +79,18 @@ def test_packed_frames_serve_a_fixed_number_only_if_packed_so(data):
     fixed, resize = Sampling(1, 4, is_fixed=True), Resize(16, 16)
 
     def packed(sampling):
-        video = read_media(Media("video", (FileRef(str(data / "1s.mp4")),)), sampling, resize)
+        video = read_evenly(Media("video", (FileRef(str(data / "1s.mp4")),)), sampling, resize)
         return video.frames, io.BytesIO(
-            frame_archive.write(video.frames, video.times, video.duration, sampling, resize)
+            frame_archive.write(video.frames, video.times, video.duration, frame_archive.describe(sampling, resize))
         )
 
     frames, archive = packed(fixed)
-    assert np.array_equal(frame_archive.read(archive, fixed, None, None, resize)[0], frames) and len(frames) == 4
+    info = frame_archive.probe(archive)
+    frame_archive.require_enough(info, fixed, resize)
+    assert np.array_equal(frame_archive.decode(archive, info.plan_evenly(Media("video", ()), fixed, resize)), frames)
+    assert len(frames) == 4
     with pytest.raises(VidllmError, match="Pack them again"):
-        frame_archive.read(packed(Sampling(1, 4))[1], fixed, None, None, resize)
+        frame_archive.require_enough(frame_archive.probe(packed(Sampling(1, 4))[1]), fixed, resize)
 
 
 def classes_in(folder, **settings):

@@ -17,6 +17,7 @@ from support.launching import ROOT
 from vidllm.compat import patched
 from vidllm.compat import torch as torch_compat
 from vidllm.compat import transformers as transformers_compat
+from vidllm.model.traits import LlmTraits
 
 DEEPSPEED = {
     "runtime.engine.DeepSpeedEngine": ["module_state_dict", "_get_all_zero_checkpoints"],
@@ -85,7 +86,7 @@ def test_liger_changes_one_model_and_not_transformers(name):
 
     llm = tf.AutoModelForCausalLM.from_config(tiny.LLMS[name](8))
     before = dict(vars(modeling := sys.modules[type(llm).__module__]))
-    apply_liger_kernels(llm)
+    apply_liger_kernels(llm, LlmTraits(llm.config).liger_name)
     layer = llm.model.layers[0]
     assert vars(modeling) == before
     assert all(

@@ -10,10 +10,9 @@ import pytest
 import yaml
 
 from support.launching import ROOT
+from support.media import read_evenly
 from vidllm.config.loading import load_config
 from vidllm.data.dataset import Dataset
-from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.read import read_media
 
 BLOCKS = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/datasets.md").read_text(), re.DOTALL)
 LETTER = "\nAnswer with the option's letter."
@@ -152,7 +151,7 @@ def test_the_manuals_source_reads_the_published_form(block, published, data, tmp
     index = Dataset(load_config("run.yaml").data.train, 0, "data.train")
     assert index.warnings == [] and [sample.error for sample in index] == [None] * len(expected)
     found = [
-        (*(message.content for message in sample.messages), read_media(*sample.media, Sampling(), None).times.tolist())
+        (*(message.content for message in sample.messages), read_evenly(*sample.media).times.tolist())
         for sample in index
     ]
     assert found == [(f"<video>\n{asked}", said, times) for asked, said, times in expected]

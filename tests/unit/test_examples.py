@@ -9,25 +9,21 @@ from hypothesis import strategies as st
 
 from support import tiny
 from support.launching import ROOT
+from support.media import as_input, composed_processor, example_of, video_at
 from vidllm.config import SamplingConfig, SourceConfig
 from vidllm.data.batching.balancing import balance_across_ranks
 from vidllm.data.batching.packing import collate, pack
 from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
 from vidllm.data.dataset import Dataset
-from vidllm.data.media.read import read_header, read_media
-from vidllm.data.processing.composed import ComposedProcessor
+from vidllm.data.media.reader import LocalReader
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample
 from vidllm.types import (
     IGNORE_INDEX,
     Example,
-    FileRef,
     FrameGroup,
-    Media,
     Message,
-    Resize,
     Sample,
-    VisualInput,
     VisualTokenLayout,
 )
 
@@ -35,17 +31,10 @@ CHAT = ChatFormat(tiny.tokenizer())
 
 
 def make(data, limit, answer="red", max_frames=8, videos=("9s.mp4",), **sampling):
-    processor = ComposedProcessor(
-        CHAT,
-        VisualTokenLayout(16, num_separator_tokens=1),
-        Resize(8, 8),
-        SamplingConfig(max_frames=max_frames, **sampling),
-        limit,
-    )
+    video = SamplingConfig(max_frames=max_frames, **sampling)
+    processor = composed_processor(CHAT, VisualTokenLayout(16, num_separator_tokens=1), video, limit)
     messages = Message("user", "<video>" * len(videos) + "why"), Message("assistant", answer)
-    return processor(
-        Sample(0, "", "", messages, tuple(Media("video", (FileRef(str(data / v)),)) for v in videos)), read_media
-    )
+    return example_of(processor, Sample(0, "", "", messages, tuple(video_at(data / name) for name in videos)))
 
 
 @pytest.mark.parametrize("timestamps", [False, True])
@@ -70,7 +59,7 @@ def test_an_answer_is_never_cut(data):
 
 def numbered(number, length):
     labels, count = np.where(np.arange(length) % 3 == 0, number, IGNORE_INDEX), length % 3
-    visual = VisualInput("video", np.full((count, 1, 1, 3), number), np.arange(count), count)
+    visual = as_input(np.full((count, 1, 1, 3), number))
     groups = tuple(FrameGroup(0, (frame,)) for frame in range(count))
     positions = np.array([[frame, -1] for frame in range(count)], np.int64).ravel()
     axes = np.stack([np.arange(length), np.full(length, number)])
@@ -147,10 +136,10 @@ def test_ranks_lose_little_time_to_a_long_tail(monkeypatch):
 
 @pytest.mark.parametrize("timestamps", [False, True])
 def test_headers_alone_give_each_samples_size(data, timestamps):
-    processor = ComposedProcessor(
-        CHAT, VisualTokenLayout(9, num_separator_tokens=1), Resize(8, 8), SamplingConfig(timestamps=timestamps), 9999
+    processor = composed_processor(
+        CHAT, VisualTokenLayout(9, num_separator_tokens=1), SamplingConfig(timestamps=timestamps), 9999
     )
     for sample in Dataset([SourceConfig(path=str(data / "train.json"))], 0, "data"):
-        example, size = processor(sample, read_media), processor.estimate_size(sample, read_header)
+        example, size = example_of(processor, sample), processor.estimate_size(sample, LocalReader().estimate)
         assert size[:3] == (example.num_frames, len(example.input_ids), True)
-        assert (example.visual_positions >= 0).sum() <= size.media_tokens < size.tokens
+        assert (example.visual_positions >= 0).sum() <= size.media_end < size.tokens

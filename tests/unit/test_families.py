@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image
 from support import tiny
 from support.data import ROWS, llava_row, read, source
 from support.families import FAMILIES
+from support.media import as_input, example_of, inputs_of
 from support.stock import Stock
 from support.unsharded import Unsharded
 from vidllm import Config, StreamingEncoder, load_config
@@ -23,13 +25,16 @@ from vidllm.cli.plan import report
 from vidllm.cli.preview import preview
 from vidllm.config.loading import to_yaml
 from vidllm.data.batching.packing import collate
-from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.dataset import Dataset
-from vidllm.data.media.read import read_header, read_media
+from vidllm.data.media.reader import LocalReader
+from vidllm.data.processing.processor import Processor
 from vidllm.errors import VidllmError
+from vidllm.families.defaults import resolve_run, resolved_config
 from vidllm.families.loading import family_of
-from vidllm.families.resolve import resolve_model_spec, resolve_run, resolved_config
-from vidllm.types import FileRef, Media, VisualInput
+from vidllm.families.spec import resolve_model_spec
+from vidllm.pipeline.media_loader import load_alone
+from vidllm.pipeline.workers import WorkerPool
+from vidllm.types import FileRef, Media
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -83,6 +88,11 @@ def test_several_media_of_odd_sizes_are_the_stock_models_too(released, model, mi
     assert own.backward()[0] == pytest.approx(Stock(model(name)).loss(rows, folder).item(), rel=1e-5)
 
 
+def exact_processor(family, video, limit):
+    """A family's own processor would lower the settings until a video fits."""
+    return Processor(family.chat, lambda settings: family.media_format(settings, limit), video, limit)
+
+
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "internvl", "smolvlm"])
 class TestSizes:
     def test_a_sample_that_is_too_long_shrinks_and_keeps_its_alignment(self, released, mixed, tmp_path, name):
@@ -91,7 +101,7 @@ class TestSizes:
         whole = Unsharded(released(name, *settings))
         for example in whole.examples:
             limit = int(0.85 * len(example.input_ids))
-            short = whole.family._processor(released(name, *settings).video, limit)(example.sample, read_media)
+            short = example_of(exact_processor(whole.family, released(name, *settings).video, limit), example.sample)
             assert short.is_shrunk and not example.is_shrunk
             assert 0.4 * limit < len(short.input_ids) <= limit and short.num_label_tokens == example.num_label_tokens
             batch = collate([short])
@@ -101,18 +111,17 @@ class TestSizes:
     def test_one_setting_bounds_a_videos_tokens_and_the_export_has_it(self, released, model, data, tmp_path, name):
         limit = 16 if name in ("internvl", "smolvlm") else 80
         processor = processor_for(config := released(name, f"video.max_tokens={limit}"))
-        example = processor(read(config.data.train[0].path)[0], read_media)
+        example = example_of(processor, read(config.data.train[0].path)[0])
         assert limit / 2 < len(example.visual_positions) <= limit
-        processor.stock.save_pretrained(shutil.copytree(model(name), tmp_path / "out"))
+        processor.format.hf_processor.save_pretrained(shutil.copytree(model(name), tmp_path / "out"))
         ids = Stock(tmp_path / "out", as_stored=True).inputs(ROWS[0], data)["input_ids"][0]
         assert len(ids) == len(example.input_ids)
 
     def test_sizes_are_known_from_the_headers(self, released, mixed, tmp_path, name):
         processor = processor_for(config := released(name, source(tmp_path, [*ROWS, *mixed[0]], mixed[1])))
         for sample in Dataset(config.data.train, 0, "data.train"):
-            estimate, example = processor.estimate_size(sample, read_header), processor(sample, read_media)
-            slack = 100 * len(sample.media) if name == "smolvlm" else 4  # Its introduction, in this small vocabulary.
-            assert estimate.known and estimate.tokens == pytest.approx(len(example.input_ids), rel=0.15, abs=slack)
+            estimate, example = processor.estimate_size(sample, LocalReader().estimate), example_of(processor, sample)
+            assert estimate.known and estimate.tokens == len(example.input_ids)
 
     def test_packed_frames_give_the_same_examples(self, released, mixed, tmp_path, name):
         settings = source(tmp_path, [*ROWS, *mixed[0][:4]], mixed[1]), "data.max_sample_tokens=400"
@@ -138,8 +147,8 @@ class TestSizes:
 
 def test_a_clip_is_sampled_as_if_it_were_cut_and_keeps_its_real_times(released, data):
     clip = Media("video", (FileRef(str(data / "9s.mp4")),), start=3, end=6)
-    [visual] = processor_for(released("qwen3_vl")).read([clip], read_media)
-    assert visual.times == pytest.approx(3 + np.linspace(0, 14, 6).round() / 5) and visual.clip_seconds == 3
+    [visual] = inputs_of(processor_for(released("qwen3_vl")), clip)
+    assert visual.plan.times == pytest.approx(3 + np.linspace(0, 14, 6).round() / 5) and visual.plan.clip_seconds == 3
 
 
 def test_the_models_own_placeholder_is_refused_beside_media_and_is_text_elsewhere(released, data, tmp_path):
@@ -157,7 +166,7 @@ def test_the_models_own_placeholder_is_refused_beside_media_and_is_text_elsewher
     [
         (
             {"model_type": "gemma3"},
-            r"is a gemma3 model\. .* are Qwen3.5, Qwen3-VL, Qwen2.5-VL, Qwen2-VL, InternVL, Smol",
+            r"is a gemma3 model\. .* are InternVL, Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5, Smol",
         ),
         ({"model_type": "internvl_chat"}, "ends in -hf"),
         ({"quantization_config": {"quant_method": "fp8"}}, "is quantised"),
@@ -192,7 +201,7 @@ SHAPES = [(4, 5, 7), (7, 3, 3), (2, 9, 4), (1, 2, 2)]
 def test_qwens_tower_compiles_once_for_all_sizes(released):
     tower = Unsharded(released("qwen2_5_vl")).source.encoder.tower
     videos = [tiny.pictures(frames, height=8 * rows, width=8 * columns) for frames, rows, columns in SHAPES]
-    inputs = [VisualInput("video", pixels, np.zeros(len(pixels)), 1) for pixels in videos]
+    inputs = [as_input(pixels) for pixels in videos]
     expected = StreamingEncoder(tower, 4).encode_each(inputs)
     compiled = StreamingEncoder(tower, 4, compiled=True)
     found = compiled.encode_each(inputs[:1])
@@ -204,25 +213,25 @@ def test_qwens_tower_compiles_once_for_all_sizes(released):
 def test_an_evaluations_prompt_may_end_before_the_last_image(released, data):
     processor = processor_for(config := released("qwen3_vl"))
     video, image = (read(config.data.train[0].path)[number] for number in (5, 4))
-    inputs = processor.read([*video.media, *image.media], read_media)
+    inputs = inputs_of(processor, *video.media, *image.media)
     prompt = replace(video, messages=video.messages[:1])
-    found, expected = (processor.encode(prompt, own, prompt=True) for own in (inputs, inputs[:1]))
+    found, expected = (processor.encode(prompt, own) for own in (inputs, inputs[:1]))
     assert np.array_equal(found.position_ids, expected.position_ids) and found.frame_groups == expected.frame_groups
 
 
 def test_what_the_processor_refuses_costs_one_sample(released, data, monkeypatch):
     processor = processor_for(config := released("qwen2_vl"))
-    samples, real = read(config.data.train[0].path), processor.stock.video_processor.sample_frames
+    samples, real = read(config.data.train[0].path), processor.format.hf_videos.sample_frames
 
     def picky(metadata, **options):
         if metadata.duration > 8:
             raise ValueError("Too long.")
         return real(metadata, **options)
 
-    monkeypatch.setattr(processor.stock.video_processor, "sample_frames", picky)
+    monkeypatch.setattr(processor.format.hf_videos, "sample_frames", picky)
     with WorkerPool(1, "pyav", 60) as workers:
-        long, short = workers.map(processor, [samples[0], samples[5]])
-    assert long.reason == "the model's processor refuses its media: Too long." and short.num_frames == 4
+        long, short = workers.map(partial(load_alone, processor), [samples[0], samples[5]])
+    assert long.reason == "the model's processor refuses its media: Too long." and short[0].num_frames == 4
 
 
 def test_the_default_adapter_is_plain_lora_and_the_written_config_says_the_same(model, tmp_path):
@@ -230,7 +239,10 @@ def test_the_default_adapter_is_plain_lora_and_the_written_config_says_the_same(
     resolved = resolved_config(config, resolve_model_spec(config.model, train_llm=True))
     assert resolved.train.lr.model_dump() == {"connector": None, "llm": 1e-4, "tower": None}
     (tmp_path / "config.yaml").write_text(to_yaml(resolved))
-    assert processor_for(load_config(tmp_path / "config.yaml")).describe() == processor_for(config).describe()
+    assert (
+        processor_for(load_config(tmp_path / "config.yaml")).format.describe()
+        == processor_for(config).format.describe()
+    )
 
 
 def test_an_older_config_ties_embeddings_only_if_its_text_model_does(released, model, tmp_path):
@@ -245,21 +257,21 @@ def test_an_older_config_ties_embeddings_only_if_its_text_model_does(released, m
 
 def test_internvls_processor_keeps_the_limit_that_training_has(released):
     processor = processor_for(released("internvl", "video.fps=1"))
-    assert (processor.stock.video_processor.num_frames, processor.sampling.max_frames) == (8, 8)
+    assert (processor.format.hf_videos.num_frames, processor.format.sampling.max_frames) == (8, 8)
 
 
 def test_a_template_for_text_alone_is_named_as_the_cause(released, tmp_path):
     (tmp_path / "text.jinja").write_text("{% for m in messages %}{{ m.role + m.content }}<|im_end|>{% endfor %}")
     config = released("qwen3_vl", f"model.chat_template={tmp_path / 'text.jinja'}")
     with pytest.raises(VidllmError, match="takes only text"):
-        processor_for(config)(Dataset(config.data.train, 0, "data.train")[0], read_media)
+        example_of(processor_for(config), Dataset(config.data.train, 0, "data.train")[0])
 
 
 def test_text_that_crowds_its_video_out_or_would_be_cut_is_dropped(released, data, tmp_path):
     def prepared(words):
         config = released("qwen2_5_vl", source(tmp_path, [llava_row(0, "9s.mp4", "why" + " why" * words, "red")], data))
         family = family_of(resolve_model_spec(config.model, True))
-        return family.processor(config.video, 1000)(read(tmp_path / "train.json", media_root=str(data))[0], read_media)
+        return example_of(family.processor(config.video, 1000), read(tmp_path / "train.json", media_root=str(data))[0])
 
     assert not prepared(1).is_shrunk and prepared(930).is_shrunk
     with pytest.raises(VidllmError, match="its text leaves its media only"):
@@ -270,13 +282,13 @@ def test_text_that_crowds_its_video_out_or_would_be_cut_is_dropped(released, dat
 
 def test_frames_without_a_rate_get_no_invented_times(released, data):
     frames = Media("frames", (FileRef(str(data / "still.png")),) * 3)
-    [visual] = processor_for(released("qwen2_5_vl")).read([frames], read_media)
+    [visual] = inputs_of(processor_for(released("qwen2_5_vl")), frames)
     assert len(visual.pixels) == 3
     for name, media in [("qwen3_vl", frames), ("smolvlm", frames), ("qwen2_5_vl", frames._replace(start=1))]:
         with pytest.raises(VidllmError, match="Give `frame_rate`"):
-            processor_for(released(name)).read([media], read_media)
-    [visual] = processor_for(released("qwen3_vl")).read([frames._replace(frame_rate=0.5)], read_media)
-    assert visual.times.tolist() == [0, 2, 4]
+            inputs_of(processor_for(released(name)), media)
+    [visual] = inputs_of(processor_for(released("qwen3_vl")), frames._replace(frame_rate=0.5))
+    assert visual.plan.times == (0, 2, 4)
 
 
 def test_boxes_in_pixels_are_refused_once_their_frames_are_resized(released, data, tmp_path):
@@ -285,10 +297,10 @@ def test_boxes_in_pixels_are_refused_once_their_frames_are_resized(released, dat
     rows = [llava_row(0, str(tmp_path / "small.mp4"), "where?", box), llava_row(1, "1s.mp4", "where?", box)]
     config = released("qwen2_5_vl", source(tmp_path, rows, data))
     kept, resized = read(tmp_path / "train.json", media_root=str(data))
-    assert processor_for(config)(kept, read_media).visual_inputs[0].pixels.shape[1:3] == (24, 32)
+    assert example_of(processor_for(config), kept).visual_inputs[0].pixels.shape[1:3] == (24, 32)
     with pytest.raises(VidllmError, match=r"counts in pixels, but .* is resized to 32x24"):
-        processor_for(config)(resized, read_media)
-    assert processor_for(released("qwen3_vl"))(resized, read_media).num_label_tokens  # Its boxes are in thousandths.
+        example_of(processor_for(config), resized)
+    assert example_of(processor_for(released("qwen3_vl")), resized).num_label_tokens  # Its boxes are in thousandths.
 
 
 def test_a_tokenizer_without_its_vocabulary_is_refused(released, model, tmp_path):

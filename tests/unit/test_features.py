@@ -5,22 +5,21 @@ import contextlib
 import math
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import transformers as tf
 
 from support import tiny
 from support.faults import FRAME_BYTES
+from support.media import as_input
 from support.runs import family_and_strategy
 from vidllm import StreamingEncoder, load_tower
-from vidllm.training.loader import PendingBatch
-from vidllm.types import VisualInput
+from vidllm.pipeline.training_loader import PendingBatch
 from vidllm.vision.features import FeaturePrefetcher, TowerFeatures
 
 
 def visual(frames, seed=0, height=tiny.EDGE, width=tiny.EDGE):
-    return VisualInput("video", tiny.pictures(frames, seed, height, width), np.arange(frames), frames)
+    return as_input(tiny.pictures(frames, seed, height, width))
 
 
 @pytest.fixture

@@ -17,7 +17,8 @@ import vidllm
 from support.data import QUESTION, as_lines, llava_row, read, turns
 from support.shards import write_shard
 from vidllm.config import SourceConfig
-from vidllm.data.annotations import json_reader, sources
+from vidllm.data.annotations import sources
+from vidllm.data.annotations.readers import json_files
 from vidllm.data.batching.sampler import GlobalBatchSampler
 from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError
@@ -202,5 +203,5 @@ def test_streaming_json_equals_the_standard_librarys(tmp_path_factory, items, bl
     path = tmp_path_factory.getbasetemp() / "streamed.json"
     path.write_text(json.dumps(items, indent=1) if listed else as_lines(items))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_reader, "_BLOCK", block)
-        assert [row for _, row in json_reader.read_json(path)] == items
+        patch.setattr(json_files, "_BLOCK", block)
+        assert [row for _, row in json_files.read_json(path)] == items

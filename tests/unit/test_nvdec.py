@@ -10,11 +10,10 @@ from PIL import Image
 
 import vidllm
 from support import nvdec, tiny
+from support.media import as_input
 from vidllm.compat.pyav import discard_frame
-from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.media.nvdec import decoder, pixels
-from vidllm.data.media.read import blank_frames
-from vidllm.types import VisualInput
+from vidllm.pipeline.workers import WorkerPool
 
 
 class TestOnTheCpu(nvdec.Checks):
@@ -43,8 +42,8 @@ def test_frames_turn_as_in_pillow(turn):
 
 def test_the_tower_takes_frames_from_either_side(model):
     frames = tiny.pictures(5, height=tiny.EDGE, width=tiny.EDGE)
-    on_host = VisualInput("video", frames, np.arange(5), 5)
-    on_device = replace(on_host, pixels=blank_frames(*frames.shape[:3]), gpu_pixels=torch.tensor(frames))
+    on_host = as_input(frames)
+    on_device = replace(on_host, pixels=torch.tensor(frames))
     encoder = vidllm.StreamingEncoder(vidllm.load_tower(model("siglip")), chunk_frames=3)
     for features in encoder.encode_each([on_device, on_host, on_device, on_device]):
         torch.testing.assert_close(features, encoder(frames))
@@ -54,5 +53,5 @@ def test_without_nvdec_the_cpu_decodes_and_that_is_said_once(tmp_path, warnings,
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: object())
     media = nvdec.write(tmp_path / "a.mp4")
     with WorkerPool(2, "pyav", 60, decoder.NvdecDecoder(torch.device("cuda:99"), 60)) as pool:
-        assert all(future.result().frames.any() for future in [nvdec.read(pool, media) for _ in range(4)])
+        assert all(future.result().any() for future in [nvdec.read(pool, media) for _ in range(4)])
     assert len(warnings) == 1 and "the CPU decodes all videos: the GPU cannot be opened" in warnings[0]

@@ -6,8 +6,7 @@ from PIL import Image
 
 import vidllm
 from support import ffmpeg, tiny
-from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.read import read_media
+from support.media import read_evenly
 from vidllm.errors import BadSample
 from vidllm.types import FileRef, Media
 
@@ -68,7 +67,7 @@ def test_an_animation_is_a_video_unless_it_is_named_as_an_image(tmp_path, name):
     assert (video.times.tolist(), video.duration) == ([0, 1, 1, 3, 4], 5)
     assert np.abs(video.frames.astype(int) - pictures[[0, 1, 1, 2, 3]]).mean() < (3 if name == "a.avif" else 1e-9)
     assert np.array_equal(vidllm.read_video(tmp_path / name, start=3).frames, video.frames[3:])
-    still = read_media(Media("image", (FileRef(str(tmp_path / name)),)), Sampling(), None)
+    still = read_evenly(Media("image", (FileRef(str(tmp_path / name)),)))
     assert np.array_equal(still.frames, video.frames[:1])
 
 
@@ -93,9 +92,7 @@ def test_a_name_without_a_suffix_finds_the_video_before_its_thumbnail(data, tmp_
     (tmp_path / "a.1").mkdir()
     (tmp_path / "a.1.MKV").symlink_to(data / "3s.mp4")
     (tmp_path / "a.1.png").symlink_to(data / "still.png")
-    found = [
-        read_media(Media(kind, (FileRef(str(tmp_path / "a.1")),)), Sampling(), None) for kind in ("video", "image")
-    ]
+    found = [read_evenly(Media(kind, (FileRef(str(tmp_path / "a.1")),))) for kind in ("video", "image")]
     assert [len(video.frames) for video in found] == [3, 1]
 
 

@@ -8,10 +8,11 @@ from support.data import as_lines, source, turns
 from support.questions import DPO, PAIRS
 from vidllm.cli.preview import preview
 from vidllm.config import SourceConfig
-from vidllm.data.annotations.purpose import Purpose
+from vidllm.data.annotations.records.field_mapping import ReadOptions
 from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError
-from vidllm.families.resolve import resolve_model_spec, resolved_config
+from vidllm.families.defaults import resolved_config
+from vidllm.families.spec import resolve_model_spec
 
 ASKED = [{"from": "human", "value": "<video>\nwhy?"}]
 FORMS = {
@@ -46,7 +47,7 @@ def index(data, tmp_path):
     def run(content, name="a.jsonl", preferences="required", **settings):
         (tmp_path / name).write_text(content if isinstance(content, str) else as_lines(content))
         return Dataset(
-            [SourceConfig(path=str(tmp_path / name), **settings)], 0, "data.train", purpose=Purpose(preferences)
+            [SourceConfig(path=str(tmp_path / name), **settings)], 0, "data.train", options=ReadOptions(preferences)
         )
 
     return run
@@ -110,10 +111,10 @@ def test_a_rejected_video_replaces_one_inside_a_turn_and_keeps_the_bounds(index)
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        ({"rejected": ""}, "it has no rejected answer, which DPO needs"),
+        ({"rejected": ""}, "it has no rejected answer, which the objective needs"),
         ({"rejected": " "}, "in its rejected conversation, it has no answer to learn"),
         ({"chosen": None}, "it has no answer to learn"),
-        ({"chosen": True}, "its chosen is true, but DPO needs both answers"),
+        ({"chosen": True}, "its chosen is true, but a pair needs both its answers"),
         ({"rejected": ["a", "b"]}, "in its rejected conversation, its rejected is a list of 2"),
         ({"prompt": "<video>", "rejected_videos": ["1s.mp4", "3s.mp4"]}, "1 <video> tag but 2 videos"),
     ],

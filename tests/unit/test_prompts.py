@@ -16,20 +16,19 @@ import vidllm
 from support import ranks as ranks_module
 from support import tiny
 from support.data import source
+from support.media import composed_processor, example_of
 from support.runs import read_lines
 from support.templates import ALWAYS_THINKS, BRACKETS, HEADERS, MAY_THINK, PARTS, THINKING, labelled_texts
 from vidllm.cli import app
 from vidllm.config import SamplingConfig
-from vidllm.data.media.read import read_media
 from vidllm.data.processing import answers
 from vidllm.data.processing.chat_template import SPAN
-from vidllm.data.processing.composed import ComposedProcessor
 from vidllm.data.processing.prompt_check import prompt_warnings
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError
-from vidllm.evaluation.answers import final_answer
-from vidllm.export import export_model
-from vidllm.types import FileRef, Media, Message, Resize, Sample, VisualTokenLayout
+from vidllm.export.exporter import export_model
+from vidllm.scoring.answers import final_answer
+from vidllm.types import FileRef, Media, Message, Sample, VisualTokenLayout
 
 # Like LLaVA-OneVision's, it writes a space after the role, but not in the prompt for generating.
 SPACED = tiny.CHATML.replace("{{ m.role }}", "{{ m.role }} ")
@@ -87,9 +86,9 @@ def test_media_and_timestamps_stay_where_their_tags_stand(template, text):
 
 def test_each_frame_follows_its_time_under_a_template_that_writes_videos_first(data):
     chat = chat_format(PARTS)
-    processor = ComposedProcessor(chat, VisualTokenLayout(2), Resize(8, 8), SamplingConfig(timestamps=True), 999)
+    processor = composed_processor(chat, VisualTokenLayout(2), SamplingConfig(timestamps=True), 999)
     messages, media = (Message("user", "<video>\nwhy"), RED), (Media("video", (FileRef(str(data / "3s.mp4")),)),)
-    example = processor(Sample(0, "", "", messages, media), read_media)
+    example = example_of(processor, Sample(0, "", "", messages, media))
     before = [chat.tokenizer.decode(example.input_ids[:first]) for first in example.visual_positions[::2]]
     assert [text[-5:] for text in before] == ["0.4s:", "1.4s:", "2.4s:"]
 

@@ -17,8 +17,11 @@ from support.data import as_lines, source, turns
 from support.shards import write_shard
 from vidllm.cli import app
 from vidllm.config import SourceConfig
-from vidllm.data.annotations import format_1, json_reader
-from vidllm.data.annotations.samples import SourceOptions, to_sample
+from vidllm.data.annotations import format_1
+from vidllm.data.annotations.readers import json_files
+from vidllm.data.annotations.records.field_mapping import FieldMapping, ReadOptions
+from vidllm.data.annotations.records.media import SourceOptions
+from vidllm.data.annotations.samples import to_sample
 from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError
 from vidllm.types import Message
@@ -36,7 +39,7 @@ def index(data, tmp_path):
     def run(content, name="a.jsonl", resuming=False, **settings):
         if content is not None:
             (tmp_path / name).write_text(content if isinstance(content, str) else as_lines(content))
-        return Dataset([SourceConfig(path=str(tmp_path / name), **settings)], 0, "data.train", resuming)
+        return Dataset([SourceConfig(path=str(tmp_path / name), **settings)], 0, "data.train", resuming=resuming)
 
     return run
 
@@ -184,10 +187,10 @@ def test_a_field_that_serves_twice_keeps_its_usual_meaning(index):
 
 
 def test_unread_fields_inside_turns_parts_and_shards_are_named(index, tmp_path):
-    content = [{"type": "video", "video": "9s.mp4", "fps": 2}, {"type": "text", "text": "why"}]
+    content = [{"type": "video", "video": "9s.mp4", "max_pixels": 2}, {"type": "text", "text": "why"}]
     row = {"messages": [{"role": "user", "content": content, "name": "a"}, {"role": "assistant", "content": "red"}]}
-    assert index([row]).warnings[0].endswith("ignore: [messages.name, messages.content.fps]")
-    assert index([row], ignore=["messages.name", "messages.content.fps"]).warnings == []
+    assert index([row]).warnings[0].endswith("ignore: [messages.name, messages.content.max_pixels]")
+    assert index([row], ignore=["messages.name", "messages.content.max_pixels"]).warnings == []
     members = {"0.json": json.dumps(QA).encode(), "0.npy": b""}
     write_shard(tmp_path / "a.tar", members | {"0.mp4": b""})
     assert index(None, "a.tar").warnings[0].endswith("ignore: [key.npy]")
@@ -397,7 +400,7 @@ def test_quotation_marks_in_tables(index):
         ("a.yaml", "datasets:\n\t- json_path: a.json", "has a tab"),
         (
             "a.jsonl",
-            json.dumps(GOOD | {"answer": "a" * json_reader.MAX_RECORD_CHARACTERS}),
+            json.dumps(GOOD | {"answer": "a" * json_files.MAX_RECORD_CHARACTERS}),
             "over 8,388,608 characters",
         ),
     ],
@@ -449,7 +452,9 @@ usual_records = st.builds(
 
 @given(usual_records)
 def test_a_record_that_format_1_read_rightly_gives_the_same_sample(row):
-    before, now = (read(row, 0, "", SourceOptions("", "root")) for read in (format_1.to_sample, to_sample))
+    config = SourceConfig(path="a.json")
+    options = SourceOptions(config, "root", FieldMapping(config, "", ReadOptions()), ReadOptions())
+    before, now = (read(row, 0, "", options) for read in (format_1.to_sample, to_sample))
     assert before.error or now == before
 
 

@@ -1,6 +1,7 @@
 """Records with the same media are grouped, decoded once, and laid out behind one prefix."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import vidllm
 from support.data import as_lines, llava_row, source
+from support.media import example_of
 from support.questions import DPO, PAIRS, QUESTIONS, SHARED
 from vidllm.cli import inputs
 from vidllm.cli.check import check
@@ -17,7 +19,7 @@ from vidllm.config import SourceConfig
 from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
 from vidllm.data.dataset import Dataset
 from vidllm.data.groups import GroupedDataset, group_equal
-from vidllm.data.media.read import read_header, read_media
+from vidllm.data.media.reader import LocalReader
 from vidllm.model.connectors.checks import reads_question
 from vidllm.types import AttentionLayout
 
@@ -76,25 +78,26 @@ def test_a_group_is_decoded_once_and_its_size_is_foreseen(configure, released, d
     config = released(name, *settings) if name else configure(*settings)
     preparer = inputs.preparer(config)
     for group in GroupedDataset(inputs.splits(config).train, 3):
-        reads = []
-        parts = preparer(group, lambda *asked, reads=reads: reads.append(asked) or read_media(*asked)).parts
-        assert len(reads) == len(group[0].media)
-        real, size = AttentionLayout.joined(own.attention for own in parts), preparer.estimate_size(group, read_header)
+        reader = mock.Mock(wraps=LocalReader())
+        parts = preparer(group, reader).parts
+        assert reader.probe.call_count == reader.decode.call_count == len(group[0].media)
+        real, size = AttentionLayout.joined(own.attention for own in parts), preparer.estimate_size(group, reader)
         assert len(size.attention.lengths) == len(real.lengths)
         if "png" not in str(group[0].media):  # An estimate leaves out the text between an image's tiles.
             assert sum(size.attention.lengths) == pytest.approx(sum(real.lengths), rel=0.1, abs=20 * len(group))
 
 
 def test_a_bad_video_is_tried_once(configure, data, tmp_path):
-    config, reads = configure(source(tmp_path, [QUESTIONS[0], *[llava_row(1, "gone.mp4", "a", "b")] * 3], data)), []
+    config = configure(source(tmp_path, [QUESTIONS[0], *[llava_row(1, "gone.mp4", "a", "b")] * 3], data))
+    reader = mock.Mock(wraps=LocalReader())
     group = GroupedDataset(inputs.splits(config).train, 3)[1]
-    prepared = inputs.preparer(config)(group, lambda *asked: reads.append(asked) or read_media(*asked))
-    assert (len(reads), len(prepared.dropped), prepared.parts) == (1, 3, [])
+    prepared = inputs.preparer(config)(group, reader)
+    assert (len(reader.mock_calls), len(prepared.dropped), prepared.parts) == (1, 3, [])
 
 
 def test_a_sequence_with_its_branches_stays_within_the_limit(configure, data, tmp_path):
     config = configure(source(tmp_path, [QUESTIONS[6]] * 8, data), "data.max_sample_tokens=140")
-    prepared = inputs.preparer(config)(list(inputs.splits(config).train), read_media)
+    prepared = inputs.preparer(config)(list(inputs.splits(config).train), LocalReader())
     [batch] = prepared.parts
     assert 1 < len(batch.attention.lengths) < 8 and max(batch.attention.lengths) <= 140
     assert len(batch.visual_inputs) == 1 and "together they are over" in prepared.unshared_warning
@@ -106,10 +109,10 @@ def test_both_answers_of_a_long_pair_see_the_same_frames(configure, released, da
     settings = source(tmp_path, rows, data), *DPO
     config = released(name, *settings) if name else configure(*settings)
     [pair] = inputs.splits(config).train
-    alone = inputs.preparer(config).processor(pair, read_media)
+    alone = example_of(inputs.preparer(config).processor, pair)
     config.data.max_sample_tokens = limit = len(alone.input_ids) + 10
     preparer = inputs.preparer(config)
-    [(chosen, rejected)] = preparer.conversations([pair], read_media)
+    [(chosen, rejected)] = preparer.conversations([pair], LocalReader())
     assert chosen.visual_inputs == rejected.visual_inputs and len(chosen.visual_positions) < len(alone.visual_positions)
     assert chosen.num_label_tokens == alone.num_label_tokens and len(rejected.input_ids) <= limit
 

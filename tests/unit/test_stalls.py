@@ -4,8 +4,7 @@ import contextlib
 
 import pytest
 
-from vidllm.distributed.heartbeat import Heartbeat
-from vidllm.distributed.storage_progress import StorageProgress
+from vidllm.distributed.heartbeat import Heartbeat, StorageProgress
 from vidllm.runtime.stalls import StallDetector
 
 
@@ -35,7 +34,7 @@ def test_one_failed_look_at_the_others_is_no_stall(tmp_path):
 
 @pytest.mark.parametrize(("file", "writes_until", "stall"), [("weights", 400, 500), ("train.log", 400, 113)])
 def test_a_save_lasts_as_long_as_its_files_grow(tmp_path, monkeypatch, file, writes_until, stall):
-    monkeypatch.setattr("vidllm.distributed.storage_progress._transferred", lambda: 0)
+    monkeypatch.setattr("vidllm.distributed.heartbeat._transferred", lambda: 0)
 
     def save(heartbeat, second):
         if not second:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import json
 
 import numpy as np
 import pytest
@@ -13,25 +12,27 @@ from vidllm.config.changes import forbidden_changes, recorded_config
 from vidllm.data.media import frame_archive
 from vidllm.data.media.frame_sampling import Sampling
 from vidllm.errors import VidllmError
-from vidllm.types import Resize
+from vidllm.types import Media, Resize
 
 
 def test_frame_archives_outlive_a_new_field_of_resize(monkeypatch):
     frames = np.random.default_rng(0).integers(0, 256, (1, 4, 4, 3), np.uint8)
-    archive = frame_archive.write(frames, np.zeros(1), 0, Sampling(), Resize(4, 4))
+    archive = frame_archive.write(frames, np.zeros(1), 0, frame_archive.describe(Sampling(), Resize(4, 4)))
     later = dataclasses.make_dataclass("Resize", [("max_pixels", int, 0)], bases=(Resize,), frozen=True)
     monkeypatch.setattr(frame_archive, "Resize", later)
-    assert np.array_equal(frame_archive.read(io.BytesIO(archive), Sampling(), None, None, later(4, 4))[0], frames)
+    info = frame_archive.probe(io.BytesIO(archive))
+    frame_archive.require_enough(info, Sampling(), later(4, 4))
+    assert np.array_equal(
+        frame_archive.decode(io.BytesIO(archive), info.plan_image(Media("image", ()), later(4, 4))), frames
+    )
     with pytest.raises(VidllmError, match="Pack them again"):
-        frame_archive.read(io.BytesIO(archive), Sampling(), None, None, later(4, 4, max_pixels=9))
+        frame_archive.require_enough(info, Sampling(), later(4, 4, max_pixels=9))
 
 
 def test_frame_archives_record_every_setting():
     settings = Sampling(2, 3, 4, True), Resize(1, 2, "longest", 3, 4, 5, True)
     assert all(getattr(own, field.name) != field.default for own in settings for field in dataclasses.fields(own))
-    assert (
-        frame_archive.settings_from_json(json.loads(json.dumps(frame_archive.settings_to_json(*settings)))) == settings
-    )
+    assert frame_archive.describe(*settings) == {"sampling": vars(settings[0]), "resize": vars(settings[1])}
 
 
 def test_a_new_setting_has_its_default_in_an_old_run_and_is_fixed(monkeypatch):

@@ -14,9 +14,9 @@ from PIL import Image
 
 import vidllm
 from support import ffmpeg, tiny
+from support.media import read_evenly, video_at
 from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.media.frame_sampling import Sampling, Timeline
-from vidllm.data.media.read import read_media
 from vidllm.errors import BadSample
 from vidllm.types import FileRef, Media, Resize
 
@@ -111,7 +111,7 @@ def test_decord_gives_the_same_frames_or_names_the_other_decoder(video):
     for name in [*KINDS, *TURNS]:
         path, frames, times = video(name)
         try:
-            found = decoder.read(Media("video", (FileRef(str(path)),)), Sampling(3, 32), None)
+            found = read_evenly(video_at(path), Sampling(3, 32), reader=decoder)
         except BadSample as error:
             assert "Set video.decoder=pyav" in str(error)
         else:
@@ -181,7 +181,7 @@ def test_pixels_that_are_not_square_are_resized_as_they_are_shown(tmp_path, mode
     )
     ffmpeg.run("-i a.mp4 -vf scale=80:80,setsar=2 b.mp4", tmp_path)
     path = turned_copy(tmp_path / "b.mp4", tmp_path / "c.mp4", turn, False)
-    box = read_media(Media("video", (FileRef(str(path)),)), Sampling(), Resize(40, 40, mode)).frames[0, ..., 0] > 128
+    box = read_evenly(Media("video", (FileRef(str(path)),)), Sampling(), Resize(40, 40, mode)).frames[0, ..., 0] > 128
     assert box.any(0).sum() == box.any(1).sum() == {"shortest": 20, "longest": 10}[mode]
     assert vidllm.read_video(path).frames.shape == (1, 80, 80, 3)
 

@@ -7,8 +7,10 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 _CONTENT = "export"
 
@@ -88,3 +90,23 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Give a file that never changes a second name."""
+    try:
+        os.link(source, target)
+    except OSError:  # They are on different file systems, or on one without links.
+        shutil.copy(source, target)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[bool]:
+    """Wait for a lock file, and hold it for the block. Yield False at once if the file system has no locks."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.UnixFileLock(path, poll_interval=0.005, fallback_to_soft=False))
+        except (OSError, NotImplementedError):
+            yield False
+        else:
+            yield True

@@ -14,7 +14,7 @@ from vidllm.config import AnyConnectorConfig, LoraConfig, Precision, SamplingCon
 from vidllm.errors import VidllmError
 
 MANIFEST = "vidllm.json"
-FORMAT = 3
+FORMAT = 4
 """Each format added keys, whose defaults describe the one before, but for those named after format 2."""
 START = "start"
 """The folder in which a run keeps the checkpoint that it started from, since that one's own run may prune it."""
@@ -125,6 +125,8 @@ class Task(BaseModel):
     share: float
     """Of the training samples."""
     has_images: bool = False
+    video: dict[str, Any] = {}
+    """The `video` settings that it was trained with, if its source or its records had their own."""
 
 
 class Manifest(BaseModel):

@@ -94,7 +94,7 @@ def export(
 ) -> None:
     """Write the model in transformers' format where that fits, and otherwise as a vidllm bundle."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Saving makes transformers import DeepSpeed, which would warn.
-    from vidllm.export import export_model
+    from vidllm.export.exporter import export_model
 
     import_plugins(plugin or [])
     kind = export_model(source, out, adapter)
@@ -119,7 +119,7 @@ def chat(
     """Ask a model about a video."""
     if video and not video.exists():
         raise VidllmError(f"--video: {video} does not exist.")
-    from vidllm.inference import load
+    from vidllm.inference.assistant import load
     from vidllm.model.decoding import Decoding
 
     import_plugins(plugin or [])
@@ -170,7 +170,7 @@ def predict_command(
         keys := parse_yaml(source, "--source", lambda key: is_text_setting(("data", "eval", *key))), dict
     ):
         raise VidllmError("--source should be a mapping, such as '{fields: {video: clip}}'.")
-    from vidllm.evaluation.predict import predict
+    from vidllm.inference.predict import predict
 
     import_plugins(plugin or [])
     lines = predict(
@@ -200,7 +200,7 @@ def report_command(
     mistakes: Annotated[int, typer.Option(min=0, max=200, help="How many of each run's mistakes to show.")] = 12,
 ) -> None:
     """Write one page about one or several runs: curves, time, dropped samples and the worst mistakes."""
-    from vidllm.report import write_report
+    from vidllm.report.page import write_report
 
     page = write_report(runs, out or runs[0] / "report.html", mistakes)
     has_frames = b"<img " in page.read_bytes() if page.is_file() else False

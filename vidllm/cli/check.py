@@ -13,17 +13,15 @@ from tqdm import tqdm
 from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.batching.packing import concatenate
-from vidllm.data.batching.preparer import GroupPreparer
-from vidllm.data.batching.sharing import Sharing
-from vidllm.data.batching.workers import Dropped
+from vidllm.data.batching.prefix_sharing import PrefixSharing
 from vidllm.data.groups import Group, GroupedDataset
-from vidllm.data.media.file_names import with_suffixes
-from vidllm.data.media.read import is_video_file, read_header
-from vidllm.data.processing.processor import MediaReader
+from vidllm.data.media.reader import Reader
+from vidllm.data.processing.conversations import Conversations
 from vidllm.data.processing.prompt_check import prompt_warnings, removal_warning
-from vidllm.data.processing.shared_media import Conversations
 from vidllm.errors import pluralize, printable
-from vidllm.types import Media, count_frames
+from vidllm.pipeline.preparer import GroupPreparer
+from vidllm.pipeline.workers import Dropped
+from vidllm.types import count_frames
 
 log = logging.getLogger(__name__)
 
@@ -97,8 +95,8 @@ def check(config: Config) -> int:
     return all_bad
 
 
-def _measure(preparer: GroupPreparer, group: Group, read: MediaReader) -> GroupReport:
-    results, sharing = preparer.conversations(group, read), preparer.sharing
+def _measure(preparer: GroupPreparer, group: Group, reader: Reader) -> GroupReport:
+    results, sharing = preparer.conversations(group, reader), preparer.sharing
     good = [result for result in results if not isinstance(result, Dropped)]
     removed = [next((example for example in sample if example.removed), None) for sample in good]
     return GroupReport(
@@ -106,24 +104,17 @@ def _measure(preparer: GroupPreparer, group: Group, read: MediaReader) -> GroupR
         dropped=[result for result in results if isinstance(result, Dropped)],
         removals=[removal_warning(example.sample.location, example.removed) for example in removed if example],
         shrunk=sum(sample[0].is_shrunk for sample in good),
-        is_hdr=bool(good) and any(map(_is_hdr, good[0][0].sample.media)),
+        is_hdr=bool(good) and any(info and info.is_hdr for info in map(reader.estimate, good[0][0].sample.media)),
         shared_frames=count_frames({visual for sample in good for e in sample for visual in e.visual_inputs}),
         shared_tokens=sum(len(own.input_ids) for own in sharing.sequences(good)),
         why_apart=sharing.why_apart(good),
     )
 
 
-def _is_hdr(media: Media) -> bool:
-    """The medium has been decoded already, so its header is safe to read in this process."""
-    return is_video_file(with_suffixes(media)) and read_header(media, 1).is_hdr
-
-
-def _sizes(sample: Conversations, sharing: Sharing) -> Sizes:
+def _sizes(sample: Conversations, sharing: PrefixSharing) -> Sizes:
     """Return what a sample costs by itself, which for a preference pair is both answers."""
     batch = concatenate(sharing.sequences([sample]))
-    first = sample[0]
-    spans = zip(first.sample.media, (visual.duration for visual in first.visual_inputs), strict=True)
-    seconds = sum(min(media.end or whole, whole) - (media.start or 0) for media, whole in spans if whole)
+    seconds = sum(visual.plan.clip_seconds for visual in sample[0].visual_inputs)
     return Sizes(seconds, count_frames({*batch.visual_inputs}), len(batch.input_ids), len(batch.target_ids))
 
 

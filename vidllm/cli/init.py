@@ -8,14 +8,14 @@ from typing import Any
 
 import yaml
 
-from vidllm.artifacts.own_files import write_text
+from vidllm.artifacts.output_files import write_text
 from vidllm.cli import inputs
 from vidllm.config.loading import as_literal, load_config, read_settings
-from vidllm.data.annotations.folder_reader import class_question, has_media_in_folders, read_folder, split_folders
+from vidllm.data.annotations.readers.folders import class_question, has_media_in_folders, read_folder, split_folders
 from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError, did_you_mean, pluralize, printable
-from vidllm.evaluation.answer_kinds import last_exchange, option_answers
-from vidllm.evaluation.tasks import Expectations, find_tasks
+from vidllm.scoring.answer_kinds import option_answers
+from vidllm.scoring.tasks import Expectations, find_tasks
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 _NOT_FOR_USERS = {"base", "released_lora", "released_full", "demo"}
@@ -96,7 +96,7 @@ def _sources(source: dict[str, str]) -> dict[str, dict[str, str]]:
 def _has_few_answers(evaluated: Dataset, train: Dataset) -> bool:
     samples = [sample for sample in evaluated if not sample.error]
     expectations = Expectations([*samples, *train.up_to(_ENOUGH_SAMPLES)])
-    return any(option_answers(*last_exchange(sample)[1:]) or expectations.classes(sample) for sample in samples)
+    return any(option_answers(sample.question, sample.answer) or expectations.classes(sample) for sample in samples)
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:

@@ -7,13 +7,13 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from vidllm.config import Config
-from vidllm.data.batching.preparer import GroupPreparer
-from vidllm.data.batching.workers import WorkerPool
 from vidllm.data.dataset import Dataset
 from vidllm.data.history import has_format_2_frames, local_history
 from vidllm.data.splits import Splits, read_splits
 from vidllm.distributed.cores import machine_cores
 from vidllm.errors import VidllmError
+from vidllm.pipeline.preparer import GroupPreparer
+from vidllm.pipeline.workers import WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +32,19 @@ def splits(config: Config) -> Splits:
 
 def preparer(config: Config, dataset: Dataset | None = None) -> GroupPreparer:
     """Return what prepares samples as training on this dataset would, with its processor."""
-    from vidllm.families.building import check_vocabulary  # Imports torch, which packing videos can do without.
-    from vidllm.families.resolve import resolve_run
-    from vidllm.families.sharing import sharing_of
+    from vidllm.families.building import (
+        check_vocabulary,  # Imports torch, which packing videos can do without.
+        sharing_of,
+    )
+    from vidllm.families.defaults import resolve_run
     from vidllm.model.fast_path import FastPath
 
     config, family = resolve_run(config, dataset is not None and has_format_2_frames(dataset))
     check_vocabulary(family)
     limit = config.data.max_sample_tokens
     processor = family.processor(config.video, limit)
-    fast_path = FastPath.choose(family.llm_config, config.train, False, limit)
-    return GroupPreparer(processor, processor, sharing_of(family, fast_path, limit), fast_path.max_tokens)
+    fast_path = FastPath.choose(family.llm_traits, config.train, False, limit)
+    return GroupPreparer(processor, sharing_of(family, fast_path, limit), fast_path.max_tokens)
 
 
 def workers(config: Config) -> WorkerPool:

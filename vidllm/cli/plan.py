@@ -5,14 +5,13 @@ from itertools import islice
 
 from vidllm.config import Config
 from vidllm.config.checks import check_trainable
-from vidllm.data.processing.processor import VideoSize
+from vidllm.data.processing.media_format import VideoSize
 from vidllm.distributed.zero.config import with_user_file
 from vidllm.errors import pluralize
-from vidllm.families.base import ModelFamily
+from vidllm.families.base import Family
 from vidllm.families.building import check_vocabulary
-from vidllm.families.resolve import resolve_run
+from vidllm.families.defaults import resolve_run
 from vidllm.model.activations.policy import MEMORY_FRACTION
-from vidllm.model.fast_path import can_split
 from vidllm.training.memory_plan import GIB, MemoryEstimate, MemoryPlanner
 
 
@@ -53,28 +52,31 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     return estimate.fits
 
 
-def _print_run(config: Config, family: ModelFamily, video: VideoSize) -> None:
+def _print_run(config: Config, family: Family, video: VideoSize) -> None:
     """Say what the figures rest on, where a config may not show it."""
     rates = [f"{part} {'frozen' if rate is None else rate}" for part, rate in config.train.lr]
     print(f"train.lr: {', '.join(rates)}.")
-    processor = family.processor(config.video, config.data.max_sample_tokens if family.spec.family else None)
-    if family.spec.family:
+    processor = family.processor(config.video, config.data.max_sample_tokens if family.has_own_processor else None)
+    most = processor.format.sampling.max_frames
+    if any(source.video.overrides for source in config.data.train + config.data.eval):
+        print(f"By the sources' settings, the largest video has {video.frames:,} frames and {video.tokens:,} tokens.")
+    elif family.has_own_processor:
         print(
-            f"{processor.describe()}\nThe largest, from 1080p, has {pluralize(video.frames, 'frame')} of "
+            f"{processor.format.describe()}\nThe largest, from 1080p, has {pluralize(video.frames, 'frame')} of "
             f"{video.width}x{video.height} and {video.tokens:,} tokens."
         )
-    elif video.frames < processor.sampling.max_frames:
+    elif video.frames < most:
         print(
             f"data.max_sample_tokens is {config.data.max_sample_tokens:,}, so a video gets at most "
-            f"{pluralize(video.frames, 'frame')} and not {processor.sampling.max_frames:,}."
+            f"{pluralize(video.frames, 'frame')} and not {most:,}."
         )
 
 
-def _print_use_of_gpus(config: Config, family: ModelFamily, gpus: int, gpus_per_host: int) -> None:
+def _print_use_of_gpus(config: Config, family: Family, gpus: int, gpus_per_host: int) -> None:
     samples, split = config.train.batch_size, config.train.sequence_parallel
     if (idle := gpus - samples * split) > 0:
         remedies = [f"train.batch_size={gpus // split}"]
-        sizes = range(split + 1, gpus_per_host + 1) if can_split(family.llm_config) else ()
+        sizes = range(split + 1, gpus_per_host + 1) if family.llm_traits.can_split else ()
         enough = (size for size in sizes if gpus % size == gpus_per_host % size == 0 and samples * size >= gpus)
         remedies += [f"train.sequence_parallel={size}" for size in islice(enough, 1)]
         print(f"train.batch_size is {samples}, so {idle} of the GPUs idle. {' or '.join(remedies)} would use them.")

@@ -11,22 +11,15 @@ from transformers import PreTrainedModel
 from vidllm.compat import patched
 
 _ROPE = "apply_rotary_pos_emb"
-LIGER_NAMES = {
-    **{name: name for name in ("llama", "mistral", "qwen2", "qwen3")},
-    # Their layers are those of the text-only models: the three axes are mixed into the cosines before the first layer.
-    **{"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"},
-    "qwen3_5_text": "qwen3_5",
-}
-"""For each `model_type` that gets fused kernels, what Liger calls its architecture."""
 
 
-def apply_liger_kernels(llm: PreTrainedModel) -> None:
+def apply_liger_kernels(llm: PreTrainedModel, architecture: str) -> None:
     """Give this LLM fused norms, rotary embeddings and gated activations, and leave every other model as it is."""
     from liger_kernel import transformers as liger  # Needs Triton, and so a GPU.
 
     modeling = sys.modules[type(llm).__module__]
     originals = dict(vars(modeling))
-    apply = getattr(liger, f"apply_liger_kernel_to_{LIGER_NAMES[llm.config.model_type]}")
+    apply = getattr(liger, f"apply_liger_kernel_to_{architecture}")
     apply(model=llm, swiglu=llm.config.hidden_act == "silu", fused_linear_cross_entropy=False)
     fused_rope = getattr(modeling, _ROPE)
     vars(modeling).update(originals)

@@ -1,9 +1,10 @@
-"""Checks across settings that only training needs. `vidllm plan` makes them too, so it accepts what training does."""
+"""Which parts a config trains, and the checks across settings that training and `vidllm plan` both make."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from vidllm.config.schema import Config, ModelConfig
-from vidllm.config.trainable import TrainableParts
+from vidllm.config.schema import Config, LoraConfig, ModelConfig, RatesConfig
 from vidllm.errors import VidllmError
 
 
@@ -30,3 +31,33 @@ def require_parts(config: ModelConfig) -> None:
 def inherits_model(config: ModelConfig) -> bool:
     """Say whether `init_from` names a complete model. A single file there is only a projector."""
     return config.init_from is not None and not Path(config.init_from).expanduser().is_file()
+
+
+Mode = Literal["frozen", "full", "lora"]
+
+
+@dataclass(frozen=True)
+class TrainableParts:
+    """How each part trains: not at all, in all its weights, or through LoRA adapters.
+
+    It is made once for a run. The optimizer, checkpoints, memory estimates and DeepSpeed's settings all read it.
+    """
+
+    tower: Mode
+    connector: Mode
+    llm: Mode
+
+    @classmethod
+    def of(cls, rates: RatesConfig, lora: LoraConfig | None) -> "TrainableParts":
+        """Return what these rates train. A part without a rate is frozen."""
+        llm: Mode = "lora" if lora else "full"
+        tower: Mode = "lora" if lora and lora.tower else "full"
+        if tower == "lora" and rates.tower is None:
+            raise VidllmError(
+                "model.lora.tower is set, but train.lr.tower is not, so its adapters would not train. Set a rate."
+            )
+        return cls(
+            tower="frozen" if rates.tower is None else tower,
+            connector="frozen" if rates.connector is None else "full",
+            llm="frozen" if rates.llm is None else llm,
+        )

@@ -58,7 +58,7 @@ class LlamaVidConfig(ConnectorConfig):
     """Train only the projections around the Q-Former."""
 
 
-class ReleasedConnectorConfig(ConnectorConfig):
+class PretrainedConnectorConfig(ConnectorConfig):
     """The mergers or the projector of the Qwen, InternVL or SmolVLM2 model in `model.init_from`."""
 
     type: Literal["released"] = "released"
@@ -85,7 +85,7 @@ AnyConnectorConfig = Annotated[
     Annotated[MlpConfig, Tag("mlp")]
     | Annotated[PerceiverConfig, Tag("perceiver")]
     | Annotated[LlamaVidConfig, Tag("llama_vid")]
-    | Annotated[ReleasedConnectorConfig, Tag("released")]
+    | Annotated[PretrainedConnectorConfig, Tag("released")]
     | Annotated[PluginConnectorConfig, Tag("plugin")],
     Discriminator(_tag),
 ]

@@ -129,6 +129,8 @@ def _load_plugins(config: Config) -> None:
     validated_connector(config.model.connector)
     for name in config.eval.scorers:
         plugins.SCORERS.get(name, "eval.scorers")
+        if name in config.train.objective.metrics:
+            raise VidllmError(f"eval.scorers: {name} is one of the objective's metrics. Give the scorer a new name.")
 
 
 def _warn_of_dropped_rates(train: TrainConfig) -> None:
@@ -255,7 +257,9 @@ def _suggestion(key: str) -> str:
         return " If the connector is your own, give its type too."
     if guess := closest(name, siblings):
         return f" Did you mean {section}{'.' if section else ''}{guess}?"
-    if elsewhere := sorted(k for k in known if k.rpartition(".")[2] == name):
+    named = sorted(other for other in known if other.rpartition(".")[2] == name)
+    elsewhere = [other for other in named if other.count(".") < 2] or named
+    if elsewhere:
         return f" Did you mean {' or '.join(elsewhere)}?"
     return f" The settings here are {', '.join(siblings)}."
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from vidllm.config.fields import FieldNames, PositiveFloat, Section
+from vidllm.config.video import SourceVideoConfig
 
 
 class FieldsConfig(Section):
@@ -38,6 +39,10 @@ class FieldsConfig(Section):
     """Where the clip ends, in seconds."""
     frame_rate: str | None = None
     """Frames per second of the record's folder or list of frames."""
+    fps: str | None = None
+    """How many frames a second to take from the record's video, in place of `video.fps`."""
+    num_frames: str | None = None
+    """How many frames to take from the record's video, in place of `video.num_frames`."""
     id: str | None = None
     """What reports call the sample."""
     turn_weight: str | None = None
@@ -95,6 +100,8 @@ class SourceConfig(Section):
     """The question for records that have only a caption. Default: "Describe the video." or "Describe the image."."""
     frame_rate: PositiveFloat | None = None
     """Frames per second of its folders and lists of frames. Without it each frame is taken, and none has a time."""
+    video: SourceVideoConfig = SourceVideoConfig()
+    """Its own `fps`, `max_frames`, `num_frames`, `max_tokens` or `timestamps`, in place of the run's."""
     fields: FieldsConfig = FieldsConfig()
     """Which field holds what, where the names are not the usual ones."""
     templates: TemplatesConfig = TemplatesConfig()

@@ -4,31 +4,32 @@ import bisect
 import copy
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, compress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
-import pyarrow as pa
 from tqdm import tqdm
 
 from vidllm.config import SourceConfig
+from vidllm.config.objectives import PAIRS_SETTING
 from vidllm.data.annotations import audit
-from vidllm.data.annotations.purpose import Purpose
-from vidllm.data.annotations.source_names import distinct_names
-from vidllm.data.annotations.sources import Source, find_sources
+from vidllm.data.annotations.patterns import find_sources
+from vidllm.data.annotations.records.field_mapping import ReadOptions
+from vidllm.data.annotations.sources import Source
 from vidllm.data.batching.sampler import SourceInfo
 from vidllm.data.identity import Identities, digest_of
-from vidllm.data.index_cache import Once, alone, decode, open_index
+from vidllm.data.index_cache import Index, Once, alone, decode, open_index
+from vidllm.data.kept_index import open_kept_index
 from vidllm.data.media.file_names import find_file
 from vidllm.data.media.frame_sampling import evenly
 from vidllm.data.storage import is_url
-from vidllm.errors import VidllmError
+from vidllm.errors import VidllmError, without_secrets
 from vidllm.types import Sample
 
 _PROBES = 50
-_TRAINING = Purpose()
 
 
 class Dataset:
@@ -39,38 +40,38 @@ class Dataset:
         configs: Sequence[SourceConfig],
         seed: int,
         key: str,
-        resuming: bool = False,
-        format_1: bool = False,
-        purpose: Purpose = _TRAINING,
+        options: ReadOptions | None = None,
         once: Once = alone,
         beside: Sequence[SourceConfig] = (),
+        resuming: bool = False,
+        run: Path | None = None,
     ) -> None:
-        """With `resuming`, unread fields that would refuse a source only give warnings.
+        """`beside` are other sources, from which these need names of their own.
 
-        `beside` are other sources, from which these need names of their own.
+        With `resuming`, unread fields that would refuse a source only give warnings. `run` may have kept their indexes.
         """
+        options = options or ReadOptions()
         self.selections: list[_Selection] = []
         self.warnings: list[str] = []
-        found = [find_sources(config, f"{key}.{n}", format_1, purpose) for n, config in enumerate(configs)]
+        found = [find_sources(config, f"{key}.{n}", options) for n, config in enumerate(configs)]
         names = distinct_names([source.config for sources in found for source in sources] + list(beside))
         for number, config in enumerate(configs):
             unread: dict[str, object] = {}
             for unnamed in found[number]:
                 source = replace(unnamed, config=unnamed.config.model_copy(update={"name": names.pop(0)}))
-                table, findings = open_index(source, once)
+                index = open_kept_index(source, run, once) if run else open_index(source, once)
+                findings = index.findings
                 self.warnings += [f"{source.key}: {note}" for note in source.folder.notes] if source.folder else []
                 refusals = audit.refusals(findings, source.mapping, source.source_options(source.files[0]).media_root)
-                if refusals and len(table) and not resuming:
+                if refusals and len(index.table) and not resuming:
                     raise VidllmError("\n".join(f"{source.key}: {refusal}" for refusal in refusals))
-                self.selections.append(_Selection(source, table, seed))
+                self.selections.append(_Selection(source, index, seed))
                 self.warnings += [
                     f"{source.key}: {text}" for text in refusals + audit.warnings(findings, source.mapping)
                 ]
                 unread |= findings.unread
-            if purpose.preferences == "unread" and config.fields.rejected:
-                self.warnings.append(
-                    f"{key}.{number}: fields.rejected is read only with `train.objective: {{type: dpo}}`."
-                )
+            if options.pairs == "unread" and config.fields.rejected:
+                self.warnings.append(f"{key}.{number}: fields.rejected is read only with {PAIRS_SETTING}.")
             if unread:
                 self.warnings.append(audit.unread_warning(f"{key}.{number}", list(unread)))
         self.select(self.selections)
@@ -130,17 +131,20 @@ class Dataset:
 class _Selection:
     """The samples of one source that its sampling strategy keeps."""
 
-    def __init__(self, source: Source, table: pa.Table, seed: int) -> None:
-        self.source, self._table = source, table
+    def __init__(self, source: Source, index: Index, seed: int) -> None:
+        self.source = source
+        self.index = index
+        table = index.table
         self._texts, self._media = table["sample"], table["media"]
         self.known_identities: list[list[int]] | None = None
-        if not len(numbers := select(len(table), source.config.sampling_strategy, seed)):
+        numbers = select(len(table), source.config.sampling_strategy, seed)
+        if not len(numbers):
             raise VidllmError(f"{source.key}: {source.config.path} gives no samples.")
         self.keep(numbers)
         self._check(source)
 
     def keep(self, numbers: np.ndarray) -> None:
-        table, weight, self._numbers = self._table, self.source.config.weight, numbers
+        table, weight, self._numbers = self.index.table, self.source.config.weight, numbers
         self.part = SourceInfo(
             len(numbers), weight, table["file"].to_numpy()[numbers] if self.source.is_sharded else None
         )
@@ -193,3 +197,30 @@ def select(size: int, strategy: str, seed: int) -> np.ndarray:
     if kind == "random":
         return np.sort(np.random.RandomState(seed).permutation(size)[:count]).astype(np.int32)
     return np.arange(size - count, size, dtype=np.int32) if kind == "end" else np.arange(count, dtype=np.int32)
+
+
+def distinct_names(sources: Sequence[SourceConfig]) -> list[str]:
+    """Return each source's `name`, or else as much of the end of its path as tells it from the others.
+
+    Sources that read one file in different ways are also numbered.
+    """
+    paths = [_parts(source.path) for source in sources]
+    unnamed = {path for path, source in zip(paths, sources, strict=True) if not source.name}
+    endings = Counter(path[-depth:] for path in unnamed for depth in range(1, len(path) + 1))
+    readings: dict[tuple[str, ...], list[SourceConfig]] = {}
+    names = []
+    for path, source in zip(paths, sources, strict=True):
+        if source.name:
+            names.append(source.name)
+            continue
+        depth = next((depth for depth in range(1, len(path)) if endings[path[-depth:]] == 1), len(path))
+        earlier = readings.setdefault(path, [])
+        if source not in earlier:
+            earlier.append(source)
+        number = earlier.index(source) + 1
+        names.append("/".join(path[-depth:]) + (f" ({number})" if number > 1 else ""))
+    return names
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    return PurePosixPath(without_secrets(path)).parts if is_url(path) else Path(path).expanduser().absolute().parts

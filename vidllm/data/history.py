@@ -62,7 +62,7 @@ def has_format_2_frames(dataset: Dataset) -> bool:
         with suppress(BadSample):
             if archive:
                 with open_file(archive) as file:
-                    if frame_archive.unpack(file)[2]["format"] <= 2:
+                    if frame_archive.probe(file).packing["format"] <= 2:
                         return True
     return False
 
@@ -75,7 +75,7 @@ def _from_recorded_config(checkpoint: Path) -> np.ndarray:
         data = {key: recorded["data"][key] for key in ("train", "holdout") if key in recorded["data"]}
         objective = {key: recorded["train"][key] for key in ["objective"] if key in recorded["train"]}
         config = Config(seed=recorded["seed"], data=data, train=objective)  # type: ignore[arg-type]
-        splits = read_splits(config, History(is_resuming=True, format_2=True))
+        splits = read_splits(config, History(is_resuming=True, format=2))
     except (VidllmError, ValueError) as error:
         log.warning(f"It is not known which videos {checkpoint} was trained on, since its data is gone: {error}")
         return NOTHING
@@ -87,4 +87,4 @@ def _from_recorded_config(checkpoint: Path) -> np.ndarray:
         "Only videos from elsewhere count as new to it."
     )
     config.data.holdout = None
-    return read_splits(config, History(is_resuming=True, format_2=True)).trained
+    return read_splits(config, History(is_resuming=True, format=2)).trained

@@ -16,10 +16,9 @@ import numpy as np
 
 from vidllm.artifacts.atomic import atomic_file
 from vidllm.artifacts.places import cache_folder
-from vidllm.data.media.file_names import with_suffixes
+from vidllm.data.media.file_names import frame_files, with_suffixes
 from vidllm.data.media.frame_sampling import evenly
-from vidllm.data.media.read import list_frames
-from vidllm.data.storage import is_url
+from vidllm.data.storage import is_url, stamp_of
 from vidllm.errors import BadSample, without_secrets
 from vidllm.types import FileRef, Media, Sample
 
@@ -42,18 +41,9 @@ def media_of(sample: Sample) -> tuple[Media, ...]:
 
 def files_of(media: Media) -> tuple[FileRef, ...]:
     """Return the files that a medium is read from, which for a folder are its frames."""
-    files = with_suffixes(media).files
-    first = files[0]
-    if len(files) == 1 and not first.offset and not is_url(first.path) and os.path.isdir(first.path):  # noqa: PTH112
-        with suppress(BadSample, OSError):
-            return list_frames(Path(first.path))
-    return files
-
-
-def stamp_of(ref: FileRef) -> tuple[int, ...]:
-    """Return what changes whenever a local file does. A copy can get its time of modification, but not of change."""
-    status = os.stat(ref.path)  # noqa: PTH116
-    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns, ref.offset, ref.size
+    with suppress(BadSample, OSError):
+        return frame_files(media) or with_suffixes(media).files
+    return with_suffixes(media).files
 
 
 class Identities:

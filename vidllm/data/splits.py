@@ -10,10 +10,11 @@ import numpy as np
 
 from vidllm.config import Config, SourceConfig
 from vidllm.data import format_2_holdout
-from vidllm.data.annotations.purpose import Preferences, Purpose
+from vidllm.data.annotations.records.field_mapping import Pairs, ReadOptions
 from vidllm.data.dataset import Dataset
 from vidllm.data.holdout import choose_held_out, find_groups
 from vidllm.data.index_cache import Once, alone
+from vidllm.data.kept_index import keep_index
 from vidllm.errors import format_list, pluralize
 
 NOTHING = np.empty(0, np.int64)
@@ -29,9 +30,12 @@ class History:
     is_resuming: bool = False
     held_out: np.ndarray | None = None
     """For a run that resumes, which samples of `data.train` it holds out, as packed bits."""
-    format_1: frozenset[str] = frozenset()
+    format: int | None = None
+    """See `ReadOptions.format`."""
+    format_1_splits: frozenset[str] = frozenset()
     """The splits that are read as the release of format 1 did."""
-    format_2: bool = False
+    run: Path | None = None
+    """The folder of a run that resumes."""
     question: str | None = None
     """What the model was asked about classes."""
 
@@ -63,22 +67,29 @@ class Splits:
         named = {"train": self.train, "eval": self.eval.dataset if self.eval else None}
         return {split: dataset for split, dataset in named.items() if dataset is not None}
 
+    def keep_indexes(self, run: Path) -> None:
+        """Put a copy of each source's index into a run's folder."""
+        selections = (selection for dataset in self.datasets().values() for selection in dataset.selections)
+        for selection in {selection.index.file: selection for selection in selections}.values():
+            keep_index(selection.source, selection.index, run)
+
 
 def read_split(config: Config, split: str, history: History, once: Once = alone) -> Dataset | None:
-    """Return the samples of `data.train` or `data.eval`, before any are held out. For DPO they are pairs."""
+    """Return the samples of `data.train` or `data.eval`, before any are held out."""
     sources = _sources(config, split)
     if not sources:
         return None
     holdout = config.data.holdout
     kept = tuple(dict.fromkeys([*config.eval.report_by, *([holdout.by] if holdout and holdout.by else [])]))
-    preferences: Preferences = "required" if split == "train" else "optional"
-    is_dpo = config.train.objective.type == "dpo"
-    purpose = Purpose(preferences if is_dpo else "unread", kept, format_2=history.format_2)
-    if split == "eval" and not history.format_2:
-        purpose = purpose._replace(question=history.question)
+    pairs: Pairs = "required" if split == "train" else "optional"
+    options = ReadOptions(
+        pairs=pairs if config.train.objective.reads_pairs else "unread",
+        kept_fields=kept,
+        format=1 if split in history.format_1_splits else history.format,
+        question=history.question if split == "eval" and history.format != 2 else None,
+    )
     beside = _sources(config, "eval" if split == "train" else "train") if holdout else []
-    is_format_1 = split in history.format_1
-    return Dataset(sources, config.seed, f"data.{split}", history.is_resuming, is_format_1, purpose, once, beside)
+    return Dataset(sources, config.seed, f"data.{split}", options, once, beside, history.is_resuming, history.run)
 
 
 def read_splits(config: Config, history: History, once: Once = alone, to_train: bool = True) -> Splits:
@@ -138,7 +149,7 @@ def _held_out(whole: Dataset, config: Config, history: History) -> np.ndarray:
     assert config.data.holdout is not None
     if history.held_out is not None and np.unpackbits(history.held_out, count=len(whole)).any():
         return history.held_out
-    if history.format_2:
+    if history.format == 2:
         return np.packbits(format_2_holdout.choose_held_out(whole, config.data.holdout))
     groups = find_groups(whole, whole.identities(), config.data.holdout.by)
     is_trained_on = _any_among(whole.identities(), history.trained) | np.isin(groups.values, history.trained)

@@ -2,9 +2,7 @@
 
 import hashlib
 import io
-import itertools
 import os
-import random
 import re
 import tempfile
 import time
@@ -24,7 +22,7 @@ T = TypeVar("T")
 # fsspec knows more, some of which run programs or write files.
 SCHEMES = ("http", "https", "s3", "gs", "az", "hf")
 _RETRY_SECONDS, _THROTTLE_SECONDS = 30, 90
-_HOPELESS = (400, 401, 403, 405, 410)
+_HOPELESS = (400, 401, 403, 404, 405, 410)
 _BLOCK = 1 << 26
 _HEADER = 512
 _VERSION_KEYS = ("etag", "last-modified", "lastmodified", "last_modified", "generation", "blob_id", "content-md5")
@@ -67,6 +65,12 @@ def open_file(ref: FileRef) -> IO[bytes]:
 def open_span(path: str, offset: int, size: int) -> IO[bytes]:
     """Open part of a local or remote file as if it were a whole one. Bytes are read only when asked for."""
     return io.BufferedReader(_Span(path, offset, size), buffer_size=1 << 14)
+
+
+def stamp_of(ref: FileRef) -> tuple[int, ...]:
+    """Return what changes whenever a local file does. A copy can get its time of modification, but not of change."""
+    status = os.stat(ref.path)  # noqa: PTH116
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns, ref.offset, ref.size
 
 
 def size_of(path: str) -> int:
@@ -120,35 +124,53 @@ def kept_copy(url: str) -> Path:
 def _with_retries(url: str, request: Callable[[Any, str], T]) -> T:
     if url.partition("://")[0] not in SCHEMES or "::" in url.partition("://")[0] or re.search(r"::\w+://", url):
         raise OSError(f"vidllm reads only URLs of the kinds {', '.join(SCHEMES)}")
-    import fsspec  # Slow to import, and most decoder processes never need it.
+    import fsspec  # Slow to import, and most decoder processes never need these.
+    import tenacity
 
     scheme = url.partition("://")[0]
     try:  # aiohttp reads HTTP_PROXY and its like only if it is told to.
         system = fsspec.filesystem(scheme, **({"client_kwargs": {"trust_env": True}} if "http" in scheme else {}))
     except ImportError as error:
         raise OSError(str(error)) from None
-    began = time.monotonic()
-    for attempt in itertools.count(1):
-        try:
-            return request(system, url)
-        except Exception as error:  # Each of fsspec's back ends has errors of its own.
-            # For HTTP, fsspec reports a lost connection as a missing file, and gives the truth as the cause.
-            cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-        answer = getattr(cause, "response", cause)  # aiohttp's errors carry the status, and others' their response.
-        status = getattr(answer, "status", None) or getattr(answer, "status_code", None)
-        if isinstance(cause, FileNotFoundError) or status == 404:
-            raise FileNotFoundError(f"{url} does not exist")
-        # Jitter keeps the ranks from all coming back at once.
-        pause = _retry_after(answer) + min(0.1 * 2**attempt, 10) * random.SystemRandom().uniform(0.5, 1)
-        allowed = 0 if status in _HOPELESS else _THROTTLE_SECONDS if status in (429, 503) else _RETRY_SECONDS
-        if time.monotonic() + pause > began + allowed:
-            break
-        time.sleep(pause)
-    raise OSError(f"{pluralize(attempt, 'attempt')} failed, the last with {type(cause).__name__}: {cause}")
+    # Jitter keeps the ranks from all coming back at once.
+    backoff = tenacity.wait_random_exponential(0.2, max=10, min=0.1)
+    retrying = tenacity.Retrying(
+        wait=backoff + tenacity.wait_exception(_retry_after),
+        stop=lambda state: tenacity.stop_before_delay(_patience(state.outcome and state.outcome.exception()))(state),
+    )
+    try:
+        return retrying(request, system, url)
+    except tenacity.RetryError as error:
+        cause = _cause(error.last_attempt.exception())
+        if _status(cause) == 404:
+            raise FileNotFoundError(f"{url} does not exist") from None
+        attempts = pluralize(error.last_attempt.attempt_number, "attempt")
+        raise OSError(f"{attempts} failed, the last with {type(cause).__name__}: {cause}") from None
 
 
-def _retry_after(answer: Any) -> float:
+def _cause(error: Any) -> Any:
+    """Return what went wrong. For HTTP, fsspec reports a lost connection as the cause of a missing file."""
+    return error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+
+
+def _status(cause: Any) -> int | None:
+    answer = getattr(cause, "response", cause)  # aiohttp's errors carry the status, and others' their response.
+    return (
+        404
+        if isinstance(cause, FileNotFoundError)
+        else getattr(answer, "status", None) or getattr(answer, "status_code", None)
+    )
+
+
+def _patience(error: Any) -> float:
+    """Return for how many seconds a request that fails so is tried."""
+    status = _status(_cause(error))
+    return 0 if status in _HOPELESS else _THROTTLE_SECONDS if status in (429, 503) else _RETRY_SECONDS
+
+
+def _retry_after(error: Any) -> float:
     """Return how many seconds a server asks to be left alone for."""
+    answer = getattr(_cause(error), "response", _cause(error))
     text = str((getattr(answer, "headers", None) or {}).get("Retry-After", "")).strip()
     with suppress(ValueError):
         return int(text) if text.isdecimal() else max(parsedate_to_datetime(text).timestamp() - time.time(), 0)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from vidllm.compat.torch import collectives_begun, default_store
 from vidllm.errors import VidllmError, format_list
-from vidllm.types import SequenceGroup
+from vidllm.types import ParallelDims, SequenceGroup
 
 T = TypeVar("T")
 
@@ -44,21 +44,24 @@ def open_control_group(timeout: timedelta) -> None:
         _timeouts[dist.group.WORLD] = timeout
 
 
-def sequence_group(size: int) -> SequenceGroup | None:
-    """Collective. Return this rank's group of `size` adjacent ranks, or None for a size of 1."""
-    if size == 1:
-        return None
+def parallel_dims(split: int) -> ParallelDims:
+    """Collective. Return this rank's place, where `split` adjacent ranks share each sample."""
+    if split == 1:
+        return ParallelDims(rank(), world_size())
     made = _sequence_groups.setdefault(dist.group.WORLD, {})
-    if size not in made:
+    if split not in made:
         timeout = _timeouts.get(dist.group.WORLD, COLLECTIVE_TIMEOUT)
-        made[size] = [dist.new_subgroups(size, timeout=timeout, backend=own)[0] for own in (None, "gloo")]
-    for_tensors, for_objects = made[size]
+        made[split] = [dist.new_subgroups(split, timeout=timeout, backend=backend)[0] for backend in (None, "gloo")]
+    for_tensors, for_objects = made[split]
 
     def gather(value: Any) -> list[Any]:
-        dist.all_gather_object(gathered := [None] * size, value, group=for_objects)
+        gathered = [None] * split
+        dist.all_gather_object(gathered, value, group=for_objects)
         return gathered
 
-    return SequenceGroup(rank() % size, size, for_tensors, gather)
+    return ParallelDims(
+        rank() // split, world_size() // split, SequenceGroup(rank() % split, split, for_tensors, gather)
+    )
 
 
 def all_gather_object(value: T, about: str) -> list[T]:
@@ -78,14 +81,14 @@ def all_gather_object(value: T, about: str) -> list[T]:
     return [value for _, value in gathered]
 
 
-def largest(count: int) -> int:
+def all_reduce_max(count: int) -> int:
     """Collective. Return the largest count of any rank."""
-    return max(all_gather_object(count, "largest"))
+    return max(all_gather_object(count, "all_reduce_max"))
 
 
-def total(amount: float) -> float:
+def all_reduce_sum(amount: float) -> float:
     """Collective. Return the sum over ranks."""
-    return sum(all_gather_object(amount, "total"))
+    return sum(all_gather_object(amount, "all_reduce_sum"))
 
 
 def any_rank(flag: bool) -> bool:
@@ -93,12 +96,12 @@ def any_rank(flag: bool) -> bool:
     return any(all_gather_object(flag, "any_rank"))
 
 
-def in_step(items: Sequence[T], filler: T) -> Iterator[T]:
+def pad_to_longest_rank(items: Sequence[T], filler: T) -> Iterator[T]:
     """Collective. Yield this rank's items, then `filler` until the rank with the most is done too."""
-    return iter([*items, *[filler] * (largest(len(items)) - len(items))])
+    return iter([*items, *[filler] * (all_reduce_max(len(items)) - len(items))])
 
 
-all_reduce_max, all_reduce_sum, pad_to_longest_rank = largest, total, in_step
+largest, total, in_step = all_reduce_max, all_reduce_sum, pad_to_longest_rank  # Their other names in the manual.
 
 
 def run_on_rank0(work: Callable[[], T], about: str) -> T:

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import tempfile
 import time
 import zlib
 from contextlib import suppress
@@ -121,3 +122,14 @@ def _first_host(shared_folder: Path | None) -> str:
         "The ranks cannot tell which machine has rank 0. Set MASTER_ADDR to its name, and put output_dir on a file "
         "system that all machines share."
     )
+
+
+def use_local_kernel_cache() -> None:
+    """Keep Triton's compiled kernels on this machine. In a home folder on NFS, ranks that compile at once crash."""
+    if "TRITON_CACHE_DIR" in os.environ:
+        return
+    folder = Path(tempfile.gettempdir(), f"vidllm-triton-{os.getuid()}")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid == os.getuid():  # Another user's folder could hold code of theirs.
+            os.environ["TRITON_CACHE_DIR"] = str(folder)

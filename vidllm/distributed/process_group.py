@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from vidllm.distributed import collectives, network
 from vidllm.distributed.heartbeat import START_TIMEOUT
-from vidllm.distributed.kernel_cache import use_local_kernel_cache
 from vidllm.distributed.launchers import (
     complete_rank_variables,
     launched_world_size,
     launcher_variables,
     require_visible_gpus,
+    use_local_kernel_cache,
 )
 from vidllm.errors import VidllmError
 

@@ -1,6 +1,6 @@
 """Train a module that is replicated on every rank, beside the sharded engine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from torch import nn
 
 from vidllm.artifacts.tensors import read_tensors, write_tensors
 from vidllm.distributed import collectives
-from vidllm.distributed.adam_state import MOMENTS, named_adam_state
 
 
 class ReplicatedOptimizer:
@@ -78,3 +77,17 @@ def _collect(total: torch.Tensor, parameter: torch.Tensor) -> None:
     assert parameter.grad is not None
     total += parameter.grad
     parameter.grad = None
+
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def named_adam_state(
+    optimizer: torch.optim.Optimizer, masters: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each fp32 master weight as `NAME/fp32`, and its moments likewise. Before the first step they are zeros."""
+    for name, master in masters.items():
+        state = optimizer.state.get(master, {})
+        yield f"{name}/fp32", master.detach()
+        for key in MOMENTS:
+            yield f"{name}/{key}", state[key] if key in state else torch.zeros_like(master)

@@ -5,34 +5,26 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from vidllm import plugins
 from vidllm.artifacts.manifest import Task
-from vidllm.config import DpoConfig, EvalConfig
-from vidllm.data.batching.workers import Dropped, WorkerPool
+from vidllm.config import EvalConfig
 from vidllm.data.processing.tokenization import without_tags
 from vidllm.data.splits import EvalData
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
-from vidllm.evaluation.answer_kinds import (
-    OTHER,
-    class_of,
-    last_exchange,
-    option_answers,
-    overlap_scores,
-)
-from vidllm.evaluation.answers import final_answer
-from vidllm.evaluation.batches import BatchRunner, EvalExample, SetActivity
-from vidllm.evaluation.figures import Evaluation, Lines
-from vidllm.evaluation.scoring import is_correct
-from vidllm.evaluation.tasks import Expectations
-from vidllm.model.ops.preference import UNREADABLE, dpo_figures, pair_log_probs
+from vidllm.evaluation.metrics import Evaluation
+from vidllm.inference.runner import Runner
+from vidllm.objectives.base import Lines, Objective
+from vidllm.pipeline.ordered_loader import Question, SetActivity, batches_in_step
+from vidllm.pipeline.workers import Dropped, WorkerPool
+from vidllm.scoring.answer_kinds import OTHER, class_of, option_answers, overlap_scores
+from vidllm.scoring.answers import final_answer
+from vidllm.scoring.correctness import is_correct
+from vidllm.scoring.tasks import Expectations
 from vidllm.types import Prediction, Sample
 
 log = logging.getLogger(__name__)
@@ -45,7 +37,7 @@ class _Result(NamedTuple):
     prediction: Prediction
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Evaluator:
     """Computes the loss on a dataset, and generates and scores answers. The ranks share the samples."""
 
@@ -54,23 +46,22 @@ class Evaluator:
     """What the model was trained on."""
     settings: EvalConfig
     max_skipped: float
-    runner: BatchRunner
-    dpo: DpoConfig | None = None
-    reference_log_probs: np.ndarray | None = None
-    """For DPO: what `pair_log_probs` gave for the model at step 0."""
+    runner: Runner
+    objective: Objective
 
     def __call__(self, workers: WorkerPool, set_activity: SetActivity, untrained: Lines | None = None) -> Evaluation:
         """Collective. Return the evaluation, compared with the `untrained` model's answers if there are any.
 
         It draws no random number and leaves no gradient behind.
         """
-        own: dict[int, _Result | Dropped] = {}
+        scored: dict[int, _Result | Dropped] = {}
+        check = partial(self.objective.check, "eval")
         size = self.settings.batch_size
-        for examples, bad in self.runner.batches(self.data.dataset, workers, size, set_activity):
-            own |= bad
-            own |= {result.prediction.sample.number: result for result in self._score(examples)}
+        for batch in batches_in_step(self.runner.loaded, self.data.dataset, workers, size, set_activity, check):
+            scored |= batch.dropped
+            scored |= {result.prediction.sample.number: result for result in self._score(batch.questions)}
         by_rank = collectives.run_on_every_rank(
-            lambda: {number: self._with_scores(result) for number, result in own.items()}, "scoring the answers"
+            lambda: {number: self._with_scores(result) for number, result in scored.items()}, "scoring the answers"
         )
         by_number = {number: result for of_rank in by_rank for number, result in of_rank.items()}
         results = [by_number[number] for number in range(len(self.data.dataset))]
@@ -89,21 +80,7 @@ class Evaluator:
         for name in self.settings.report_by:
             if not any(name in line.get("fields", ()) for line in predictions):
                 log.warning(f"eval.report_by names {name}, but no evaluated record has such a field.")
-        return Evaluation(
-            predictions, dropped, self.dpo.sft_weight if self.dpo else 0, untrained, self.data.is_trained_on
-        )
-
-    def pair_log_probs(self, workers: WorkerPool, set_activity: SetActivity) -> np.ndarray:
-        """Collective. Return [samples, 2] for each pair's answers: 0 without a pair, and UNREADABLE if it is bad."""
-        own: dict[int, Any] = {}
-        for examples, bad in self.runner.batches(self.data.dataset, workers, self.settings.batch_size, set_activity):
-            numbers, sums = pair_log_probs(*self.runner.log_probs(examples))
-            own |= dict.fromkeys(bad, UNREADABLE) | dict(zip(numbers, sums.tolist(), strict=True))
-        values = np.zeros((len(self.data.dataset), 2), np.float32)
-        for of_rank in collectives.all_gather_object(own, "the log-probabilities of data.eval"):
-            for number, result in of_rank.items():
-                values[number] = result
-        return np.where(np.isfinite(values), values, UNREADABLE)
+        return Evaluation(predictions, dropped, self.objective, untrained, self.data.is_trained_on)
 
     @cached_property
     def _expectations(self) -> Expectations:
@@ -113,32 +90,31 @@ class Evaluator:
         if self.settings.classes == []:
             return {}
         classes = self.settings.classes or self._expectations.classes(sample)
-        return option_answers(*last_exchange(sample)[1:]) or {name: name for name in classes}
+        return option_answers(sample.question, sample.answer) or {name: name for name in classes}
 
-    def _score(self, examples: Sequence[EvalExample]) -> list[_Result]:
-        """Collective. Return a line of predictions.jsonl for each example."""
-        log_probs, batch = self.runner.log_probs(examples)
+    def _score(self, questions: Sequence[Question]) -> list[_Result]:
+        """Collective. Return a line of predictions.jsonl for each question."""
+        log_probs, batch = self.runner.log_probs(questions)
         labelled: dict[int, list[float]] = {}
-        for sample, own in zip(batch.samples, log_probs.split(batch.label_counts), strict=False):
+        for sample, tokens in zip(batch.samples, log_probs.split(batch.label_counts), strict=False):
             if not sample.is_rejected:
-                labelled.setdefault(sample.number, []).extend(own.tolist())
-        losses = {number: {"loss": -fmean(own), "labelled_tokens": len(own)} for number, own in labelled.items()}
-        if self.dpo and self.reference_log_probs is not None:
-            numbers, policy = pair_log_probs(log_probs.cpu(), batch)
-            reference = torch.tensor(self.reference_log_probs[numbers])
-            for name, values in dpo_figures(policy, reference, self.dpo.beta).items():
-                for number, value in zip(numbers, values.tolist(), strict=True):
-                    losses[number][name] = value
-        limit = self.settings.max_new_tokens
-        answers: Sequence[str | None] = self.runner.answers(examples, limit) if limit else [None] * len(examples)
-        each = zip(examples, answers, self.runner.probabilities(examples, self._possible_answers, answers), strict=True)
-        return [self._line(e.sample, losses[e.sample.number], answer, shares) for e, answer, shares in each]
+                labelled.setdefault(sample.number, []).extend(tokens.tolist())
+        losses = {n: {"loss": -fmean(tokens), "labelled_tokens": len(tokens)} for n, tokens in labelled.items()}
+        for number, metrics in self.objective.sample_metrics(log_probs, batch).items():
+            losses[number] |= metrics
+        answers: Sequence[str | None] = [None] * len(questions)
+        if self.settings.max_new_tokens:
+            answers = self.runner.answers([question.prompt for question in questions], self.settings.max_new_tokens)
+        samples = [question.sample for question in questions]
+        each = zip(samples, answers, self.runner.probabilities(questions, self._possible_answers, answers), strict=True)
+        return [self._line(sample, losses[sample.number], answer, shares) for sample, answer, shares in each]
 
     def _line(self, sample: Sample, losses: dict[str, float], said: str | None, shares: dict[str, float]) -> _Result:
-        chat = self.runner.preparer.processor.chat
-        last, question, reference = last_exchange(sample)
-        if sample.messages[last].tool_use:  # A tool call has no text but what the template makes of it.
-            reference = chat.answer_text(sample.messages[: last + 1]).strip()
+        chat = self.runner.loaded.processor.chat
+        question = sample.question
+        reference = sample.answer
+        if sample.messages[sample.answer_turn].tool_use:  # A tool call has no text but what the template makes of it.
+            reference = chat.answer_text(sample.messages[: sample.answer_turn + 1]).strip()
         prediction = None if said is None else said.strip()
         answer = final_answer(prediction or "", chat.opens_thought)
         line: dict[str, Any] = {

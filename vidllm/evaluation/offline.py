@@ -2,40 +2,29 @@
 
 import gc
 import logging
-import math
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from vidllm.artifacts.manifest import Manifest
-from vidllm.artifacts.tensors import DTYPES
-from vidllm.cache.media import MediaCache
-from vidllm.config import Config, DpoConfig, TrainConfig
+from vidllm.config import Config
 from vidllm.config.loading import as_config
 from vidllm.data.history import local_history, trained_media
 from vidllm.data.processing.tokenization import without_tags
 from vidllm.data.splits import EvalData, History, read_splits
 from vidllm.distributed import collectives
-from vidllm.distributed.launchers import launched_world_size
-from vidllm.distributed.process_group import process_group, unsupervised_timeout
 from vidllm.errors import VidllmError
-from vidllm.evaluation.batches import BatchRunner, SetActivity
 from vidllm.evaluation.evaluator import Evaluator
-from vidllm.evaluation.figures import Evaluation
+from vidllm.evaluation.metrics import Evaluation
 from vidllm.evaluation.results import first_predictions, require_free, write_results
-from vidllm.evaluation.workers import preparer_for, start_workers
-from vidllm.families.loading import family_of, open_model
-from vidllm.families.resolve import first_spec, sample_limit
-from vidllm.families.sharing import sharing_of
-from vidllm.inference import Assistant
-from vidllm.model.activations.policy import ActivationMemoryEstimator, PolicyChooser
-from vidllm.model.fast_path import FastPath
+from vidllm.families.loading import open_model
+from vidllm.families.spec import first_spec
+from vidllm.inference.runner import Runner
+from vidllm.objectives.choice import build_objective
+from vidllm.pipeline.loaded_model import LoadedModel, launched_device, load_on_every_rank
+from vidllm.pipeline.workers import start_workers
 
 log = logging.getLogger(__name__)
 
@@ -54,20 +43,24 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
     if predictions:
         require_free(Path(predictions))
     with ExitStack() as stack:
-        device = stack.enter_context(launched_device(config))
+        device = stack.enter_context(launched_device(config.output_dir, config.train.timeout))
         manifest = _with_settings(open_model(model), config)
         data = _read_data(config, manifest)
-        workers, reference = stack.enter_context(start_workers(config, device)), None
-        if config.train.objective.type == "dpo":
-            log.info("Computing the log-probabilities of DPO's reference, which is the config's model at step 0")
+        workers = stack.enter_context(start_workers(config.video, config.data.workers, device))
+
+        def first_model() -> AbstractContextManager[LoadedModel]:
             first = manifest.model_copy(update={"model": first_spec(config, manifest.model)})
-            with _evaluator(first, config, data, device, None) as (evaluator, progress):
-                reference = evaluator.pair_log_probs(workers, progress)
-            del evaluator
-            gc.collect()  # The two models are never in memory together.
+            return closing(load_on_every_rank(first, device, config, is_limited=True))
+
+        objective = build_objective(config.train)
+        objective.prepare_evaluation(data.dataset, first_model, workers, config.eval.batch_size)
+        gc.collect()  # Two models are never in memory together.
+        loaded = stack.enter_context(closing(load_on_every_rank(manifest, device, config, is_limited=True)))
+        evaluator = Evaluator(data, manifest.tasks, config.eval, config.data.max_skipped, Runner(loaded), objective)
         untrained = first_predictions(config.output_dir, data.dataset.fingerprint)
-        with _evaluator(manifest, config, data, device, reference) as (evaluator, progress):
-            evaluation = evaluator(workers, progress, untrained)
+        share = len(data.dataset) // loaded.dims.replicas
+        with tqdm(total=share, unit="sample", disable=True if collectives.rank() else None) as bar:
+            evaluation = evaluator(workers, lambda _, samples: bar.update(len(samples)), untrained)
         if predictions and collectives.rank() == 0:
             write_results(Path(predictions), evaluation, config, data.dataset, model=model_name(model, manifest))
     return evaluation
@@ -88,19 +81,6 @@ def _read_data(config: Config, manifest: Manifest) -> EvalData:
     return splits.eval
 
 
-@contextmanager
-def launched_device(config: Config) -> Iterator[torch.device]:
-    """Yield this rank's device. Under a launcher there is a process group inside the block."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if launched_world_size() == 1 and collectives.world_size() == 1:
-        yield device
-        return
-    timeout = unsupervised_timeout(config.train.timeout)
-    with process_group(device.type == "cuda", timeout, config.output_dir / "ranks") as device:
-        collectives.all_gather_object(None, "starting to answer")  # A rank may still be exporting the model.
-        yield device
-
-
 def model_name(given: str | Path, manifest: Manifest) -> str:
     """Return what results call a model. For a run, that is the checkpoint that was taken."""
     weights = manifest.model.connector_weights
@@ -109,58 +89,8 @@ def model_name(given: str | Path, manifest: Manifest) -> str:
     return str(Path(given).absolute() if Path(given).exists() else given)
 
 
-@contextmanager
-def loaded_runner(
-    manifest: Manifest, config: Config, device: torch.device, is_limited: bool, reference: np.ndarray | None = None
-) -> Iterator[BatchRunner]:
-    """Load a model for the block, whole on each rank. With `is_limited`, `data.max_sample_tokens` holds."""
-    dtype = DTYPES[manifest.precision] if device.type == "cuda" else torch.float32
-    split = math.gcd(config.train.sequence_parallel, collectives.world_size())  # It may have fewer ranks than training.
-    family = family_of(manifest.model)
-    limit = sample_limit(config.data, family) if is_limited else None
-    fast_path = FastPath.choose(family.llm_config, TrainConfig(sequence_parallel=split), False, limit)
-    load = partial(Assistant, manifest, device, dtype, config.seed, fast_path)
-    # The weights pass through the host's memory, which may have no room for those of all its GPUs at once.
-    assistant = collectives.run_in_turns(load, "loading the model") if device.type == "cuda" else load()
-    model = assistant.model
-    model.sequence_group = ranks = collectives.sequence_group(split)
-    assistant.encoder.chunk_frames = config.video.chunk_frames
-    model.chunked.chunk_frames = config.video.connector_frames
-    estimator = ActivationMemoryEstimator.of(family.llm_config, model.fast_path, dtype.itemsize, head_trains=False)
-    choose_policy = PolicyChooser(estimator.split_over(split), config.train, device, sequence_group=ranks)
-    sharing, cache = sharing_of(family, model.fast_path, limit or sys.maxsize), None
-    with ExitStack() as stack:
-        if config.data.cache:
-            cache = stack.enter_context(closing(MediaCache(config, assistant.encoder.tower, False, ranks)))
-        preparer = preparer_for(model, family.processor(manifest.video, limit), cache, sharing, reference)
-        source = cache.around(assistant.feature_source) if cache else assistant.feature_source
-        yield BatchRunner(model, preparer, source, choose_policy, sharded=False)
-
-
 def _with_settings(manifest: Manifest, config: Config) -> Manifest:
-    """The model's own way of sampling holds, unless the config says otherwise."""
+    """Return the manifest with the config's changes to the model's prompt and frames."""
     manifest.model.chat_template_kwargs |= config.model.chat_template_kwargs
     manifest.video = config.video.over(manifest.video).kept()
     return manifest
-
-
-@contextmanager
-def _evaluator(
-    manifest: Manifest, config: Config, data: EvalData, device: torch.device, reference: np.ndarray | None
-) -> Iterator[tuple[Evaluator, SetActivity]]:
-    """Load a model, and yield its evaluator with the function that moves its progress bar."""
-    dpo = config.train.objective if isinstance(config.train.objective, DpoConfig) else None
-    with loaded_runner(manifest, config, device, True, reference) as runner:
-        ranks = runner.preparer.sequence_group
-        own = len(data.dataset) * (ranks.size if ranks else 1) // collectives.world_size()
-        with tqdm(total=own, unit="sample", disable=True if collectives.rank() else None) as bar:
-            evaluator = Evaluator(
-                data=data,
-                tasks=manifest.tasks,
-                max_skipped=config.data.max_skipped,
-                settings=config.eval,
-                runner=runner,
-                dpo=dpo,
-                reference_log_probs=reference,
-            )
-            yield evaluator, lambda _, samples: bar.update(len(samples))

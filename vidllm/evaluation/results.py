@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from vidllm.artifacts.atomic import atomic_file
-from vidllm.artifacts.json_lines import is_stream, write_lines, writing
-from vidllm.artifacts.own_files import require_replaceable
+from vidllm.artifacts.output_files import is_stream, require_replaceable, write_lines, writing
 from vidllm.config import Config
 from vidllm.config.loading import public_settings
 from vidllm.data.dataset import Dataset
-from vidllm.evaluation.figures import Evaluation, Lines
+from vidllm.evaluation.metrics import Evaluation
+from vidllm.objectives.base import Lines
 
 
 def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: Dataset, **origin: Any) -> None:

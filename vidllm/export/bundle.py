@@ -13,15 +13,16 @@ from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.artifacts.places import without_place
 from vidllm.artifacts.tensors import DTYPES, read_tensors, write_tensors
 from vidllm.config.connectors import validated_connector
-from vidllm.families.base import ModelFamily
+from vidllm.families.base import Family
 from vidllm.families.building import load_merged_llm, load_merged_tower
+from vidllm.families.pretrained import PretrainedFamily
 
 Writers = dict[str, Callable[[Path], object]]
 """For some of the parts `connector`, `tower`, `adapter` and `llm`: a function that writes it into a folder."""
 
 
 def write_parts(
-    folder: Path, family: ModelFamily, writers: Writers, dtype: torch.dtype, is_writing_rank: bool = True
+    folder: Path, family: Family, writers: Writers, dtype: torch.dtype, is_writing_rank: bool = True
 ) -> ModelSpec:
     """Write these parts, and return the spec that refers to them. It goes on referring to the other parts' old places.
 
@@ -50,12 +51,12 @@ def write_parts(
             config.dtype = dtype
             config.save_pretrained(folder / "llm")
             family.chat.tokenizer.save_pretrained(folder / "llm")
-    if spec.processor and is_writing_rank:
+    if isinstance(family, PretrainedFamily) and is_writing_rank:
         family.save_processor(folder / "processor", spec)
     return spec
 
 
-def write_bundle(family: ModelFamily, manifest: Manifest, folder: Path, adapter: bool) -> Manifest:
+def write_bundle(family: Family, manifest: Manifest, folder: Path, adapter: bool) -> Manifest:
     """Write a bundle. With `adapter`, the LLM and a frozen tower stay where they are, and the bundle refers to them."""
     dtype, spec = DTYPES[manifest.precision], family.spec
     writers: Writers = {"connector": lambda into: write_tensors(into, family.connector_weights(seed=0).items())}

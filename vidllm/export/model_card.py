@@ -1,81 +1,79 @@
-"""The README.md of an export."""
+"""The README.md of an export, whose code and commands give other tools the frames and the prompt of the training."""
 
 import html
 import json
+import re
+import shlex
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from vidllm.artifacts.manifest import Manifest
+import jinja2
+from PIL import Image
+
+from vidllm.artifacts.manifest import Manifest, Task
 from vidllm.artifacts.places import without_place
+from vidllm.artifacts.tensors import DTYPES
 from vidllm.config.connectors import PluginConnectorConfig
-from vidllm.data.processing.processor import Processor
-from vidllm.export import examples
-from vidllm.families.base import ModelFamily
-from vidllm.families.qwen2_vl import Qwen2VlProcessor
+from vidllm.data.annotations.records.media_tags import TAG
+from vidllm.data.processing.media_format import MediaFormat
+from vidllm.data.processing.pretrained import PretrainedFormat
+from vidllm.families.base import Family
 
+_DEFAULT_TASK = Task(prompt=f"{TAG}\nWhat happens in this video?", share=0)
 _MARKDOWN = "`*[]\\\n"
-_STILL_IMAGES = (
-    "Still images were trained as one-frame videos, so pass them as such. transformers' image path cuts them into "
-    "tiles, which this model has not seen."
-)
 
 
-def write_card(manifest: Manifest, family: ModelFamily, folder: Path, note: str = "") -> None:
+def write_card(manifest: Manifest, family: Family, folder: Path, note: str = "") -> None:
     """Write the export's README.md, with its base models, its task and examples of its use."""
-    model, processor = manifest.model, family.processor(manifest.video)
-    hub_ids = sorted({ref.name for ref in model.origins.values() if ref.revision})
-    names = {part: _code(without_place(ref).name) for part, ref in model.origins.items()}
-    connector = "" if model.family else f", with the `{model.connector.type}` connector"
-    classes = manifest.tasks[0].classes if manifest.tasks else []
-    paragraphs = [
-        f"---\npipeline_tag: video-text-to-text\nbase_model: {json.dumps(hub_ids)}\n---",
-        "# A video language model",
-        f"Trained with vidllm{connector}. {processor.describe()} Its base models, whose licences apply:",
-        f"- {names['llm']}" if model.family else "\n".join(f"- {part}: {name}" for part, name in names.items()),
-        classes and f"It answers the question below with one of: {', '.join(map(_code, classes))}.",
-        "## Use",
-        f"```python\n{examples.with_vidllm(manifest)}```",
-        note,
+    task = manifest.tasks[0] if manifest.tasks else _DEFAULT_TASK
+    processor = family.processor(manifest.video)
+    media_format = processor.format_with(tuple(task.video.items()))
+    is_plain_lora = manifest.kind == "adapter" and _is_plain_lora(manifest, folder)
+    is_servable = manifest.kind != "adapter" or is_plain_lora
+    packages = [
+        "transformers",
+        *["peft"] * (manifest.kind == "adapter"),
+        *["bitsandbytes"] * bool(manifest.model.quantize),
     ]
-    if isinstance(model.connector, PluginConnectorConfig):
-        paragraphs.append(
-            "The connector is a plug-in, whose code is not here. Import its module before loading the model."
-        )
-    if manifest.kind != "bundle":
-        paragraphs += _with_other_tools(manifest, family, processor, folder)
-    elif model.adapter:
-        paragraphs.append(
-            "`adapter` is a peft adapter. Put its base models beside this folder, under their names above."
-        )
-    text = "\n\n".join(paragraph for paragraph in paragraphs if isinstance(paragraph, str) and paragraph)
-    (folder / "README.md").write_text(text + "\n", encoding="utf-8", errors="replace")
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("vidllm.export"), trim_blocks=True, lstrip_blocks=True)
+    templates.filters |= {"code": _code, "literal": _literal, "option": lambda value: shlex.quote(json.dumps(value))}
+    text = templates.get_template("card.md.jinja").render(
+        manifest=manifest,
+        model=manifest.model,
+        family=family,
+        format=media_format,
+        task=task,
+        note=note,
+        hub_ids=sorted({ref.name for ref in manifest.model.origins.values() if ref.revision}),
+        bases={part: without_place(ref).name for part, ref in manifest.model.origins.items()},
+        is_plugin=isinstance(manifest.model.connector, PluginConnectorConfig),
+        versions=", ".join(f"{name} {version(name)}" for name in [*packages, "av"]),
+        dtype=str(DTYPES[manifest.precision]).removeprefix("torch."),
+        resample=Image.Resampling(media_format.usual_size.resample).name,
+        messages=_messages(task, takes_parts=family.has_own_processor or family.chat.template.wants_parts),
+        changed_settings=_changed_settings(processor.format, media_format),
+        is_plain_lora=is_plain_lora,
+        servers=media_format.server_options(not is_plain_lora and not task.video) if is_servable else {},
+    )
+    (folder / "README.md").write_text(text, encoding="utf-8", errors="replace")
 
 
-def _with_other_tools(manifest: Manifest, family: ModelFamily, processor: Processor, folder: Path) -> list[str]:
-    is_adapter = manifest.kind == "adapter"
-    needed = ["transformers", *["peft"] * is_adapter, *["bitsandbytes"] * bool(manifest.model.quantize), "av"]
-    paragraphs = [
-        "## With transformers",
-        f"This gives the model the frames and the prompt of its training. The export was checked with "
-        f"{', '.join(f'{name} {version(name)}' for name in needed)}.",
-        f"```python\n{examples.with_transformers(manifest, family, processor)}```",
-        _STILL_IMAGES if manifest.kind == "onevision" and not manifest.model.anyres else "",
-        "## With a server",
-    ]
-    commands = examples.server_commands(manifest, processor, is_adapter and _is_plain_lora(manifest, folder))
-    if not commands and is_adapter:
-        return [*paragraphs, "vLLM and SGLang cannot serve this adapter as it was trained. Export the model merged."]
-    if not commands:
-        return [*paragraphs, "Neither vLLM nor SGLang can give this model a video as its training did."]
-    if isinstance(processor, Qwen2VlProcessor) and not manifest.model.format_2_frames:
-        fit = "vLLM then picks the trained frames. SGLang picks as many, evenly spaced from the first to the last."
-    else:
-        fit = "The server then picks as many frames as training did, evenly spaced by its own rule."
-    return [
-        *paragraphs,
-        *(f"```sh\n# {name}\n{command}\n```" for name, command in commands.items()),
-        f"{fit} Ask at a temperature of 0.",
-    ]
+def _messages(task: Task, takes_parts: bool) -> list[dict[str, Any]]:
+    def content(text: str) -> Any:
+        pieces = filter(None, re.split(f"({TAG})\n?", text))
+        return [{"type": "video"} if p == TAG else {"type": "text", "text": p} for p in pieces] if takes_parts else text
+
+    turns = {"system": task.system, "user": task.prompt}
+    return [{"role": role, "content": content(text)} for role, text in turns.items() if text]
+
+
+def _changed_settings(exported: MediaFormat, of_task: MediaFormat) -> dict[str, Any]:
+    """Return the attributes of transformers' video processor that a task's own `video` settings change."""
+    if not isinstance(exported, PretrainedFormat) or not isinstance(of_task, PretrainedFormat):
+        return {}
+    before, after = (json.loads(each.hf_videos.to_json_string()) for each in (exported, of_task))
+    return {key: after.get(key) for key in before | after if before.get(key) != after.get(key)}
 
 
 def _is_plain_lora(manifest: Manifest, folder: Path) -> bool:
@@ -89,3 +87,8 @@ def _code(text: str) -> str:
     """Return a user's text so that Markdown shows it as it is."""
     escaped = html.escape(text)
     return f"<code>{''.join(f'&#{ord(sign)};' if sign in _MARKDOWN else sign for sign in escaped)}</code>"
+
+
+def _literal(value: Any) -> str:
+    """Return a value as Python on one line. A backtick in a user's text must not end the block of code."""
+    return json.dumps(value, ensure_ascii=False).replace("`", "\\u0060")

@@ -2,19 +2,26 @@
 
 import gc
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import peft
 import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.video_utils import VideoMetadata
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
+from vidllm.data.annotations.records.media_tags import place_media
 from vidllm.data.batching.packing import collate
+from vidllm.data.processing.pretrained import NOISE_FPS
 from vidllm.data.processing.tokenization import without_tags
-from vidllm.errors import VidllmError
-from vidllm.families.base import CHECKED_POSITIONS
-from vidllm.inference import Assistant
-from vidllm.types import Message
+from vidllm.errors import VidllmError, format_list
+from vidllm.families.base import Family
+from vidllm.pipeline.loaded_model import load_whole
+from vidllm.types import Media, Message, Sample
 
+_CHECKED_POSITIONS = 8
 _QUESTION = "What happens in this video?"
 _MOST_LOST = 0.1
 """The share of the adapters' own effect on the logits by which merging them may change those."""
@@ -39,14 +46,52 @@ def merging_keeps_adapters(manifest: Manifest, trained: torch.Tensor) -> bool:
 def vidllm_logits(manifest: Manifest) -> torch.Tensor:
     """Return the logits of the prompt's last positions."""
     gc.collect()  # Models hold cycles, and two of them may not fit.
-    assistant = Assistant(manifest, torch.device("cpu"), DTYPES[manifest.precision])
-    video = assistant.processor.probe()[1]
-    batch = collate([assistant.prompt([Message("user", question_of(manifest))], [video])])
-    batch = replace(batch, logit_positions=np.arange(len(batch.input_ids))[-CHECKED_POSITIONS:])
-    logits = assistant.model.logits(batch, assistant.feature_source.features(batch.visual_inputs))
-    del assistant
+    loaded = load_whole(manifest, torch.device("cpu"), DTYPES[manifest.precision])
+    video = loaded.processor.format.noise_video()[1]
+    sample = Sample(0, "", "", *place_media([Message("user", question_of(manifest))], [Media("video", ())], []))
+    batch = collate([loaded.processor.encode(sample, [video])])
+    batch = replace(batch, logit_positions=np.arange(len(batch.input_ids))[-_CHECKED_POSITIONS:])
+    logits = loaded.model.logits(batch, loaded.features.features(batch.visual_inputs))
+    del loaded
     gc.collect()
     return logits.float()
+
+
+@torch.no_grad()
+def transformers_logits(family: Family, export: Manifest, folder: Path) -> torch.Tensor:
+    """Return what `vidllm_logits` does, from an export's files by transformers and peft alone."""
+    processor = AutoProcessor.from_pretrained(folder)
+    dtype = DTYPES[export.precision]
+    weights = export.model.llm.files() if export.kind == "adapter" else folder
+    model, report = AutoModelForImageTextToText.from_pretrained(weights, dtype=dtype, output_loading_info=True)
+    if export.kind == "adapter":
+        if len(processor.tokenizer) > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
+        model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu").eval()
+    # A pretrained model may have tensors that transformers has no use for.
+    elif lost := sorted({*report["missing_keys"], *(report["unexpected_keys"] if export.kind == "onevision" else ())}):
+        raise VidllmError(f"transformers does not load {format_list(lost)} from the export, so it was not written.")
+    turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": question_of(export)}]}
+    template = {"chat_template": processor.chat_template} if export.model.chat_template else {}
+    text = processor.apply_chat_template([turn], add_generation_prompt=True, **template)
+    if placeholders := family.chat.template.placeholders:
+        text = placeholders.unwrapped(text)
+    frames = family.media_format(export.video, None).noise_video()[0]
+    if export.kind == "onevision":  # The frames are at the tower's size already.
+        options = {
+            "videos": [frames],
+            "do_resize": False,
+            "do_center_crop": False,
+            "input_data_format": "channels_last",
+        }
+    else:
+        metadata = VideoMetadata(len(frames), NOISE_FPS, duration=len(frames) / NOISE_FPS)
+        metadata.frames_indices = list(range(len(frames)))
+        options = {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}
+    inputs = processor(text=[text], **options, add_special_tokens=False, return_tensors="pt")
+    inputs.pop("token_type_ids", None)
+    pixels = {key: value.to(dtype) for key, value in inputs.items() if key.startswith("pixel_values")}
+    return model(**{**inputs, **pixels}, logits_to_keep=_CHECKED_POSITIONS).logits[0]
 
 
 def require_equal(found: torch.Tensor, expected: torch.Tensor, precision: str) -> None:

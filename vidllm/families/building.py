@@ -9,26 +9,30 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from vidllm.config import TrainConfig, VideoConfig
+from vidllm.config.connectors import PluginConnectorConfig
+from vidllm.data.batching.prefix_sharing import PrefixSharing
 from vidllm.errors import VidllmError, format_list
-from vidllm.families.base import ModelFamily, Part
+from vidllm.families.base import Family, Part
 from vidllm.model import lora, new_tokens
-from vidllm.model.connectors.base import Connector, ConnectorDims
+from vidllm.model.connectors.base import Connector
+from vidllm.model.connectors.checks import reads_question
 from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.fast_path import FastPath
+from vidllm.model.llm import linear_attention_layers
 from vidllm.model.video_llm import VideoLLM
+from vidllm.types import SequenceGroup
 from vidllm.vision.tower import Tower
 
 
-def build_on_meta(family: ModelFamily) -> tuple[Connector, PreTrainedModel]:
+def build_on_meta(family: Family) -> tuple[Connector, PreTrainedModel]:
     """Return the connector and the LLM, with its adapters, on the meta device: as shapes without memory."""
     with torch.device("meta"):
-        connector, llm = family.new_connector(), family.empty_llm(torch.float32)
+        connector, llm = family.new_connector(), family.llm_traits.empty_llm(torch.float32)
         add_llm_adapters(family, llm)
     return connector, llm
 
 
-def add_llm_adapters(family: ModelFamily, llm: PreTrainedModel) -> None:
+def add_llm_adapters(family: Family, llm: PreTrainedModel) -> None:
     """If the model has LoRA, give its LLM new adapters, and rows for new tokens whose values are yet to be loaded."""
     if family.spec.lora:
         lora.add_adapters(llm, family.spec.lora)
@@ -36,24 +40,32 @@ def add_llm_adapters(family: ModelFamily, llm: PreTrainedModel) -> None:
             new_tokens.add_trainable_rows(llm, family.new_token_ids)
 
 
-def saved_adapters(family: ModelFamily, part: Part, module: nn.Module) -> dict[str, torch.Tensor]:
+def saved_adapters(family: Family, part: Part, module: nn.Module) -> dict[str, torch.Tensor]:
     """Return the weights that `spec.adapter` has for the adapters of the tower or the LLM."""
     assert family.spec.adapter is not None
     return lora.read_adapters(family.spec.adapter.files(), module, partial(family.stored_name, part))
 
 
-def in_chunks(
-    connector: Connector, dims: ConnectorDims, chunk_frames: int, device: torch.device, dtype: torch.dtype
-) -> ChunkedConnector:
-    """Return the connector wrapped so that it takes `chunk_frames` frames at a time."""
-    shape = (connector.layout.frames_per_group, dims.patches, dims.vision_dim)
-    return ChunkedConnector(connector, torch.zeros(shape, device=device, dtype=dtype), chunk_frames)
-
-
-def load_for_inference(
-    family: ModelFamily, device: torch.device, dtype: torch.dtype, seed: int = 0, fast_path: FastPath | None = None
+def assemble(
+    family: Family,
+    connector: Connector,
+    llm: PreTrainedModel,
+    fast_path: FastPath,
+    chunk_frames: int,
+    like: torch.Tensor,
+    ranks: SequenceGroup | None,
 ) -> VideoLLM:
-    """Return the connector and the LLM, unsharded and frozen. The seed decides a connector that has not trained yet."""
+    """Return the connector and the LLM as one model, which computes on the device and in the type of `like`."""
+    dummy = like.new_zeros(connector.layout.frames_per_group, family.dims.patches, family.dims.vision_dim)
+    return VideoLLM(
+        ChunkedConnector(connector, dummy, chunk_frames), llm, fast_path, family.llm_traits.add_extras, ranks
+    )
+
+
+def load_parts(
+    family: Family, device: torch.device, dtype: torch.dtype, seed: int
+) -> tuple[Connector, PreTrainedModel]:
+    """Return the connector and the LLM, unsharded. The seed decides a connector that has not trained yet."""
     spec, connector, llm = family.spec, family.new_connector(), family.load_llm(dtype, quantize_on=device)
     try:
         connector.load_state_dict(_with_shared_names(connector, family.connector_weights(seed)))
@@ -62,12 +74,10 @@ def load_for_inference(
             llm.load_state_dict(saved_adapters(family, "llm", llm), strict=False)
     except RuntimeError as error:
         raise VidllmError(f"The saved weights do not fit the model: {' '.join(str(error).split())[:600]}") from None
-    chunked = in_chunks(connector.to(dtype), family.dims, VideoConfig().connector_frames, device, dtype)
-    fast_path = fast_path or FastPath.choose(family.llm_config, TrainConfig(), gpu_kernels=False)
-    return VideoLLM(chunked, llm, fast_path).to(device).eval().requires_grad_(False)
+    return connector.to(dtype), llm
 
 
-def load_tower_with_adapters(family: ModelFamily, dtype: torch.dtype, seed: int = 0) -> Tower:
+def load_tower_with_adapters(family: Family, dtype: torch.dtype, seed: int = 0) -> Tower:
     """Return the tower on the CPU, with its adapters if it has any."""
     spec, tower = family.spec, family.load_tower(dtype)
     if spec.lora and spec.lora.tower:
@@ -78,7 +88,7 @@ def load_tower_with_adapters(family: ModelFamily, dtype: torch.dtype, seed: int 
     return tower
 
 
-def load_merged_llm(family: ModelFamily, dtype: torch.dtype) -> PreTrainedModel:
+def load_merged_llm(family: Family, dtype: torch.dtype) -> PreTrainedModel:
     """Return the trained LLM on the CPU, with its adapters merged in."""
     llm = family.load_llm(dtype)
     if family.spec.adapter:
@@ -86,7 +96,7 @@ def load_merged_llm(family: ModelFamily, dtype: torch.dtype) -> PreTrainedModel:
     return llm
 
 
-def load_merged_tower(family: ModelFamily, dtype: torch.dtype) -> Tower:
+def load_merged_tower(family: Family, dtype: torch.dtype) -> Tower:
     """Return the trained tower on the CPU, with its adapters merged in."""
     tower, spec = family.load_tower(dtype), family.spec
     if spec.adapter and spec.lora and spec.lora.tower:
@@ -94,9 +104,9 @@ def load_merged_tower(family: ModelFamily, dtype: torch.dtype) -> Tower:
     return tower
 
 
-def check_vocabulary(family: ModelFamily) -> None:
+def check_vocabulary(family: Family) -> None:
     """Raise a `VidllmError` if the tokenizer has tokens for which the LLM has no embedding."""
-    if family.spec.family:  # InternVL3's has. A sample with such a token is dropped.
+    if family.has_own_processor:  # InternVL3's has. A sample with such a token is dropped.
         return
     tokenizer, embeddings = family.chat.tokenizer, family.llm_config.get_text_config().vocab_size
     # No user added these: a tokenizer's class adds its default tokens, and a text-only Gemma 3 has an image token.
@@ -112,7 +122,7 @@ def check_vocabulary(family: ModelFamily) -> None:
 
 
 def _with_shared_names(module: nn.Module, stored: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A checkpoint has a shared weight under one of its names only."""
+    """Return the weights with each shared one under all its names. A checkpoint has it under one only."""
     tensors = module.state_dict(keep_vars=True)
     values = {tensors[name]: value for name, value in stored.items() if name in tensors}
     return {name: values[tensor] for name, tensor in tensors.items() if tensor in values} | dict(stored)
@@ -124,3 +134,25 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
+
+
+def sharing_of(family: Family, fast_path: FastPath, max_tokens: int) -> PrefixSharing:
+    """Return what conversations can share, in sequences of up to `max_tokens`."""
+    text, obstacle = family.llm_config.get_text_config(), ""
+    if linear_attention_layers(text):
+        obstacle = "its linear attention would carry one answer over into the next"
+    elif not fast_path.packing and not family.llm_traits.can_pack():
+        obstacle = f"the sequences of a {text.model_type} model cannot be packed"
+    elif not fast_path.packing:
+        obstacle = "train.kernels is plain"
+    return PrefixSharing(obstacle, _reads_question(family), max_tokens)
+
+
+def _reads_question(family: Family) -> bool:
+    """Say whether the visual tokens depend on the question. A plug-in gets the question in any case, so it is tried."""
+    if isinstance(family.spec.connector, PluginConnectorConfig):
+        with seeded(0):
+            connector = family.new_connector()
+            return connector.layout.per_question or reads_question(connector, family.dims)
+    with torch.device("meta"):
+        return family.new_connector().layout.per_question

@@ -1,28 +1,38 @@
-"""Models that are put together from any tower, connector and LLM."""
+"""Models that are put together from any tower, connector and LLM, among them LLaVA-OneVision."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from vidllm.artifacts.hub import WeightsRef
-from vidllm.artifacts.manifest import ModelSpec
+from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.artifacts.tensors import load_model, read_config, read_tensors
-from vidllm.config import SamplingConfig
-from vidllm.config.schema import DEFAULT_MAX_FRAMES
-from vidllm.data.processing.composed import ComposedProcessor
-from vidllm.data.processing.processor import Processor
+from vidllm.config import MlpConfig, SamplingConfig
+from vidllm.data.processing.composed import ComposedFormat
+from vidllm.data.processing.media_format import MediaFormat
 from vidllm.errors import VidllmError
-from vidllm.families.anyres import AnyResProcessor
-from vidllm.families.base import ModelFamily
+from vidllm.families.anyres import AnyResFormat
+from vidllm.families.base import Family, stored_precision
 from vidllm.families.building import seeded
 from vidllm.model.connectors import build_connector
 from vidllm.model.connectors.base import Connector, ConnectorDims
-from vidllm.model.llm import causal_lm_config, llm_class, read_tokenizer
+from vidllm.model.llm import causal_lm_config, read_tokenizer
+from vidllm.model.traits import LlmTraits
+from vidllm.types import VisualTokenLayout
 from vidllm.vision.loading import count_tower_weights, describe_tower, read_tower
 from vidllm.vision.tower import Tower, TowerSize, TowerSource
 
+ONEVISION = "llava_onevision"
+# For each part: how the names of its weights start, in old and in new files, and what replaces that start.
+_KEY_MAPS = {
+    "tower": {r"(model\.)?vision_tower\.(vision_model\.)?": ""},
+    "connector": {r"(model\.)?multi_modal_projector\.": "", r"(model\.)?image_newline": "newline"},
+    "llm": {r"(language_model\.)?lm_head\.": "lm_head.", r"(model\.)?language_model\.(model\.)?": "model."},
+}
 _LLAVA_PROJECTOR = {
     r".*mm_projector\.0\.": "linear_1.",
     r".*mm_projector\.2\.": "linear_2.",
@@ -30,43 +40,41 @@ _LLAVA_PROJECTOR = {
 }
 
 
-class Composed(ModelFamily):
-    """The family of LLaVA-style models whose tower, connector and LLM are each stored on their own."""
+class Composed(Family):
+    """The family of LLaVA-style models whose tower, connector and LLM are stored apart, or in one OneVision folder."""
 
     def __init__(self, spec: ModelSpec) -> None:
         folder = spec.llm.files(weights=False)
-        config = causal_lm_config(self._stored_llm_config(folder), spec.llm_config)
+        config = read_config(folder)
+        if config.model_type == ONEVISION:
+            config.text_config.tie_word_embeddings = config.tie_word_embeddings
+            config = config.text_config
+        config = causal_lm_config(config, spec.llm_config)
         super().__init__(spec, config, read_tokenizer(folder, spec.chat_template))
-        self.preprocessing, patches, vision_dim = describe_tower(self.tower_source(spec.tower), spec.tower_layer)
+        self.preprocessing, patches, vision_dim = describe_tower(tower_source(spec.tower), spec.tower_layer)
         source = spec.connector_source.files(weights=False) if spec.connector_source else None
         self.dims = ConnectorDims(patches, vision_dim, config.get_text_config().hidden_size, source)
 
-    @classmethod
-    def tower_source(cls, weights: WeightsRef) -> TowerSource:
-        """Return how the tower is stored in these files."""
-        return TowerSource(weights)
-
-    def _processor(self, video: SamplingConfig, max_tokens: int | None) -> Processor:
-        with torch.device("meta"):
-            layout = self.new_connector().layout
-        if (most := video.num_frames or video.max_frames or DEFAULT_MAX_FRAMES) < layout.frames_per_group:
-            key = "video.num_frames" if video.num_frames else "video.max_frames"
-            raise VidllmError(
-                f"{key} is {most}, less than one clip of {layout.frames_per_group} "
-                "frames. Raise it, or lower the connector's frames per clip, such as model.connector.clip_frames."
-            )
+    def media_format(self, video: SamplingConfig, max_tokens: int | None) -> MediaFormat:
+        arguments = self.chat, self._layout, self.preprocessing.resize, video, max_tokens
         if self.spec.anyres:
-            return AnyResProcessor(
-                self.chat, layout, self.preprocessing, self.spec.anyres, self.dims, video, max_tokens
-            )
-        return ComposedProcessor(self.chat, layout, self.preprocessing.resize, video, max_tokens)
+            return AnyResFormat(self.preprocessing, self.spec.anyres, self.dims.patches, *arguments)
+        return ComposedFormat(*arguments)
+
+    def connector_growth(self) -> float:
+        return 1 + 1.3 * self.dims.llm_dim / self.dims.vision_dim
+
+    @cached_property
+    def _layout(self) -> VisualTokenLayout:
+        with torch.device("meta"):
+            return self.new_connector().layout
 
     def tower_size(self) -> TowerSize:
-        weights, width = count_tower_weights(self.tower_source(self.spec.tower)), self.dims.vision_dim
+        weights, width = count_tower_weights(tower_source(self.spec.tower)), self.dims.vision_dim
         return TowerSize(weights, layers=weights / (12 * width**2), hidden_elements=self.dims.patches * width)
 
     def _read_tower(self, dtype: torch.dtype) -> Tower:
-        return read_tower(self.tower_source(self.spec.tower), self.spec.tower_layer, dtype)
+        return read_tower(tower_source(self.spec.tower), self.spec.tower_layer, dtype)
 
     def new_connector(self) -> Connector:
         return build_connector(self.spec.connector, self.dims)
@@ -74,7 +82,7 @@ class Composed(ModelFamily):
     def connector_weights(self, seed: int) -> Mapping[str, torch.Tensor]:
         saved = self.spec.connector_weights
         if saved and saved.files().is_dir():
-            return read_tensors(saved.files(), self._key_map("connector", saved))
+            return read_tensors(saved.files(), _key_map("connector", saved))
         with seeded(seed):  # They are drawn unsharded and on the CPU, so they do not depend on the sharding.
             connector = self.new_connector()
         if saved:
@@ -83,18 +91,39 @@ class Composed(ModelFamily):
         return {**connector.state_dict(), **(connector.pretrained_weights(source) if source else {})}
 
     def _read_llm(self, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-        return load_model(llm_class(config), self.spec.llm.files(), config, dtype, self._key_map("llm", self.spec.llm))
-
-    @classmethod
-    def _key_map(cls, part: str, weights: WeightsRef) -> Mapping[str, str] | None:
-        """Return how to pick a part's weights out of a larger model's, or None if the files hold only that part."""
-        return None
-
-    def _stored_llm_config(self, folder: Path) -> PreTrainedConfig:
-        return read_config(folder)
+        return load_model(
+            LlmTraits(config).causal_class, self.spec.llm.files(), config, dtype, _key_map("llm", self.spec.llm)
+        )
 
     def _llava_projector(self, file: Path, new: Connector) -> Mapping[str, torch.Tensor]:
         stored = read_tensors(file, _LLAVA_PROJECTOR)
         if self.spec.connector.type != "mlp" or not stored:
             raise VidllmError(f"model.init_from: {file} must be LLaVA's two-layer mm_projector, for the mlp connector.")
         return {"newline": new.state_dict()["newline"]} | stored  # LLaVA-1.5 has no newline.
+
+
+def describe_onevision(weights: WeightsRef, config: Mapping[str, Any]) -> Manifest:
+    """Return the manifest for a LLaVA-OneVision model as transformers stores it."""
+    layer = config.get("vision_feature_layer", -1)
+    if not isinstance(layer, int) or config.get("projector_hidden_act", "gelu") != "gelu":
+        raise VidllmError(f"{weights.name} has a projector with several input layers or no GELU, which vidllm lacks.")
+    spec = ModelSpec(
+        llm=weights,
+        tower=weights,
+        tower_layer=layer,
+        connector=MlpConfig(),
+        connector_weights=weights,
+        origins={"llm": weights, "tower": weights},
+    )
+    return Manifest(kind="onevision", model=spec, video=SamplingConfig(), precision=stored_precision(config))
+
+
+def tower_source(weights: WeightsRef) -> TowerSource:
+    """Return how a tower is stored in these files."""
+    key_map = _key_map("tower", weights)
+    return TowerSource(weights, key_map, has_video_processor=key_map is not None)
+
+
+def _key_map(part: str, weights: WeightsRef) -> Mapping[str, str] | None:
+    """Return how to pick a part's weights out of a larger model's, or None if the files hold only that part."""
+    return _KEY_MAPS[part] if weights.stored_config().get("model_type") == ONEVISION else None

@@ -1,6 +1,10 @@
 """Tell which family a model belongs to, and open a model or a tower by its name."""
 
+import inspect
 import os
+import pkgutil
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -10,38 +14,32 @@ from vidllm.artifacts.checkpoints import BEST, find_damage, list_checkpoints, ne
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import MANIFEST, Manifest, ModelSpec
 from vidllm.errors import VidllmError, format_list
-from vidllm.families import peft_adapter
-from vidllm.families.base import ModelFamily, ReleasedFamily
-from vidllm.families.composed import Composed
-from vidllm.families.internvl import InternVl
-from vidllm.families.llava_onevision import LlavaOnevision
-from vidllm.families.qwen2_vl import Qwen2Vl, Qwen25Vl
-from vidllm.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe, Qwen35, Qwen35Moe
-from vidllm.families.smolvlm import SmolVlm
+from vidllm.families import models, peft_adapter
+from vidllm.families.base import Family
+from vidllm.families.composed import ONEVISION, Composed, describe_onevision, tower_source
+from vidllm.families.pretrained import PretrainedFamily
 from vidllm.vision.loading import read_tower
 from vidllm.vision.tower import Tower
 
-RELEASED: dict[str, type[ReleasedFamily]] = {
-    "qwen3_5": Qwen35,
-    "qwen3_5_moe": Qwen35Moe,
-    "qwen3_vl": Qwen3Vl,
-    "qwen3_vl_moe": Qwen3VlMoe,
-    "qwen2_5_vl": Qwen25Vl,
-    "qwen2_vl": Qwen2Vl,
-    "internvl": InternVl,
-    "smolvlm": SmolVlm,
-    "llava_onevision": LlavaOnevision,
-}
-"""The families that transformers has a class for, by the `model_type` in their config.json."""
+
+@cache
+def pretrained_families() -> dict[str, type[PretrainedFamily]]:
+    """Return the families in `vidllm.families.models`, by the `model_type` in their config.json."""
+    modules = (import_module(f"{models.__name__}.{found.name}") for found in pkgutil.iter_modules(models.__path__))
+    classes = (member for module in modules for _, member in inspect.getmembers(module, inspect.isclass))
+    return {cls.model_type: cls for cls in classes if issubclass(cls, PretrainedFamily) and cls is not PretrainedFamily}
 
 
-def family_of(spec: ModelSpec) -> ModelFamily:
-    """Return the family that builds this model."""
-    if spec.family is None:
-        return _composed_class(*filter(None, [spec.llm, spec.tower, spec.connector_weights]))(spec)
-    if spec.family not in RELEASED:
+def family_class(spec: ModelSpec) -> type[PretrainedFamily | Composed]:
+    """Return the class that builds this model."""
+    if spec.family and spec.family not in pretrained_families():
         raise VidllmError(f"This is a {spec.family} model, which this version of vidllm does not know. Upgrade vidllm.")
-    return RELEASED[spec.family](spec)  # type: ignore[call-arg]
+    return pretrained_families()[spec.family] if spec.family else Composed
+
+
+def family_of(spec: ModelSpec) -> Family:
+    """Return the family that builds this model."""
+    return family_class(spec)(spec)
 
 
 def open_model(name: str | Path, key: str = "The model", base: str | None = None) -> Manifest:
@@ -51,12 +49,14 @@ def open_model(name: str | Path, key: str = "The model", base: str | None = None
     """
     if not isinstance(name, str | os.PathLike):
         raise VidllmError(f"{key} should be a folder's path or a hub id, not a {type(name).__name__}.")
-    if (link := Path(name).expanduser()).name == BEST and link.is_symlink():  # It moves on as the run does.
+    link = Path(name).expanduser()
+    if link.name == BEST and link.is_symlink():  # It moves on as the run does.
         name = link.parent / link.readlink()
     weights = hub.find(str(name), key)
     folder = weights.files(weights=False)
     if (folder / MANIFEST).is_file():
-        if problems := find_damage(folder := weights.files()):
+        folder = weights.files()
+        if problems := find_damage(folder):
             raise VidllmError(f"{folder} is damaged: {format_list(problems)}.")
         return Manifest.read(folder)
     if checkpoint := newest_intact(list_checkpoints(folder), find_damage):
@@ -74,12 +74,12 @@ def open_model(name: str | Path, key: str = "The model", base: str | None = None
             "vidllm reads only transformers' LlavaOnevision format: use llava-hf's conversion of the model, such as "
             "llava-hf/llava-onevision-qwen2-7b-ov-hf, or transformers' script convert_llava_onevision_weights_to_hf.py."
         )
-    if family := RELEASED.get(config.get("model_type", "")):
+    if config.get("model_type") == ONEVISION:
+        return describe_onevision(weights, config)
+    if family := pretrained_families().get(config.get("model_type", "")):
         return family.describe_pretrained(weights, config)
-    *titles, last = dict.fromkeys(family.title for family in RELEASED.values())
-    supported = (
-        f"The released models that vidllm can train are {', '.join(titles)} and {last}, in transformers' format."
-    )
+    titles = ", ".join(sorted({family.title for family in pretrained_families().values()}))
+    supported = f"The pretrained models that vidllm trains are {titles} and LLaVA-OneVision, in transformers' format."
     if config.get("model_type") == "internvl_chat":
         supported += " Use the version of this InternVL whose name ends in -hf."
     if "model_type" in config:
@@ -93,10 +93,4 @@ def load_tower(name: str | Path | WeightsRef, layer: int = -2, dtype: torch.dtyp
     Call this before `zero.Init` or `HfDeepSpeedConfig`, which would shard it.
     """
     weights = name if isinstance(name, WeightsRef) else hub.find_tower(str(name))
-    return read_tower(_composed_class(weights).tower_source(weights), layer, dtype)
-
-
-def _composed_class(*parts: WeightsRef) -> type[Composed]:
-    """A composed model is a LlavaOnevision for as long as one of its parts is stored in that format."""
-    types = (part.stored_config().get("model_type", "") for part in parts)
-    return LlavaOnevision if any(RELEASED.get(model_type) is LlavaOnevision for model_type in types) else Composed
+    return read_tower(tower_source(weights), layer, dtype)

@@ -14,9 +14,9 @@ from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import ModelSpec
 from vidllm.config import LoraConfig
 from vidllm.errors import VidllmError, format_list
-from vidllm.families.base import ModelFamily, Part
+from vidllm.families.base import Family, Part
 from vidllm.families.building import build_on_meta
-from vidllm.families.released import TransformersFamily
+from vidllm.families.pretrained import PretrainedFamily
 from vidllm.model import lora
 
 CONFIG = "adapter_config.json"
@@ -40,7 +40,7 @@ def base_of(folder: Path) -> str:
     return name
 
 
-def with_adapter(base: ModelFamily, adapter: WeightsRef) -> ModelSpec:
+def with_adapter(base: Family, adapter: WeightsRef) -> ModelSpec:
     """Return the base's spec with the adapter. Plain LoRA on the LLM can train on, and all else is merged."""
     folder = adapter.files()
     settings = _settings(folder)
@@ -48,7 +48,7 @@ def with_adapter(base: ModelFamily, adapter: WeightsRef) -> ModelSpec:
         raise VidllmError(f"{folder} is a peft adapter, but not plain LoRA or DoRA. {_MERGE}")
     connector, llm = build_on_meta(base)
     modules: dict[Part, nn.Module] = {"llm": llm}
-    if isinstance(base, TransformersFamily):
+    if isinstance(base, PretrainedFamily):
         modules |= {"connector": connector, "tower": base.tower_on_meta()}
     stored = lora.read_adapter_tensors(folder)
     by_part = {part: _tensors_for(stored, base, part, module) for part, module in modules.items()}
@@ -77,7 +77,7 @@ def _settings(folder: Path) -> dict[str, Any]:
 
 
 def _tensors_for(
-    stored: Mapping[str, torch.Tensor], base: ModelFamily, part: Part, module: nn.Module
+    stored: Mapping[str, torch.Tensor], base: Family, part: Part, module: nn.Module
 ) -> dict[str, torch.Tensor]:
     """Return those of an adapter's tensors that fit a weight of this part, whole or as a linear layer's adapter."""
     weights = module.named_parameters(remove_duplicate=False)
@@ -100,7 +100,7 @@ def _check_tied_head(llm: Any, tensors: Mapping[str, torch.Tensor], folder: Path
 
 
 def _as_plain_lora(
-    tensors: Mapping[str, torch.Tensor], llm: Any, base: ModelFamily, config: peft.LoraConfig
+    tensors: Mapping[str, torch.Tensor], llm: Any, base: Family, config: peft.LoraConfig
 ) -> LoraConfig | None:
     """Return the settings with which vidllm would add these very adapters to an LLM on the meta device, if any do."""
     ranks = {len(tensor) for name, tensor in tensors.items() if name.endswith("lora_A.weight")}

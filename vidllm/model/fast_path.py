@@ -3,35 +3,11 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from transformers import PreTrainedConfig
-
-from vidllm.compat.liger import LIGER_NAMES
-from vidllm.compat.transformers import takes_attention_function
 from vidllm.config import TrainConfig
 from vidllm.errors import VidllmError
-from vidllm.model.llm import llm_class
-from vidllm.model.ops.router_loss import load_balancing_function
+from vidllm.model.ops.losses import load_balancing_function
+from vidllm.model.traits import LlmTraits
 
-# Liger's kernels are written for each architecture. These are the ones checked against the plain path.
-_FUSED = LIGER_NAMES.keys()
-# In these each layer ends by adding the output of an `mlp` that takes tokens one by one, and nothing changes the logits
-# after the head.
-_TILEABLE = {*_FUSED, "mixtral", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_5_moe_text"}
-# These are tried as parts of their released models. Qwen3.5's linear attention takes the samples one by one.
-_PACKABLE_RELEASED = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
-_PACKABLE_HYBRIDS = {"qwen3_5_text", "qwen3_5_moe_text"}
-_PACKABLE = """
-    afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2 cohere2_moe cwm
-    deepseek_v2 deepseek_v3 diffllama dory dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo
-    gemma gemma3_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite gpt2 gpt_bigcode gpt_neox gptj granite
-    granitemoe granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3
-    iquestcoder jais2 jetmoe kolibri1 laguna llama longcat_flash mellum minicpm3 minicpm5_moe minimax_m2
-    minimax_m3_vl_text ministral ministral3 mistral mixtral modernbert-decoder nanochat olmo olmo2 olmo3 olmoe
-    opt param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe sarvam_mla sarvam_moe seed_oss smollm3
-    solar_open starcoder2 youtu
-"""
-PACKABLE = frozenset(_PACKABLE.split())
-"""The architectures in which plain causal attention is all that joins tokens. The tests try each one."""
 TILE_ELEMENTS = 1 << 28
 """The size of a tile's widest tensor: half a GiB in 16 bits, and enough to fill a GPU."""
 
@@ -66,20 +42,18 @@ class FastPath:
         return self.loss_tile_tokens is not None
 
     @classmethod
-    def choose(
-        cls, llm_config: PreTrainedConfig, train: TrainConfig, gpu_kernels: bool, longest: int | None = None
-    ) -> "FastPath":
+    def choose(cls, traits: LlmTraits, train: TrainConfig, gpu_kernels: bool, longest: int | None = None) -> "FastPath":
         """Return all that the architecture and these settings allow, for samples of up to `longest` tokens."""
-        fast, text, kind = train.kernels == "fast", llm_config.get_text_config(), llm_config.model_type
+        fast = train.kernels == "fast"
+        text = traits.config.get_text_config()
+        kind = traits.config.model_type
         router_loss = train.router_aux_loss is not None
-        if router_loss and not (
-            load_balancing_function(llm_class(llm_config)) and hasattr(text, "num_experts_per_tok")
-        ):
+        if router_loss and not (load_balancing_function(traits.causal_class) and hasattr(text, "num_experts_per_tok")):
             raise VidllmError(
                 f"train.router_aux_loss is set, but transformers has no load-balancing loss for {kind} models. "
                 "Remove the setting."
             )
-        if train.sequence_parallel > 1 and not can_split(llm_config):
+        if train.sequence_parallel > 1 and not traits.can_split:
             raise VidllmError(
                 f"train.sequence_parallel is set, but {kind} models join tokens by more than plain causal attention, "
                 "as linear attention does, so their sequences cannot be split. Remove the setting."
@@ -88,39 +62,11 @@ class FastPath:
         max_tokens = train.max_tokens or (32768 if text.hidden_size <= 2048 else 16384)
         loss_tile = min(train.tile_tokens or TILE_ELEMENTS, TILE_ELEMENTS // text.vocab_size)
         # The routers' loss needs each router to see the whole micro-batch in one call. Their jitter works in place.
-        tiles = fast and kind in _TILEABLE and not router_loss and not getattr(text, "router_jitter_noise", 0)
+        tiles = fast and traits.can_tile and not router_loss and not getattr(text, "router_jitter_noise", 0)
         return cls(
-            max_tokens=max_tokens if fast and can_pack(llm_config, longest) else None,
+            max_tokens=max_tokens if fast and traits.can_pack(longest) else None,
             loss_tile_tokens=loss_tile if tiles else None,
-            fused_kernels=fast and gpu_kernels and kind in _FUSED and find_spec("liger_kernel") is not None,
+            fused_kernels=fast and gpu_kernels and bool(traits.liger_name) and find_spec("liger_kernel") is not None,
             router_loss=router_loss,
             splits=train.sequence_parallel > 1,
         )
-
-
-def can_pack(llm_config: PreTrainedConfig, longest: int | None = None) -> bool:
-    """Say whether packed samples of up to `longest` tokens get exactly the outputs that they would get alone."""
-    text = llm_config.get_text_config()
-    rope = str(getattr(text, "rope_parameters", None))
-    other_layers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    return (
-        text.model_type in PACKABLE | _PACKABLE_RELEASED | _PACKABLE_HYBRIDS
-        and other_layers <= ({"linear_attention"} if text.model_type in _PACKABLE_HYBRIDS else set())
-        and (text.model_type in _PACKABLE_HYBRIDS or takes_attention_function(llm_class(llm_config)))
-        and not getattr(text, "attn_logit_softcapping", None)
-        and not getattr(text, "use_bidirectional_attention", None)
-        # These choose their frequencies by the longest position in the call, which would be another sample's.
-        and ("dynamic" not in rope or (longest is not None and longest <= text.max_position_embeddings))
-        and "longrope" not in rope
-    )
-
-
-def can_split(llm_config: PreTrainedConfig) -> bool:
-    """Say whether causal attention is all that joins tokens, so that the other layers may take any of them."""
-    text = llm_config.get_text_config()
-    return (
-        text.model_type in {*PACKABLE, *_PACKABLE_RELEASED, "gemma2"}
-        and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-        and (text.model_type == "gemma2" or takes_attention_function(llm_class(llm_config)))
-        and not getattr(text, "use_bidirectional_attention", None)
-    )

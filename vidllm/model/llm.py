@@ -5,31 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import (
-    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoModel,
-    AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vidllm.compat.transformers import decoder_layer_class_names
 from vidllm.errors import VidllmError, did_you_mean
 
-# These decoders take positions on three axes, and have no causal class of their own. A sibling's gives them a head.
-_BORROWED_HEADS = {
-    "qwen2_vl_text": "qwen2",
-    "qwen2_5_vl_text": "qwen2",
-    "qwen3_vl_text": "qwen3",
-    "qwen3_vl_moe_text": "qwen3_moe",
-}
 _SENTENCE = "what is in the video"
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 _DECIDE_LAYER_TYPES = {"num_hidden_layers", "sliding_window", "use_sliding_window", "max_window_layers"}
@@ -40,10 +28,10 @@ def causal_lm_config(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> 
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise VidllmError(
             f"model.llm is a {config.model_type} model, which is not a causal language model. "
-            "A released video model goes in model.init_from."
+            "A pretrained video model goes in model.init_from."
         )
     # The causal class of Qwen3.5 or Llama 4 is the text part alone, and takes only that part's config.
-    if llm_class(config).config_class is config.sub_configs.get("text_config", False):
+    if MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is config.sub_configs.get("text_config", False):
         config = config.get_text_config()
     config = with_overrides(config, overrides)
     if getattr(config.get_text_config(), "hidden_size_per_layer_input", None):
@@ -109,34 +97,6 @@ def read_tokenizer(folder: Path, chat_template: str | None) -> PreTrainedTokeniz
     if tokenizer.chat_template:
         tokenizer.chat_template = tokenizer.get_chat_template()
     return tokenizer
-
-
-def empty_llm(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """Return a model whose weights are yet to be loaded. Under `zero.Init` it is partitioned as it is built."""
-    with no_init_weights():
-        if config.model_type in _BORROWED_HEADS:
-            llm = _with_borrowed_head(config, dtype)
-        else:
-            llm = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    llm.tie_weights()
-    return llm
-
-
-def llm_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    """Return transformers' causal language model class for a config."""
-    lender = _BORROWED_HEADS.get(config.model_type)
-    return MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[lender] if lender else type(config)]
-
-
-def _with_borrowed_head(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    llm = object.__new__(llm_class(config))  # Its own __init__ would build its own kind of decoder.
-    PreTrainedModel.__init__(llm, config)
-    llm.model = AutoModel.from_config(config, dtype=dtype)
-    llm.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, dtype=dtype)
-    for name in ("vocab_size", "num_experts", "num_experts_per_tok"):
-        setattr(llm, name, getattr(config, name, None))
-    llm.post_init()
-    return llm
 
 
 def decoder_layers(llm: PreTrainedModel) -> list[nn.Module]:

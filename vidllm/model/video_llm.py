@@ -22,13 +22,12 @@ from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.fast_path import FastPath
 from vidllm.model.llm import decoder_layers
 from vidllm.model.ops.attention import PACKED
-from vidllm.model.ops.deepstack import adding_deepstack
-from vidllm.model.ops.key_cache import KeyCache
+from vidllm.model.ops.kv_cache import KVCache
 from vidllm.model.ops.linear_attention import keep_linear_attention_apart
-from vidllm.model.ops.log_probs import chunked_log_probs, token_log_probs
-from vidllm.model.ops.router_loss import router_losses
+from vidllm.model.ops.losses import chunked_log_probs, router_losses, token_log_probs
 from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.ops.transfer import to_device
+from vidllm.model.traits import AddExtras
 from vidllm.types import MicroBatch, SequenceGroup
 
 Features = Sequence[torch.Tensor]
@@ -47,7 +46,7 @@ class Embeddings(NamedTuple):
     """What the LLM takes for a micro-batch."""
 
     inputs: torch.Tensor  # [tokens, llm_dim]
-    deepstack: Sequence[torch.Tensor]  # [visual tokens, llm_dim] for each of the first layers, in Qwen3-VL
+    extras: Sequence[torch.Tensor]  # [visual tokens, llm_dim] for each of `LlmTraits.extra_inputs`
 
 
 class VideoLLM(nn.Module):
@@ -56,10 +55,18 @@ class VideoLLM(nn.Module):
     Under ZeRO-3 every method is collective. Each enters the same sharded modules equally often for any micro-batch.
     """
 
-    def __init__(self, chunked: ChunkedConnector, llm: PreTrainedModel, fast_path: FastPath) -> None:
+    def __init__(
+        self,
+        chunked: ChunkedConnector,
+        llm: PreTrainedModel,
+        fast_path: FastPath,
+        add_extras: AddExtras | None = None,
+        sequence_group: SequenceGroup | None = None,
+    ) -> None:
         super().__init__()
+        self._add_extras = add_extras
         self.chunked, self.llm, self.fast_path = chunked, llm, fast_path
-        self.sequence_group: SequenceGroup | None = None
+        self.sequence_group = sequence_group
         """The ranks that have the other parts of a micro-batch that is split."""
         self._layers = decoder_layers(llm)
         self._llm_arguments = set(inspect.signature(llm.forward).parameters)
@@ -108,11 +115,11 @@ class VideoLLM(nn.Module):
 
     @torch.no_grad()
     def next_tokens(
-        self, batch: MicroBatch, features: Features, cache: KeyCache, choose_policy: ChoosePolicy
+        self, batch: MicroBatch, features: Features, cache: KVCache, choose_policy: ChoosePolicy
     ) -> list[int]:
         """Return the likeliest token after each label position of a split micro-batch, and extend the cache."""
         embeds, exchange = self.embed(batch, features), self._exchange(batch)
-        options = {"key_cache": cache} if exchange else {}
+        options = {"kv_cache": cache} if exchange else {}
         ids = self._run_llm(batch, embeds, choose_policy(batch, features), exchange, None, **options)[0].argmax(-1)
         cache.has_prompts = True
         return (exchange.all_labels(ids, sum(batch.label_counts)) if exchange else ids).tolist()
@@ -127,9 +134,9 @@ class VideoLLM(nn.Module):
         tokens = self.chunked(anchor, features, batch)
         # Unused tokens, such as the newline after any frame but the last, go to a spare position past the end.
         embeds = self.llm.get_input_embeddings()(to_device(np.append(batch.input_ids, 0), self.device))
-        tokens, *deepstack = tokens.split(embeds.shape[1], dim=1) if tokens.shape[1] > embeds.shape[1] else [tokens]
+        tokens, *extras = tokens.split(embeds.shape[1], dim=1) if tokens.shape[1] > embeds.shape[1] else [tokens]
         positions = to_device(batch.visual_positions % len(embeds), self.device)
-        return Embeddings(embeds.index_copy(0, positions, tokens)[:-1], deepstack)
+        return Embeddings(embeds.index_copy(0, positions, tokens)[:-1], extras)
 
     @torch.no_grad()
     def generate(
@@ -137,7 +144,7 @@ class VideoLLM(nn.Module):
     ) -> list[list[int]]:
         """Return the tokens of an answer to each prompt, without its stop token. `options` go to transformers."""
         lengths = list(batch.attention.lengths)
-        inputs, deepstack = self.embed(batch, features)
+        inputs, extras = self.embed(batch, features)
         prompts = inputs.split(lengths)
         padded = np.arange(len(inputs)) + np.repeat(np.cumsum(max(lengths) - np.array(lengths)), lengths)
         mask = _pad_left([prompt.new_ones(len(prompt), dtype=torch.long) for prompt in prompts])
@@ -146,7 +153,7 @@ class VideoLLM(nn.Module):
             options["position_ids"] = _pad_left(positions).movedim((0, 1), (-2, -1))  # [..., prompts, tokens]
         with (
             generating(self.llm, self._unpacked_attention),
-            self._adding(deepstack, padded[batch.visual_positions]),
+            self._adding(extras, padded[batch.visual_positions]),
         ):
             answers = self.llm.generate(
                 inputs_embeds=_pad_left(prompts), attention_mask=mask, generation_config=config, **options
@@ -186,7 +193,7 @@ class VideoLLM(nn.Module):
         used_positions = positions if self.fast_path.tiling else None
         with (
             apply_activation_checkpointing(self._layers, policy, self.device, used_positions),
-            self._adding(embeds.deepstack, places[batch.visual_positions]),
+            self._adding(embeds.extras, places[batch.visual_positions]),
             patched(self.llm.get_output_embeddings(), "forward", lambda hidden: head(select(hidden)))
             if head
             else nullcontext(),
@@ -216,10 +223,10 @@ class VideoLLM(nn.Module):
         lengths = self._row_lengths(batch)
         return np.concatenate([row * max(lengths) + np.arange(length) for row, length in enumerate(lengths)])
 
-    def _adding(self, deepstack: Sequence[torch.Tensor], positions: np.ndarray) -> AbstractContextManager[None]:
-        if not deepstack:
+    def _adding(self, extras: Sequence[torch.Tensor], positions: np.ndarray) -> AbstractContextManager[None]:
+        if not self._add_extras:
             return nullcontext()
-        return adding_deepstack(self._layers, deepstack, to_device(positions, self.device))
+        return self._add_extras(self._layers, extras, to_device(positions, self.device))
 
 
 @contextmanager

@@ -1,14 +1,15 @@
 """Draw line charts as inline SVG, which needs no script to show."""
 
+import io
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from html import escape
 
 import numpy as np
+from matplotlib import rc_context, ticker
+from matplotlib.figure import Figure
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#333333"]
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 380, 230, 48, 16, 10, 36
 _MOST_POINTS, _MOST_DOTS = 400, 40
 
 Points = Sequence[tuple[float, float]]
@@ -31,42 +32,26 @@ def thinned(points: Iterable[tuple[float, float | None]]) -> Points:
     return [tuple(own.mean(0)) for own in np.array_split(finite, min(len(finite), _MOST_POINTS))] if len(finite) else []
 
 
-def chart(title: str, curves: Sequence[Curve], is_share: bool = False) -> str:
-    """Return a figure, or nothing if there are no points. A share is drawn from 0 to 100%."""
-    if not (points := [point for curve in curves for point in curve.points]):
+def chart(curves: Sequence[Curve], is_share: bool = False) -> str:
+    """Return the drawing, or nothing if there are no points. A share is drawn from 0 to 100%."""
+    if not any(curve.points for curve in curves):
         return ""
-    steps, values = zip(*points, strict=True)
-    across = _ticks(0, max(*steps, 4))
-    up = _ticks(0, 1) if is_share else _ticks(min(*values, 0), max(*values, 0))
-
-    def x(step: float) -> float:
-        return round(_LEFT + step / across[-1] * (_WIDTH - _LEFT - _RIGHT), 1)
-
-    def y(value: float) -> float:
-        return round(_TOP + (up[-1] - value) / (up[-1] - up[0]) * (_HEIGHT - _TOP - _BOTTOM), 1)
-
-    parts = [f'<text x="{x(across[-1] / 2)}" y="{_HEIGHT - 3}" text-anchor="middle">step</text>']
-    parts += [f'<text x="{x(own)}" y="{y(up[0]) + 16}" text-anchor="middle">{own:,.0f}</text>' for own in across]
-    for own in up:
-        label = f"{own:.0%}" if is_share else f"{own:.3g}"
-        parts.append(f'<path d="M{_LEFT} {y(own)}H{x(across[-1])}" stroke="#dde"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y(own) + 4}" text-anchor="end">{label}</text>')
-    for curve in curves:
-        outline = " ".join(f"{x(step)},{y(value)}" for step, value in curve.points)
+    figure = Figure((4.6, 2.8), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", frame_on=False)
+    axes.update_datalim([(0, 0), (4, is_share)])
+    for curve in (curve for curve in curves if curve.points):
+        steps, values = zip(*curve.points, strict=True)
         if curve.is_area:
-            parts.append(f'<polygon points="{outline}" fill="{curve.colour}" opacity=".13"/>')
-            continue
-        dashes = ' stroke-dasharray="5 4"' * curve.is_dashed
-        parts.append(f'<polyline points="{outline}" fill="none" stroke="{curve.colour}" stroke-width="1.6"{dashes}/>')
-        if len(curve.points) <= _MOST_DOTS and not curve.is_dashed:
-            parts += [f'<circle cx="{x(s)}" cy="{y(v)}" r="2.5" fill="{curve.colour}"/>' for s, v in curve.points]
-    drawing = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
-    return f"<figure><figcaption>{escape(title)}</figcaption>{drawing}</figure>"
-
-
-def _ticks(low: float, high: float) -> list[float]:
-    """Return a few round numbers that enclose a range."""
-    span = high - low or 1
-    size = next(own for n in (1, 2, 5, 10) if (own := n * 10 ** math.floor(math.log10(span / 5))) >= span / 5)
-    first = math.floor(low / size)
-    return [n * size for n in range(first, max(math.ceil(high / size), first + 1) + 1)]
+            axes.fill(steps, values, curve.colour, alpha=0.13)
+        else:
+            axes.plot(
+                steps, values, "--" if curve.is_dashed else ".-" if len(steps) <= _MOST_DOTS else "-", c=curve.colour
+            )
+    axes.grid(axis="y", color="#dde")
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
+    if is_share:
+        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    svg = io.StringIO()
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    return svg.getvalue()[svg.getvalue().index("<svg") :]

@@ -1,32 +1,28 @@
 """Choose an evaluation's worst answers, and show each with frames of its video."""
 
-import base64
-import io
 from functools import partial
-from html import escape
+from typing import Any
 
-from PIL import Image
-
-from vidllm.data.batching.workers import WorkerPool
-from vidllm.data.media import frame_archive
-from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX
-from vidllm.data.media.frame_sampling import Sampling, evenly
-from vidllm.data.processing.processor import MediaReader
-from vidllm.data.storage import open_file
-from vidllm.errors import BadSample, VidllmError
+from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.media.planning import MediaInfo
+from vidllm.data.media.reader import Reader, read_planned
+from vidllm.errors import VidllmError
+from vidllm.pipeline.workers import WorkerPool
+from vidllm.report.html import thumbnail
 from vidllm.report.runs import Line
-from vidllm.types import Media, Resize
+from vidllm.types import FramePlan, Media, Resize
 
-_FRAMES, _MOST_MEDIA, _EDGE, _TIMEOUT, _MOST_CHARACTERS = 4, 3, 200, 60, 1500
+_FRAMES = 4
+_MOST_MEDIA = 3
+_EDGE = 200
+_TIMEOUT = 60
 
 
-def worst_mistakes(predictions: list[Line], count: int) -> str:
+def worst_mistakes(predictions: list[Line], count: int) -> list[dict[str, Any]]:
     """Return the wrong answers that were furthest from the reference."""
     wrong = sorted((line for line in predictions if not line.get("correct")), key=_closeness)[:count]
-    if not wrong:
-        return "<p>None.</p>" if count else ""
     with WorkerPool(2, "pyav", _TIMEOUT) as workers:
-        return "".join(workers.in_order(partial(_card, line) for line in wrong))
+        return list(workers.in_order(partial(_card, line) for line in wrong))
 
 
 def _closeness(line: Line) -> tuple[float, float]:
@@ -34,7 +30,7 @@ def _closeness(line: Line) -> tuple[float, float]:
     return line.get("iou", line.get("rouge_l", of_class)), -line.get("loss", 0)
 
 
-def _card(line: Line, read: MediaReader) -> str:
+def _card(line: Line, reader: Reader) -> dict[str, Any]:
     likeliest = sorted(line.get("probabilities", {}).items(), key=lambda item: -item[1])[:5]
     facts = {
         "Question": line.get("question"),
@@ -42,29 +38,20 @@ def _card(line: Line, read: MediaReader) -> str:
         "Answer": line["prediction"],
         "Probabilities": ", ".join(f"{name} {share:.0%}" for name, share in likeliest) or None,
     } | {title: f"{line[key]:.2f}" for title, key in (("ROUGE-L", "rouge_l"), ("IoU", "iou")) if key in line}
-    rows = "".join(f"<dt>{name}<dd>{_shortened(text)}" for name, text in facts.items() if text is not None)
-    frames = "".join(_frames(Media.from_json(own), read) for own in line.get("media", [])[:_MOST_MEDIA])
-    return f"<article><h4>{_shortened(str(line['id']))}</h4>{frames}<dl>{rows}</dl></article>"
+    media = [_pictures(Media.from_json(values), reader) for values in line.get("media", [])[:_MOST_MEDIA]]
+    return {"id": str(line["id"]), "facts": facts, "media": media}
 
 
-def _shortened(text: str) -> str:
-    return escape(text[:_MOST_CHARACTERS]) + "…" * (len(text) > _MOST_CHARACTERS)
+def _pictures(media: Media, reader: Reader) -> list[tuple[str, str]] | str:
+    """Return a few of a medium's frames with their times, or why there are none."""
 
+    def make_plan(info: MediaInfo) -> FramePlan:
+        if info.kind == "archive":
+            return info.plan_all(media, _FRAMES)
+        return info.plan_evenly(media, Sampling(max_frames=_FRAMES, is_fixed=True), Resize(_EDGE, _EDGE, "longest"))
 
-def _frames(media: Media, read: MediaReader) -> str:
     try:
-        if str(media.files[0]).endswith(FRAME_ARCHIVE_SUFFIX):
-            with open_file(media.files[0]) as file:
-                frames, times, _ = frame_archive.unpack(file)
-        else:
-            video = read(media, Sampling(max_frames=_FRAMES, is_fixed=True), Resize(_EDGE, _EDGE, "longest"))
-            frames, times = video.frames, video.times
-    except (BadSample, VidllmError, OSError) as error:
-        return f"<p class=note>No frames: {escape(str(error))}</p>"
-    pictures = []
-    for index in evenly(len(frames), min(len(frames), _FRAMES)):
-        (picture := Image.fromarray(frames[index])).thumbnail((_EDGE, _EDGE))
-        picture.save(jpeg := io.BytesIO(), "JPEG", quality=80)
-        source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
-        pictures.append(f'<img alt="The frame at {times[index]:.1f} s" title="{times[index]:.1f} s" src="{source}">')
-    return f"<div class=frames>{''.join(pictures)}</div>"
+        video = read_planned(reader, media, make_plan)
+    except (VidllmError, OSError) as error:
+        return str(error)
+    return [(thumbnail(frame, _EDGE), f"{time:.1f} s") for frame, time in zip(video.frames, video.times, strict=True)]

@@ -8,19 +8,20 @@ from dataclasses import dataclass
 import torch
 from transformers.initialization import no_init_weights
 
-from vidllm.cache.media import MediaCache
 from vidllm.compat.liger import apply_liger_kernels
-from vidllm.config import Config, TrainableParts
+from vidllm.config import Config
 from vidllm.config.connectors import PluginConnectorConfig
+from vidllm.data.processing.processor import Processor
 from vidllm.distributed import collectives
+from vidllm.distributed.shapes import count_weights, full_shape
 from vidllm.distributed.zero.engine import Engine, partitioning, size_swap_buffers
 from vidllm.distributed.zero.setup import memory_limit
-from vidllm.distributed.zero.weights import count_weights, full_shape, load_weights
-from vidllm.families.base import ModelFamily
+from vidllm.distributed.zero.weights import load_weights
+from vidllm.families.base import Family
 from vidllm.families.building import (
     add_llm_adapters,
+    assemble,
     build_on_meta,
-    in_chunks,
     load_tower_with_adapters,
     saved_adapters,
     seeded,
@@ -31,31 +32,30 @@ from vidllm.model.connectors.checks import check_connector, check_reloading
 from vidllm.model.llm import decoder_layers
 from vidllm.model.ops.linear import fp8_layers, fuse_adapters
 from vidllm.model.video_llm import VideoLLM
+from vidllm.pipeline.cache import MediaCache
+from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.training.optim import adam_settings, freeze, parameter_groups, tower_optimizer
 from vidllm.training.strategy import Strategy
-from vidllm.vision.features import FeaturePrefetcher, FeatureSource, TowerFeatures
+from vidllm.types import SequenceGroup
+from vidllm.vision.features import FeaturePrefetcher, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingModel:
-    """All that a run holds on its device."""
+class TrainingModel(LoadedModel):
+    """A model inside DeepSpeed's engine."""
 
-    encoder: StreamingEncoder
-    feature_source: FeatureSource
-    prefetcher: FeaturePrefetcher | None
-    cache: MediaCache | None
-    model: VideoLLM
     engine: Engine
-    choose_policy: PolicyChooser
+    prefetcher: FeaturePrefetcher | None
+    """The same object as `features`, if those are encoded ahead."""
 
 
 @contextmanager
-def training_model(
-    config: Config, family: ModelFamily, strategy: Strategy, device: torch.device
+def load_sharded(
+    config: Config, family: Family, processor: Processor, strategy: Strategy, device: torch.device
 ) -> Iterator[TrainingModel]:
     """Collective. Load the model and start DeepSpeed's engine, for the length of the block."""
-    train, sharding = config.train, strategy.sharding
+    train, sharding = config.train, strategy.zero
     if strategy.fp8:
         fp8_support.check_device(device)
     with ExitStack() as stack:
@@ -64,17 +64,19 @@ def training_model(
         tower = load_tower_with_adapters(family, strategy.dtype, config.seed).to(device)
         encoder = StreamingEncoder(tower, config.video.chunk_frames, strategy.compiled_tower)
         replicated = None if strategy.trainable.tower == "frozen" else tower_optimizer(encoder, train)
-        model = build_model(family, strategy, config.seed, config.video.connector_frames, device)
-        model.sequence_group = ranks = collectives.sequence_group(train.sequence_parallel)
+        dims = collectives.parallel_dims(train.sequence_parallel)
+        model = build_model(family, strategy, config.seed, config.video.connector_frames, device, dims.sequence)
         parts = {"connector": model.connector, "llm": model.llm}
         gathered = sharding.gathered_weights(count_weights(model))
-        choose_policy = PolicyChooser(strategy.activations, train, device, gathered, list(model.parameters()), ranks)
+        choose_policy = PolicyChooser(
+            strategy.activations, train, device, gathered, list(model.parameters()), dims.sequence
+        )
         groups = parameter_groups(parts, train.weight_decay)
         engine = Engine(model, parts, model.leaves(), groups, adam_settings(train), sharding, replicated)
         stack.callback(engine.close)
         cache, prefetcher = None, None
         if config.data.cache:
-            cache = stack.enter_context(closing(MediaCache(config, tower, replicated is not None, ranks)))
+            cache = stack.enter_context(closing(MediaCache(config.data, config.video.decoder, tower, bool(replicated))))
         source = cache.around(TowerFeatures(encoder)) if cache else TowerFeatures(encoder)
         if strategy.prefetch_bytes:
             stepping = 4 * sharding.stepped_weights  # The optimizer's step holds these gradients in fp32.
@@ -83,22 +85,30 @@ def training_model(
             )
             stack.enter_context(closing(prefetcher))
         yield TrainingModel(
+            family=family,
+            processor=processor,
             encoder=encoder,
-            feature_source=prefetcher or source,
-            prefetcher=prefetcher,
-            cache=cache,
+            features=prefetcher or source,
             model=model,
+            sharing=strategy.sharing,
+            cache=cache,
+            dims=dims,
+            trainable=strategy.trainable,
+            is_sharded=config.zero.stage == 3,
             engine=engine,
+            prefetcher=prefetcher,
             choose_policy=choose_policy,
         )
 
 
-def describe_weights(loaded: TrainingModel, trainable: TrainableParts) -> str:
+def describe_weights(loaded: LoadedModel) -> str:
     """Say how many weights of each part train."""
     parts = {"tower": loaded.encoder.tower, "connector": loaded.model.connector, "llm": loaded.model.llm}
-    said, total = [], (quantized := quantization.count_quantized(loaded.model.llm))
+    quantized = quantization.count_quantized(loaded.model.llm)
+    total = quantized + sum(map(count_weights, parts.values()))
+    said = []
     for part, module in parts.items():
-        name, mode, total = part.replace("llm", "LLM"), getattr(trainable, part), total + count_weights(module)
+        name, mode = part.replace("llm", "LLM"), getattr(loaded.trainable, part)
         count = sum(math.prod(full_shape(weight)) for weight in module.parameters() if weight.requires_grad)
         said += [f"{count:,} in {'LoRA adapters on ' * (mode == 'lora')}the {name}"] if mode != "frozen" else []
     in_4_bits = f" The LLM holds {quantized:,} in NF4, whole on every rank." if quantized else ""
@@ -106,13 +116,19 @@ def describe_weights(loaded: TrainingModel, trainable: TrainableParts) -> str:
 
 
 def build_model(
-    family: ModelFamily, strategy: Strategy, seed: int, chunk_frames: int, device: torch.device
+    family: Family,
+    strategy: Strategy,
+    seed: int,
+    chunk_frames: int,
+    device: torch.device,
+    ranks: SequenceGroup | None = None,
 ) -> VideoLLM:
     """Collective. Return the sharded connector and LLM. Unless they are quantised, only rank 0 holds all weights."""
-    spec, dtype, sharding = family.spec, strategy.dtype, strategy.sharding
+    spec, dtype, sharding = family.spec, strategy.dtype, strategy.zero
     if isinstance(spec.connector, PluginConnectorConfig):
         with seeded(seed):
-            check_connector(first := family.new_connector(), family.dims)
+            first = family.new_connector()
+            check_connector(first, family.dims)
             check_reloading(first, family.new_connector(), family.dims)
     # This also imports the LLM's classes now: zero.Init would strip the decorators of classes defined inside it.
     shapes = build_on_meta(family)
@@ -124,8 +140,8 @@ def build_model(
     with partitioning(sharding, dtype):
         with no_init_weights():
             connector = family.new_connector()
-        llm = None if spec.quantize else family.empty_llm(dtype)
-    if sharding.zero.stage < 3:
+        llm = None if spec.quantize else family.llm_traits.empty_llm(dtype)
+    if sharding.options.stage < 3:
         connector.to(dtype)
 
     first_rows: dict[str, torch.Tensor] = {}
@@ -154,8 +170,9 @@ def build_model(
         buffer.data = buffer.data.to(device)
     freeze(connector, llm, strategy.trainable)
     if strategy.fast_path.fused_kernels:
-        apply_liger_kernels(llm)
+        apply_liger_kernels(llm, str(family.llm_traits.liger_name))
     if strategy.fused_adapters:
         layers = decoder_layers(llm)
         fuse_adapters(layers, fp8_layers(layers, family.dims.llm_dim) if strategy.fp8 else ())
-    return VideoLLM(in_chunks(connector, family.dims, chunk_frames, device, dtype), llm, strategy.fast_path)
+    like = torch.empty(0, device=device, dtype=dtype)
+    return assemble(family, connector, llm, strategy.fast_path, chunk_frames, like, ranks)

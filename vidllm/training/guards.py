@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from vidllm.data.batching.workers import Dropped
 from vidllm.errors import pluralize
+from vidllm.pipeline.training_loader import RankBatchStats
+from vidllm.pipeline.workers import Dropped
 
 log = logging.getLogger(__name__)
 
@@ -87,35 +88,29 @@ class FailureCounters(BaseModel):
             )
         return None
 
-    def note_removal(self, warning: str) -> None:
-        """Pass on the first warning that the chat template removes text."""
-        if warning and not self.warned_of_removal:
-            self.warned_of_removal = True
-            log.warning(f"{warning} `vidllm check` counts such samples.")
-
-    def note_unshared(self, warning: str) -> None:
-        """Pass on the first warning that a video's questions go through the LLM apart."""
-        if warning and not self.warned_of_sharing:
-            self.warned_of_sharing = True
-            log.warning(f"{warning} `vidllm check` tells what is saved in all.")
-
-    def note_shrunk(self, count: int) -> None:
-        """Warn, once, that samples have lost some of their media."""
-        if count and not self.warned_of_shrinking:
-            self.warned_of_shrinking = True
-            log.warning(
+    def warn_once(self, stats: Sequence[RankBatchStats], context: int | None) -> None:
+        """Warn of each thing in a step's samples that the run has not warned of yet."""
+        removal = next(filter(None, (rank.removed_text_warning for rank in stats)), "")
+        unshared = next(filter(None, (rank.unshared_warning for rank in stats)), "")
+        longest = max(rank.attention.longest_conversation for rank in stats)
+        warnings = {
+            "warned_of_removal": removal and f"{removal} `vidllm check` counts such samples.",
+            "warned_of_sharing": unshared and f"{unshared} `vidllm check` tells what is saved in all.",
+        }
+        if any(rank.shrunk for rank in stats):
+            warnings["warned_of_shrinking"] = (
                 "Some samples lose frames or resolution to fit into data.max_sample_tokens. `shrunk` in the metrics "
                 "counts them, and so does `vidllm check`."
             )
-
-    def note_length(self, longest: int, context: int | None) -> None:
-        """Warn, once, of a sample that is longer than the LLM's context."""
-        if context and longest > context and not self.warned_of_length:
-            self.warned_of_length = True
-            log.warning(
+        if context and longest > context:
+            warnings["warned_of_length"] = (
                 f"A sample has {longest:,} tokens, but the LLM's context is {context:,}. Extend it in model.llm_config "
                 "(rope_scaling, max_position_embeddings), or lower data.max_sample_tokens."
             )
+        for flag, warning in warnings.items():
+            if warning and not getattr(self, flag):
+                setattr(self, flag, True)
+                log.warning(warning)
 
 
 def too_many(bad: int, seen: int, limit: float, all_seen: bool) -> bool:

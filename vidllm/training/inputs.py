@@ -4,41 +4,31 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
-from vidllm.artifacts.manifest import Task
 from vidllm.config import Config
-from vidllm.data.batching.sharing import Sharing
+from vidllm.data.batching.prefix_sharing import PrefixSharing
 from vidllm.data.dataset import Dataset
 from vidllm.data.groups import GroupedDataset
 from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.prompt_check import prompt_warnings, require_trainable
-from vidllm.data.splits import History, Splits, read_split, read_splits
+from vidllm.data.splits import History, read_split, read_splits
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
-from vidllm.evaluation.tasks import find_tasks
-from vidllm.families.base import ModelFamily
+from vidllm.families.base import Family
 from vidllm.families.building import check_vocabulary
-from vidllm.training.checkpoint.state import TrainState
+from vidllm.scoring.tasks import find_tasks
+from vidllm.training.checkpoint.state import RunData, TrainState
 
 log = logging.getLogger(__name__)
 
 _SINCE_FORMAT_1 = {"fields", "templates", "answer_is", "exclude", "for_each", "records", "join"}
 
 
-class RunData(NamedTuple):
-    """A run's data, and what its checkpoints record of it."""
-
-    groups: GroupedDataset
-    splits: Splits
-    tasks: list[Task]
-
-
 def index_data(config: Config, saved: TrainState | None, history: History) -> RunData:
     """Collective. Return the training and the evaluation data. `saved` is from the checkpoint to resume, if any."""
     notes: list[str] = []
     if saved and saved.index_version == 1:
-        history = replace(history, format_1=frozenset(_splits_of_format_1(config, saved, history, notes)))
+        history = replace(history, format_1_splits=frozenset(_splits_of_format_1(config, saved, history, notes)))
     splits = read_splits(config, history, collectives.run_on_rank0)
     train = splits.train
     assert train is not None
@@ -51,7 +41,7 @@ def index_data(config: Config, saved: TrainState | None, history: History) -> Ru
     return RunData(groups, splits, collectives.run_on_rank0(lambda: find_tasks(train), "the run's questions"))
 
 
-def describe_sharing(config: Config, groups: GroupedDataset, sharing: Sharing) -> None:
+def describe_sharing(config: Config, groups: GroupedDataset, sharing: PrefixSharing) -> None:
     """Say what the questions on one video, or the answers of a pair, share in this run."""
     if (limit := config.data.questions_per_video) > 1 and len(groups) == len(groups.dataset):
         log.warning(
@@ -64,13 +54,13 @@ def describe_sharing(config: Config, groups: GroupedDataset, sharing: Sharing) -
         log.warning(
             f"The questions on a video share its decoding and the tower, but not the LLM's pass: {sharing.why_never}."
         )
-    elif config.train.objective.type == "dpo" and sharing.obstacle:
+    elif config.train.objective.reads_pairs and sharing.obstacle:
         log.warning(
             f"The answers of a pair share the decoding and the tower, but not the LLM's pass: {sharing.obstacle}."
         )
 
 
-def check_prompts(family: ModelFamily, processor: Processor, dataset: Dataset, resuming: bool) -> None:
+def check_prompts(family: Family, processor: Processor, dataset: Dataset, resuming: bool) -> None:
     """Refuse a tokenizer that the LLM cannot embed, and data that the model's prompt cannot express."""
     try:
         check_vocabulary(family)
@@ -97,7 +87,7 @@ def _splits_of_format_1(config: Config, saved: TrainState, history: History, not
             refusal = error
         if dataset is None or fingerprint not in (None, dataset.fingerprint):
             with suppress(VidllmError):
-                old = read_split(config, split, replace(history, format_1=frozenset([split])))
+                old = read_split(config, split, replace(history, format_1_splits=frozenset([split])))
                 if old is not None and (dataset is None or old.fingerprint == fingerprint):
                     notes += [
                         *(dataset.warnings if dataset else []),

@@ -5,14 +5,13 @@ from typing import Any
 
 from vidllm.config import Config, SamplingConfig
 from vidllm.data.media.nvdec import decoder as nvdec
-from vidllm.data.processing.processor import VideoSize
+from vidllm.data.processing.media_format import VideoSize
 from vidllm.distributed.cores import MOST_WORKERS
-from vidllm.distributed.zero.weights import count_weights
-from vidllm.families.base import ModelFamily
+from vidllm.distributed.shapes import count_weights
+from vidllm.families.base import Family
 from vidllm.families.building import build_on_meta
 from vidllm.model import fp8_support, quantization
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
-from vidllm.model.fast_path import can_split
 from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
 from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
@@ -44,7 +43,7 @@ class MemoryEstimate:
 class MemoryPlanner:
     """Estimates the memory that a model needs on GPUs, under the `Strategy` that training would choose."""
 
-    def __init__(self, family: ModelFamily, config: Config, user_file: dict[str, Any]) -> None:
+    def __init__(self, family: Family, config: Config, user_file: dict[str, Any]) -> None:
         """`config` and `user_file` are what `with_user_file` returns. Later configs must train the same parts."""
         self._family, self._user_file = family, user_file
         self._videos: dict[str, VideoSize] = {}
@@ -80,12 +79,15 @@ class MemoryPlanner:
         return fullest if typical.fits and not fullest.fits else typical
 
     def largest_video(self, config: Config) -> VideoSize:
-        """Return the largest video that the settings allow."""
+        """Return the largest video that the settings of the run or of a source allow."""
         key = config.video.model_dump_json(include=set(SamplingConfig.model_fields)) + str(
             config.data.max_sample_tokens
         )
         if key not in self._videos:
-            self._videos[key] = self._family.processor(config.video, config.data.max_sample_tokens).largest_video()
+            processor = self._family.processor(config.video, config.data.max_sample_tokens)
+            settings = {source.video.overrides for source in config.data.train + config.data.eval} or {()}
+            videos = (processor.format_with(overrides).largest_video() for overrides in sorted(settings))
+            self._videos[key] = max(videos, key=lambda video: video.tokens)
         return self._videos[key]
 
     def cheapest(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], MemoryEstimate] | None:
@@ -108,7 +110,7 @@ class MemoryPlanner:
 
     def smallest_split(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], MemoryEstimate] | None:
         """Return what `cheapest` does, for the smallest higher `train.sequence_parallel` with which the run can fit."""
-        sizes = range(config.train.sequence_parallel + 1, gpus + 1) if can_split(self._family.llm_config) else ()
+        sizes = range(config.train.sequence_parallel + 1, gpus + 1) if self._family.llm_traits.can_split else ()
         for change in ({"train.sequence_parallel": size} for size in sizes if gpus % size == 0):
             if found := self.cheapest(_changed(config, change), gpus, memory):
                 return change | found[0], found[1]
@@ -123,7 +125,7 @@ class MemoryPlanner:
         That is one sequence with all its branches, or a pair whose two answers cannot share one.
         """
         video, limit = self.largest_video(config).tokens, config.data.max_sample_tokens
-        questions, answers = config.data.questions_per_video, 2 if config.train.objective.type == "dpo" else 1
+        questions, answers = config.data.questions_per_video, 2 if config.train.objective.reads_pairs else 1
         alone, text = min(video + TEXT_TOKENS, limit), answers * TEXT_TOKENS
         if strategy.sharing.obstacle:
             return answers * alone, text, questions
@@ -136,7 +138,7 @@ class MemoryPlanner:
         gpu, host = self._model_states(strategy, gpus)
 
         video, dims, usual = self.largest_video(config), family.dims, family.preprocessing.resize
-        area, unit = video.height * video.width / (usual.height * usual.width), family.frames_per_feature
+        area, unit = video.height * video.width / (usual.height * usual.width), self._tower.frames_per_feature
         # From here on, tokens and frames are one rank's part.
         split, all_tokens = train.sequence_parallel, tokens
         video_frames, tokens = -(-video.frames // split), -(-tokens // split)
@@ -149,18 +151,18 @@ class MemoryPlanner:
         kept = video_frames if parts > 1 else 0  # Of a video whose questions take several micro-batches.
         gpu["features"] = max((frames + kept) * frame_bytes * (3 if tower_trains else 1), prefetched)
         at_once = config.video.connector_frames * unit
-        # A released connector keeps its features normalised, and twice more around its activation.
-        growth = 3.3 if family.spec.family else 1 + 1.3 * dims.llm_dim / dims.vision_dim
-        connecting = min(frames, at_once) * frame_bytes * growth
+        connecting = min(frames, at_once) * frame_bytes * family.connector_growth()
         gpu["connector"] = connecting if frames <= at_once else 0  # Several calls are recomputed.
-        gpu["DeepStack"] = 2 * family.deepstack_layers * tokens * dims.llm_dim * element
+        gpu["DeepStack"] = 2 * family.llm_traits.extra_inputs * tokens * dims.llm_dim * element
         on_gpu, workers = config.video.decoder == "nvdec", config.data.workers
         workers = (nvdec.WORKERS if on_gpu else MOST_WORKERS) if workers is None else workers
         held = max(3 * own_frames, own_frames + 2 * workers * video_frames)  # This step's, and what is read ahead.
         host["frames"] = held * video.height * video.width * 3
         # With NVDEC, a CPU decoder starts only for a file that NVDEC does not take.
         decoders = 1 if on_gpu else max(workers, 1)
-        host["processes"] = _RANK_BYTES + decoders * (_TORCH_DECODER_BYTES if family.spec.family else _DECODER_BYTES)
+        host["processes"] = _RANK_BYTES + decoders * (
+            _TORCH_DECODER_BYTES if family.has_own_processor else _DECODER_BYTES
+        )
         host["processes"] += on_gpu * _RANK_BYTES
         if on_gpu:
             gpu["NVDEC"] = nvdec.PROCESS_BYTES + max(workers, 1) * nvdec.WORKER_BYTES
@@ -176,7 +178,7 @@ class MemoryPlanner:
         gpu["activations"] = activations.peak_bytes(tokens, label_tokens, policy)
         host["activations"] = policy.offloaded_layers * tokens * dims.llm_dim * element
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
-        sharding = strategy.sharding
+        sharding = strategy.zero
         stepping = 4 * min(self._trained / gpus, sharding.stepped_weights) if sharding.offloaded_fraction < 1 else 0
         chunk_frames = frames_per_chunk(config.video.chunk_frames, area, unit, tower_trains)
         chunk = chunk_frames * area * self._tower.hidden_elements * element
@@ -187,7 +189,7 @@ class MemoryPlanner:
 
     def _model_states(self, strategy: Strategy, gpus: int) -> tuple[dict[str, float], dict[str, float]]:
         """Return the bytes of weights, gradients and optimizer state, on each GPU and on the host for each rank."""
-        sharding, zero, element = strategy.sharding, strategy.sharding.zero, strategy.dtype.itemsize
+        sharding, zero, element = strategy.zero, strategy.zero.options, strategy.dtype.itemsize
         gpu: dict[str, float] = {"tower": self._tower.weights * element + 16 * self._tower_trained}
         gpu["4-bit weights"] = self._quantized * quantization.BYTES_PER_WEIGHT
         host: dict[str, float] = {"loading" if self._quantized else "loading, on rank 0": self._llm_weights * element}

@@ -10,7 +10,7 @@ from transformers import get_scheduler
 
 from vidllm.config import TrainableParts, TrainConfig
 from vidllm.distributed.replicated_optimizer import ReplicatedOptimizer
-from vidllm.distributed.zero.weights import full_shape
+from vidllm.distributed.shapes import full_shape
 from vidllm.model.lora import adapter_names, is_adapter
 from vidllm.vision.streaming import StreamingEncoder
 

@@ -9,7 +9,8 @@ from vidllm.artifacts.checkpoints import list_checkpoints
 from vidllm.config import Config
 from vidllm.config.checks import check_trainable
 from vidllm.config.connectors import validated_connector
-from vidllm.data.annotations.sources import find_sources
+from vidllm.data.annotations.patterns import find_sources
+from vidllm.data.annotations.records.field_mapping import ReadOptions
 from vidllm.errors import VidllmError, suggest_path
 
 CONFIG_HEADER = "# The settings in force. vidllm writes this file again whenever a job starts.\n"
@@ -34,7 +35,7 @@ def check_run(config: Config) -> None:
     # A run that is resuming gets the first release's laxer checks here, since that release may have begun it.
     for split, sources in {"train": config.data.train, "eval": config.data.eval}.items():
         for number, data_source in enumerate(sources):
-            find_sources(data_source, f"data.{split}.{number}", format_1=resuming)
+            find_sources(data_source, f"data.{split}.{number}", ReadOptions(format=1 if resuming else None))
     if not config.data.train:
         raise VidllmError("data.train names no source. Add one, such as `train: [{path: train.json}]`.")
     if config.train.fp8 and not find_spec("torchao"):

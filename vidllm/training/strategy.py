@@ -7,11 +7,11 @@ import torch
 
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import Config, TrainableParts
-from vidllm.data.batching.sharing import Sharing
+from vidllm.data.batching.prefix_sharing import PrefixSharing
 from vidllm.distributed.zero.config import ZeroSettings, zero_settings
 from vidllm.errors import VidllmError
-from vidllm.families.base import ModelFamily
-from vidllm.families.sharing import sharing_of
+from vidllm.families.base import Family
+from vidllm.families.building import sharing_of
 from vidllm.model.activations.policy import ActivationMemoryEstimator
 from vidllm.model.fast_path import FastPath
 
@@ -24,10 +24,10 @@ class Strategy:
 
     dtype: torch.dtype
     trainable: TrainableParts
-    sharding: ZeroSettings
+    zero: ZeroSettings
     fast_path: FastPath
     activations: ActivationMemoryEstimator
-    sharing: Sharing
+    sharing: PrefixSharing
     fused_adapters: bool
     fp8: bool
     compiled_tower: bool
@@ -35,9 +35,7 @@ class Strategy:
     """How many bytes of the next step's features may be encoded ahead. A trained tower's would be out of date."""
 
     @classmethod
-    def choose(
-        cls, config: Config, user_file: dict[str, Any], family: ModelFamily, ranks: int, gpu: bool
-    ) -> "Strategy":
+    def choose(cls, config: Config, user_file: dict[str, Any], family: Family, ranks: int, gpu: bool) -> "Strategy":
         """Return the strategy. `config` and `user_file` are what `with_user_file` returns."""
         train, dtype = config.train, DTYPES[config.train.precision]
         if ranks % train.sequence_parallel:
@@ -46,12 +44,12 @@ class Strategy:
                 f"{ranks}. Change it, or launch a multiple of it."
             )
         trainable = TrainableParts.of(train.lr, family.spec.lora)
-        fast_path = FastPath.choose(family.llm_config, train, gpu, config.data.max_sample_tokens)
+        fast_path = FastPath.choose(family.llm_traits, train, gpu, config.data.max_sample_tokens)
         fast_on_gpu = gpu and train.kernels == "fast"
         return cls(
             dtype=dtype,
             trainable=trainable,
-            sharding=zero_settings(config, user_file, trainable, ranks, gpu),
+            zero=zero_settings(config, user_file, trainable, ranks, gpu),
             fast_path=fast_path,
             activations=ActivationMemoryEstimator.of(
                 family.llm_config, fast_path, dtype.itemsize, trainable.llm == "full"

@@ -1,6 +1,6 @@
 """Start here. The trainer as a library: it sets a process up for a run, and leaves the process as it was.
 
-`run.py` has the loop, and `step.py` one optimizer step.
+`run.py` finds where the run stands, `setup.py` loads its model, `loop.py` has the loop and `step.py` one step.
 """
 
 import gc
@@ -21,10 +21,12 @@ from vidllm.distributed.process_group import unsupervised_timeout
 from vidllm.distributed.shared_folder import check_shared_folder
 from vidllm.distributed.zero.setup import deepspeed_session
 from vidllm.errors import VidllmError
-from vidllm.evaluation.figures import Evaluation
+from vidllm.evaluation.metrics import Evaluation
+from vidllm.training.loop import TrainLoop
 from vidllm.training.memory_plan import savings
 from vidllm.training.preflight import check_run
 from vidllm.training.run import Run
+from vidllm.training.setup import set_up
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +73,7 @@ class Trainer:
         self.config = as_config(config)
         self._watched = heartbeat
         self._run: Run | None = None
+        self._loop: TrainLoop | None = None
         self._result = TrainResult({}, None, 0, finished=False)
 
     def __enter__(self) -> Self:
@@ -85,9 +88,10 @@ class Trainer:
             cleanup.callback(self._release)
             self._has_failed = False
             with self._working():
-                self._run = Run(config, self._device, self._heartbeat, cleanup.enter_context(ExitStack()))
+                self._run = Run(config, self._heartbeat)
+                self._loop_cleanup = cleanup.enter_context(ExitStack())
                 if self._run.has_work():
-                    self._run.load()
+                    self._loop = set_up(self._run, self._device, self._heartbeat, self._loop_cleanup)
                 else:
                     log.info(f"Nothing to do: {self._run.checkpoint} ends the run.")
             self._cleanup = cleanup.pop_all()
@@ -110,7 +114,8 @@ class Trainer:
 
         Checkpoints and evaluations happen as the config says. After a `break`, another call goes on from there.
         """
-        steps = self._open_run().steps()
+        self._open_run()
+        steps = self._loop.steps() if self._loop else iter(())
         while True:
             self._open_run()
             with self._working():
@@ -125,7 +130,7 @@ class Trainer:
         if not run.state.step:
             raise VidllmError("There is nothing to save before the first step.")
         with self._working():
-            return run.save()
+            return self._loop.save() if self._loop else Path(run.checkpoint or "")
 
     def evaluate(self) -> Evaluation:
         """Return the present model's figures on `data.eval`. They are not logged, and training goes on unchanged."""
@@ -135,9 +140,8 @@ class Trainer:
                 "data.eval names no source. Add one, such as `eval: [{path: test.json}]`, or set data.holdout."
             )
         with self._working():
-            if not run.is_loaded:
-                run.load()
-            return run.evaluate()
+            self._loop = self._loop or set_up(run, self._device, self._heartbeat, self._loop_cleanup)
+            return self._loop.evaluate()
 
     def _start_heartbeat(self, cleanup: ExitStack) -> Heartbeat:
         heartbeat = cleanup.enter_context(closing(Heartbeat(self.config.output_dir / "ranks", collectives.rank())))
@@ -174,9 +178,9 @@ class Trainer:
     def _release(self) -> None:
         """Drop the model, so that the process can train another."""
         self._result = self.result
-        if self._run:
-            vars(self._run).clear()  # An unfinished `steps()` or a traceback may still refer to the run.
-        self._run = None
+        if self._loop:
+            vars(self._loop).clear()  # An unfinished `steps()` or a traceback may still refer to it.
+        self._run = self._loop = None
         if self._device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()

@@ -1,5 +1,6 @@
 """Where a micro-batch's features come from: from the tower at once, or encoded ahead of time."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from vidllm.types import VisualInput
+from vidllm.types import FramePlan, VisualInput
 from vidllm.vision.streaming import LAYER_WORK, StreamingEncoder
 
 Inputs = tuple[VisualInput, ...]
@@ -111,7 +112,7 @@ class FeaturePrefetcher(FeatureSource):
         """While the block runs, encode the inputs of as many micro-batches, from the first on, as there is room for."""
         self._ready = {}
         upcoming = list(upcoming) if self._spare_memory() >= self._needed_bytes else []
-        while sum(visual.pixels.size // 3 for inputs in upcoming for visual in inputs) > self._max_pixels:
+        while sum(_count_pixels(visual.plan) for inputs in upcoming for visual in inputs) > self._max_pixels:
             upcoming.pop()
         if self._stream:  # Earlier features may still be in use, and their memory will be this stream's again.
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -133,3 +134,7 @@ class FeaturePrefetcher(FeatureSource):
             for inputs in upcoming:
                 ready[inputs] = self._live.features(inputs)
         return ready
+
+
+def _count_pixels(plan: FramePlan) -> int:
+    return plan.num_frames * math.prod(plan.size)

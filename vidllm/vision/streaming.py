@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vidllm.errors import VidllmError
-from vidllm.types import Normalization, VisualInput
-from vidllm.vision.fused_siglip import can_fuse, fused_forward
+from vidllm.types import FramePlan, Normalization, VisualInput
+from vidllm.vision.fused import can_fuse, fused_siglip
 from vidllm.vision.loading import require_unsharded
 from vidllm.vision.tower import Tower
 
@@ -21,12 +21,8 @@ LAYER_WORK = 18
 _ANY_SIZE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class _Frames(NamedTuple):
-    """What the tower reads of a `VisualInput`."""
-
-    pixels: np.ndarray
-    normalization: Normalization | None = None
-    gpu_pixels: torch.Tensor | None = None
+def _as_input(frames: np.ndarray) -> VisualInput:
+    return VisualInput(FramePlan(times=(0,) * len(frames), size=frames.shape[1:3]), frames)
 
 
 def frames_per_chunk(chunk_frames: int, relative_area: float, frames_per_feature: int, trains: bool) -> int:
@@ -54,10 +50,7 @@ class StreamingEncoder:
             tower.compile_kernels()
 
     def __call__(self, *videos: np.ndarray) -> torch.Tensor:
-        """Map uint8 frames [n, height, width, 3], already at the tower's size, to features [all n, patches, width].
-
-        After `unfreeze` the features collect their gradient, for `backward`.
-        """
+        """Map uint8 frames [n, height, width, 3], already at the tower's size, to features [all n, patches, width]."""
         resize = self.tower.preprocessing.resize
         shape = (resize.height, resize.width, 3)
         for video in videos:
@@ -67,22 +60,18 @@ class StreamingEncoder:
                 )
         if not any(map(len, videos)):
             return next(self.tower.parameters()).new_empty(0, self.tower.patches, self.tower.width)
-        return self._as_leaf(self._encode_same_size(list(map(_Frames, videos))))
+        return self._as_leaf(self._encode_same_size(list(map(_as_input, videos))))
 
     def encode_each(self, inputs: Sequence[VisualInput]) -> list[torch.Tensor]:
         """Return features [rows, patches, width] for each input. They may have any sizes that the tower can take."""
         features: list[torch.Tensor] = []
-        for _, same_size in groupby(inputs, lambda visual: visual.pixels.shape[1:]):
+        for _, same_size in groupby(inputs, lambda visual: visual.plan.size):
             run = list(same_size)
             features += self._encode_same_size(run).split([self._rows(visual) for visual in run])
         return [self._as_leaf(own) for own in features]
 
-    def backward(self, features: torch.Tensor, *videos: np.ndarray) -> None:
-        """Push the gradient of what a call returned through the tower, by encoding each chunk again with a graph."""
-        self.backward_each([features], list(map(_Frames, videos)))
-
-    def backward_each(self, features: Sequence[torch.Tensor], inputs: Sequence[VisualInput | _Frames]) -> None:
-        """Do what `backward` does, for the result of `encode_each`."""
+    def backward_each(self, features: Sequence[torch.Tensor], inputs: Sequence[VisualInput]) -> None:
+        """Push the gradients of what `encode_each` returned through the tower, encoding each chunk again."""
         if gradients := [own.grad for own in features if own.grad is not None]:
             of_rows = chain.from_iterable(gradients)
             for pixels in self._chunks(inputs):
@@ -95,7 +84,7 @@ class StreamingEncoder:
         `only` names the weights that may train, if not all.
         """
         self._trains, resize = True, self.tower.preprocessing.resize
-        [pixels] = self._chunks([_Frames(np.zeros((1, resize.height, resize.width, 3), np.uint8))])
+        [pixels] = self._chunks([_as_input(np.zeros((1, resize.height, resize.width, 3), np.uint8))])
         for name, parameter in self.tower.named_parameters():
             parameter.requires_grad_(only is None or name in only)
         self._encode(pixels).sum().backward()
@@ -104,7 +93,7 @@ class StreamingEncoder:
         return {name: parameter for name, parameter in self.tower.named_parameters() if parameter.requires_grad}
 
     @torch.no_grad()
-    def _encode_same_size(self, inputs: Sequence[VisualInput | _Frames]) -> torch.Tensor:
+    def _encode_same_size(self, inputs: Sequence[VisualInput]) -> torch.Tensor:
         features, start = None, 0
         for pixels in self._chunks(inputs):
             chunk = self._encode(pixels)
@@ -116,21 +105,21 @@ class StreamingEncoder:
         assert features is not None
         return features
 
-    def _rows(self, visual: VisualInput | _Frames) -> int:
-        return -(-len(visual.pixels) // self.tower.frames_per_feature)
+    def _rows(self, visual: VisualInput) -> int:
+        return -(-visual.plan.num_frames // self.tower.frames_per_feature)
 
     def _as_leaf(self, features: torch.Tensor) -> torch.Tensor:
         return features.detach().requires_grad_(self._trains and torch.is_grad_enabled())
 
     def _encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        forward = partial(fused_forward, self.tower) if self._fused and not self._trains else self.tower
+        forward = partial(fused_siglip, self.tower) if self._fused and not self._trains else self.tower
         if not self._compiled or self.tower.takes_any_size or len(pixels) == self.chunk_frames:
             return forward(pixels)
         # The compiler and cuDNN both take time over each new size, which a last, short chunk does not repay.
         with torch.compiler.set_stance("force_eager"), sdpa_kernel(_ANY_SIZE):
             return forward(pixels)
 
-    def _chunks(self, inputs: Sequence[VisualInput | _Frames]) -> Iterator[torch.Tensor]:
+    def _chunks(self, inputs: Sequence[VisualInput]) -> Iterator[torch.Tensor]:
         """Yield normalised pixels. A chunk runs on into the next video if that has the same size, so few are short."""
         preprocessing, weight, unit = (
             self.tower.preprocessing,
@@ -138,10 +127,8 @@ class StreamingEncoder:
             self.tower.frames_per_feature,
         )
         usual_area = preprocessing.resize.height * preprocessing.resize.width
-        for (shape, own, _), run in groupby(
-            inputs, lambda v: (v.pixels.shape[1:], v.normalization, v.gpu_pixels is None)
-        ):
-            *statistics, rescale = own or preprocessing.normalization
+        for (shape, normalization, _), run in groupby(inputs, _kind_of_chunk):
+            *statistics, rescale = normalization or preprocessing.normalization
             on_host = torch.tensor(statistics, dtype=torch.float32, pin_memory=weight.is_cuda)
             mean, std = on_host.to(weight.device, non_blocking=True)
             frames = (frame for visual in run for frame in _whole_groups(visual, unit))
@@ -166,9 +153,14 @@ class StreamingEncoder:
         return frames
 
 
-def _whole_groups(visual: VisualInput | _Frames, unit: int) -> list[Any]:
+def _kind_of_chunk(visual: VisualInput) -> tuple[tuple[int, int], Normalization | None, type]:
+    return visual.plan.size, visual.plan.normalization, type(visual.pixels)
+
+
+def _whole_groups(visual: VisualInput, unit: int) -> list[Any]:
     """Return an input's frames, with the last repeated up to a multiple of `unit`."""
-    if visual.gpu_pixels is not None and visual.gpu_pixels.is_cuda:  # The decoder made them on another stream.
-        visual.gpu_pixels.record_stream(torch.cuda.current_stream(visual.gpu_pixels.device))
-    frames = list(visual.pixels if visual.gpu_pixels is None else visual.gpu_pixels)
+    assert visual.pixels is not None
+    if isinstance(visual.pixels, torch.Tensor) and visual.pixels.is_cuda:  # The decoder made them on another stream.
+        visual.pixels.record_stream(torch.cuda.current_stream(visual.pixels.device))
+    frames = list(visual.pixels)
     return frames + frames[-1:] * (-len(frames) % unit)

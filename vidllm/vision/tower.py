@@ -37,6 +37,7 @@ class TowerSize(NamedTuple):
     layers: float
     hidden_elements: float
     """The size of a layer's output, for a frame of the usual size."""
+    frames_per_feature: int = 1
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,6 @@ class Tower(nn.Module, ABC):
     def block_weights(self) -> int:
         """The number of weights in the layers that run."""
         return sum(parameter.numel() for block in self.blocks for parameter in block.parameters())
-
-    def as_stock(self) -> Any | None:
-        """Return `to_transformers()`, whose name this was in the first release."""
-        return self.to_transformers()
 
 
 def layers_to_run(layer: int, depth: int) -> int:

@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from vidllm.config.objectives import PAIRS_SETTING
 from vidllm.data.annotations import unread_fields
-from vidllm.data.annotations.field_mapping import FieldMapping
 from vidllm.data.annotations.record import Record, field_name
+from vidllm.data.annotations.records.field_mapping import FieldMapping
 from vidllm.data.storage import is_url
 from vidllm.errors import pluralize
 from vidllm.types import Sample
@@ -78,7 +79,7 @@ class Audit:
             _count(found.faults, fault, sample)
         for name, value in unread_fields.possible_verdicts(fields):
             answers = found.possible_verdicts.setdefault(name, {}).setdefault(value, set())
-            answers.update([sample.messages[-1].content[:200]] if len(answers) < 2 else [])
+            answers.update([sample.messages[-1].content[:200] * sample.has_answer] if len(answers) < 2 else [])
         for names in unread_fields.possible_options(unread, sample):
             _count(found.possible_options, "\n".join(names), sample)
 
@@ -128,7 +129,8 @@ def unread_warning(key: str, names: list[str]) -> str:
     """Name each unread field once, in the line that would silence the warning."""
     hints = {
         r"start|begin|(\b|_)end|time|span|segment|bound": " If some are clip bounds, the whole video is used.",
-        r"reject|negative": " A rejected answer is trained on only with `train.objective: {type: dpo}`.",
+        r"reject|negative": f" A rejected answer is trained on only with {PAIRS_SETTING}.",
+        r"fps$|frames$": " To sample a video by such a field, name it as `fields.fps` or `fields.num_frames`.",
     }
     return (
         f"{key} has {pluralize(len(names), 'field')} that no sample uses."

@@ -4,19 +4,25 @@ A checkpoint records a fingerprint of its samples. A run of that release whose r
 be continued only with these.
 """
 
+import csv
+import itertools
 import json
 import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from vidllm.data.annotations.media_tags import place_media
-from vidllm.data.annotations.samples import SourceOptions
-from vidllm.data.annotations.tar_reader import Members
+from vidllm.data.annotations.readers.shards import Members, by_key, read_members
+from vidllm.data.annotations.readers.tables import find_header, named_cells, read_parquet
+from vidllm.data.annotations.records.media import SourceOptions
+from vidllm.data.annotations.records.media_tags import place_media
+from vidllm.data.annotations.sources import Source
 from vidllm.data.media.file_names import natural_order
 from vidllm.data.storage import is_url
-from vidllm.errors import BadSample
+from vidllm.errors import BadSample, VidllmError, without_secrets
 from vidllm.types import FileRef, Media, Message, Sample
 
 _VIDEO = ("videos", "video", "video_path", "video_file", "file_name", "filename", "file", "path")
@@ -34,7 +40,53 @@ _ROLES: dict[str, Any] = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai", "chatgpt"), "assistant"),
 }
 _PROBLEM = "the release that began this run could not read it. `vidllm check` tells whether a new run could."
+_RECORD_START = re.compile(r"[^\s\ufeff,\]]")
 _UNREADABLE = (BadSample, ValueError, KeyError, RecursionError)
+
+
+def read(source: Source) -> Iterator[tuple[int, Sample]]:
+    """Yield each sample of a source with the number of its file."""
+    numbers = itertools.count()
+    for file, path in enumerate(source.files):
+        options = source.source_options(path)
+        if source.is_sharded:
+            stored = {ref.offset: (ref, text) for ref, text in reversed(list(read_members(path)))}  # Without links.
+            for key, members in by_key(stored[offset] for offset in sorted(stored)).items():
+                yield file, _shard_sample(key, members, f"{without_secrets(path)}:{key}", options)
+            continue
+        in_table = path.lower().endswith((".csv", ".tsv"))
+        read_file = read_parquet if path.lower().endswith(".parquet") else _read_table if in_table else _read_json
+        try:
+            for line, record in read_file(Path(path)):
+                yield file, to_sample(record, next(numbers), f"{path}:{line}", options, in_table)
+        except (OSError, ValueError, RecursionError, csv.Error) as error:
+            raise VidllmError(f"Cannot read {path}: {error}.") from None
+
+
+def _read_json(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield the records of a list or of JSON Lines. Of a key that is repeated, the last value holds."""
+    text = path.read_text(encoding="utf-8-sig")
+    decode = json.JSONDecoder().raw_decode
+    line = 1
+    start = 0
+    end = text.index("[") + 1 if re.match(r"[\s\ufeff]*\[", text) else 0
+    while found := _RECORD_START.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        record, end = decode(text, start)
+        yield line, record
+
+
+def _read_table(path: Path) -> Iterator[tuple[int, Any]]:
+    csv.field_size_limit(1 << 26)
+    with path.open(encoding="utf-8-sig") as file:
+        lines = list(file)
+    skipped, separator, names = find_header(path, lines[:20], ())
+    reader = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True, strict=True)
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        if any(cells):
+            yield skipped + reader.line_num, named_cells(names, cells, separator)
 
 
 def to_sample(
@@ -54,7 +106,7 @@ def to_sample(
         return Sample(id_, location, source, error=_PROBLEM)
 
 
-def shard_sample(key: str, members: Members, location: str, source_options: SourceOptions) -> Sample:
+def _shard_sample(key: str, members: Members, location: str, source_options: SourceOptions) -> Sample:
     """Return the sample that the first release made of a shard's members."""
     files = {field: ref for field, ref, _ in sorted(members, key=lambda member: natural_order(member[0]))}
     texts = {field: text for field, _, text in members}
@@ -100,7 +152,9 @@ def _flat(value: Any) -> list[Any]:
 def _read(record: dict[str, Any], source_options: SourceOptions) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
     _require(not _first(record, ("audio", "audios")))
     named, inline = {"video": _first(record, _VIDEO), "image": _first(record, _IMAGE)}, {"video": [], "image": []}  # type: ignore[var-annotated]
-    prompt = source_options.caption_prompt or ("Describe the video." if named["video"] else "Describe the image.")
+    prompt = source_options.config.caption_prompt or (
+        "Describe the video." if named["video"] else "Describe the image."
+    )
     turns = _first(record, _CONVERSATION) or _turns_of_columns(record, prompt)
     _require(isinstance(turns, list))
     if system := _first(record, ("system", "system_prompt")):
@@ -175,10 +229,14 @@ def _text(content: Any, inline: dict[str, list[Any]]) -> str:
 def _medium(entry: Any, kind: str, source_options: SourceOptions) -> Media:
     if kind == "video" and isinstance(entry, list) and entry:
         return Media(
-            "frames", tuple(_file_ref(frame, source_options) for frame in entry), frame_rate=source_options.frame_rate
+            "frames",
+            tuple(_file_ref(frame, source_options) for frame in entry),
+            frame_rate=source_options.config.frame_rate,
         )
     files = (_file_ref(entry, source_options),)
-    return Media("video", files, frame_rate=source_options.frame_rate) if kind == "video" else Media("image", files)
+    return (
+        Media("video", files, frame_rate=source_options.config.frame_rate) if kind == "video" else Media("image", files)
+    )
 
 
 def _file_ref(path: Any, source_options: SourceOptions) -> FileRef:

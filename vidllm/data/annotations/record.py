@@ -10,6 +10,7 @@ from typing import Any
 
 from vidllm.errors import BadSample
 
+MAX_RECORD_CHARACTERS = 1 << 23
 _LONGEST_LIST_CELL = 100_000
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import yaml
 
-from vidllm.data.annotations.field_mapping import DEFAULT_FIELDS
-from vidllm.data.annotations.messages import as_flag
-from vidllm.data.annotations.options import options_by_letter
 from vidllm.data.annotations.record import field_name, parse_list
+from vidllm.data.annotations.records.field_mapping import DEFAULT_FIELDS
+from vidllm.data.annotations.records.messages import as_flag
+from vidllm.data.annotations.records.options import options_by_letter
 from vidllm.data.media.file_names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_file, has_images, is_image
 from vidllm.data.storage import is_url
 from vidllm.types import Sample
@@ -49,7 +49,11 @@ def faults(unread: Sequence[tuple[str, Any]], sample: Sample) -> Iterator[str]:
             if path.count(".") > 1 or ("." in path and as_flag(value)):
                 advice = "Give such turns a weight of 0 in its place. "
             yield f"have {path}: {value}, which marks an answer as not to be trained on. {advice}{_or_ignore(path)}"
-        elif sample.messages[-1].role == "user" and field_name(path) in (*DEFAULT_FIELDS["answer"], "chosen"):
+        elif (
+            sample.has_answer
+            and sample.messages[-1].role == "user"
+            and field_name(path) in (*DEFAULT_FIELDS["answer"], "chosen")
+        ):
             lines = _lines({"fields": {"answer": path}})
             yield f"end with a question, whose answer is in {path}. Add to the source:\n{lines}{_or_ignore(path)}"
 
@@ -80,10 +84,10 @@ def verdict_fault(path: str) -> str:
 
 def possible_options(unread: Mapping[str, Any], sample: Sample) -> Iterator[list[str]]:
     """Yield each field or series of fields that the answer could choose from, if it is a letter or a number."""
-    last = max(turn for turn, message in enumerate(sample.messages) if message.is_trained_on)
-    if not (choice := _CHOICE.fullmatch(sample.messages[last].content.strip()[-200:])):
+    choice = _CHOICE.fullmatch(sample.answer[-200:]) if sample.has_answer else None
+    if not choice:
         return
-    prompt = "\n".join(message.content for message in sample.messages[:last])
+    prompt = "\n".join(message.content for message in sample.messages[: sample.answer_turn])
     for names, texts in _lists(unread):
         shown = _LETTERED.search(prompt[-10_000:]) or all(text.casefold() in prompt.casefold() for text in texts)
         if choice[1]:

@@ -1,1 +1,1 @@
-"""Decode videos and images, and choose and resize their frames."""
+"""Probe a video or an image, plan which of its frames to take, and decode those."""

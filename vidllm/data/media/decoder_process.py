@@ -7,134 +7,80 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
-from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from vidllm.data.media.frame_sampling import DelegatedSampling, Sampling, SamplingRule
-from vidllm.data.media.read import Header, Video, read_header, read_media
-from vidllm.data.media.resizing import AnyResize, ResizeRule, TorchResize
+from vidllm.data.media.planning import Correction, MediaInfo
+from vidllm.data.media.reader import LocalReader, Reader
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import Media
+from vidllm.types import FramePlan, Media, Pixels, TorchResize
 
 START_SECONDS, _EXIT_SECONDS = 300, 2
 _PR_SET_PDEATHSIG = 1
 
 
-class _Question(NamedTuple):
-    rule: str
-    arguments: tuple[Any, ...]
-
-
-_serving = threading.local()
-
-
-@dataclass
-class AskParent:
-    """Stands for one of the parent's functions in the decoder's process."""
-
-    rule: str
-
-    def __call__(self, *arguments: Any) -> Any:
-        """Return what the function does."""
-        _serving.pipe.send(_Question(self.rule, arguments))
-        if isinstance(answer := _serving.pipe.recv(), TorchResize):
-            importlib.import_module("torch")
-        _serving.pipe.send(None)
-        return answer
-
-
-class DecoderProcess:
-    """One decoder process, started on first use and again after each death. For use by one thread."""
+class DecoderProcess(Reader):
+    """A `LocalReader` in a process that is started on first use, and again after each death."""
 
     def __init__(self, backend: str, timeout: float) -> None:
-        self._backend, self._timeout, self._import_seconds = backend, timeout, float(START_SECONDS)
+        self._backend = backend
+        self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
+        self.may_start = True
 
-    def read(self, media: Media, sampling: Sampling, resize: AnyResize) -> Video:
-        """Return the frames that `read_media` gives in the decoder's process."""
-        reply = self._call_with_rules(read_media, media, sampling, resize, self._backend)
-        assert isinstance(reply, Video)
-        return reply
+    def estimate(self, media: Media) -> MediaInfo | None:
+        return self._call("estimate", media)
 
-    def header(self, media: Media, fps: float, with_size: bool) -> Header:
-        """Return what `read_header` gives in the decoder's process."""
-        return self._call(read_header, media, fps, with_size, rules={})
+    def probe(self, media: Media) -> MediaInfo:
+        return self._call("probe", media)
 
-    def _call_with_rules(
-        self, function: Callable[..., Any], media: Media, sampling: Sampling, resize: AnyResize, last: Any, **rules: Any
-    ) -> Any:
-        """A model's own rules need transformers, so they stay in this process, and the decoder asks for results."""
-        if isinstance(sampling, SamplingRule):
-            rules["sampling"], sampling = sampling.rule, replace(sampling, rule=AskParent("sampling"))
-        elif isinstance(sampling, DelegatedSampling):
-            rules["sampling"], sampling = sampling.chooser, replace(sampling, chooser=AskParent("sampling"))
-        if isinstance(resize, ResizeRule):
-            rules["resize"], resize = resize.rule, replace(resize, rule=AskParent("resize"))
-        return self._call(function, media, sampling, resize, last, rules=rules)
-
-    def _call(
-        self, function: Callable[..., Any], media: Media, *arguments: Any, rules: Mapping[str, Callable[..., Any]]
-    ) -> Any:
-        if self._process is None or self._process.poll() is not None:
-            self._start()
-        try:
-            self._pipe.send((function, media, *arguments))
-            reply = self._reply(media, rules)
-            if isinstance(reply, VidllmError):
-                raise reply
-            return Video(self._receive_frames(reply[0]), *reply[1:]) if type(reply) is tuple else reply
-        except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):  # Its socket closes before its own exit status is there.
-                if process := self._process:
-                    process.wait(_EXIT_SECONDS)
-            raise BadSample(f"{media.files[0]}: the decoder crashed ({self.close()}).") from None
+    def decode(self, media: Media, plan: FramePlan) -> Pixels:
+        if isinstance(plan.resize, TorchResize):
+            self._call("import_torch", media, seconds=START_SECONDS)  # That does not count as decoding.
+        return self._call("decode", media, plan)
 
     def close(self) -> str:
         """End the process, and say how it ended."""
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process is None:
             return "closed"
         process.kill()
         status = process.wait()
         return signal.Signals(-status).name if status < 0 else f"exit status {status}"
 
-    def _reply(self, media: Media, rules: Mapping[str, Callable[..., Any]]) -> Any:
-        """Answer the decoder's questions until its result comes."""
-        deadline = time.monotonic() + self._timeout
+    def _call(self, method: str, media: Media, *arguments: Any, seconds: float | None = None) -> Any:
+        """Return what a method of the process's reader gives."""
+        if self._process is None or self._process.poll() is not None:
+            self._start()
         try:
-            while self._pipe.poll(max(deadline - time.monotonic(), 0)):
-                if not isinstance(message := self._pipe.recv(), _Question):
-                    return message
-                answer, began = rules[message.rule](*message.arguments), time.monotonic()
-                self._pipe.send(answer)
-                if not self._pipe.poll(self._import_seconds):
-                    break
-                self._pipe.recv()  # The decoder has imported what the answer needs, which is not decoding.
-                deadline += time.monotonic() - began
+            self._pipe.send((method, media, *arguments))
+            if not self._pipe.poll(self._timeout if seconds is None else seconds):
+                self.close()
+                raise BadSample(f"{media.files[0]}: decoding took over {self._timeout:g} s (video.timeout).")
+            reply = self._pipe.recv()
+            if isinstance(reply, Exception):
+                raise reply
+            return self._receive_frames(reply) if type(reply) is tuple else reply
         except (EOFError, OSError):
-            raise
-        except BaseException:  # A rule failed, and the decoder still waits for it.
-            self.close()
-            raise
-        self.close()
-        raise BadSample(f"{media.files[0]}: decoding took over {self._timeout:g} s (video.timeout).")
+            with suppress(subprocess.TimeoutExpired):  # Its socket closes before its own exit status is there.
+                if process := self._process:
+                    process.wait(_EXIT_SECONDS)
+            raise BadSample(f"{media.files[0]}: the decoder crashed ({self.close()}).") from None
 
     def _start(self) -> None:
+        if not self.may_start:
+            raise BadSample("the workers were closed.")
         self._socket, theirs = socket.socketpair()
-        self._process = start_python(f"from {__name__} import serve; serve({theirs.fileno()})", theirs)
+        code = f"from {__name__} import serve; serve({theirs.fileno()}, {self._backend!r})"
+        self._process = start_python(code, theirs)
         self._pipe = Connection(os.dup(self._socket.fileno()))
-        try:
+        with suppress(EOFError):
             if self._pipe.poll(START_SECONDS):
                 return self._pipe.recv()
-        except EOFError:
-            pass
         raise VidllmError(f"A decoder process did not start ({self.close()}). Try `{sys.executable} -c 'import av'`.")
 
     def _receive_frames(self, shape: tuple[int, ...]) -> np.ndarray:
@@ -149,6 +95,11 @@ class DecoderProcess:
         return frames
 
 
+class _ServedReader(LocalReader):
+    def import_torch(self, _: Media) -> None:
+        importlib.import_module("torch")
+
+
 def start_python(code: str, theirs: socket.socket, **variables: str) -> subprocess.Popen[bytes]:
     """Run code in a fresh interpreter, which gets this socket. A fork would inherit readers, threads and CUDA."""
     # A scheduler signals every process of the job, and the step must still end. This thread's mask is inherited.
@@ -160,10 +111,10 @@ def start_python(code: str, theirs: socket.socket, **variables: str) -> subproce
         )
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, backend: str) -> None:
     """Do all that a decoder process does."""
     become_decoder()
-    answer_requests(descriptor)
+    answer_requests(descriptor, _ServedReader(backend))
 
 
 def become_decoder() -> None:
@@ -174,26 +125,26 @@ def become_decoder() -> None:
     os.nice(5)  # A late frame can wait in the queue; a late kernel launch idles the GPU.
 
 
-def answer_requests(descriptor: int) -> None:
-    """Answer the parent's requests on this socket, until it closes."""
+def answer_requests(descriptor: int, reader: object) -> None:
+    """Call a reader's methods as the parent asks on this socket, until it closes. Frames follow their shape, raw."""
     os.set_inheritable(descriptor, False)  # Else a helper program would keep it open after a crash.
-    pipe, raw = Connection(os.dup(descriptor)), socket.socket(fileno=descriptor)
-    _serving.pipe = pipe
+    pipe = Connection(os.dup(descriptor))
+    raw = socket.socket(fileno=descriptor)
     pipe.send(None)
     while True:
         try:
-            function, *arguments = pipe.recv()
+            method, media, *arguments = pipe.recv()
         except EOFError:
             return
         try:
-            result = function(*arguments)
-        except VidllmError as error:
+            result = getattr(reader, method)(media, *arguments)
+        except (VidllmError, Correction) as error:
             result = error
         except Exception as error:
-            result = BadSample(f"{arguments[0].files[0]}: decoding it fails with {type(error).__name__}: {error}.")
-        if isinstance(result, Video):
-            pipe.send((result.frames.shape, result.times, result.duration))
-            raw.sendall(np.ascontiguousarray(result.frames).reshape(-1).data)
+            result = BadSample(f"{media.files[0]}: decoding it fails with {type(error).__name__}: {error}.")
+        if isinstance(result, np.ndarray):
+            pipe.send(result.shape)
+            raw.sendall(np.ascontiguousarray(result).reshape(-1).data)
         else:
             pipe.send(result)
         del result

@@ -5,8 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from vidllm.data.storage import is_url
+from vidllm.errors import BadSample
 from vidllm.types import FileRef, Media
 
 FRAME_ARCHIVE_SUFFIX = ".frames.npz"
@@ -70,3 +72,38 @@ def in_frame_order(names: Iterable[str]) -> list[str]:
         return names
     by_time = iter(sorted(times, key=times.__getitem__))
     return [next(by_time) if name in times else name for name in names]
+
+
+def lacks_times(media: Media) -> bool:
+    """Say whether a medium is a list or a folder of frames whose rate is not given."""
+    if media.kind == "image" or media.frame_rate:
+        return False
+    return media.kind == "frames" or _is_folder(with_suffixes(media).files[0])
+
+
+def list_frames(folder: Path) -> tuple[FileRef, ...]:
+    """Return the images in a folder, in the order of their numbers."""
+    names = [path.name for path in folder.iterdir() if is_image(path.name) and not path.name.startswith(".")]
+    if not names:
+        raise BadSample("it is a folder, and holds no images that could be a video's frames.")
+    return tuple(FileRef(str(folder / name), name) for name in in_frame_order(names))
+
+
+def is_video_file(media: Media) -> bool:
+    """Say whether a medium is read by a video decoder, and not as images or an archive."""
+    ref = with_suffixes(media).files[0]
+    is_other = media.kind != "video" or is_image(str(ref)) or str(ref).endswith(FRAME_ARCHIVE_SUFFIX)
+    return not is_other and not _is_folder(ref)
+
+
+def _is_folder(ref: FileRef) -> bool:
+    return not is_url(ref.path) and os.path.isdir(ref.path)  # noqa: PTH112
+
+
+def frame_files(media: Media) -> tuple[FileRef, ...]:
+    """Return the images of a list or a folder of frames, and for any other medium none."""
+    media = with_suffixes(media)
+    if media.kind == "frames":
+        return media.files
+    is_folder = media.kind == "video" and _is_folder(media.files[0])
+    return list_frames(Path(media.files[0].path)) if is_folder else ()

@@ -5,140 +5,114 @@ The file is a NumPy archive. `rows` holds uint8 frames of `shape`, each row less
 
 import io
 import json
+import math
 import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
-from vidllm.data.media.frame_sampling import Sampling, Timeline, evenly
-from vidllm.data.media.resizing import AnyResize, FrameResizer, ResizeRule
+from vidllm.data.media.frame_sampling import Sampling, Timeline
+from vidllm.data.media.planning import MediaInfo
+from vidllm.data.media.resizing import resize_image
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import Resize
+from vidllm.types import FramePlan, PictureSize, Resize
 
 FORMAT = 3
 """Format 2 added `rule`. Such an archive holds the very frames that training takes, and serves only those settings.
 
-In format 3 a released model's processor has picked them.
+In format 3 a pretrained model's processor has picked them.
 """
 MAX_BYTES = 1 << 34
+_RESIZE_KEYS = ("height", "width", "mode", "edge", "resample", "fill", "round_crop")
 
 
-def settings_to_json(sampling: Sampling, resize: Resize | ResizeRule) -> dict[str, Any]:
+def describe(sampling: Sampling, resize: Resize) -> dict[str, Any]:
     """Return how frames were sampled and resized, under the format's keys, whatever the classes call them."""
-    if isinstance(resize, ResizeRule):
-        return {"rule": resize.description}
+    rates = {"fps": sampling.fps, "max_frames": sampling.max_frames, "clip_frames": sampling.clip_frames}
     return {
-        "sampling": {"fps": sampling.fps, "max_frames": sampling.max_frames, "clip_frames": sampling.clip_frames}
-        | ({"is_fixed": True} if sampling.is_fixed else {}),
-        "resize": {
-            "height": resize.height,
-            "width": resize.width,
-            "mode": resize.mode,
-            "edge": resize.edge,
-            "resample": resize.resample,
-            "fill": resize.fill,
-            "round_crop": resize.round_crop,
-        },
+        "sampling": rates | ({"is_fixed": True} if sampling.is_fixed else {}),
+        "resize": {key: getattr(resize, key) for key in _RESIZE_KEYS},
     }
 
 
-def settings_from_json(stored: dict[str, Any]) -> tuple[Sampling, Resize]:
-    """Return the settings that `settings_to_json` stored. A field that was added since then has its default."""
-    sampling, resize = stored["sampling"], stored["resize"]
-    return (
-        Sampling(sampling["fps"], sampling["max_frames"], sampling["clip_frames"], sampling.get("is_fixed", False)),
-        Resize(*(resize[key] for key in ("height", "width", "mode", "edge", "resample", "fill", "round_crop"))),
-    )
-
-
-def write(
-    frames: np.ndarray, times: np.ndarray, duration: float, sampling: Sampling, resize: Resize | ResizeRule
-) -> bytes:
-    """Return the bytes of an archive of these frames."""
+def write(frames: np.ndarray, times: np.ndarray, duration: float, packing: Mapping[str, Any]) -> bytes:
+    """Return the bytes of an archive of these frames. `packing` is what `describe` gives, or a `rule`."""
     import pyarrow  # Slow to import, and most decoder processes never need it.
 
-    has_rule = isinstance(resize, ResizeRule)
-    kept = np.arange(len(times)) if has_rule else np.unique(times, return_index=True)[1]
-    rows, times = frames[kept], times[kept]
+    kept = np.arange(len(times)) if "rule" in packing else np.unique(times, return_index=True)[1]
+    rows = frames[kept]
     rows[:, 1:] -= rows[:, :-1].copy()
-    about = {
-        "format": FORMAT,
-        "shape": rows.shape,
-        "duration": duration,
-        **settings_to_json(sampling, resize),
-    }
+    about = {"format": FORMAT, "shape": rows.shape, "duration": duration, **packing}
     packed = np.frombuffer(pyarrow.compress(rows.reshape(-1).data, "zstd"), np.uint8)
-    np.savez(archive := io.BytesIO(), about=json.dumps(about), times=times, rows=packed)
+    archive = io.BytesIO()
+    np.savez(archive, about=json.dumps(about), times=times[kept], rows=packed)
     return archive.getvalue()
 
 
-def read(
-    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: AnyResize
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Return an archive's frames, their times and the video's duration.
-
-    With the sampling that packed them, these are the video's own frames. With fewer, the nearest before each.
-    """
-    frames, times, about = unpack(file)
-    _check(about, sampling, resize)
-    if not about["duration"]:
-        return frames, times, 0.0
-    if isinstance(resize, ResizeRule):
-        return *_within_limits(frames, times, sampling, resize), about["duration"]
-    chosen = np.maximum(sampling.choose(Timeline(times, about["duration"]), start, end), 0)
-    return frames if np.array_equal(chosen, np.arange(len(times))) else frames[chosen], times[chosen], about["duration"]
+def probe(file: IO[bytes]) -> MediaInfo:
+    """Return an archive's info. Its timeline has the stored frames alone."""
+    with _opened(file) as (archive, about):
+        timeline = Timeline(archive["times"], about["duration"])
+        return MediaInfo("archive", PictureSize(*about["shape"][1:3]), timeline, about, is_size_decoded=True)
 
 
-def unpack(file: IO[bytes]) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
-    """Return all the frames of an archive, their times, and what it says of itself."""
+def decode(file: IO[bytes], plan: FramePlan) -> np.ndarray:
+    """Return the planned frames. Those that have the planned size already stay as they are."""
     import pyarrow
 
-    try:
-        with np.load(file, allow_pickle=False) as archive:
-            about, times = json.loads(archive["about"].item()), archive["times"]
-            if (own := about["format"]) > FORMAT:
-                raise VidllmError(f"These shards have frames of format {own}, newer than {FORMAT}. Upgrade vidllm.")
-            if np.prod(about["shape"], dtype=float) > MAX_BYTES:
-                raise BadSample(f"its frames take over {MAX_BYTES >> 30} GiB.")
-            unpacked = pyarrow.decompress(archive["rows"], int(np.prod(about["shape"])), "zstd")
-        frames = np.frombuffer(unpacked, np.uint8).reshape(about["shape"]).copy()
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise BadSample(f"the packed frames are damaged ({error}).") from None
+    with _opened(file) as (archive, about):
+        unpacked = pyarrow.decompress(archive["rows"], math.prod(about["shape"]), "zstd")
+        frames = np.frombuffer(unpacked, np.uint8).reshape(about["shape"])[list(plan.indices)]
     for row in range(1, frames.shape[1]):  # Ten times as fast as cumsum, which does not use vector instructions.
         frames[:, row] += frames[:, row - 1]
-    return frames, times, about
+    if plan.resize is None or frames.shape[1:3] == plan.size:
+        return frames
+    return np.stack([resize_image(Image.fromarray(frame), plan.resize) for frame in frames])
 
 
-def _within_limits(
-    frames: np.ndarray, times: np.ndarray, sampling: Sampling, resize: ResizeRule
-) -> tuple[np.ndarray, np.ndarray]:
-    """A longer prompt than the one at packing can leave room for fewer or smaller frames."""
-    if resize.token_limit is None:  # A rule can shrink frames again that it has sized already.
-        return frames, times
-    kept = evenly(len(times), min(len(times), sampling.max_frames))
-    resized = FrameResizer(resize, len(kept))
-    if resized(Image.fromarray(frames[0])).size < frames[0].size:
-        return np.stack([resized(Image.fromarray(frames[index])) for index in kept]), times[kept]
-    return (frames, times) if len(kept) == len(times) else (frames[kept], times[kept])
+def require_rule(info: MediaInfo, rule: str) -> None:
+    """Raise a `VidllmError` if the medium is an archive that was packed for another rule."""
+    if info.kind == "archive" and info.packing.get("rule") != rule:
+        raise _refusal(info.packing.get("rule", "a model with frames of one size"), rule)
 
 
-def _check(about: dict, sampling: Sampling, resize: AnyResize) -> None:
-    """These are faults of the config, not of one sample."""
-    if "rule" in about or isinstance(resize, ResizeRule):
-        packed_for = about.get("rule", "a model with frames of one size")
-        needed = resize.description if isinstance(resize, ResizeRule) else resize
-        if packed_for != needed:
-            raise VidllmError(
-                f"These shards hold frames packed for {packed_for}, but this run needs {needed}. "
-                "Pack them again with this config."
-            )
+def require_enough(info: MediaInfo, sampling: Sampling, resize: Resize | None) -> None:
+    """Raise a `VidllmError` if the medium is an archive with another size, or with fewer frames than these."""
+    if info.kind != "archive":
         return
-    packed, packed_resize = settings_from_json(about)
+    if "rule" in info.packing:
+        raise _refusal(info.packing["rule"], resize)
+    rates = info.packing["sampling"]
+    packed = Sampling(rates["fps"], rates["max_frames"], rates["clip_frames"], rates.get("is_fixed", False))
+    packed_resize = Resize(*(info.packing["resize"][key] for key in _RESIZE_KEYS))
     is_dense_enough = packed.is_fixed or (not sampling.is_fixed and sampling.fps <= packed.fps)
-    enough = is_dense_enough and sampling.max_frames <= packed.max_frames
-    if not enough or sampling.clip_frames != packed.clip_frames or (resize and resize != packed_resize):
-        raise VidllmError(
-            f"These shards hold frames packed for {packed} and {packed_resize}, "
-            f"but this run needs {sampling} and {resize}. Pack them again with this config."
-        )
+    is_enough = is_dense_enough and sampling.max_frames <= packed.max_frames
+    if not is_enough or sampling.clip_frames != packed.clip_frames or resize not in (None, packed_resize):
+        raise _refusal(f"{packed} and {packed_resize}", f"{sampling} and {resize}")
+
+
+def _refusal(packed: str, needed: object) -> VidllmError:
+    return VidllmError(
+        f"These shards hold frames packed for {packed}, but this run needs {needed}. Pack them again with this config."
+    )
+
+
+@contextmanager
+def _opened(file: IO[bytes]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield an archive, and what it says of itself."""
+    try:
+        file.seek(0)
+        with np.load(file, allow_pickle=False) as archive:
+            about = json.loads(archive["about"].item())
+            if about["format"] > FORMAT:
+                raise VidllmError(
+                    f"These shards have frames of format {about['format']}, newer than {FORMAT}. Upgrade vidllm."
+                )
+            if np.prod(about["shape"], dtype=float) > MAX_BYTES:
+                raise BadSample(f"its frames take over {MAX_BYTES >> 30} GiB.")
+            yield archive, about
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise BadSample(f"the packed frames are damaged ({error}).") from None

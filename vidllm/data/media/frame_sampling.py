@@ -1,8 +1,7 @@
 """Which moments of a video to look at, and which frames are on screen then."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +19,36 @@ class Timeline(NamedTuple):
     starts: np.ndarray
     """When each shown frame appears, ascending, in seconds from the first."""
     duration: float
+    first: int = 0
+    """The index in the file of the first of `starts`, which may cover only a clip."""
+
+    @classmethod
+    def even(cls, frames: int, rate: float) -> "Timeline":
+        """Return the timeline of so many frames at a constant rate."""
+        return cls(np.arange(frames) / rate, frames / rate)
+
+    def bounds(self, start: float | None, end: float | None) -> tuple[float, float]:
+        """Return when a clip begins and ends."""
+        begin = start or 0.0
+        stop = self.duration if end is None else min(end, self.duration)
+        if begin >= stop:
+            raise BadSample(f"start is {begin:g} s, but the video ends at {stop:g} s.")
+        return begin, stop
+
+    def on_screen(self, moments: np.ndarray) -> np.ndarray:
+        """Return the index in `starts` of the frame that is shown at each moment."""
+        return (np.searchsorted(self.starts, moments + _TIE, side="right") - 1).clip(0)
+
+    def frames_of(self, start: float | None, end: float | None) -> range:
+        """Return the indices in `starts` of a clip's frames."""
+        begin, stop = self.bounds(start, end)
+        first = int(self.on_screen(np.array(begin)))
+        return range(first, max(int(np.searchsorted(self.starts, stop - _TIE)), first + 1))
+
+    def around(self, start: float | None, end: float | None) -> "Timeline":
+        """Return the part that a clip needs, so that its size does not depend on the rest of the video."""
+        frames = self.frames_of(start, end)
+        return Timeline(self.starts[frames.start : frames.stop + 1], self.duration, frames.start)
 
 
 @dataclass(frozen=True)
@@ -34,12 +63,8 @@ class Sampling:
 
     def choose(self, timeline: Timeline, start: float | None = None, end: float | None = None) -> np.ndarray:
         """Return indices into `timeline.starts`. One repeats if it stays on screen long, or if clips overlap."""
-        begin, stop = _bounds(timeline, start, end)
-        return _on_screen(timeline, begin + self.moments(stop - begin))
-
-    def times(self, timeline: Timeline, chosen: np.ndarray, start: float | None, end: float | None) -> np.ndarray:
-        """Return the times of the chosen frames, in seconds."""
-        return timeline.starts[chosen]
+        begin, stop = timeline.bounds(start, end)
+        return timeline.on_screen(begin + self.moments(stop - begin))
 
     def moments(self, duration: float) -> np.ndarray:
         """Return the times to look at, in seconds."""
@@ -56,60 +81,17 @@ class Sampling:
         return np.minimum(moments.ravel(), duration - 2 * _TIE)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingRule(Sampling):
-    """A model's own choice of frames, by their numbers. Past `max_frames`, that many are taken evenly."""
-
-    rule: Callable[[int, float], np.ndarray]
-    """Takes a video's number of frames and its frame rate, and returns indices."""
-    format_2: bool = False
-    """Whether frames have their real times and a rate that is rounded less, as in formats 1 and 2."""
-
-    def choose(self, timeline: Timeline, start: float | None = None, end: float | None = None) -> np.ndarray:
-        begin, stop = _bounds(timeline, start, end)
-        first = int(_on_screen(timeline, np.array(begin)))
-        count = max(int(np.searchsorted(timeline.starts, stop - _TIE)) - first, 1)
-        chosen = self.rule(count, self._rate(count, stop - begin))
-        return first + (chosen if len(chosen) <= self.max_frames else evenly(count, self.max_frames))
-
-    def times(self, timeline: Timeline, chosen: np.ndarray, start: float | None, end: float | None) -> np.ndarray:
-        """Return the times that transformers and the servers give a whole file's frames: by its average rate."""
-        if self.format_2 or start or end is not None:
-            return timeline.starts[chosen]
-        return chosen / self._rate(len(timeline.starts), timeline.duration)
-
-    def _rate(self, count: int, seconds: float) -> float:
-        """Return the rate that the file's header would state."""
-        rate = count / seconds
-        usual: list[float] = [max(round(rate), 1)]
-        if not self.format_2:
-            usual += [max(round(rate * 1.001), 1) * 1000 / 1001, max(round(rate, 2), 0.01)]
-        near = [own for own in usual if abs(count / own - seconds) < _CLOCK_TICK]
-        exact = [own for own in near if abs(own - rate) < _TIE]
-        return next(iter(exact + near), rate)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DelegatedSampling(Sampling):
-    """Leaves the choice to a function, which stays in the process that asks for the video."""
-
-    chooser: Callable[[Timeline, float | None, float | None], np.ndarray] = field(repr=False)
-
-    def choose(self, timeline: Timeline, start: float | None = None, end: float | None = None) -> np.ndarray:
-        return self.chooser(timeline, start, end)
-
-
 def evenly(total: int, count: int) -> np.ndarray:
     """Return the middle index of each of `count` equal parts of `total` items."""
     return ((np.arange(count) + 0.5) * total / count).astype(int)
 
 
-def _bounds(timeline: Timeline, start: float | None, end: float | None) -> tuple[float, float]:
-    begin, stop = start or 0.0, timeline.duration if end is None else min(end, timeline.duration)
-    if begin >= stop:
-        raise BadSample(f"start is {begin:g} s, but the video ends at {stop:g} s.")
-    return begin, stop
-
-
-def _on_screen(timeline: Timeline, moments: np.ndarray) -> np.ndarray:
-    return np.searchsorted(timeline.starts, moments + _TIE, side="right") - 1
+def stated_rate(frames: int, seconds: float, format_2: bool) -> float:
+    """Return the rate that a file's header would state. Formats 1 and 2 rounded only to whole numbers."""
+    rate = frames / seconds
+    usual: list[float] = [max(round(rate), 1)]
+    if not format_2:
+        usual += [max(round(rate * 1.001), 1) * 1000 / 1001, max(round(rate, 2), 0.01)]
+    near = [candidate for candidate in usual if abs(frames / candidate - seconds) < _CLOCK_TICK]
+    exact = [candidate for candidate in near if abs(candidate - rate) < _TIE]
+    return next(iter(exact + near), rate)

@@ -1,33 +1,21 @@
-"""Read still images."""
+"""Read still images, and animated WebP, PNG and AVIF images."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
+from vidllm.data.media.frame_sampling import Timeline
+from vidllm.data.media.planning import FrameCollector, MediaInfo
+from vidllm.data.media.resizing import MAX_PIXELS, check_size
 from vidllm.errors import BadSample
+from vidllm.types import FramePlan, PictureSize
 
-MAX_PIXELS = 8192 * 8192
-MAX_ASPECT = 200
 # Pillow also knows formats, such as EPS, that it reads by running a program on them.
 _FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF", "JPEG2000", "ICO", "PCX", "QOI", "DDS", "TGA"]
 _NEARLY_WHITE = 240
-
-
-def check_size(width: int, height: int) -> None:
-    """Raise `BadSample` for a size that is too large or too narrow to decode safely."""
-    if width * height > MAX_PIXELS or max(width, height) > MAX_ASPECT * min(width, height):
-        raise BadSample(
-            f"its image is {width}x{height}, past the limit of {MAX_PIXELS:,} pixels and {MAX_ASPECT}:1. Scale it down."
-        )
-
-
-def read_image(stream: IO[bytes]) -> Image.Image:
-    """Return an upright RGB image."""
-    with opened_image(stream) as image:
-        return to_rgb(image)
 
 
 @contextmanager
@@ -71,3 +59,39 @@ def on_background(image: Image.Image) -> Image.Image:
     if np.asarray(shown).min() >= _NEARLY_WHITE:
         return Image.alpha_composite(on_black, image).convert("RGB")
     return shown
+
+
+_ANIMATION_FORMATS = ("WEBP", "PNG", "AVIF")  # The further images in a JPEG or TIFF are previews or pages.
+_USUAL_MILLISECONDS = 100  # What browsers give a frame that has no length.
+
+
+def probe(file: IO[bytes], may_move: bool) -> MediaInfo:
+    """Return the info of an image. With `may_move`, an animated one is a video."""
+    with opened_image(file) as image:
+        size = PictureSize(image.height, image.width)
+        if not may_move or image.format not in _ANIMATION_FORMATS or getattr(image, "n_frames", 1) < 2:
+            return MediaInfo("image", size)
+        first = _first_frame(image)
+        lengths = []
+        for frame in ImageSequence.Iterator(image):
+            frame.load()
+            lengths.append(frame.info.get("duration") or _USUAL_MILLISECONDS)
+    ends = np.cumsum(lengths[first:]) / 1000
+    return MediaInfo("video", size, Timeline(np.append(0, ends[:-1]), float(ends[-1])))
+
+
+def decode(file: IO[bytes], plan: FramePlan) -> np.ndarray:
+    """Return a still image as one frame, or the planned frames of an animated one."""
+    collector = FrameCollector(plan)
+    with opened_image(file) as image:
+        first = _first_frame(image)
+        for index in sorted(collector.missing):
+            if plan.duration:
+                image.seek(first + index)
+            collector.add(index, to_rgb(image))
+    return collector.frames
+
+
+def _first_frame(image: Image.Image) -> int:
+    """Return the index at which an animation starts. A PNG may begin with an image for other readers."""
+    return int(bool(image.info.get("default_image")))

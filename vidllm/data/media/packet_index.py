@@ -11,15 +11,16 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from vidllm.data.media.frame_sampling import Timeline
-from vidllm.data.media.images import MAX_PIXELS, check_size
+from vidllm.data.media.resizing import MAX_PIXELS, check_size
 from vidllm.data.media.truncation import is_cut_off, lacks_index
 from vidllm.errors import BadSample
+from vidllm.types import PictureSize
 
 # Before version 19, PyAV refuses a file whose title or other tags are not UTF-8, unless it is told otherwise.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 NO_TIME = -(2**63)
 # Packets come in decoding order, which is never this many seconds from the order of showing.
-_REORDER_SECONDS = 30
+REORDER_SECONDS = 30
 # Where a container's clock may jump, ffmpeg takes these steps back and ahead for jumps, in seconds.
 _JUMP_BACK, _JUMP_AHEAD = 0.1, 10
 
@@ -42,6 +43,12 @@ class PacketIndex:
     """What was added to each packet's timestamps, to close the jumps of the file's clock."""
     seekable: bool
     """Whether decoding can start at any key frame."""
+    size: PictureSize
+    """As the header has it, before any turn."""
+    stated_duration: float
+    codec: str
+    pixel_format: str | None
+    is_cut_off: bool = False
 
 
 def open_video(file: IO[bytes], hwaccel: HWAccel | None = None) -> tuple[InputContainer, VideoStream]:
@@ -75,41 +82,44 @@ def stated_duration(container: InputContainer, stream: VideoStream) -> float | N
     return container.duration / av.time_base if container.duration else None
 
 
-def pixel_aspect(stream: VideoStream) -> float:
-    """Return a stored pixel's width over its height, as players show it."""
-    return float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
+def stated_size(stream: VideoStream) -> PictureSize:
+    """Return the size in the header."""
+    codec = stream.codec_context
+    return PictureSize(codec.height, codec.width, float(stream.sample_aspect_ratio or codec.sample_aspect_ratio or 1))
 
 
-def scan(file: IO[bytes], container: InputContainer, stream: VideoStream, until: float | None = None) -> PacketIndex:
-    """Read the packets' headers, up to a little past `until` seconds."""
+def scan(file: IO[bytes], until: float | None = None) -> PacketIndex:
+    """Read the packets' headers: all of them, or those up to a little past `until` seconds."""
+    container, stream = open_video(file)
     assert stream.time_base is not None
-    tick, rows, reached, whole = float(stream.time_base), array("q"), 0.0, True
+    tick = float(stream.time_base)
     clock = _Clock(tick, may_jump=av.format.Flags.ts_discont in av.format.Flags(container.format.flags))
-    for packet in container.demux():
-        if packet.pts is not None and packet.time_base:
-            base = packet.time_base
-            reached = max(reached, (packet.pts + (packet.duration or 0)) * base.numerator / base.denominator)
-        if packet.stream_index != stream.index or not packet.size:
-            continue
-        shift = clock.shift(packet)
-        pts, dts = (NO_TIME if time is None else time + shift for time in (packet.pts, packet.dts))
-        rows.extend((pts, dts, packet.pos or 0, packet.duration or 0, packet.is_keyframe, packet.is_discard, shift))
-        damaged = packet.is_corrupt
-        if until is not None and NO_TIME not in (pts, rows[0]) and (pts - rows[0]) * tick > until + _REORDER_SECONDS:
-            whole = False
-            break
-    if not rows:
-        raise BadSample("the file is cut off: its video stream has no frames.")
-    packets = _tabulate(np.frombuffer(rows, np.int64).reshape(-1, 7), container, stream)
-    if not whole:
-        duration = max(packets.timeline.duration, stated_duration(container, stream) or 0)
-        return replace(packets, timeline=packets.timeline._replace(duration=duration))
-    at = file.tell()
-    cut_off = damaged or _ends_early(container, stream, packets, reached) or is_cut_off(file, container.format.name)
-    file.seek(at)
-    if cut_off:
-        raise BadSample(f"the file is cut off after {packets.timeline.duration:.1f} s. Get a complete copy.")
-    return packets
+    rows = array("q")
+    ends: dict[int, int] = {}
+    is_whole = True
+    with container:
+        for packet in container.demux():
+            if packet.pts is not None:
+                ends[packet.stream_index] = max(ends.get(packet.stream_index, 0), packet.pts + (packet.duration or 0))
+            if packet.stream_index != stream.index or not packet.size:
+                continue
+            shift = clock.shift(packet)
+            pts = NO_TIME if packet.pts is None else packet.pts + shift
+            dts = NO_TIME if packet.dts is None else packet.dts + shift
+            rows.extend((pts, dts, packet.pos or 0, packet.duration or 0, packet.is_keyframe, packet.is_discard, shift))
+            is_damaged = packet.is_corrupt
+            if until is not None and NO_TIME not in (pts, rows[0]) and (pts - rows[0]) * tick > until + REORDER_SECONDS:
+                is_whole = False
+                break
+        if not rows:
+            raise BadSample("the file is cut off: its video stream has no frames.")
+        packets = _tabulate(np.frombuffer(rows, np.int64).reshape(-1, 7), container, stream)
+        if not is_whole:
+            duration = max(packets.timeline.duration, packets.stated_duration)
+            return replace(packets, timeline=packets.timeline._replace(duration=duration))
+        reached = max((end * (container.streams[n].time_base or 0) for n, end in ends.items()), default=0)
+        ends_early = is_damaged or _ends_early(container, stream, packets, float(reached))
+        return replace(packets, is_cut_off=ends_early or is_cut_off(file, container.format.name))
 
 
 def timeline_of(times: np.ndarray, last_length: int, stream: VideoStream) -> Timeline:
@@ -151,8 +161,9 @@ class _Clock:
 def _tabulate(table: np.ndarray, container: InputContainer, stream: VideoStream) -> PacketIndex:
     pts, dts, position, length, key, discard, shifts = table.T
     keys = np.flatnonzero(key)
+    codec = stream.codec_context
     # AVI stores only the decoding order, so with reordered frames FFmpeg's timestamps are guesses.
-    guessed = container.format.name == "avi" and stream.codec_context.has_b_frames
+    guessed = container.format.name == "avi" and codec.has_b_frames
     timed = len(keys) > 0 and not guessed and not (pts == NO_TIME).any()
     visible = discard == 0
     if timed:  # What precedes the first key frame cannot be decoded, so no player shows it.
@@ -164,9 +175,10 @@ def _tabulate(table: np.ndarray, container: InputContainer, stream: VideoStream)
     shown = shown[np.argsort(times[shown], kind="stable")]
     timed = timed and bool((np.diff(pts[shown]) > 0).all())
     # A palette comes with the first packet only.
-    seekable = timed and not shifts.any() and stream.codec_context.pix_fmt != "pal8"
+    seekable = timed and not shifts.any() and codec.pix_fmt != "pal8"
     timeline = timeline_of(times[shown], int(length[shown[-1]]), stream)
-    return PacketIndex(pts, dts, position, keys, shown, timeline, timed, shifts, seekable)
+    header = stated_size(stream), stated_duration(container, stream) or 0, codec.codec.canonical_name, codec.pix_fmt
+    return PacketIndex(pts, dts, position, keys, shown, timeline, timed, shifts, seekable, *header)
 
 
 def _ends_early(container: InputContainer, stream: VideoStream, packets: PacketIndex, reached: float) -> bool:

@@ -12,11 +12,12 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from vidllm.compat.pyav import discard_frame
-from vidllm.data.media.frame_sampling import Sampling, Timeline
+from vidllm.data.media.frame_sampling import Timeline
 from vidllm.data.media.images import on_background
-from vidllm.data.media.packet_index import NO_TIME, PacketIndex, open_video, pixel_aspect, scan, timeline_of
-from vidllm.data.media.resizing import AnyResize, FrameResizer
+from vidllm.data.media.packet_index import NO_TIME, PacketIndex, open_video, timeline_of
+from vidllm.data.media.planning import Correction, FrameCollector
 from vidllm.errors import BadSample
+from vidllm.types import FramePlan
 
 # In these codecs a frame marked as no reference really is none. In HEVC a higher temporal layer may still use it.
 _SKIPPABLE = {"h264", "mpeg2video"}
@@ -35,30 +36,23 @@ _UPRIGHT = {
 }
 
 
-def read(
-    file: IO[bytes], sampling: Sampling, start: float | None, end: float | None, resize: AnyResize
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Return the frames, their times and the video's duration."""
-    container, stream = open_video(file)
-    try:
-        with container:
-            packets, aspect = scan(file, container, stream, until=end), pixel_aspect(stream)
-        timeline = packets.timeline
-        chosen = sampling.choose(timeline, start, end)
-        frames = _Frames(chosen, resize, aspect)
-        if packets.seekable:
-            with suppress(av.FFmpegError):
-                for index, frame in seek_frames(file, packets, frames.missing):
-                    frames.offer(index, frame)
-        # Timestamps were absent or untrue, or a packet is damaged, so count the frames that the decoder really gives.
-        if not frames.complete:
-            decoded = _read_in_order(file, packets, frames := _Frames(chosen, resize, aspect))
-            if len(decoded.starts) != len(timeline.starts):
-                timeline, chosen = decoded, sampling.choose(decoded, start, end)
-                _read_in_order(file, packets, frames := _Frames(chosen, resize, aspect))
-    except av.FFmpegError as error:
-        raise BadSample(f"the video is damaged ({error.strerror}).") from None
-    return frames.array, sampling.times(timeline, chosen, start, end), timeline.duration
+def decode(file: IO[bytes], packets: PacketIndex, plan: FramePlan) -> np.ndarray:
+    """Return the planned frames."""
+    if packets.seekable and not plan.is_counted:
+        frames = _Frames(plan, packets.size.pixel_aspect)
+        with suppress(av.FFmpegError):
+            for index, frame in seek_frames(file, packets, frames.missing):
+                frames.offer(index, frame)
+        if not frames.missing:
+            return frames.frames
+    # Timestamps were absent or untrue, or a packet is damaged, so count the frames that the decoder really gives.
+    frames = _Frames(plan, packets.size.pixel_aspect)
+    decoded = _read_in_order(file, packets, frames)
+    if len(decoded.starts) != len(packets.timeline.starts) and not plan.is_counted:
+        raise Correction(timeline=decoded)
+    if frames.missing:
+        raise BadSample("the file has changed while it was read.")
+    return frames.frames
 
 
 def turned_aspect(aspect: float, turn: Image.Transpose | None) -> float:
@@ -77,31 +71,23 @@ def orientation(frame: av.VideoFrame) -> Image.Transpose | None:
     return _UPRIGHT.get((a, b, c, d))
 
 
-class _Frames:
-    """Collects the chosen frames, resizing each as it comes, so that memory follows the result."""
+class _Frames(FrameCollector):
+    """Collects a plan's frames from FFmpeg's."""
 
-    def __init__(self, chosen: np.ndarray, resize: AnyResize, aspect: float) -> None:
-        self.chosen, self._resized, self._aspect = chosen, FrameResizer(resize, len(chosen)), aspect
-        self.missing = set(chosen.tolist())
-        self.array = np.empty(0, np.uint8)
+    def __init__(self, plan: FramePlan, pixel_aspect: float) -> None:
+        super().__init__(plan)
+        self._aspect = pixel_aspect
         self._reformatter = VideoReformatter()
 
-    @property
-    def complete(self) -> bool:
-        return not self.missing
-
-    def offer(self, index: int | None, frame: av.VideoFrame) -> None:
+    def offer(self, index: int, frame: av.VideoFrame) -> None:
         if index not in self.missing:
             return
-        self.missing.remove(index)
-        if not self.array.size:  # A stream that changes size is scaled to its first, as ffmpeg does.
-            self._size, self._turn = (frame.width, frame.height), orientation(frame)
+        if not self.frames.size:  # A stream that changes size is scaled to its first, as ffmpeg does.
+            self._size = frame.width, frame.height
+            self._turn = orientation(frame)
         image = self._picture(frame)
         upright = image if self._turn is None else image.transpose(self._turn)
-        pixels = self._resized(upright, turned_aspect(self._aspect, self._turn))
-        if not self.array.size:
-            self.array = np.empty((len(self.chosen), *pixels.shape), np.uint8)
-        self.array[self.chosen == index] = pixels
+        self.add(index, upright, turned_aspect(self._aspect, self._turn))
 
     def _picture(self, frame: av.VideoFrame) -> Image.Image:
         frame.colorspace = STAND_IN_MATRIX.get(frame.colorspace, frame.colorspace)
@@ -119,7 +105,7 @@ def seek_frames(
     file: IO[bytes], packets: PacketIndex, indices: Iterable[int], hwaccel: HWAccel | None = None
 ) -> Generator[tuple[int, av.VideoFrame]]:
     """Yield the frames with these indices in the timeline, as far as seeking finds them."""
-    wanted = {int(packets.shown[index]): index for index in indices}
+    wanted = {int(packets.shown[index]): index for index in indices if index < len(packets.shown)}
     by_time = {int(packets.pts[packet]): index for packet, index in wanted.items()}
     container, stream = open_video(file, hwaccel)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from vidllm.data.annotations.media_tags import ANY_TAG
+from vidllm.data.annotations.records.media_tags import ANY_TAG
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import Message
 
@@ -46,6 +46,10 @@ class Placeholders(NamedTuple):
     """What the template writes around a video, and the processor leaves out."""
     video_template: str | None = None
     """The template that the processor swaps in for a conversation that has a video."""
+
+    def unwrapped(self, text: str) -> str:
+        """Return a rendered text without what the template writes around each video."""
+        return text.replace(self.video.join(self.video_wrapper), self.video)
 
 
 class ChatTemplate:
@@ -122,8 +126,8 @@ class ChatTemplate:
 
     def _with_media(self, text: str, media: Sequence[MediaPrompt]) -> str:
         assert self.placeholders is not None
-        video, image, (before, after), _ = self.placeholders
-        text = text.replace(before + video + after, video)
+        video, image, *_ = self.placeholders
+        text = self.placeholders.unwrapped(text)
         pieces = re.split(f"({re.escape(video)}|{re.escape(image)})", text)
         if pieces[1::2] != [video if medium.kind == "video" else image for medium in media]:
             raise BadSample(f"the chat template does not write {video} for each video and {image} for each image.")

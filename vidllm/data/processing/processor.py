@@ -1,28 +1,25 @@
-"""The interface of a processor, which turns a Sample into an Example, and what all processors share."""
+"""Turn a sample into an example: plan its media, write its prompt and give each token its position."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from vidllm.config import SamplingConfig
-from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.read import Header, Video, lacks_times
-from vidllm.data.media.resizing import ResizeRule
-from vidllm.data.processing.chat_template import RESERVED
-from vidllm.data.processing.tokenization import ChatFormat, Tokens
-from vidllm.errors import BadSample
-from vidllm.types import IGNORE_INDEX, Example, Media, Message, Resize, Sample, VisualInput
+from vidllm.data.annotations.records.media_tags import TAG
+from vidllm.data.media.file_names import lacks_times
+from vidllm.data.media.planning import USUAL_SIZE, MediaInfo, Probe
+from vidllm.data.processing.chat_template import RESERVED, SPAN, MediaPrompt
+from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, WrittenMedium
+from vidllm.data.processing.tokenization import ChatFormat, Tokens, without_tags
+from vidllm.errors import BadSample, VidllmError
+from vidllm.types import IGNORE_INDEX, Example, FramePlan, Media, Message, Sample, VisualInput
 
 _LEAST_KEPT = 1 / 8
 """Media that a long text leaves less of than this no longer show what the text is about."""
-
-MediaReader = Callable[[Media, Sampling, Resize | ResizeRule], Video]
-Prepare = Callable[[Sample, MediaReader], Example]
-"""A processor itself, or one that looks in the cache first."""
-HeaderReader = Callable[[Media, float, bool], Header]
 
 
 class SizeEstimate(NamedTuple):
@@ -33,104 +30,189 @@ class SizeEstimate(NamedTuple):
     tokens: int
     known: bool
     """Whether every video's duration is known. If not, that video counts as a long one."""
-    media_tokens: int
-    """How many of the tokens its media take."""
+    media_end: int
 
 
-class VideoSize(NamedTuple):
-    """How large a video is once it is sampled and resized."""
+class Processor:
+    """The processor of every model. What differs between families is in the `MediaFormat` that it is given.
 
-    frames: int
-    height: int
-    width: int
-    tokens: int
-    """With the text that a released model writes between frames."""
+    It decodes nothing: its examples have plans, whose pixels `vidllm.pipeline.media_loader` then loads.
+    """
 
+    def __init__(
+        self,
+        chat: ChatFormat,
+        make_format: Callable[[SamplingConfig], MediaFormat],
+        video: SamplingConfig,
+        max_tokens: int | None,
+    ) -> None:
+        self.chat = chat
+        self.max_tokens = max_tokens
+        """The limit for a training example, if there is one."""
+        self.format = make_format(video)
+        """For media that have no settings of their own."""
+        settings = self.format.video.kept()
+        self.format_with = lru_cache(1024)(lambda pairs: make_format(SamplingConfig(**dict(pairs)).over(settings)))
+        """Gives the format with some `Overrides`."""
 
-class Processor(ABC):
-    """Turns a sample into an example: reads its media, writes its prompt and gives each token its position."""
-
-    chat: ChatFormat
-    sampling: Sampling
-    """Which frames are taken from a video, unless the sample is too long for them."""
-    resize: Resize | ResizeRule
-    max_tokens: int | None
-    """The limit for a training example, if there is one."""
-    frames_per_group = 1
-    """How many frames of a video the connector takes together."""
-    frames_per_feature = 1
-    """How many frames make one row of the tower's features."""
-    video: SamplingConfig
-    """The settings in force, which a trained model keeps."""
-    states_times = False
-    """Whether the prompt says when each frame appears."""
-
-    @abstractmethod
-    def __call__(self, sample: Sample, read: MediaReader) -> Example:
-        """Return a training example of at most `max_tokens`. If need be, its media shrink."""
-
-    @abstractmethod
-    def read(self, media: Sequence[Media], read: MediaReader) -> tuple[VisualInput, ...]:
-        """Return the media of one conversation as the tower takes them, whatever the conversation's length."""
-
-    @abstractmethod
-    def encode(self, sample: Sample, inputs: Sequence[VisualInput], prompt: bool = False) -> Example:
-        """Return the example for a sample whose media are read. With `prompt`, it ends where the answer begins."""
-
-    @abstractmethod
-    def estimate_size(self, sample: Sample, read_header: HeaderReader) -> SizeEstimate:
-        """Return an example's size without decoding. It only guides load balancing, so it may be a little off."""
-
-    @abstractmethod
-    def largest_video(self) -> VideoSize:
-        """Return the size of the largest video that the settings allow."""
-
-    @abstractmethod
-    def settings_within(self, tokens: int) -> SamplingConfig:
-        """Return settings under which no video takes more than so many tokens."""
-
-    @abstractmethod
-    def describe(self) -> str:
-        """Return a sentence that says which frames are taken."""
-
-    @abstractmethod
-    def probe(self) -> tuple[np.ndarray, VisualInput]:
-        """Return a few frames of noise for checking an export, and the input that they become."""
+    def format_of(self, media: Media) -> MediaFormat:
+        """Return the format with a medium's own settings."""
+        try:
+            return self.format_with(media.overrides) if media.overrides else self.format
+        except VidllmError as error:
+            raise BadSample(f"with its own video settings, {error}") from None
 
     def check(self, sample: Sample) -> None:
-        """Raise `BadSample` if a sample cannot be used, as far as that shows without decoding."""
+        """Raise `BadSample` if a sample cannot be used, as far as that shows without reading its media."""
         if sample.error:
             raise BadSample(sample.error)
+        if self.chat.format_2:
+            return
         for media in sample.media:
-            self.require_times(media)
+            has_bounds = bool(media.start) or media.end is not None
+            if (self.format_of(media).states_times or has_bounds) and lacks_times(media):
+                need = "it has a start or an end" if has_bounds else "the model's prompt states their times"
+                raise BadSample(
+                    f"the rate of its frames is not known, and {need}. Give `frame_rate`, in frames a second, in the "
+                    "source or the record."
+                )
+        placeholders = self.chat.template.placeholders
+        prompts = "\n".join(message.content for message in sample.messages if message.role != "assistant")
+        for placeholder in (placeholders.video, placeholders.image) if placeholders and sample.media else ():
+            if placeholder in prompts.replace(TAG, ""):
+                raise BadSample(
+                    f"its text has the model's own placeholder {placeholder}. Write <video> or <image> in its place, "
+                    "without the marks around it."
+                )
 
-    def require_times(self, media: Media) -> None:
-        """Raise `BadSample` if a medium's frames need times, and have none."""
-        has_bounds = bool(media.start) or media.end is not None
-        if (self.states_times or has_bounds) and not self.chat.format_2 and lacks_times(media):
-            need = "it has a start or an end" if has_bounds else "the model's prompt states their times"
-            raise BadSample(
-                f"the rate of its frames is not known, and {need}. Give `frame_rate`, in frames a second, in the "
-                "source or the record."
-            )
+    def plan(self, sample: Sample, probe: Probe) -> Example:
+        """Return a sample's example, of at most `max_tokens`. If need be, its media shrink."""
+        attempts = self.attempts(sample, probe)
+        example = self.within_limit(attempts[-1], attempts[0])
+        if not self.chat.format_2:
+            self.format.check_example(example, probe)
+        return example
+
+    def attempts(self, sample: Sample, probe: Probe) -> list[Example]:
+        """Return the example with its media whole, and the ever shorter ones that follow until one fits."""
+        self.check(sample)
+        examples = []
+        for example in self.format.attempts(_Draft(self, sample, list(map(probe, sample.media)))):
+            examples.append(example)
+            if len(example.input_ids) <= (self.max_tokens or UNLIMITED):
+                break
+        return examples
+
+    def encode(self, sample: Sample, inputs: Sequence[VisualInput]) -> Example:
+        """Return the example for a sample whose media are planned. A prompt's ends where the answer begins."""
+        messages, written = self._write_media(sample, inputs)
+        enough = self.max_tokens if sample.has_answer else None
+        prompts = []
+        if self.chat.template.placeholders:
+            prompts = [MediaPrompt(inputs[medium.groups[0].input].plan.kind, medium.text) for medium in written]
+            enough = enough and enough + sum(len(medium.text) for medium in written)  # To shrink, they must be reached.
+        tokens = self.chat.encode(messages, not sample.has_answer, sample.tools, enough, prompts)
+        lengths = [length for medium in written for length in medium.run_lengths]
+        input_ids, labels, is_visual = expand_placeholders(tokens, lengths, self.max_tokens)
+
+        owners = np.full(len(input_ids), -1)
+        positions = [np.empty(0, np.int64)]
+        remaining = np.flatnonzero(is_visual)
+        for number, medium in enumerate(written):
+            places, remaining = np.split(remaining, [sum(medium.run_lengths)])
+            owners[places] = number
+            positions.append(np.where(medium.offsets < 0, -1, places[medium.offsets]))
+        sizes = [len(medium.offsets) // len(medium.groups) for medium in written for _ in medium.groups]
+        return Example(
+            sample=sample,
+            input_ids=input_ids,
+            labels=labels,
+            position_ids=self.format.position_ids([inputs[medium.groups[0].input].plan for medium in written], owners),
+            visual_inputs=tuple(inputs),
+            frame_groups=tuple(group for medium in written for group in medium.groups),
+            visual_positions=np.concatenate(positions),
+            group_sizes=np.array(sizes, np.int64),
+            removed=tokens.removed,
+        )
+
+    def estimate_size(self, sample: Sample, estimate: Callable[[Media], MediaInfo | None]) -> SizeEstimate:
+        """Return the size of the example that is planned from headers alone. It only guides load balancing."""
+        infos = {media: self._estimated_info(media, estimate) for media in sample.media}
+        example = self.attempts(sample, lambda media: infos[media] or self._largest_info(media))[-1]
+        pixels = sum(visual.plan.num_frames * math.prod(visual.plan.size) for visual in example.visual_inputs)
+        frames = pixels / (self.format.usual_size.height * self.format.usual_size.width)
+        return SizeEstimate(frames, len(example.input_ids), all(infos.values()), example.media_end)
 
     def within_limit(self, example: Example, whole: Example) -> Example:
         """Return an example whose media have shrunk from those of `whole`, if that has left it fit to train on."""
-        limit = self.max_tokens
-        if limit and len(example.input_ids) > limit:
-            if self.chat.format_2:
-                return _truncate(example, limit)
+        limit = self.max_tokens or UNLIMITED
+        if len(example.input_ids) > limit:
+            return _truncated(example, limit, is_allowed=self.chat.format_2)
+        kept = example.num_visual_tokens
+        is_crowded_out = 2 * (len(example.input_ids) - kept) > limit
+        if is_crowded_out and kept < _LEAST_KEPT * whole.num_visual_tokens and not self.chat.format_2:
             raise BadSample(
-                f"it has at least {len(example.input_ids):,} tokens even with the fewest frames, and cutting it to "
-                f"{limit:,} would lose the end of its answer. Raise data.max_sample_tokens."
-            )
-        kept, had = (int((own.visual_positions >= 0).sum()) for own in (example, whole))
-        is_crowded_out = limit and 2 * (len(example.input_ids) - kept) > limit
-        if is_crowded_out and kept < _LEAST_KEPT * had and not self.chat.format_2:
-            raise BadSample(
-                f"its text leaves its media only {kept:,} of their {had:,} tokens. Raise data.max_sample_tokens."
+                f"its text leaves its media only {kept:,} of their {whole.num_visual_tokens:,} tokens. "
+                "Raise data.max_sample_tokens."
             )
         return replace(example, is_shrunk=len(example.input_ids) < len(whole.input_ids) or whole.is_shrunk)
+
+    def _write_media(self, sample: Sample, inputs: Sequence[VisualInput]) -> tuple[list[Message], list[WrittenMedium]]:
+        """Return the messages with their tags replaced, and what stands for each tag."""
+        messages = []
+        written = []
+        shown = range(0)
+        for message in sample.messages:
+            refuse_reserved(message)
+            if message.role == "assistant":
+                messages.append(message)
+                continue
+            text = message.content
+            if TAG in text:
+                shown = range(shown.stop, shown.stop + text.count(TAG))
+            elif self.format.per_question and message.role == "user":
+                text = f"{TAG}\n" * len(shown) + text
+            content, *rest = text.split(TAG)
+            for index, following in zip(shown, rest, strict=False):
+                medium = self.format_of(sample.media[index]).write(inputs[index].plan, index, without_tags(text))
+                written.append(medium)
+                # A template with placeholders of its own says where in the turn the medium's text goes.
+                content += (SPAN if self.chat.template.placeholders else medium.text) + following
+            messages.append(message._replace(content=content))
+        return messages, written
+
+    def _estimated_info(self, media: Media, estimate: Callable[[Media], MediaInfo | None]) -> MediaInfo | None:
+        """Return what the annotation says of a medium if that is enough, and else what its header does."""
+        if not self.format.needs_size and media.kind == "image":
+            return MediaInfo("image", USUAL_SIZE)
+        duration = media.end or media.duration
+        stated = MediaInfo.guess(duration, media.start) if duration else None
+        if stated and not self.format.needs_size:
+            return stated
+        return estimate(media) or stated
+
+    def _largest_info(self, media: Media) -> MediaInfo:
+        if media.kind == "image":
+            return MediaInfo("image", USUAL_SIZE)
+        sampling = self.format_of(media).sampling
+        return MediaInfo.guess((media.start or 0) + sampling.max_frames / sampling.fps, media.start)
+
+
+@dataclass
+class _Draft(Drafting):
+    processor: Processor
+    sample: Sample
+    infos: Sequence[MediaInfo]
+
+    def within(self, budget: int) -> Example:
+        is_only_image = sum(not info.timeline.duration for info in self.infos) == 1
+        return self.with_plans(
+            self.processor.format_of(media).plan(media, info, budget, is_only_image)
+            for media, info in zip(self.sample.media, self.infos, strict=True)
+        )
+
+    def with_plans(self, plans: Iterable[FramePlan]) -> Example:
+        return self.processor.encode(self.sample, list(map(VisualInput, plans)))
 
 
 def refuse_reserved(message: Message) -> None:
@@ -139,33 +221,35 @@ def refuse_reserved(message: Message) -> None:
         raise BadSample(f"its text holds the noncharacter U+{ord(reserved[0]):X}, which is reserved. Remove it.")
 
 
-def widen(tokens: Tokens, runs: Sequence[int], limit: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Widen each SPAN to its run of visual tokens. Return the ids, the labels and where each run starts."""
-    if tokens.spans.sum() < len(runs):
+def expand_placeholders(
+    tokens: Tokens, lengths: Sequence[int], limit: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Repeat each SPAN to the length of its run. Return the ids, the labels, and which tokens are visual."""
+    if tokens.spans.sum() < len(lengths):
         raise BadSample(f"it has over {limit:,} tokens of text before a video. Raise data.max_sample_tokens.")
     widths = np.ones(len(tokens.ids), np.int64)
-    widths[tokens.spans] = runs
+    widths[tokens.spans] = lengths
     labels = np.where(tokens.labelled, tokens.ids, IGNORE_INDEX)
-    return np.repeat(tokens.ids, widths), np.repeat(labels, widths), (np.cumsum(widths) - widths)[tokens.spans]
+    return np.repeat(tokens.ids, widths), np.repeat(labels, widths), np.repeat(tokens.spans, widths)
 
 
-def clip_seconds(media: Media, duration: float) -> float:
-    """Return the length of the part of a video that its bounds select."""
-    return max(min(duration, media.end or duration) - (media.start or 0), 0)
-
-
-def _truncate(example: Example, limit: int) -> Example:
-    """Return the example without the end of its text. One that would lose media or all its labels is bad."""
+def _truncated(example: Example, limit: int, is_allowed: bool) -> Example:
+    """Return the example without the end of its text, as formats 1 and 2 allowed if its media and a label stayed."""
     cut = replace(
         example,
         input_ids=example.input_ids[:limit],
         labels=example.labels[:limit],
         position_ids=example.position_ids[..., :limit],
     )
-    if not cut.num_label_tokens or example.visual_positions.max(initial=0) >= limit:
-        lost = "media" if cut.num_label_tokens else "answer"
-        raise BadSample(
-            f"it has at least {len(example.input_ids):,} tokens even with the fewest frames, and cutting it to "
-            f"{limit:,} would lose its {lost}. Raise data.max_sample_tokens."
-        )
-    return cut
+    if not is_allowed:
+        lost = "the end of its answer"
+    elif not cut.num_label_tokens:
+        lost = "its answer"
+    elif example.visual_positions.max(initial=0) >= limit:
+        lost = "its media"
+    else:
+        return cut
+    raise BadSample(
+        f"it has at least {len(example.input_ids):,} tokens even with the fewest frames, and cutting it to "
+        f"{limit:,} would lose {lost}. Raise data.max_sample_tokens."
+    )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import pre_tokenizers
 
-from vidllm.data.annotations.media_tags import ANY_TAG, TAG
+from vidllm.data.annotations.records.media_tags import ANY_TAG, TAG
 from vidllm.data.processing.answers import Span, find_answers, is_in, reasoning_of, removed_text, without_reasoning
 from vidllm.data.processing.chat_template import BREAK, SPAN, STAND_IN, ChatTemplate, MediaPrompt, Placeholders
 from vidllm.errors import BadSample, VidllmError
@@ -182,7 +182,7 @@ class ChatFormat:
 
     def _keeps_answers(self, messages: Sequence[Message], earlier: Sequence[int], tools: str) -> bool:
         """Say whether these answers follow their generation prompts in the whole text. One of each kind is tried."""
-        messages = [self._escaped(m if m.role == "assistant" else _with_spans(m)) for m in messages]
+        messages = [self._escaped(with_spans(message)) for message in messages]
         kinds = {
             (
                 bool(reasoning_of(messages[turn])),
@@ -297,8 +297,9 @@ class ChatFormat:
         return self._markers.sub(lambda found: re.sub(r"^(\W+(?=\w)|.)", rf"\1{BREAK}", found[0]), text)
 
 
-def _with_spans(message: Message) -> Message:
-    return message._replace(content=message.content.replace(TAG, SPAN))
+def with_spans(message: Message) -> Message:
+    """Return a message with a SPAN for each media tag. In an answer, a tag is text."""
+    return message if message.role == "assistant" else message._replace(content=message.content.replace(TAG, SPAN))
 
 
 def _private_copy(tokenizer: Any) -> Any:

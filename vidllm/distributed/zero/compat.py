@@ -21,8 +21,8 @@ from torch import nn
 
 from vidllm.compat import patched
 from vidllm.distributed import collectives
-from vidllm.distributed.adam_state import MOMENTS
 from vidllm.distributed.process_group import environment
+from vidllm.distributed.replicated_optimizer import MOMENTS
 
 _ALLGATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
 _MOST_FETCHES = "_PartitionedParameterCoordinator__max_ongoing_fetch_events"

@@ -29,7 +29,7 @@ _OFFLOAD_KEYS = {"offload_optimizer": "offload_optimizer", "offload_params": "of
 class ZeroSettings:
     """DeepSpeed's config for a run, and the sizes that follow from it. Only this package reads the config itself."""
 
-    zero: ZeroConfig
+    options: ZeroConfig
     deepspeed: dict[str, Any]
     gathers: bool
     """Whether ZeRO-3 copies weights to use them, which one rank without offload need not do."""
@@ -49,7 +49,7 @@ class ZeroSettings:
     @property
     def reduce_bucket(self) -> int:
         """How many gradients are held for one reduction."""
-        return self.sharding["reduce_bucket_size"] if self.zero.stage else 0
+        return self.sharding["reduce_bucket_size"] if self.options.stage else 0
 
     @property
     def stepped_weights(self) -> int:
@@ -59,14 +59,14 @@ class ZeroSettings:
     @property
     def offloaded_fraction(self) -> float:
         """How much of the optimizer's state is off the GPU. Only stage 3 can split it."""
-        if self.zero.offload_optimizer == "none":
+        if self.options.offload_optimizer == "none":
             return 0
-        return self.sharding["offload_optimizer"].get("ratio", 1) if self.zero.stage == 3 else 1
+        return self.sharding["offload_optimizer"].get("ratio", 1) if self.options.stage == 3 else 1
 
     def gathered_weights(self, weights: int) -> int:
         """Return how many of a model's weights ZeRO-3 holds unsharded at a time, beside their shards."""
         limit = self.sharding.get("stage3_max_live_parameters", _LIVE) + self.sharding["stage3_prefetch_bucket_size"]
-        return min(weights, limit) if self.zero.stage == 3 and self.gathers else 0
+        return min(weights, limit) if self.options.stage == 3 and self.gathers else 0
 
 
 def with_user_file(config: Config) -> tuple[Config, dict[str, Any]]:

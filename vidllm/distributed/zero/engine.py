@@ -28,7 +28,7 @@ _SWAPPED_FROM_BYTES = 1 << 20
 
 def partitioning(settings: ZeroSettings, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Collective. At stage 3, modules built in this context are sharded as they are built."""
-    if settings.zero.stage < 3:
+    if settings.options.stage < 3:
         return nullcontext()
     offload = settings.sharding.get("offload_param", {})
     compat.restart_parameter_ids()
@@ -73,7 +73,7 @@ class Engine:
 
         `groups` are the optimizer's, each with the name of one of the `parts`. Checkpoints rely on their order.
         """
-        self.model, self.stage, self._tower = model, settings.zero.stage, tower
+        self.model, self.stage, self._tower = model, settings.options.stage, tower
         self._settings, self._steps, self._clipped = settings, 0, False
         self._max_norm: float = settings.deepspeed["gradient_clipping"]
         self._rates: Mapping[str, float] = {}

@@ -1,11 +1,14 @@
 """Get DeepSpeed ready before any model loads: its process groups, and its native code."""
 
+import logging
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,11 +17,11 @@ import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
 from deepspeed.ops.op_builder.cpu.reflow_cpu_adam import ReflowCPUAdamBuilder
 
+from vidllm.artifacts.atomic import locked
 from vidllm.compat.torch import default_group_timeout, folder_with_plain_lock
 from vidllm.config import Config
 from vidllm.distributed.process_group import environment, process_group
 from vidllm.distributed.zero import compat
-from vidllm.distributed.zero.build_lock import building_in
 from vidllm.distributed.zero.config import ZeroSettings, on_gpu
 from vidllm.errors import VidllmError
 
@@ -79,7 +82,7 @@ def memory_limit(device: torch.device, gib: float | None) -> Iterator[None]:
 def build_ops(settings: ZeroSettings) -> None:
     """Compile what offloading needs. It takes minutes the first time, and is cached."""
     adam = ReflowCPUAdamBuilder if settings.overlaps_optimizer else CPUAdamBuilder
-    builders = [adam] if settings.zero.offload_optimizer != "none" else []
+    builders = [adam] if settings.options.offload_optimizer != "none" else []
     if settings.swap_folder:
         builders.append(AsyncIOBuilder)
     for builder in builders:
@@ -93,3 +96,31 @@ def build_ops(settings: ZeroSettings) -> None:
                 f"DeepSpeed could not build its {builder.NAME} extension: {cause}\n"
                 "It needs g++, OpenMP and Python's headers: `apt-get install build-essential python3-dev`."
             ) from None
+
+
+log = logging.getLogger(__name__)
+
+_LONGEST_BUILD_SECONDS = 900
+
+
+@contextmanager
+def building_in(folder: Path) -> Iterator[None]:
+    """Let one of this machine's ranks at a time build in an extension's folder, with no stale lock in its way.
+
+    torch 2.11 locks with a plain file, and would wait for ever for one that a killed build has left.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    lock, builder = folder / "lock", folder / f"vidllm-building-on-{socket.gethostname()}"
+    with locked(folder / "vidllm.lock") as has_lock:
+        was_killed = has_lock and builder.exists()  # No rank of this machine is building, yet one began to.
+        with suppress(FileNotFoundError):
+            # Otherwise the lock may be another machine's or another program's.
+            while not was_killed and time.time() - lock.stat().st_mtime < _LONGEST_BUILD_SECONDS:
+                time.sleep(1)
+            lock.unlink()
+            log.info(f"Removed {lock}, which an interrupted build left.")
+        builder.touch()
+        try:
+            yield
+        finally:
+            builder.unlink(missing_ok=True)

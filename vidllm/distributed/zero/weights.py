@@ -1,6 +1,5 @@
 """Put weights into modules, and take them out, whether or not ZeRO-3 has partitioned them."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
@@ -10,19 +9,10 @@ from deepspeed.runtime.zero import GatheredParameters
 from torch import nn
 
 from vidllm.distributed import collectives
+from vidllm.distributed.shapes import full_shape
 from vidllm.errors import VidllmError, format_list
 
 Weights = Mapping[str, torch.Tensor]
-
-
-def full_shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Return a tensor's shape, or the one that it had before ZeRO-3 partitioned it."""
-    return tuple(getattr(tensor, "ds_shape", tensor.shape))
-
-
-def count_weights(module: nn.Module) -> int:
-    """Return the number of a module's weights, whether or not they are partitioned."""
-    return sum(math.prod(full_shape(parameter)) for parameter in module.parameters())
 
 
 @torch.no_grad()

@@ -13,5 +13,5 @@ BUILT_IN: dict[str, type[Connector]] = {"mlp": Mlp, "perceiver": Perceiver, "lla
 
 def build_connector(config: ConnectorConfig, dims: ConnectorDims) -> Connector:
     """Return a new connector of the type that the config names, built in or from a plug-in."""
-    connector_class = BUILT_IN.get(config.type) or plugins.CONNECTORS.get(config.type, "model.connector.type")
-    return connector_class(validated_connector(config), dims)
+    build = BUILT_IN.get(config.type) or plugins.CONNECTORS.get(config.type, "model.connector.type").build
+    return build(validated_connector(config), dims)

@@ -2,16 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import nn
 
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.config import ConnectorConfig
+from vidllm.errors import VidllmError
+from vidllm.plugins import CONNECTORS, RegisteredConnector
 from vidllm.types import FrameGroup, VisualTokenLayout
 
 
@@ -66,3 +68,21 @@ class Connector(nn.Module, ABC):
 
     def save_source(self, folder: Path) -> None:
         """Write the files that `__init__` reads from `dims.source`, so that a saved model does not need the source."""
+
+
+ConnectorClass = TypeVar("ConnectorClass", bound=type[Connector])
+
+
+def register_connector(name: str) -> Callable[[ConnectorClass], ConnectorClass]:
+    """Return a class decorator that makes a subclass of `Connector` available as `model.connector: {type: NAME}`."""
+    CONNECTORS.check_name(name)
+
+    def register(connector: ConnectorClass) -> ConnectorClass:
+        if not hasattr(connector, "config_class"):
+            raise VidllmError(f"The {name} connector must be a subclass of vidllm.Connector.")
+        if not hasattr(connector.config_class, "pretrained_setting"):
+            raise VidllmError(f"The {name} connector's config_class must be a subclass of vidllm.ConnectorConfig.")
+        CONNECTORS.add(name, RegisteredConnector(connector, connector.config_class))
+        return connector
+
+    return register

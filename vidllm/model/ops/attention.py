@@ -18,7 +18,7 @@ from transformers import AttentionInterface
 
 from vidllm.errors import VidllmError
 from vidllm.model.ops.attention_shapes import LONG, branch_mask, equal_head_groups, mask_shape, padded_length
-from vidllm.model.ops.key_cache import KeyCache, plain_attention
+from vidllm.model.ops.kv_cache import KVCache, plain_attention
 from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.ops.transfer import to_device
 from vidllm.types import AttentionLayout
@@ -60,7 +60,7 @@ def packed_attention(
     kept_attention: KeptAttention | None = None,
     head_groups: int = 1,
     head_exchange: HeadExchange | None = None,
-    key_cache: KeyCache | None = None,
+    kv_cache: KVCache | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
@@ -83,11 +83,11 @@ def packed_attention(
     parts = head_exchange.to_heads(*parts) if head_exchange else parts
     if not parts[0].shape[1]:  # This rank has no head, but must take part in the exchanges' backward pass.
         output = parts[2] + parts[0].sum() + parts[1].sum()
-    elif key_cache and key_cache.has_prompts:
-        output = key_cache.attend(parts, scaling, softcap, sliding_window)
+    elif kv_cache and kv_cache.has_prompts:
+        output = kv_cache.attend(parts, scaling, softcap, sliding_window)
     else:
-        if key_cache:
-            key_cache.add_prompts(*parts[1:])
+        if kv_cache:
+            kv_cache.add_prompts(*parts[1:])
         window = sliding_window if sliding_window and sliding_window < attention_layout.longest_conversation else None
         kernels = _Kernels(scaling, dropout, window, softcap, has_flash(query, value) and not softcap)
         outputs = [_attend_all(own, attention_layout, kernels, kept_attention) for own in _by_heads(parts, head_groups)]

@@ -1,5 +1,6 @@
 """Find where a job starts: at the beginning, or from the checkpoint in its folder, if it may resume that."""
 
+import shutil
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -7,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vidllm.artifacts.atomic import commit_folder, link_or_copy
 from vidllm.artifacts.checkpoints import OPTIMIZER_FOLDER, find_damage, list_checkpoints, newest_intact
 from vidllm.artifacts.hub import TRAINED_MEDIA
-from vidllm.artifacts.manifest import Manifest, ModelSpec
+from vidllm.artifacts.manifest import MANIFEST, START, START_MARK, Manifest, ModelSpec
 from vidllm.config import Config
 from vidllm.config.changes import forbidden_changes, recorded_config
 from vidllm.config.loading import public_settings
@@ -19,21 +21,13 @@ from vidllm.data.index_cache import INDEX_VERSION
 from vidllm.data.splits import History
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError
-from vidllm.families.resolve import (
-    first_spec,
-    open_parent,
-    read_template,
-    resolve_model_spec,
-    resolve_run,
-    resume_model,
-    resumed_config,
-)
-from vidllm.training.checkpoint.start import keep_start
-from vidllm.training.checkpoint.state import TrainState
-from vidllm.training.inputs import RunData
+from vidllm.families.defaults import resolve_run, resumed_config
+from vidllm.families.spec import first_spec, open_parent, read_template, resolve_model_spec, resume_model
+from vidllm.training.checkpoint.state import RunData, TrainState
 from vidllm.training.optim import LRSchedule
 
-_FORMAT_2_INDEX = 3
+_FORMAT_OF_INDEX = {1: 2, 2: 2, 3: 2, 4: 3}
+"""Runs up to format 3 may have no copy of their index, so their records are read as they were then."""
 
 
 class SavedRun(NamedTuple):
@@ -68,11 +62,10 @@ def history_of(config: Config, saved: SavedRun | None) -> History:
     """Collective. Return what the run's checkpoint, or else its earlier stage, has settled about its data."""
     if not saved:
         return History(collectives.run_on_rank0(lambda: _trained_before(config), "the earlier stage"))
-    format_2 = saved.state.index_version <= _FORMAT_2_INDEX
     recorded = (saved.folder / TRAINED_MEDIA).is_file()
     trained = collectives.run_on_rank0(lambda: trained_media(saved.folder if recorded else None), "the trained videos")
     held_out = np.frombuffer(bytes.fromhex(saved.state.held_out), np.uint8) if saved.state.held_out else None
-    return History(trained, is_resuming=True, held_out=held_out, format_2=format_2)
+    return History(trained, True, held_out, _FORMAT_OF_INDEX.get(saved.state.index_version), run=config.output_dir)
 
 
 def starting_point(config: Config, saved: SavedRun | None, steps: int, data: RunData) -> StartingPoint:
@@ -100,13 +93,12 @@ def first_model(config: Config, state: TrainState, now: ModelSpec) -> ModelSpec:
     """Collective. Return the model that a resumed run had at step 0, from the weights that it began with."""
 
     def find() -> ModelSpec:
-        why = "This job has pairs that DPO's reference, the model at step 0, has not scored yet"
         try:
             first = first_spec(config, now)
         except VidllmError as error:
-            raise VidllmError(f"{why}, so it needs the weights that the run began with. {error}") from None
+            raise VidllmError(f"It needs the weights that the run began with. {error}") from None
         if _identities(first) != state.start:
-            raise VidllmError(f"{why}, but the weights that the run began with have changed. Put them back.")
+            raise VidllmError("The weights that the run began with have changed. Put them back.")
         return first
 
     return collectives.run_on_rank0(find, "finding the model of step 0")
@@ -180,3 +172,34 @@ def _moved_sources(before: Config, after: Config) -> list[str]:
     if source := before.model.connector.pretrained_source():
         pairs[f"model.connector.{source[0]}"] = source[1], getattr(after.model.connector, source[0], None)
     return [f"{key} was {old} and is now {new}" for key, (old, new) in pairs.items() if old != new]
+
+
+def keep_start(parent: Manifest | None, spec: ModelSpec, run: Path) -> ModelSpec:
+    """Link a parent checkpoint's weights into a new run's folder, and return the spec that refers to them there."""
+    kept = run / START
+    if parent and parent.folder and parent.folder.resolve().is_relative_to(kept.resolve()):
+        return spec
+    if (kept / START_MARK).exists():  # Of a job that ended before its first checkpoint.
+        shutil.rmtree(kept)
+    if not parent or not parent.folder or parent.kind != "checkpoint":
+        return spec
+    if kept.exists():
+        raise VidllmError(f"A run keeps the checkpoint that it starts from as {kept}, which exists. Rename that.")
+    source, partial = parent.folder.absolute(), run / f".{START}.partial"
+    earlier = source.resolve().parent / START  # What the parent's own run has kept.
+
+    def moved(model: ModelSpec, target: Path) -> ModelSpec:
+        return model.moved(source, target).moved(earlier, target / START)
+
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        skipped = shutil.ignore_patterns(OPTIMIZER_FOLDER, MANIFEST)
+        shutil.copytree(source, partial, ignore=skipped, copy_function=link_or_copy)
+        if moved(parent.model, partial) != parent.model.moved(source, partial):
+            shutil.copytree(earlier, partial / START, ignore=skipped, copy_function=link_or_copy)
+        parent.model_copy(update={"model": moved(parent.model, partial)}).write(partial)
+        (partial / START_MARK).touch()
+        commit_folder(partial, kept)
+    except OSError as error:
+        raise VidllmError(f"Cannot keep {source} as {kept}: {error}.") from None
+    return moved(spec, kept)

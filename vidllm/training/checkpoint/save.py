@@ -8,56 +8,54 @@ from safetensors import SafetensorError
 
 from vidllm.artifacts.atomic import commit_folder, sync
 from vidllm.artifacts.checkpoints import BEST, checksum, list_checkpoints
-from vidllm.artifacts.manifest import Manifest
-from vidllm.artifacts.tensors import set_ordinary_permissions, write_tensors
-from vidllm.config import TrainableParts
+from vidllm.artifacts.manifest import Manifest, Task
+from vidllm.artifacts.tensors import DTYPES, set_ordinary_permissions, write_tensors
+from vidllm.config import Config
 from vidllm.data.history import write_trained_media
+from vidllm.data.processing.processor import Processor
 from vidllm.distributed import collectives
 from vidllm.distributed.zero.optimizer_state import missing_shards
 from vidllm.distributed.zero.weights import stream_weights
 from vidllm.errors import VidllmError
 from vidllm.export.bundle import Writers, write_parts
-from vidllm.families.base import ModelFamily
 from vidllm.model import lora
+from vidllm.objectives.base import Objective
+from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.training.build import TrainingModel
-from vidllm.training.checkpoint.state import TrainState
-from vidllm.training.inputs import RunData
-from vidllm.training.pipeline import Pipeline
-from vidllm.training.reference import ReferenceLogProbs
+from vidllm.training.checkpoint.state import RunData, TrainState
 
 _PARTIAL = ".checkpoint.partial"
 
 
 def save_checkpoint(
-    pipeline: Pipeline, state: TrainState, family: ModelFamily, data: RunData, reference: ReferenceLogProbs | None
+    config: Config, loaded: TrainingModel, state: TrainState, data: RunData, objective: Objective
 ) -> Path:
     """Collective. Return a new checkpoint. It is a hidden folder until it is safe on disk."""
-    config, strategy, loaded = pipeline.config, pipeline.strategy, pipeline.loaded
+    family = loaded.family
     final = config.output_dir / f"checkpoint-{state.step}"
     # NFS remembers names for a minute, so another machine could take a name that was used before for the old folder.
-    folder = (
-        config.output_dir
-        / f"{_PARTIAL}-{state.step}-{collectives.all_gather_object(uuid.uuid4().hex[:8], 'a name')[0]}"
-    )
+    unique = collectives.all_gather_object(uuid.uuid4().hex[:8], "a name")[0]
+    folder = config.output_dir / f"{_PARTIAL}-{state.step}-{unique}"
     try:
         collectives.run_on_rank0(lambda: _make_empty(folder), "starting a checkpoint")
-        writers = _writers(loaded, strategy.trainable, family)
-        spec = write_parts(folder, family, writers, strategy.dtype, is_writing_rank=collectives.rank() == 0)
+        spec = write_parts(
+            folder, family, _writers(loaded), DTYPES[config.train.precision], is_writing_rank=collectives.rank() == 0
+        )
         loaded.engine.save(folder)
-        collectives.run_on_rank0(lambda: _finish_files(folder, state, data, reference), "finishing a checkpoint")
-        own = {name: _synced_checksum(folder / name) for name in _own_files(folder, loaded.engine.stage)}
+        collectives.run_on_rank0(lambda: _finish_files(folder, state, data, objective), "finishing a checkpoint")
+        share = {name: _synced_checksum(folder / name) for name in _own_files(folder, loaded.engine.stage)}
         checksums = {
             name: value
-            for of_rank in collectives.all_gather_object(own, "checksums")
+            for of_rank in collectives.all_gather_object(share, "checksums")
             for name, value in of_rank.items()
         }
         manifest = Manifest(
             kind="checkpoint",
             model=spec,
-            video=pipeline.processor.video.kept(),
+            video=loaded.processor.format.video.kept(),
             precision=config.train.precision,
             checksums=checksums,
-            tasks=data.tasks,
+            tasks=[_with_all_settings(task, loaded.processor) for task in data.tasks],
         )
         collectives.run_on_rank0(
             lambda: _commit(manifest, folder, final, config.checkpoint.keep), "committing a checkpoint"
@@ -73,14 +71,24 @@ def save_checkpoint(
             "Earlier checkpoints are unharmed. Make room, and run the same command again."
         ) from None
     family.spec = spec.moved(folder, final)  # The next save copies small files, and the last checkpoint may be pruned.
-    if reference:
-        reference.note_saved()
+    if collectives.rank() == 0:
+        objective.note_saved()
     return final
 
 
-def _writers(loaded: TrainingModel, trainable: TrainableParts, family: ModelFamily) -> Writers:
+def _with_all_settings(task: Task, processor: Processor) -> Task:
+    """Return a task with the `video` settings that its own came to, which a served model cannot work out."""
+    if not task.video:
+        return task
+    settings = processor.format_with(tuple(task.video.items())).explicit_settings()
+    return task.model_copy(update={"video": settings.model_dump()})
+
+
+def _writers(loaded: LoadedModel) -> Writers:
     """Return how to write the connector and the parts that train. Frozen parts are recorded by reference."""
-    model, is_first = loaded.model, collectives.rank() == 0
+    model = loaded.model
+    family = loaded.family
+    is_first = collectives.rank() == 0
 
     def write_adapter(folder: Path) -> None:
         of_llm, tower = stream_weights(model.llm, only=set(lora.adapter_names(model.llm))), loaded.encoder.tower
@@ -93,11 +101,11 @@ def _writers(loaded: TrainingModel, trainable: TrainableParts, family: ModelFami
             lora.write_adapter_config(folder, family.spec.lora, adapters, family.spec.llm.name, family.new_token_ids)
 
     writers: Writers = {"connector": lambda folder: write_tensors(folder, stream_weights(model.connector))}
-    if trainable.tower == "full":
+    if loaded.trainable.tower == "full":
         writers["tower"] = loaded.encoder.tower.save if is_first else lambda _: None
-    if trainable.llm == "lora":
+    if loaded.trainable.llm == "lora":
         writers["adapter"] = write_adapter
-    elif trainable.llm == "full":
+    elif loaded.trainable.llm == "full":
         writers["llm"] = lambda folder: write_tensors(folder, stream_weights(model.llm))
     return writers
 
@@ -108,11 +116,10 @@ def _make_empty(folder: Path) -> None:
     folder.mkdir()
 
 
-def _finish_files(folder: Path, state: TrainState, data: RunData, reference: ReferenceLogProbs | None) -> None:
+def _finish_files(folder: Path, state: TrainState, data: RunData, objective: Objective) -> None:
     state.write(folder)
     write_trained_media(folder, data.splits.trained)
-    if reference:
-        reference.write(folder)
+    objective.save(folder)
     for script in folder.glob("*.py"):  # DeepSpeed's converters, which `vidllm export` replaces.
         script.unlink()
     set_ordinary_permissions(folder)
@@ -122,7 +129,8 @@ def _own_files(folder: Path, stage: int) -> list[str]:
     """Collective. Return this rank's part of the files. Each goes to a rank that sees it, as NFS shows them late."""
     seen = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     sizes: dict[str, int] = {}
-    for listing in (listings := collectives.all_gather_object(seen, "listing a checkpoint")):
+    listings = collectives.all_gather_object(seen, "listing a checkpoint")
+    for listing in listings:
         sizes |= {name: size for name, size in listing.items() if size >= sizes.get(name, 0)}
     if missing_shards(sizes, stage):
         raise VidllmError(f"{folder} lacks the optimizer's files of some ranks. Earlier checkpoints are unharmed.")

@@ -1,10 +1,13 @@
 """Where a run stands, as each checkpoint records it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from vidllm.artifacts.manifest import Task
+from vidllm.data.groups import GroupedDataset
+from vidllm.data.splits import Splits
 from vidllm.training.guards import FailureCounters
 
 _FILE = "training.json"
@@ -39,3 +42,11 @@ class TrainState(BaseModel):
     def write(self, checkpoint: Path) -> None:
         """Record the state in a checkpoint."""
         (checkpoint / _FILE).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+
+
+class RunData(NamedTuple):
+    """A run's data, and what its checkpoints record of it."""
+
+    groups: GroupedDataset
+    splits: Splits
+    tasks: list[Task]

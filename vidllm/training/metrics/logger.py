@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vidllm.artifacts.json_lines import append_lines, json_line, writing
+from vidllm.artifacts.output_files import append_lines, json_line, writing
 from vidllm.config import Config
 from vidllm.config.loading import to_yaml
-from vidllm.data.batching.workers import Dropped
 from vidllm.data.dataset import Dataset
-from vidllm.evaluation.figures import Evaluation
+from vidllm.evaluation.metrics import Evaluation
 from vidllm.evaluation.results import evaluated_steps, set_aside, step_file, write_results
+from vidllm.pipeline.workers import Dropped
 from vidllm.training.metrics.trackers import Trackers
 from vidllm.training.preflight import CONFIG_HEADER
 

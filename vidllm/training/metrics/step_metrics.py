@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from vidllm.config.objectives import HEADLINE_METRICS
 from vidllm.distributed import collectives
-from vidllm.training.metrics.flops import Flops, peak_rate
+from vidllm.pipeline.flops import Flops, peak_rate
 from vidllm.training.step import StepResult
 from vidllm.types import AttentionLayout
 
@@ -60,7 +61,7 @@ class StepMetrics:
         loss = "none" if values["loss"] is None else f"{values['loss']:.4f}"
         typical = sorted(self._recent)[(len(self._recent) - 1) // 2]
         left = tqdm.format_interval(typical * (steps - values["step"]))
-        loss += f"  preference accuracy {values['reward_accuracy']:.0%}" if "reward_accuracy" in values else ""
+        loss += "".join(f"  {title} {values[name]:.0%}" for name, title in HEADLINE_METRICS.items() if name in values)
         return f"loss {loss}  {values['tokens_per_second']:,.0f} tokens/s  {left} left"
 
     def _peak_memory(self) -> int:

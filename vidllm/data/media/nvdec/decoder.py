@@ -10,21 +10,22 @@ import os
 import socket
 import subprocess
 import threading
+import time
 import weakref
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
-from vidllm.data.media.decoder_process import START_SECONDS, AskParent, DecoderProcess, start_python
-from vidllm.data.media.file_names import with_suffixes
-from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.media.decoder_process import START_SECONDS, DecoderProcess, start_python
+from vidllm.data.media.file_names import is_video_file, with_suffixes
 from vidllm.data.media.nvdec import reader
-from vidllm.data.media.read import Video, blank_frames, is_video_file
-from vidllm.data.media.resizing import ResizeRule
+from vidllm.data.media.planning import MediaInfo
+from vidllm.data.media.reader import Reader
 from vidllm.errors import BadSample
-from vidllm.types import Media, Resize
+from vidllm.types import FramePlan, Media, Pixels
 
 log = logging.getLogger(__name__)
 
@@ -41,50 +42,33 @@ _MOST_REASONS = 10
 
 
 class NvdecDecoder:
-    """Reads videos on one GPU, for any number of threads."""
+    """One GPU's decoder process, which all of a rank's workers use."""
 
     def __init__(self, device: torch.device, timeout: float) -> None:
         on_gpu = device.type == "cuda"
-        self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu and device.index is None else device
-        self._timeout, self._stream = timeout, torch.cuda.Stream(self._device) if on_gpu else None
-        self._own, self._starting, self._counting = threading.local(), threading.Lock(), threading.RLock()
+        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu and device.index is None else device
+        self._timeout, self._stream = timeout, torch.cuda.Stream(self.device) if on_gpu else None
+        self._starting, self._counting = threading.Lock(), threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._is_usable, self._frame_bytes, self._reasons = True, 0, set[str]()
+        self.is_usable, self._frame_bytes, self._reasons = True, 0, set[str]()
 
-    def read(self, media: Media, sampling: Sampling, resize: Resize | ResizeRule) -> Video | None:
-        """Return a video whose frames are on the GPU, or None if the CPU must read this medium."""
-        if not self._is_usable or not is_video_file(media := with_suffixes(media)):
-            return None
-        if not hasattr(self._own, "channel"):
-            self._own.channel = _Channel(self, self._timeout)
-        try:
-            reply, frames = self._own.channel.read_on_gpu(media, sampling, resize)
-        except BadSample as error:  # Perhaps a bad file, and perhaps another thread's.
-            reply = reader.Declined(str(error).removeprefix(f"{media.files[0]}: ").rstrip("."))
-        if isinstance(reply, reader.Declined):
-            self._own.reason = reply.reason
-            return None
-        if frames.device != self._device:
-            return Video(frames.numpy(), *reply)
-        return Video(blank_frames(*frames.shape[:3]), reply.times, reply.duration, frames)
-
-    def start_thread(self) -> None:
-        """Give the calling thread this rank's GPU. A new thread has the first GPU, and would open a context there."""
-        if self._stream:
+    def reader(self, on_cpu: Reader) -> Reader:
+        """Return the reader for the calling thread, which leaves to `on_cpu` what NVDEC does not take."""
+        if self._stream:  # A new thread has the first GPU, and would open a context there.
             with suppress(RuntimeError, AssertionError):  # The decoder's own process then fails, and says why.
-                torch.cuda.set_device(self._device)
+                torch.cuda.set_device(self.device)
+        return _Channel(self, self._timeout, on_cpu)
 
-    def note_read_on_cpu(self, media: Media) -> None:
-        """Say why the CPU had to read the medium that `read` last declined in this thread, once for each reason."""
-        reason = vars(self._own).pop("reason", None)
+    def note_read_on_cpu(self, media: Media, reason: str) -> None:
+        """Say why the CPU had to read a medium, once for each reason."""
         with self._counting:
-            if reason and self._is_usable and reason not in self._reasons and len(self._reasons) < _MOST_REASONS:
+            if self.is_usable and reason not in self._reasons and len(self._reasons) < _MOST_REASONS:
                 self._reasons.add(reason)
                 log.warning(f"video.decoder is nvdec, but the CPU decodes {media.files[0]} and any like it: {reason}.")
 
     def close(self) -> None:
-        """End the process. Reads that are under way return None."""
-        self._is_usable = False
+        """End the process. Reads that are under way go to the CPU."""
+        self.is_usable = False
         if process := self._process:
             process.kill()
             process.wait()
@@ -92,9 +76,9 @@ class NvdecDecoder:
     def connect(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         """Return the process, which is started unless it runs, and a new socket that it answers."""
         with self._starting:
-            if self._is_usable and (self._process is None or self._process.poll() is not None):
+            if self.is_usable and (self._process is None or self._process.poll() is not None):
                 self._start()
-            if not self._is_usable or self._process is None:
+            if not self.is_usable or self._process is None:
                 self.close()
                 raise BadSample("NVDEC is not available.")
             ours, theirs = socket.socketpair()
@@ -117,7 +101,7 @@ class NvdecDecoder:
         size = math.prod(shape)
         with self._counting, suppress(torch.OutOfMemoryError):
             if self._frame_bytes + size <= MOST_FRAME_BYTES:
-                frames = torch.empty(shape, dtype=torch.uint8, device=self._device)
+                frames = torch.empty(shape, dtype=torch.uint8, device=self.device)
                 self._count(size)
                 weakref.finalize(frames, self._count, -size)
                 return frames
@@ -129,7 +113,7 @@ class NvdecDecoder:
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
-        code = f"import torch, {reader.__name__} as r; r.serve({theirs.fileno()}, torch.device('{self._device}'))"
+        code = f"import torch, {reader.__name__} as r; r.serve({theirs.fileno()}, torch.device('{self.device}'))"
         if not self._stream:
             code = f"import torch; torch.multiprocessing.set_sharing_strategy('file_system'); {code}"
         # Memory that grows in segments cannot be shared with another process on every system.
@@ -138,34 +122,53 @@ class NvdecDecoder:
         answer = ""
         with suppress(OSError):
             answer = self._control.recv(1 << 12).decode(errors="replace")
-        if answer != "ready" and self._is_usable:
-            self._is_usable = False
+        if answer != "ready" and self.is_usable:
+            self.is_usable = False
             log.warning(f"video.decoder is nvdec, but the CPU decodes all videos: {answer or 'NVDEC did not start'}.")
 
 
 class _Channel(DecoderProcess):
     """One thread's connection to the process. If it closes that, the other threads' present videos go to the CPU."""
 
-    def __init__(self, decoder: NvdecDecoder, timeout: float) -> None:
+    def __init__(self, decoder: NvdecDecoder, timeout: float, on_cpu: Reader) -> None:
         super().__init__("nvdec", timeout)
-        self._decoder, self._import_seconds = decoder, timeout  # It has imported all that it needs.
+        self._decoder = decoder
+        self._on_cpu = on_cpu
 
-    def read_on_gpu(self, media: Media, sampling: Sampling, resize: Resize | ResizeRule) -> tuple[Any, Any]:
-        frames, filled = None, 0
+    def estimate(self, media: Media) -> MediaInfo | None:
+        return self._on_cpu.estimate(media)
 
-        def deliver(shape: tuple[int, ...], count: int, handle: Any) -> None:
-            nonlocal frames, filled
-            try:
-                if handle:
-                    rebuild, arguments = handle
-                    self._shared = rebuild(*arguments)
-            except RuntimeError as error:
-                raise BadSample(f"GPU memory cannot be shared here ({str(error).splitlines()[0]}).") from None
-            new = self._shared[: count * math.prod(shape[1:])].view(count, *shape[1:])
-            frames, filled = self._decoder.receive(frames, shape, filled, new), filled + count
+    def probe(self, media: Media) -> MediaInfo:
+        if self._decoder.is_usable and is_video_file(media):
+            with suppress(BadSample):  # Perhaps a bad file, and perhaps another thread's.
+                return super().probe(media)
+        return self._on_cpu.probe(media)
 
-        reply = self._call_with_rules(reader.read, media, sampling, resize, AskParent("deliver"), deliver=deliver)
-        return reply, frames
+    def decode(self, media: Media, plan: FramePlan) -> Pixels:
+        if not self._decoder.is_usable or not is_video_file(media) or plan.is_counted:
+            return self._on_cpu.decode(media, plan)
+        try:
+            return self._decode_on_gpu(media, plan)
+        except BadSample as error:
+            reason = str(error).removeprefix(f"{with_suffixes(media).files[0]}: ").rstrip(".")
+        frames = self._on_cpu.decode(media, plan)
+        self._decoder.note_read_on_cpu(media, reason)
+        return frames
+
+    def _decode_on_gpu(self, media: Media, plan: FramePlan) -> Pixels:
+        deadline = time.monotonic() + self._timeout
+        chunk = self._call("begin", media, plan)
+        frames = None
+        filled = 0
+        while True:
+            if chunk.handle:
+                self._shared = _opened(*chunk.handle)
+            new = self._shared[: math.prod(chunk.shape)].view(chunk.shape)
+            frames = self._decoder.receive(frames, (plan.num_frames, *chunk.shape[1:]), filled, new)
+            filled += len(new)
+            if filled == plan.num_frames:
+                return frames if frames.device == self._decoder.device else frames.numpy()
+            chunk = self._call("next_chunk", media, seconds=max(deadline - time.monotonic(), 0))
 
     def _start(self) -> None:
         try:
@@ -174,3 +177,11 @@ class _Channel(DecoderProcess):
             self._pipe.recv()
         except (EOFError, OSError):
             raise BadSample(f"the decoder crashed ({self.close()}).") from None
+
+
+def _opened(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...]) -> torch.Tensor:
+    """Return the buffer that a handle stands for."""
+    try:
+        return rebuild(*arguments)
+    except RuntimeError as error:
+        raise BadSample(f"GPU memory cannot be shared here ({str(error).splitlines()[0]}).") from None

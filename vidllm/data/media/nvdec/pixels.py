@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vidllm.data.media.resizing import TorchResize, placement
-from vidllm.types import Resize
+from vidllm.data.media.resizing import placement
+from vidllm.types import Resize, TorchResize
 
 # The shares of red and blue in brightness, by FFmpeg's number for the matrix. Any other counts as BT.601.
 _LUMA = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593)}

@@ -1,0 +1,30 @@
+"""What keeps the next objective or family in a place of its own."""
+
+import re
+from pathlib import Path
+
+import vidllm
+from support.families import FIXTURES
+from vidllm.families.loading import pretrained_families
+
+SOURCE = Path(vidllm.__file__).parent
+
+
+def files_that_name(pattern):
+    files = [file for file in SOURCE.rglob("*") if file.suffix in (".py", ".jinja", ".html")]
+    return {str(file.relative_to(SOURCE)) for file in files if re.search(pattern, file.read_text())}
+
+
+def test_only_the_objectives_and_their_settings_name_dpo():
+    others = {name for name in files_that_name(r"DPO|Dpo|(?<![A-Za-z])dpo") if not name.startswith("objectives/")}
+    assert others == {"config/objectives.py", "config/__init__.py"}
+
+
+def test_only_its_own_file_names_a_family():
+    for model_type in ("internvl", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"):
+        [file] = files_that_name(f'"{model_type}"')
+        assert file.startswith("families/models/")
+
+
+def test_every_family_has_a_fixture_and_so_is_in_the_tests_of_all_families():
+    assert pretrained_families().keys() == FIXTURES.keys()

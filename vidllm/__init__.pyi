@@ -1,0 +1,35 @@
+from .config import Config as Config
+from .config import ConnectorConfig as ConnectorConfig
+from .config.loading import load_config as load_config
+from .data.media.reader import read_video as read_video
+from .distributed.collectives import all_reduce_max as all_reduce_max
+from .distributed.collectives import all_reduce_sum as all_reduce_sum
+from .distributed.collectives import any_rank as any_rank
+from .distributed.collectives import in_step as in_step
+from .distributed.collectives import largest as largest
+from .distributed.collectives import pad_to_longest_rank as pad_to_longest_rank
+from .distributed.collectives import total as total
+from .distributed.zero.weights import gather_weights as gather_weights
+from .distributed.zero.weights import load_weights as load_weights
+from .errors import VidllmError as VidllmError
+from .evaluation.metrics import Evaluation as Evaluation
+from .evaluation.offline import evaluate as evaluate
+from .export.exporter import export_model as export_model
+from .families.loading import load_tower as load_tower
+from .inference.assistant import load as load
+from .inference.predict import predict as predict
+from .model.connectors.base import Connector as Connector
+from .model.connectors.base import ConnectorDims as ConnectorDims
+from .model.connectors.base import register_connector as register_connector
+from .model.connectors.checks import check_connector as check_connector
+from .plugins import register_reader as register_reader
+from .plugins import register_scorer as register_scorer
+from .training.trainer import Trainer as Trainer
+from .training.trainer import TrainResult as TrainResult
+from .training.trainer import train as train
+from .types import FrameGroup as FrameGroup
+from .types import Prediction as Prediction
+from .types import VisualTokenLayout as VisualTokenLayout
+from .vision.streaming import StreamingEncoder as StreamingEncoder
+
+__version__: str

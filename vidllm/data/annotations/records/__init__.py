@@ -1,0 +1,1 @@
+"""Find a sample's conversation, options and media in a record."""

@@ -1,0 +1,132 @@
+"""Let conversations that begin alike go through the LLM as one sequence: a shared prefix, and a branch for each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from vidllm.data.annotations.records.media_tags import TAG
+from vidllm.data.batching.packing import as_sequence, concatenate
+from vidllm.data.media.planning import MediaInfo
+from vidllm.data.processing.conversations import Conversations
+from vidllm.data.processing.processor import Processor, SizeEstimate
+from vidllm.errors import BadSample
+from vidllm.types import IGNORE_INDEX, AttentionLayout, Example, Media, MicroBatch, Sample
+
+
+class GroupSize(NamedTuple):
+    """About how much work a group of samples will be."""
+
+    frames: float
+    attention: AttentionLayout
+    known: bool
+
+
+@dataclass(frozen=True)
+class PrefixSharing:
+    """What a model lets conversations share. They share the decoding and the tower in any case."""
+
+    obstacle: str
+    """Why the LLM must take each conversation whole, if it must."""
+    reads_question: bool
+    """Whether the visual tokens depend on the question, so that only the answers to one question can share them."""
+    max_tokens: int
+    """The limit for a sequence with all its branches. A preference pair may pass it."""
+
+    def sequences(self, samples: Sequence[Conversations]) -> list[MicroBatch]:
+        """Return the samples in as few sequences as they can share. Both conversations of a pair are in one entry."""
+        alike: dict[tuple[object, ...], list[Conversations]] = {}
+        for sample in samples:
+            if not sample[0].sample.rejected:
+                for example in sample:
+                    alike.setdefault((self._key(example),), []).append((example,))
+            else:  # A pair's earlier answers must stay next to it.
+                alike.setdefault((len(sample) > 2 and id(sample), *map(self._key, sample)), []).append(sample)
+        entries = []
+        for keys, same in alike.items():
+            for run in self._within_limit(same):
+                is_one = len({*keys[-len(run[0]) :]}) == 1
+                sides = [[e for sample in run for e in sample]] if is_one else list(zip(*run, strict=True))
+                entries.append(concatenate([sequence for side in sides for sequence in _branched(side)]))
+        return entries
+
+    @property
+    def why_never(self) -> str:
+        """Why different questions never share the LLM's pass in this model, if that is so."""
+        return self.obstacle or ("the connector reads the question" if self.reads_question else "")
+
+    def why_apart(self, samples: Sequence[Conversations]) -> str:
+        """Return why a group's samples go through the LLM in several sequences, where the model would allow one."""
+        examples = [sample[0] for sample in samples]
+        if self.why_never or len(examples) < 2:
+            return ""
+        if len({example.visual_inputs for example in examples}) > 1:
+            return "some lose more of the video than others to fit into data.max_sample_tokens"
+        if any(_first_predicting(example) < example.media_end for example in examples):
+            return "an answer comes before a video"
+        if len(set(map(self._key, examples))) > 1:
+            return "their text before the video differs"
+        return "together they are over data.max_sample_tokens" if len(self._within_limit(samples)) > 1 else ""
+
+    def estimate_size(
+        self, processor: Processor, group: Sequence[Sample], estimate: Callable[[Media], MediaInfo | None]
+    ) -> GroupSize:
+        """Return a group's size without decoding. A bad sample costs nothing, and is dropped when its turn comes."""
+        frames: dict[object, float] = {}
+        alike: dict[object, list[SizeEstimate]] = {}
+        estimate = cache(estimate)
+        known = True
+        for number, sample in enumerate(side for first in group for side in (first, first.rejected) if side):
+            try:
+                size = processor.estimate_size(sample, estimate)
+            except BadSample:
+                continue
+            media, known = tuple(medium.key for medium in sample.media), known and size.known
+            frames[media] = size.frames
+            opening = "".join(message.content for message in sample.messages).rpartition(TAG)[0]
+            key = number if self.obstacle else (media, opening, self.reads_question and sample.number)
+            alike.setdefault(key, []).append(size)
+        return GroupSize(sum(frames.values()), AttentionLayout.joined(map(_estimated_layout, alike.values())), known)
+
+    def _key(self, example: Example) -> object:
+        """Return what is equal in the examples that can share all up to their last visual token."""
+        end = example.media_end
+        if self.obstacle or _first_predicting(example) < end:
+            return id(example)
+        groups = tuple(g if self.reads_question else g._replace(question="") for g in example.frame_groups)
+        arrays = example.input_ids[:end], example.position_ids[..., :end], example.visual_positions
+        return example.visual_inputs, groups, *(array.tobytes() for array in arrays)
+
+    def _within_limit(self, samples: Sequence[Conversations]) -> list[list[Conversations]]:
+        runs: list[list[Conversations]] = []
+        room = 0
+        for sample in samples:
+            own = sum(len(example.input_ids) - example.media_end for example in sample)
+            if own > room:
+                runs.append([])
+                room = self.max_tokens - sample[0].media_end
+            runs[-1].append(sample)
+            room -= own
+        return runs
+
+
+def _branched(examples: Sequence[Example]) -> list[MicroBatch]:
+    """The last token of a prompt stays in each branch, so that no position has two targets."""
+    first, prefix = examples[0], min(map(_first_predicting, examples))
+    for other in examples[1:]:
+        differs = first.input_ids[:prefix] != other.input_ids[:prefix]
+        differs |= np.atleast_2d(first.position_ids[..., :prefix] != other.position_ids[..., :prefix]).any(0)
+        prefix = int(np.append(differs, True).argmax())
+    return [as_sequence(examples, prefix)] if prefix else [as_sequence([example]) for example in examples]
+
+
+def _first_predicting(example: Example) -> int:
+    return int((example.labels[1:] != IGNORE_INDEX).argmax())
+
+
+def _estimated_layout(sizes: Sequence[SizeEstimate]) -> AttentionLayout:
+    prefix = min(size.media_end for size in sizes)
+    branches = tuple(size.tokens - prefix for size in sizes)
+    return AttentionLayout((prefix + sum(branches),), (branches,) if len(sizes) > 1 else ())

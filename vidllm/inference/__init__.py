@@ -1,0 +1,1 @@
+"""Ask a trained model. It needs neither DeepSpeed nor a launcher."""

@@ -1,0 +1,157 @@
+"""Load a trained model, and ask it about videos."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import TextStreamer
+
+from vidllm.artifacts.manifest import Task
+from vidllm.data.annotations.records.media_tags import place_media
+from vidllm.data.media.reader import LocalReader
+from vidllm.data.processing.media_format import UNLIMITED
+from vidllm.data.processing.tokenization import ChatFormat
+from vidllm.errors import BadSample, VidllmError, pluralize
+from vidllm.families.loading import open_model
+from vidllm.inference.runner import Runner
+from vidllm.model.decoding import Decoding
+from vidllm.pipeline.loaded_model import LoadedModel, load_whole
+from vidllm.pipeline.media_loader import MediaLoader
+from vidllm.pipeline.ordered_loader import ordered_batches
+from vidllm.pipeline.workers import WorkerPool
+from vidllm.scoring.tasks import as_trained
+from vidllm.types import FileRef, Media, Message, Role, Sample
+
+MAX_NEW_TOKENS = 256
+
+VideoPath = str | Path | None
+
+
+def load(path: str | Path, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> "Assistant":
+    """Return an `Assistant` for an export, a checkpoint, a run's newest checkpoint or a released model.
+
+    By default it runs on a GPU in the precision of its training, or else on the CPU in fp32.
+    """
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise VidllmError(f"dtype should be a torch.dtype, such as torch.bfloat16, not {dtype!r}.")
+    manifest = open_model(path)
+    target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return Assistant(load_whole(manifest, target, dtype), manifest.tasks)
+
+
+class Assistant:
+    """A trained model that answers questions, with the frame sampling and the prompt of its training.
+
+    Answers are greedy, unless a method gets `temperature`, and optionally `top_p`, `top_k` and `seed`. `frame_rate` is
+    that of a folder of frames.
+    """
+
+    def __init__(self, loaded: LoadedModel, tasks: Sequence[Task]) -> None:
+        self.loaded = loaded
+        self.tasks = tasks
+
+    def chat(
+        self,
+        video: VideoPath,
+        prompt: str,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        system: str | None = None,
+        frame_rate: float | None = None,
+        **sampling: Any,
+    ) -> str:
+        """Answer one question about a video or an image, or with None about nothing."""
+        return self.conversation(video, system, frame_rate).ask(prompt, max_new_tokens, **sampling)
+
+    def chat_batch(
+        self,
+        videos: Sequence[VideoPath],
+        prompts: Sequence[str],
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        batch_size: int = 8,
+        system: str | None = None,
+        frame_rate: float | None = None,
+        **sampling: Any,
+    ) -> list[str]:
+        """Answer each prompt about the video beside it, `batch_size` at a time. Each video is encoded only once."""
+        if len(videos) != len(prompts):
+            raise VidllmError(f"Got {pluralize(len(videos), 'video')} but {pluralize(len(prompts), 'prompt')}.")
+        by_video: dict[object, list[Sample]] = {}
+        for number, (video, prompt) in enumerate(zip(videos, prompts, strict=True)):
+            sample = _as_prompt([Message("user", prompt)], _media(video, frame_rate), number)
+            by_video.setdefault(video and str(video), []).append(as_trained(sample, self.tasks, system))
+        decoding = Decoding(**sampling)
+        runner = Runner(self.loaded)
+        answers: dict[int, str] = {}
+        with WorkerPool(0, "pyav", None) as workers:
+            for batch in ordered_batches(by_video.values(), self.loaded.preparer, workers, batch_size, UNLIMITED):
+                for dropped in batch.dropped.values():
+                    raise BadSample(dropped.reason)
+                texts = runner.answers([question.prompt for question in batch.questions], max_new_tokens, decoding)
+                answers.update(zip((question.sample.number for question in batch.questions), texts, strict=True))
+        return [answers[number].strip() for number in range(len(prompts))]
+
+    def conversation(
+        self, video: VideoPath, system: str | None = None, frame_rate: float | None = None
+    ) -> "Conversation":
+        """Return a new conversation about a video or an image."""
+        return Conversation(self, _media(video, frame_rate), system)
+
+
+class Turn(NamedTuple):
+    """One message of a conversation."""
+
+    role: Role
+    content: str
+
+
+class Conversation:
+    """Several turns about one video, which is decoded and encoded only once."""
+
+    def __init__(self, assistant: Assistant, media: tuple[Media, ...], system: str | None) -> None:
+        self._tasks = assistant.tasks
+        self._runner = Runner(assistant.loaded)
+        self._loader = MediaLoader(assistant.loaded.processor, LocalReader())
+        self._media = media
+        self._loader.conversations(_as_prompt([Message("user", "?")], media))  # A bad file is found at once.
+        self.messages = [Turn("system", system)] if system else []
+
+    def ask(
+        self,
+        prompt: str,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        on_text: Callable[[str], None] | None = None,
+        **sampling: Any,
+    ) -> str:
+        """Return the answer. `on_text` gets it piece by piece as it is generated."""
+        turns = [*self.messages, Turn("user", prompt)]
+        sample = _as_prompt([Message(*turn, learn=False) for turn in turns], self._media)
+        if not any(turn.role == "user" for turn in self.messages):
+            sample = as_trained(sample, self._tasks)
+            if len(sample.messages) > len(turns):
+                turns.insert(0, Turn("system", sample.messages[0].content))
+        streamer = _Streamer(self._loader.processor.chat, on_text) if on_text else None
+        prompts = self._loader.conversations(replace(sample, number=len(turns)))
+        [answer] = self._runner.answers(prompts, max_new_tokens, Decoding(**sampling), streamer)
+        self._media = sample.media
+        self.messages = [*turns, Turn("assistant", answer.strip())]
+        return answer.strip()
+
+
+def _media(video: VideoPath, frame_rate: float | None) -> tuple[Media, ...]:
+    return () if video is None else (Media("video", (FileRef(str(video)),), frame_rate=frame_rate),)
+
+
+def _as_prompt(messages: Sequence[Message], media: tuple[Media, ...], number: int = 0) -> Sample:
+    """Return the sample of these messages. Its number decides the random draws of its answer."""
+    return Sample(number, "the prompt", "", *place_media(messages, media, []), number=number)
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, chat: ChatFormat, on_text: Callable[[str], None]) -> None:
+        super().__init__(chat, strip=False)  # It needs only `decode`.
+        self._on_text = on_text
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._on_text(text)

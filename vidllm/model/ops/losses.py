@@ -1,0 +1,55 @@
+"""The terms of a loss: each target token's log-probability, in tiles, and the routers' load-balancing loss."""
+
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from vidllm.types import IGNORE_INDEX
+
+
+def token_log_probs(logits: torch.Tensor, target_ids: torch.Tensor) -> torch.Tensor:
+    """Return [tokens] in fp32, from logits [tokens, vocabulary]. A target of IGNORE_INDEX gives 0."""
+    return -F.cross_entropy(logits.float(), target_ids, ignore_index=IGNORE_INDEX, reduction="none")
+
+
+def chunked_log_probs(
+    head: Callable[[torch.Tensor], torch.Tensor],
+    hidden: torch.Tensor,
+    *,
+    target_ids: torch.Tensor,
+    tile_tokens: int,
+    compiled: bool,
+) -> torch.Tensor:
+    """Return [tokens] from hidden states [tokens, hidden], with the logits of `tile_tokens` at a time."""
+    log_probs = _compiled_log_probs() if compiled else token_log_probs
+
+    def one_tile(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return log_probs(head(states), targets)
+
+    tiles = list(zip(hidden.split(tile_tokens), target_ids.split(tile_tokens), strict=True))
+    recompute = len(tiles) > 1 and torch.is_grad_enabled()
+    run = partial(checkpoint, one_tile, use_reentrant=False) if recompute else one_tile
+    return torch.cat([run(*tile) for tile in tiles])
+
+
+@cache
+def _compiled_log_probs() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Compiled, it is one kernel each way, and makes no fp32 copy of the logits."""
+    return torch.compile(token_log_probs, dynamic=True)
+
+
+def load_balancing_function(llm_class: type[PreTrainedModel]) -> Callable[..., torch.Tensor] | None:
+    """Return the function that transformers has for this architecture, if it has one."""
+    return getattr(sys.modules[llm_class.__module__], "load_balancing_loss_func", None)
+
+
+def router_losses(llm: PreTrainedModel, conversations: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Return [conversations], from each one's router logits [tokens, layers, experts]."""
+    function = load_balancing_function(type(llm))
+    assert function is not None
+    return torch.stack([function(own.unbind(1), own.shape[-1], llm.num_experts_per_tok) for own in conversations])

@@ -1,0 +1,131 @@
+"""The interface of an objective, which with its defaults is supervised fine-tuning."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from vidllm.config import Config, TrainConfig
+from vidllm.data.batching.sampler import GlobalBatchSampler
+from vidllm.data.dataset import Dataset
+from vidllm.data.groups import GroupedDataset
+from vidllm.data.processing.processor import Processor
+from vidllm.distributed.heartbeat import Heartbeat
+from vidllm.model.video_llm import ModelOutput
+from vidllm.pipeline.loaded_model import LoadedModel
+from vidllm.pipeline.workers import WorkerPool
+from vidllm.types import MicroBatch, Sample
+
+Lines = list[dict[str, Any]]
+"""An evaluation's predictions."""
+LoadModel = Callable[[], AbstractContextManager[LoadedModel]]
+
+
+class StepTotals(NamedTuple):
+    """What an objective divides by: its counts in one optimizer step, over every rank and micro-batch."""
+
+    samples: int
+    label_tokens: int
+
+
+class Loss(NamedTuple):
+    """One micro-batch's part of a step's loss and metrics. The step's are the sums over all ranks and micro-batches."""
+
+    value: torch.Tensor
+    """What backward starts from."""
+    metrics: dict[str, torch.Tensor]
+    """Scalars by their keys in metrics.jsonl, which include `loss`."""
+
+
+def with_router_loss(
+    loss: Loss, output: ModelOutput, batch: MicroBatch, conversations: int, weight: float | None
+) -> Loss:
+    """Add this micro-batch's part of the mean load-balancing loss of so many conversations, if it has a weight."""
+    if output.router_losses is None or weight is None:
+        return loss
+    balance = output.router_losses[: len(batch.samples)].sum() / conversations  # A dummy has no samples.
+    return Loss(loss.value + weight * balance, loss.metrics | {"router_aux_loss": balance})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What an objective may use of the job that trains with it."""
+
+    config: Config
+    groups: GroupedDataset
+    sampler: GlobalBatchSampler
+    eval_dataset: Dataset | None
+    step: int
+    """How many steps the run has taken before this job."""
+    checkpoint: Path | None
+    start: object
+    """Plain values that identify the weights and the template with which the run began."""
+    processor: Processor
+    workers: WorkerPool
+    heartbeat: Heartbeat
+    find_first_model: Callable[[], LoadModel]
+    """Collective. Gives what loads a resumed run's model of step 0, or raises a `VidllmError` if that is gone."""
+
+
+class Objective:
+    """What training minimises: here, the mean cross-entropy over all label tokens of a step.
+
+    Another objective overrides what it needs. Its config class says which records it reads.
+    """
+
+    def __init__(self, train: TrainConfig) -> None:
+        self.router_weight = train.router_aux_loss
+
+    def count(self, batch: MicroBatch) -> StepTotals:
+        """Return what a micro-batch adds to its step's totals."""
+        return StepTotals(sum(not sample.is_earlier_answer for sample in batch.samples), sum(batch.label_counts))
+
+    def loss(self, output: ModelOutput, batch: MicroBatch, totals: StepTotals) -> Loss:
+        """Return this micro-batch's part of the loss. For a dummy micro-batch it is 0, but depends on all outputs."""
+        value = -output.log_probs.sum() / totals.label_tokens
+        return with_router_loss(Loss(value, {"loss": value}), output, batch, totals.samples, self.router_weight)
+
+    def check(self, split: str, sample: Sample) -> None:
+        """Raise `BadSample` for a good sample of `train` or `eval` that it cannot use."""
+
+    # Its preparation and its state.
+
+    def start(self, job: Job) -> None:
+        """Collective. Take up its state, before the model is loaded."""
+
+    def prepare(self, loaded: LoadedModel, reason_to_pause: Callable[[], str | None]) -> str | None:
+        """Collective. Do what it needs of the model before the first step. Return the reason if that ends early."""
+        return None
+
+    def prepare_evaluation(
+        self, dataset: Dataset, first_model: LoadModel, workers: WorkerPool, batch_size: int
+    ) -> None:
+        """Collective. Get ready to evaluate outside of training, before the model is loaded."""
+
+    def save(self, checkpoint: Path) -> None:
+        """Put its state into a checkpoint, on rank 0."""
+
+    def note_saved(self) -> None:
+        """Learn, on rank 0, that a checkpoint with its state is safe."""
+
+    # Its metrics.
+
+    def step_metrics(self) -> dict[str, float]:
+        """Return what the step's line of metrics.jsonl gets beside the metrics of `loss`."""
+        return {}
+
+    def sample_metrics(self, log_probs: torch.Tensor, batch: MicroBatch) -> dict[int, dict[str, float]]:
+        """Return what the evaluated samples' lines get, by their numbers."""
+        return {}
+
+    def eval_metrics(self, lines: Lines) -> dict[str, float]:
+        """Return an evaluation's `loss`, and any other metrics of its own."""
+        tokens = sum(line["labelled_tokens"] for line in lines)
+        return {"loss": sum(line["loss"] * line["labelled_tokens"] for line in lines) / tokens}
+
+    def sample_score(self, line: Mapping[str, Any]) -> float | None:
+        """Return how well an evaluated sample went, if its answer's score does not say that. Higher is better."""
+        return None

@@ -1,0 +1,186 @@
+"""Bring each rank its micro-batches for each step: balanced across ranks, decoded ahead of time, and packed once."""
+
+import operator
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from vidllm.data.batching.balancing import balance_across_ranks
+from vidllm.data.batching.prefix_sharing import GroupSize
+from vidllm.data.groups import Group, GroupedDataset
+from vidllm.distributed import collectives
+from vidllm.distributed.heartbeat import Heartbeat
+from vidllm.pipeline.flops import frames_of_usual_size
+from vidllm.pipeline.loaded_model import LoadedModel
+from vidllm.pipeline.preparer import PreparedGroup, pack_groups
+from vidllm.pipeline.workers import Dropped, WorkerPool, read_ahead
+from vidllm.types import AttentionLayout, MicroBatch, Sample, count_frames
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RankBatchStats:
+    """What the other ranks need to know of one rank's part of a step. What is shared counts once."""
+
+    micro_batches: int
+    drawn: int
+    """The samples of `train.batch_size`, each of which is a group of records."""
+    samples: int
+    """Those of them of which a record could be used."""
+    records: int
+    shrunk: int
+    """Those of them that have lost frames or resolution to `data.max_sample_tokens`."""
+    label_tokens: int
+    attention: AttentionLayout
+    frames: int
+    cached_frames: int
+    visual_tokens: int
+    tower_work: float
+    """In frames of the tower's usual size."""
+    dropped: list[list[Dropped]]
+    """The bad records of each sample that has some."""
+    removed_text_warning: str
+    """A warning, if the chat template removes text from one of the samples."""
+    unshared_warning: str
+    """A warning, if the questions of one of the samples cannot share the LLM's pass."""
+    data_wait: float = 0
+    """Seconds that the trainer waited for the batch."""
+
+
+@dataclass(frozen=True)
+class RankBatch:
+    """One rank's part of a step, ready for the model."""
+
+    samples: Sequence[Sample]
+    micro_batches: Sequence[MicroBatch]
+    stats: RankBatchStats
+
+
+class PendingBatch(NamedTuple):
+    """One rank's part of a step, while the workers still prepare it."""
+
+    groups: Sequence[Group]
+    futures: Sequence[Future[PreparedGroup]]
+    preferred: Sequence[int]
+    """The micro-batch that load balancing chose for each group."""
+
+    def is_ready(self) -> bool:
+        """Say whether all samples are prepared. A worker's error is not raised here: it belongs to its own step."""
+        return all(future.done() and not future.exception() for future in self.futures)
+
+
+class TrainingLoader:
+    """Yields this rank's part of each of some global batches. Every rank reads equally far ahead."""
+
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        groups: GroupedDataset,
+        batches: Iterable[list[int]],
+        batch_size: int,
+        workers: WorkerPool,
+        heartbeat: Heartbeat,
+        check: Callable[[Sample], None] = lambda _: None,
+    ) -> None:
+        """Collective. `batches` hold indices into `groups`."""
+        self._loaded = loaded
+        self._groups = groups
+        self._preparer = replace(loaded.preparer, check=check)
+        self._workers = workers
+        self._heartbeat = heartbeat
+        # One step ahead, or enough to keep all workers busy. Headers are read one step before that.
+        most_workers = collectives.all_reduce_max(workers.count)  # Machines may differ in their cores.
+        self._depth = -(-2 * most_workers * self._loaded.dims.replicas // batch_size)
+        estimated = read_ahead(map(self._estimate_sizes, batches), min(self._depth, 1))
+        self._assigned = (self._assign(*batch) for batch in estimated)
+        self._queue: deque[PendingBatch | RankBatch] = deque()
+
+    def next_batch(self, title: str) -> RankBatch:
+        """Collective. Return the next batch, and start on a later one. `title` is what a report of a stall calls it."""
+        began = time.perf_counter()
+        self._queue.extend(islice(self._assigned, self._depth + 1 - len(self._queue)))
+        batch = self._queue.popleft()
+        if isinstance(batch, PendingBatch):
+            for group, future in zip(batch.groups, batch.futures, strict=True):
+                self._wait(future, f"{title}: decoding", group)
+            batch = self._pack(batch)
+        return replace(batch, stats=replace(batch.stats, data_wait=time.perf_counter() - began))
+
+    def upcoming(self) -> Sequence[MicroBatch]:
+        """Not collective. Return the micro-batches that `next_batch` will give, or none if that would mean waiting."""
+        if self._preparer.ranks:  # Its ranks would have to agree on their samples first.
+            return ()
+        if self._queue and isinstance(self._queue[0], PendingBatch) and self._queue[0].is_ready():
+            self._queue[0] = self._pack(self._queue[0])
+        return self._queue[0].micro_batches if self._queue and isinstance(self._queue[0], RankBatch) else ()
+
+    def _estimate_sizes(self, indices: list[int]) -> tuple[list[int], list[tuple[Group, Future[GroupSize]]]]:
+        """Start reading this rank's share of a step's headers. Few annotations say how long their videos are."""
+        ranks, estimate = collectives.world_size(), self._preparer.estimate_size
+        share = (
+            [self._groups[index] for index in indices[collectives.rank() :: ranks]]
+            if self._loaded.dims.replicas > 1
+            else []
+        )
+        return indices, [(group, self._workers.start(partial(estimate, group))) for group in share]
+
+    def _assign(self, indices: list[int], share: list[tuple[Group, Future[GroupSize]]]) -> PendingBatch:
+        """Collective. Choose this rank's samples of a step, and start decoding them."""
+        ranks, preferred = collectives.world_size(), dict.fromkeys(range(len(indices)), 0)
+        if self._loaded.dims.replicas > 1:
+            own_sizes = [self._wait(future, "reading a header", group) for group, future in share]
+            by_rank = collectives.all_gather_object(own_sizes, "the sizes of a step's samples")
+            sizes = [by_rank[number % ranks][number // ranks] for number in range(len(indices))]
+            costs = [self._loaded.flops.of_layout(size.frames, size.attention, 0) for size in sizes]
+            lengths = [sum(size.attention.lengths) for size in sizes]
+            micro_steps = balance_across_ranks(costs, lengths, self._loaded.dims.replicas, self._preparer.max_tokens)
+            known = all(size.known for size in sizes)  # Micro-batches that were planned on guesses would be half empty.
+            preferred = {
+                number: turn if known else 0
+                for turn, micro_step in enumerate(micro_steps)
+                for number in micro_step[self._loaded.dims.replica]
+            }
+        groups = [self._groups[indices[number]] for number in preferred]
+        futures = [self._workers.start(partial(self._preparer, group)) for group in groups]
+        return PendingBatch(groups, futures, list(preferred.values()))
+
+    def _pack(self, pending: PendingBatch) -> RankBatch:
+        """Collective in a sequence group."""
+        preparer, prepared = self._preparer, [future.result() for future in pending.futures]
+        for number, group in enumerate(pending.groups):
+            results = preparer.reconcile_across_ranks(group, prepared[number].results, self._workers)
+            if any(map(operator.is_not, results, prepared[number].results)):
+                prepared[number] = preparer.assemble(results)
+        batches = pack_groups(prepared, pending.preferred, preparer.max_tokens)
+        parts = list(map(preparer.own_part, batches))
+        inputs = dict.fromkeys(visual for part in parts for visual in part.visual_inputs)
+        if preparer.ranks and preparer.ranks.rank:  # The group's first rank counts what all its ranks have.
+            prepared, batches = [], []
+        stats = RankBatchStats(
+            micro_batches=len(parts),
+            drawn=len(prepared),
+            samples=sum(1 for group in prepared if group.parts),
+            records=sum(len(group.results) - len(group.dropped) for group in prepared),
+            shrunk=sum(group.shrunk for group in prepared),
+            label_tokens=sum(sum(batch.label_counts) for batch in batches),
+            attention=AttentionLayout.joined(batch.attention for batch in batches),
+            frames=count_frames(inputs),
+            cached_frames=count_frames(visual for visual in inputs if visual.is_cached),
+            visual_tokens=sum(int((batch.visual_positions >= 0).sum()) for batch in batches),
+            tower_work=frames_of_usual_size(self._loaded.encoder.tower, (v for v in inputs if v.features is None)),
+            dropped=[group.dropped for group in prepared if group.dropped],
+            removed_text_warning=next(filter(None, (group.removed_text_warning for group in prepared)), ""),
+            unshared_warning=next(filter(None, (group.unshared_warning for group in prepared)), ""),
+        )
+        return RankBatch([sample for group in pending.groups for sample in group], parts, stats)
+
+    def _wait(self, future: Future[T], activity: str, group: Group) -> T:
+        if not future.done():
+            self._heartbeat.set_activity(activity, group, shared=False)
+        return future.result()

@@ -1,0 +1,1 @@
+"""Read answers, tell their kinds apart, and decide whether they are right."""

@@ -1,0 +1,101 @@
+"""Tell classes, option letters, time spans and captions apart, and give each kind the scores that suit it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from vidllm.scoring.answers import Span, final_answer, time_spans
+from vidllm.scoring.correctness import is_correct
+from vidllm.scoring.multiple_choice import chosen_options, options_in, plain
+
+_CLASS_WORDS = 8
+_CAPTION_WORDS = 4
+_SPAN_WORDS = 14
+OTHER = "(other)"
+"""The class of an answer that is none of the possible ones."""
+_ABOUT_TIME = re.compile(
+    r"second|\d ?s\b|\bsec\b|\btime|\bwhen\b|moment|\bspan|segment|\d:\d\d|<t?\d|\b(start|begin)", re.IGNORECASE
+)
+_AT_A_TIME = re.compile(r"\bat \d[\d:.]* ?(s|secs?|seconds?)?\b", re.IGNORECASE)
+_NO_SPAN = re.compile(r"none|null|n/a|never|\[\]|no (such )?(span|segment|moment|event)s?|not (present|found|shown)")
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")  # Chinese and Japanese by signs.
+
+
+def may_be_a_class(answer: str, question: str) -> bool:
+    """Say whether a final answer is short, and neither an option nor a span of time."""
+    is_short = 0 < len(_WORD.findall(answer)) <= _CLASS_WORDS
+    return is_short and not option_answers(question, answer) and not reference_spans(answer, question)
+
+
+def reference_spans(answer: str, question: str) -> list[Span]:
+    """Return the spans of time that a final answer consists of. A caption that mentions one has none."""
+    spans = time_spans(answer)
+    is_about_time = _ABOUT_TIME.search(f"{_AT_A_TIME.sub('', question)} {answer}")
+    return spans if is_about_time and len(_WORD.findall(answer)) <= _SPAN_WORDS * len(spans) else []
+
+
+def option_answers(question: str, reference: str | None) -> dict[str, str]:
+    """Return by letter the answer that would choose each of a question's options, written as the reference is."""
+    options = options_in(question)
+    if not options or reference is None:
+        return {letter: letter for letter in options}
+    reference = final_answer(reference)
+    if len(chosen := chosen_options(reference, options)) != 1 or chosen[0] not in options:
+        return {}
+    if form := re.fullmatch(rf"(\W*){chosen[0]}(\W*)({re.escape(options[chosen[0]])}\.?)?", reference):
+        return {letter: f"{form[1]}{letter}{form[2]}{text if form[3] else ''}" for letter, text in options.items()}
+    return options if plain(reference) == plain(options[chosen[0]]) and all(options.values()) else {}
+
+
+def class_of(answer: str, possible: Mapping[str, str], question: str) -> str:
+    """Return the name of the one possible answer that an answer gives."""
+    said = final_answer(answer)
+    exact = [name for name, text in possible.items() if final_answer(text) == said.rstrip(".")]
+    names = exact or [name for name, text in possible.items() if plain(final_answer(text)) == plain(said)]
+    names = names or [name for name, text in possible.items() if is_correct(answer, text, question)]
+    return names[0] if said and len(names) == 1 else OTHER
+
+
+def overlap_scores(prediction: str, reference: str, question: str, among_spans: bool = False) -> dict[str, float]:
+    """Return the IoU if the reference is spans of time, ROUGE-L if it is a sentence, and else nothing.
+
+    With `among_spans`, other references are spans, so that one such as "none" says that there is no span.
+    """
+    said = final_answer(prediction)
+    right = final_answer(reference)
+    if spans := reference_spans(right, question):
+        return {"iou": _iou(time_spans(said), spans)}
+    if _NO_SPAN.fullmatch(plain(right)) and (among_spans or _ABOUT_TIME.search(question) or reference_spans(said, "")):
+        return {"iou": float(bool(said) and not time_spans(said))}
+    words = _WORD.findall(right)
+    if len(words) < _CAPTION_WORDS or all(map(str.isdigit, words)):
+        return {}
+    return {"rouge_l": _rouge().score(right, said)["rougeL"].fmeasure}
+
+
+def _iou(spans: Sequence[Span], others: Sequence[Span]) -> float:
+    """Return the time that both sets of spans cover, as a share of the time that either does."""
+    union = _covered([*spans, *others])
+    return max(_covered(spans) + _covered(others) - union, 0) / union
+
+
+def _covered(spans: Sequence[Span]) -> float:
+    seconds = reached = 0.0
+    for start, end in sorted(spans):
+        seconds += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return seconds
+
+
+@cache
+def _rouge() -> Any:
+    from rouge_score.rouge_scorer import RougeScorer  # It takes a second to import.
+
+    class Words:
+        """Its own tokenizer drops all but ASCII."""
+
+        def tokenize(self, text: str) -> list[str]:
+            return _WORD.findall(text.casefold())
+
+    return RougeScorer(["rougeL"], tokenizer=Words())

@@ -1,0 +1,149 @@
+"""Find what a data set asks: its recurring questions, their classes, and which sources pose the same task."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from vidllm.artifacts.manifest import Task
+from vidllm.data.dataset import Dataset
+from vidllm.data.processing.tokenization import without_tags
+from vidllm.scoring.answer_kinds import may_be_a_class, option_answers, reference_spans
+from vidllm.scoring.answers import final_answer
+from vidllm.scoring.multiple_choice import plain
+from vidllm.types import Message, Sample
+
+MOST_CLASSES = 20
+_MOST_SAMPLES = 20_000
+_LEAST_SHARE = 0.05
+_OFTEN = 10
+"""A question that is asked so many times is a task of its own."""
+
+
+class Exchange(NamedTuple):
+    """A sample's last question, without its media tags, and its final answer."""
+
+    source: str
+    question: str
+    answer: str
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Exchange":
+        """Return the exchange of a sample that has no error."""
+        return cls(sample.source, without_tags(sample.question), final_answer(sample.answer))
+
+
+def find_tasks(dataset: Dataset) -> list[Task]:
+    """Return the questions that are asked about many videos or images, the commonest first."""
+    samples = [sample for sample in dataset.up_to(_MOST_SAMPLES) if not sample.error]
+    by_prompt: dict[tuple[str, ...], list[Sample]] = {}
+    for sample in samples:
+        roles = [message.role for message in sample.messages]
+        if len(sample.media) == 1 and roles in (["user", "assistant"], ["system", "user", "assistant"]):
+            by_prompt.setdefault(tuple(message.content for message in sample.messages[:-1]), []).append(sample)
+    tasks = [
+        Task(
+            prompt=prompt,
+            system=next(iter(system), None),
+            classes=_classes(list(map(Exchange.of, asked))),
+            share=len(asked) / len(samples),
+            has_images=all(sample.media[0].kind == "image" for sample in asked),
+            video=dict(Counter(sample.media[0].overrides for sample in asked).most_common(1)[0][0] or ()),
+        )
+        for (*system, prompt), asked in by_prompt.items()
+        if len(asked) >= max(2, _LEAST_SHARE * len(samples))
+    ]
+    return sorted(tasks, key=lambda task: -task.share)
+
+
+def task_names(exchanges: Sequence[Exchange]) -> list[tuple[str, str]]:
+    """Return for each exchange what is equal in those that pose one task, so that one answer could be given to all."""
+    asked = Counter(exchange.question for exchange in exchanges)
+    families = _source_families(exchanges)
+    return [
+        ("question", question) if asked[question] >= _OFTEN else ("source", families[source])
+        for source, question, _ in exchanges
+    ]
+
+
+class Expectations:
+    """What the answers to a dataset's questions may be."""
+
+    def __init__(self, samples: Iterable[Sample], trained: Sequence[Task] = ()) -> None:
+        """The classes of the `trained` tasks count too, since a few held-out samples may lack one."""
+        exchanges = [Exchange.of(sample) for sample in samples if not sample.error]
+        self._families = _source_families(exchanges)
+        by_question: dict[str, list[Exchange]] = {}
+        by_family: dict[str, list[Exchange]] = {}
+        for exchange in exchanges:
+            if not option_answers(exchange.question, exchange.answer):
+                by_question.setdefault(exchange.question, []).append(exchange)
+                by_family.setdefault(self._families[exchange.source], []).append(exchange)
+        self._of_family = {family: _classes(members) for family, members in by_family.items()}
+        self._of_question = {
+            question: _classes(asked) for question, asked in by_question.items() if len(asked) >= _OFTEN
+        }
+        for task in (task for task in trained if task.classes):
+            question = without_tags(task.prompt)
+            known = [Exchange("", question, name) for name in task.classes]
+            self._of_question[question] = _classes(2 * (known + by_question.get(question, [])))
+        self._with_spans = {self._families[source] for source, asked, said in exchanges if reference_spans(said, asked)}
+
+    def classes(self, sample: Sample) -> list[str]:
+        """Return a sample's possible answers, if its task has only a few, which are short and recur."""
+        return self._of_question.get(without_tags(sample.question)) or self._of_family.get(
+            self._families[sample.source], []
+        )
+
+    def has_spans(self, sample: Sample) -> bool:
+        """Say whether some answers in a sample's task are spans of time."""
+        return self._families[sample.source] in self._with_spans
+
+
+def _classes(exchanges: Sequence[Exchange]) -> list[str]:
+    counts = Counter(exchange.answer for exchange in exchanges)
+    if len(counts) > 4 * MOST_CLASSES:
+        return []
+    classes = sorted({plain(answer): answer for answer, _ in reversed(counts.most_common())}.values())
+    if not 1 < len(classes) <= min(MOST_CLASSES, len(exchanges) / 2):
+        return []
+    questions = {exchange.answer: exchange.question for exchange in exchanges}
+    return classes if all(may_be_a_class(answer, questions[answer]) for answer in classes) else []
+
+
+def _source_families(exchanges: Sequence[Exchange]) -> Mapping[str, str]:
+    """Map each source to one of those that pose its task: they share a question, or each holds one class alone."""
+    families = {exchange.source: exchange.source for exchange in exchanges}
+
+    def join(one: str, other: str) -> None:
+        old, new = families[one], families[other]
+        if old != new:
+            families.update({source: new for source, family in families.items() if family == old})
+
+    askers: dict[str, str] = {}
+    for source, question, _ in exchanges:
+        join(source, askers.setdefault(question, source))
+    answers: dict[str, set[str]] = {}
+    for source, _, answer in exchanges:
+        answers.setdefault(families[source], set()).add(plain(answer))
+    single = [family for family, given in answers.items() if len(given) == 1]
+    for family in single:
+        join(family, single[0])
+    return families
+
+
+def as_trained(sample: Sample, tasks: Sequence[Task], system: str | None = None) -> Sample:
+    """Return a prompt with what it lacks of the task that has its question: a system prompt, and `video` settings."""
+    task = task_of(sample.question, tasks)
+    system = system or (task.system if task else None)
+    if system and sample.messages[0].role != "system":
+        sample = replace(sample, messages=(Message("system", system), *sample.messages))
+    overrides = tuple(task.video.items()) if task and task.video else None
+    return replace(
+        sample, media=tuple(media._replace(overrides=media.overrides or overrides) for media in sample.media)
+    )
+
+
+def task_of(question: str, tasks: Sequence[Task]) -> Task | None:
+    """Return the commonest task with this question."""
+    return next((task for task in tasks if without_tags(task.prompt) == without_tags(question)), None)

@@ -1,0 +1,131 @@
+"""Set a job up: check the run against its model, load that, and restore its optimizer."""
+
+import gc
+import logging
+import shutil
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+import torch
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from vidllm.data.processing.processor import Processor
+from vidllm.distributed import collectives
+from vidllm.distributed.heartbeat import Heartbeat
+from vidllm.distributed.zero.optimizer_state import check_loadable
+from vidllm.distributed.zero.setup import build_ops
+from vidllm.errors import VidllmError, pluralize
+from vidllm.families.base import Family
+from vidllm.families.loading import family_of
+from vidllm.objectives.base import Job, LoadModel
+from vidllm.objectives.choice import build_objective
+from vidllm.pipeline.workers import start_workers
+from vidllm.training.build import TrainingModel, describe_weights, load_sharded
+from vidllm.training.checkpoint.resume import first_model
+from vidllm.training.inputs import check_prompts, describe_sharing
+from vidllm.training.loop import TrainLoop
+from vidllm.training.metrics.logger import MetricsLogger
+from vidllm.training.metrics.trackers import Trackers
+from vidllm.training.run import Run, announce
+from vidllm.training.step import TrainStep
+from vidllm.training.strategy import Strategy
+
+log = logging.getLogger(__name__)
+
+
+def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitStack) -> TrainLoop:
+    """Collective. Return the loop that takes the run's remaining steps. `cleanup` gets what must be closed."""
+    config = run.config
+    family = family_of(run.spec)
+    strategy = Strategy.choose(config, run.user_file, family, collectives.world_size(), gpu=device.type == "cuda")
+    resumed = None if run.is_finished else run.checkpoint
+    if resumed:
+        check_loadable(resumed, strategy.zero)
+    processor = _checked_processor(run, family, strategy)
+    heartbeat.transferring("keeping a copy of the data's index", config.output_dir)
+    collectives.run_on_rank0(partial(run.data.splits.keep_indexes, config.output_dir), "keeping the index")
+    trackers = cleanup.enter_context(closing(Trackers()))
+    collectives.run_on_rank0(partial(trackers.start, config, run.state.step), "starting the trackers")
+    if config.zero.offload_optimizer != "none" or strategy.zero.swap_folder:
+        announce(heartbeat, "preparing DeepSpeed's offload code, which takes minutes the first time", config.output_dir)
+        build_ops(strategy.zero)
+    cleanup.push(partial(_remove_swap_files, strategy.zero.swap_folder, heartbeat))
+    workers = cleanup.enter_context(start_workers(config.video, config.data.workers, device))
+
+    def load(family: Family, what: str) -> AbstractContextManager[TrainingModel]:
+        announce(heartbeat, f"loading {what}", config.output_dir)
+        return load_sharded(config, family, processor, strategy, device)
+
+    def find_first_model() -> LoadModel:
+        heartbeat.transferring("finding the model of step 0", Path(HF_HUB_CACHE))
+        return partial(load, family_of(first_model(config, run.state, run.spec)), "the model of step 0")
+
+    objective = build_objective(config.train)
+    objective.start(
+        Job(
+            config=config,
+            groups=run.data.groups,
+            sampler=run.sampler,
+            eval_dataset=run.eval_dataset,
+            step=run.state.step,
+            checkpoint=run.checkpoint,
+            start=[run.state.start, run.state.chat_template],
+            processor=processor,
+            workers=workers,
+            heartbeat=heartbeat,
+            find_first_model=find_first_model,
+        )
+    )
+    if run.checkpoint:
+        gc.collect()  # The objective may have loaded another model.
+    loaded = cleanup.enter_context(load(family, "the models"))
+    train_step = TrainStep(loaded=loaded, objective=objective, heartbeat=heartbeat, seed=config.seed, device=device)
+    if resumed:
+        announce(heartbeat, f"resuming from {resumed}", config.output_dir)
+        loaded.engine.load(resumed, train_step.zero_gradient_step)
+    is_first = collectives.rank() == 0
+    logger = MetricsLogger(config, strategy.zero.deepspeed, run.state.step, trackers) if is_first else None
+    loop = TrainLoop(run, train_step, workers, logger)
+    log.info(_describe(run, device))
+    log.info(describe_weights(loaded))
+    gc.freeze()  # Else each full collection walks all that the libraries imported, while the GPU idles.
+    cleanup.callback(gc.unfreeze)
+    return loop
+
+
+def _checked_processor(run: Run, family: Family, strategy: Strategy) -> Processor:
+    """Return the run's processor, once its data and its model are seen to go together."""
+    config = run.config
+    is_frozen_new = run.spec.connector_weights is None and strategy.trainable.connector == "frozen"
+    if is_frozen_new and "connector" not in config.train.lr.model_fields_set:
+        raise VidllmError(
+            "The connector is new and train.lr.connector is not set, so it would keep its random weights. "
+            "Give it a rate, such as 1e-3, or null if that is meant."
+        )
+    processor = family.processor(config.video, config.data.max_sample_tokens)
+    if family.has_own_processor or processor.format.video.max_tokens != config.video.max_tokens:
+        log.info(processor.format.describe())
+    for overrides in dict.fromkeys(filter(None, (source.video.overrides for source in config.data.train))):
+        log.info(f"With a source's own video settings: {processor.format_with(overrides).describe()}")
+    check_prompts(family, processor, run.data.groups.dataset, resuming=run.checkpoint is not None)
+    describe_sharing(config, run.data.groups, strategy.sharing)
+    return processor
+
+
+def _describe(run: Run, device: torch.device) -> str:
+    train = run.config.train
+    ranks = pluralize(collectives.world_size(), "GPU rank" if device.type == "cuda" else "CPU rank")
+    split = f", each sample split over {train.sequence_parallel} ranks" if train.sequence_parallel > 1 else ""
+    return (
+        f"Training the {' and '.join(train.lr.model_dump(exclude_none=True))} for {pluralize(run.state.steps, 'step')} "
+        f"on {pluralize(len(run.data.groups), 'sample')}: {ranks}, "
+        f"ZeRO-{run.config.zero.stage}, {train.precision}{split}"
+    )
+
+
+def _remove_swap_files(folder: Path | None, heartbeat: Heartbeat, error_type: object, *_: object) -> None:
+    if folder and not error_type:  # After an error the other ranks may never come here.
+        collectives.all_gather_object(None, "closing the swap files")
+        heartbeat.transferring("removing the swap files", folder)
+        shutil.rmtree(folder, ignore_errors=True)

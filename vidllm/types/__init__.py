@@ -1,0 +1,28 @@
+"""The values that cross package borders. Data flows one way: Sample -> Example -> MicroBatch."""
+
+from vidllm.types.batches import (
+    IGNORE_INDEX,
+    AttentionLayout,
+    Example,
+    FrameGroup,
+    MicroBatch,
+    ParallelDims,
+    SequenceGroup,
+    TokenSplit,
+    VisualTokenLayout,
+)
+from vidllm.types.media import (
+    FileRef,
+    FramePlan,
+    ImageTiles,
+    Media,
+    Normalization,
+    Overrides,
+    PictureSize,
+    Pixels,
+    Resize,
+    TorchResize,
+    VisualInput,
+    count_frames,
+)
+from vidllm.types.samples import Message, Prediction, Role, Sample

@@ -1,0 +1,183 @@
+"""A conversation as the model takes it: alone, and packed with others."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vidllm.types.media import ImageTiles, VisualInput, count_frames
+from vidllm.types.samples import Sample
+
+IGNORE_INDEX = -100
+"""The label of a token that is not trained on."""
+
+
+@dataclass(frozen=True)
+class VisualTokenLayout:
+    """How many tokens a connector makes of a video. It works on frame groups: single frames, or clips of a few."""
+
+    tokens_per_group: int
+    frames_per_group: int = 1
+    num_separator_tokens: int = 0
+    """Tokens that follow a video, such as LLaVA's newline. Each group gives them, and the last group's are kept."""
+    per_question: bool = False
+    """Whether tokens depend on the question, so that each user turn needs its own."""
+
+    def frames_within(self, tokens: int) -> int:
+        """Return the most frames that so many tokens can hold, but at least one group's."""
+        return max(tokens // self.tokens_per_group, 1) * self.frames_per_group
+
+
+class FrameGroup(NamedTuple):
+    """The frames that a connector turns into one run of tokens. Several groups may use the same frame."""
+
+    input: int
+    """An index into the `visual_inputs` of the example or micro-batch."""
+    frames: tuple[int, ...]
+    """Indices into that input's features, which have a row for each frame or tile, or in Qwen for each two frames."""
+    question: str = ""
+    """The text of the user's turn in which the tokens stand."""
+    tiles: ImageTiles | None = None
+    """For AnyRes, where the group is all the tiles of an image."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """A sample as the model takes it: tokenised, with its media planned and then loaded."""
+
+    sample: Sample
+    input_ids: np.ndarray  # [tokens]; 0 where a visual token goes
+    labels: np.ndarray  # [tokens]; the token itself, or IGNORE_INDEX
+    position_ids: np.ndarray  # [tokens], or [axes, tokens] for an LLM with positions on several axes
+    visual_inputs: tuple[VisualInput, ...]
+    frame_groups: tuple[FrameGroup, ...]
+    visual_positions: np.ndarray  # where each of the groups' tokens goes, in their order; -1 for one that is unused
+    group_sizes: np.ndarray  # [frame groups]; how many of the visual positions each has
+    removed: str = ""  # some of the sample's text that the chat template leaves out
+    is_shrunk: bool = False  # whether its media have lost frames or resolution to data.max_sample_tokens
+
+    @property
+    def num_label_tokens(self) -> int:
+        """The number of tokens that the loss is computed on."""
+        return int((self.labels[1:] != IGNORE_INDEX).sum())
+
+    @property
+    def num_visual_tokens(self) -> int:
+        """The number of tokens that come from the connector."""
+        return int((self.visual_positions >= 0).sum())
+
+    @property
+    def media_end(self) -> int:
+        """The number of tokens up to the last visual one."""
+        return int(self.visual_positions.max(initial=-1)) + 1
+
+    @property
+    def num_frames(self) -> int:
+        """The number of frames that the tower encodes."""
+        return count_frames(self.visual_inputs)
+
+
+@dataclass(frozen=True)
+class AttentionLayout:
+    """Which tokens of a micro-batch attend to which: each sequence attends causally to itself, and to no other.
+
+    A sequence may end in branches, which are conversations with the tokens before them as their shared prefix. A branch
+    attends to the prefix and to itself, and never to another branch.
+    """
+
+    lengths: tuple[int, ...]
+    branches: tuple[tuple[int, ...], ...] = ()
+    """The lengths of each sequence's branches. It may be left empty if no sequence has any."""
+
+    @classmethod
+    def joined(cls, layouts: Iterable["AttentionLayout"]) -> "AttentionLayout":
+        """Return these layouts end to end."""
+        sequences = [sequence for layout in layouts for sequence in layout.sequences()]
+        branches = tuple(own for _, own in sequences)
+        return cls(tuple(length for length, _ in sequences), branches if any(branches) else ())
+
+    def sequences(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Return each sequence's length, with the lengths of its branches."""
+        return [(length or 0, branches or ()) for length, branches in zip_longest(self.lengths, self.branches)]
+
+    def conversations(self) -> Iterator[tuple[range, range]]:
+        """Yield where each conversation's shared prefix lies, which may be empty, and where its own tokens do."""
+        end = 0
+        for length, branches in self.sequences():
+            prefix = range(end, end + length - sum(branches or [length]))
+            end = prefix.stop
+            for branch in branches or [length]:
+                yield prefix, range(end, end + branch)
+                end += branch
+
+    @property
+    def longest_conversation(self) -> int:
+        """The most tokens that any token attends to."""
+        return max((len(prefix) + len(own) for prefix, own in self.conversations()), default=0)
+
+    @property
+    def squared_length(self) -> int:
+        """The measure of attention's work: the squared lengths, less the pairs of tokens in different branches."""
+        return sum(length**2 - sum(own) ** 2 + sum(n**2 for n in own) for length, own in self.sequences())
+
+
+@dataclass(frozen=True)
+class SequenceGroup:
+    """The ranks that split each of their samples among them, for `train.sequence_parallel`."""
+
+    rank: int
+    """This rank's place in the group."""
+    size: int
+    process_group: Any
+    """For tensors."""
+    gather: Callable[[Any], list[Any]]
+    """Collective in the group. Returns each rank's value."""
+
+
+class ParallelDims(NamedTuple):
+    """A rank's place among the others. The default is a process that works alone."""
+
+    replica: int = 0
+    """Which share of the samples it takes. The ranks of a sequence group take the same, and are one replica."""
+    replicas: int = 1
+    sequence: SequenceGroup | None = None
+
+    @property
+    def split(self) -> int:
+        """How many ranks share each sample."""
+        return self.sequence.size if self.sequence else 1
+
+
+@dataclass(frozen=True)
+class TokenSplit:
+    """Which tokens of a micro-batch each rank of a sequence group has. A rank's own end with one token of padding."""
+
+    counts: tuple[int, ...]
+    """For each rank, without the padding."""
+    order: np.ndarray  # [tokens]; the positions of the first rank's tokens, then those of the second's, and so on
+    own_labels: np.ndarray  # which of the whole's label tokens this rank predicts
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Examples packed end to end, for one forward and backward pass. Indices count through the whole micro-batch."""
+
+    samples: tuple[Sample, ...]
+    """One for each conversation, and none in a dummy. The k-th rejected one belongs to the k-th chosen one.
+
+    In a pair, a conversation's earlier answers follow it directly.
+    """
+    input_ids: np.ndarray  # [tokens]
+    position_ids: np.ndarray  # [tokens] or [axes, tokens]; each conversation has those that it would have alone
+    attention: AttentionLayout
+    logit_positions: np.ndarray  # [label tokens]; the positions whose next token is trained on
+    target_ids: np.ndarray  # [label tokens]; those next tokens
+    label_counts: tuple[int, ...]  # how many of the label tokens belong to each conversation
+    visual_inputs: tuple[VisualInput, ...]
+    frame_groups: tuple[FrameGroup, ...]
+    visual_positions: np.ndarray
+    group_sizes: np.ndarray
+    split: TokenSplit | None = None
+    """Set in one rank's part of a micro-batch. Its `samples`, `attention` and `label_counts` are still the whole's."""
