@@ -19,6 +19,10 @@ from vidllm.errors import VidllmError, did_you_mean, suggest_path
 from vidllm.types import Prediction
 
 T = TypeVar("T")
+_BUILT_IN_METRICS = """
+    samples skipped trained_on loss accuracy accuracy_low accuracy_high baseline likeliest_accuracy precision recall
+    rouge_l iou p_value
+"""
 
 
 class RecordReader(Protocol):
@@ -79,10 +83,6 @@ class Registry(Generic[T]):
         return self._entries[name]
 
 
-_BUILT_IN_METRICS = """
-    samples skipped trained_on loss accuracy accuracy_low accuracy_high baseline likeliest_accuracy precision recall
-    rouge_l iou p_value
-"""
 CONNECTORS: Registry[RegisteredConnector] = Registry(
     "connector", built_in=("mlp", "perceiver", "llama_vid"), reserved=("released",)
 )

@@ -25,7 +25,7 @@ from vidllm.data.batching.sampler import GlobalBatchSampler
 from vidllm.data.dataset import Dataset
 from vidllm.data.media import frame_archive
 from vidllm.data.media.decoder_process import DecoderProcess
-from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.media.planning import Sampling
 from vidllm.data.splits import History, read_splits
 from vidllm.types import FileRef, Media, Resize
 

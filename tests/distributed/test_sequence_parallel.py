@@ -20,8 +20,7 @@ from support.runs import LORA, OFFLOAD, RUN, assert_same_run, exhaustive, read_l
 from support.stock import Stock
 from vidllm.cli.pack import pack
 from vidllm.data.media.decoder_process import DecoderProcess
-from vidllm.data.media.frame_sampling import Timeline
-from vidllm.data.media.planning import Correction
+from vidllm.data.media.planning import Correction, Timeline
 from vidllm.distributed import collectives
 from vidllm.errors import BadSample, VidllmError
 from vidllm.model.activations.policy import ActivationMemoryEstimator

@@ -9,7 +9,8 @@ from torch import nn
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from support.runs import OFFLOAD, assert_same_run
-from vidllm.model.ops.linear import fp8_layers, fuse_adapters
+from vidllm.model.ops.fp8 import fp8_layers
+from vidllm.model.ops.linear import fuse_adapters
 from vidllm.model.ops.linear_attention import gated_delta_rule
 
 
@@ -74,4 +75,4 @@ def check_fp8_on_two_ranks(train, configure, *patch):
 
 
 def fp8_on_any_device():
-    return mock.patch("vidllm.model.fp8_support.check_device")
+    return mock.patch("vidllm.model.ops.fp8.check_device")

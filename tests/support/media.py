@@ -1,6 +1,6 @@
 """Probe, plan and decode in the test's own process."""
 
-from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.media.planning import Sampling
 from vidllm.data.media.reader import LocalReader, read_planned
 from vidllm.data.processing.composed import ComposedFormat
 from vidllm.data.processing.processor import Processor

@@ -15,9 +15,8 @@ import torch
 from PIL import Image
 
 from support.media import read_evenly, video_at
-from vidllm.data.media.frame_sampling import Sampling
 from vidllm.data.media.nvdec import decoder as nvdec
-from vidllm.data.media.planning import with_corrections
+from vidllm.data.media.planning import Sampling, with_corrections
 from vidllm.pipeline.workers import Dropped, WorkerPool, or_dropped
 from vidllm.types import Resize, Sample, TorchResize
 

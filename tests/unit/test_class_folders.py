@@ -17,7 +17,7 @@ from vidllm.config.loading import load_config
 from vidllm.data.annotations.records.field_mapping import ReadOptions
 from vidllm.data.dataset import Dataset
 from vidllm.data.media import frame_archive
-from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.media.planning import Sampling
 from vidllm.errors import VidllmError
 from vidllm.types import FileRef, Media, Message, Resize
 

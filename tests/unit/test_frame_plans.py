@@ -18,8 +18,7 @@ from support.media import example_of, inputs_of, read_evenly, video_at
 from vidllm.cli import inputs
 from vidllm.cli.pack import pack
 from vidllm.data.media import packet_cache
-from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.planning import MediaInfo
+from vidllm.data.media.planning import MediaInfo, Sampling
 from vidllm.data.media.reader import LocalReader
 from vidllm.errors import VidllmError
 from vidllm.pipeline.cache import MediaCache

@@ -8,10 +8,10 @@ from torch import nn
 from support import tiny
 from support.linear import delta_rule_errors, linear_errors
 from vidllm.errors import VidllmError
-from vidllm.model import fp8_support
 from vidllm.model.llm import decoder_layers
-from vidllm.model.ops import linear_attention
-from vidllm.model.ops.linear import fp8_layers, fuse_adapters
+from vidllm.model.ops import fp8, linear_attention
+from vidllm.model.ops.fp8 import fp8_layers
+from vidllm.model.ops.linear import fuse_adapters
 
 
 @pytest.mark.parametrize("tokens", [1, 37])
@@ -47,15 +47,15 @@ def test_fp8_is_refused_where_it_cannot_work(configure, monkeypatch):
     with pytest.raises(VidllmError, match="needs precision bf16"):
         configure("train.fp8=true")
     with pytest.raises(VidllmError, match="is on a CPU"):
-        fp8_support.check_device(torch.device("cpu"))
+        fp8.check_device(torch.device("cpu"))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
     with pytest.raises(VidllmError, match="is on A100"):
-        fp8_support.check_device(torch.device("cuda"))
+        fp8.check_device(torch.device("cuda"))
     odd = tf.LlamaConfig(vocab_size=8, hidden_size=24, intermediate_size=40, num_hidden_layers=1, num_attention_heads=2)
     for config, reason in [(tiny.LLMS["qwen3-moe"](8), "experts"), (odd, "multiples of 16")]:
         with pytest.raises(VidllmError, match=reason):
-            fp8_support.check_llm(tf.AutoModelForCausalLM.from_config(config))
+            fp8.check_llm(tf.AutoModelForCausalLM.from_config(config))
 
 
 @pytest.mark.parametrize("tokens", [2, 128, 700])

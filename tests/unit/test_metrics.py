@@ -13,7 +13,7 @@ from vidllm.objectives.base import Objective
 from vidllm.plugins import register_scorer
 from vidllm.scoring.answer_kinds import class_of, option_answers, overlap_scores
 from vidllm.scoring.answers import final_answer
-from vidllm.training.checkpoint.best import BestTracker
+from vidllm.training.evaluation_schedule import BestTracker
 
 HIT = {"iou": 1}
 

@@ -23,7 +23,7 @@ from vidllm.cli import app
 from vidllm.config import SamplingConfig
 from vidllm.data.processing import answers
 from vidllm.data.processing.chat_template import SPAN
-from vidllm.data.processing.prompt_check import prompt_warnings
+from vidllm.data.processing.conversations import prompt_warnings
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError
 from vidllm.export.exporter import export_model

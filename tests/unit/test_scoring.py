@@ -2,7 +2,7 @@
 
 import pytest
 
-from vidllm.scoring.correctness import is_correct
+from vidllm.scoring.answer_kinds import is_correct
 
 CHOICES = "Which?\nA. a cat\nB. a dog\n(C) a bird\nD) 3 fish\nAnswer with the letter."
 ORDER = "Put them in order: (A) sit (B) stand (C) walk"

@@ -17,8 +17,7 @@ from vidllm.cli import inputs
 from vidllm.cli.check import check
 from vidllm.config import SourceConfig
 from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
-from vidllm.data.dataset import Dataset
-from vidllm.data.groups import GroupedDataset, group_equal
+from vidllm.data.dataset import Dataset, GroupedDataset, group_equal
 from vidllm.data.media.reader import LocalReader
 from vidllm.model.connectors.checks import reads_question
 from vidllm.types import AttentionLayout

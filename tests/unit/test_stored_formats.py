@@ -10,7 +10,7 @@ from pydantic import create_model
 from vidllm.config import Config, LoraConfig, ModelConfig, TrainConfig, changes
 from vidllm.config.changes import forbidden_changes, recorded_config
 from vidllm.data.media import frame_archive
-from vidllm.data.media.frame_sampling import Sampling
+from vidllm.data.media.planning import Sampling
 from vidllm.errors import VidllmError
 from vidllm.types import Media, Resize
 

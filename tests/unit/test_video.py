@@ -16,7 +16,7 @@ import vidllm
 from support import ffmpeg, tiny
 from support.media import read_evenly, video_at
 from vidllm.data.media.decoder_process import DecoderProcess
-from vidllm.data.media.frame_sampling import Sampling, Timeline
+from vidllm.data.media.planning import Sampling, Timeline
 from vidllm.errors import BadSample
 from vidllm.types import FileRef, Media, Resize
 

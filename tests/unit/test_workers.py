@@ -7,8 +7,8 @@ import pytest
 
 from vidllm import Config
 from vidllm.cli import inputs
-from vidllm.distributed import cores
-from vidllm.training.metrics.data_wait import DataWaitAdvisor
+from vidllm.distributed import launchers
+from vidllm.training.metrics.step_metrics import DataWaitAdvisor
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(count))
         monkeypatch.setenv("LOCAL_SIZE", str(ranks))
         (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-        monkeypatch.setattr(cores, "_QUOTA", tmp_path / "cpu.max")
+        monkeypatch.setattr(launchers, "_QUOTA", tmp_path / "cpu.max")
 
     return describe
 
@@ -29,7 +29,7 @@ def machine(monkeypatch, tmp_path):
 )
 def test_the_default_follows_each_ranks_cores(machine, count, ranks, quota, workers):
     machine(count, ranks, quota)
-    assert (cores.count_workers(None), cores.count_workers(0)) == (workers, 0)
+    assert (launchers.count_workers(None), launchers.count_workers(0)) == (workers, 0)
 
 
 def test_check_and_pack_use_every_core_unless_there_is_a_limit(machine):

@@ -14,10 +14,9 @@ from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.batching.packing import concatenate
 from vidllm.data.batching.prefix_sharing import PrefixSharing
-from vidllm.data.groups import Group, GroupedDataset
+from vidllm.data.dataset import Group, GroupedDataset
 from vidllm.data.media.reader import Reader
-from vidllm.data.processing.conversations import Conversations
-from vidllm.data.processing.prompt_check import prompt_warnings, removal_warning
+from vidllm.data.processing.conversations import Conversations, prompt_warnings, removal_warning
 from vidllm.errors import pluralize, printable
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import Dropped

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from vidllm.artifacts.output_files import write_text
+from vidllm.artifacts.atomic import write_text
 from vidllm.cli import inputs
 from vidllm.config.loading import as_literal, load_config, read_settings
 from vidllm.data.annotations.readers.folders import class_question, has_media_in_folders, read_folder, split_folders

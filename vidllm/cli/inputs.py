@@ -10,7 +10,7 @@ from vidllm.config import Config
 from vidllm.data.dataset import Dataset
 from vidllm.data.history import has_format_2_frames, local_history
 from vidllm.data.splits import Splits, read_splits
-from vidllm.distributed.cores import machine_cores
+from vidllm.distributed.launchers import machine_cores
 from vidllm.errors import VidllmError
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import WorkerPool

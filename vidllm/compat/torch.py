@@ -1,12 +1,15 @@
-"""Patches and private attributes of torch."""
+"""Patches and private attributes of torch, and helpers for its tensors."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 from torch.distributed import Store, distributed_c10d
 
 from vidllm.compat import patched
@@ -44,3 +47,19 @@ def folder_with_plain_lock(extension: str) -> Path | None:
     if not hasattr(cpp_extension, "FileBaton"):  # Later versions of torch use a real lock.
         return None
     return Path(cpp_extension._get_build_directory(extension, verbose=False))
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Return the array as a tensor on the device, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def full_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Return a tensor's shape, or the one that it had before ZeRO-3 partitioned it."""
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def count_weights(module: nn.Module) -> int:
+    """Return the number of a module's weights, whether or not they are partitioned."""
+    return sum(math.prod(full_shape(parameter)) for parameter in module.parameters())

@@ -7,6 +7,8 @@ from typing import Literal
 from vidllm.config.schema import Config, LoraConfig, ModelConfig, RatesConfig
 from vidllm.errors import VidllmError
 
+Mode = Literal["frozen", "full", "lora"]
+
 
 def check_trainable(config: Config) -> None:
     """Raise a `VidllmError` if the settings do not describe a model that can be trained."""
@@ -31,9 +33,6 @@ def require_parts(config: ModelConfig) -> None:
 def inherits_model(config: ModelConfig) -> bool:
     """Say whether `init_from` names a complete model. A single file there is only a projector."""
     return config.init_from is not None and not Path(config.init_from).expanduser().is_file()
-
-
-Mode = Literal["frozen", "full", "lora"]
 
 
 @dataclass(frozen=True)

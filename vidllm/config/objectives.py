@@ -6,6 +6,9 @@ from pydantic import Discriminator, Tag
 
 from vidllm.config.fields import NonNegativeFloat, PositiveFloat, Section
 
+PAIRS_SETTING = "`train.objective: {type: dpo}`"
+"""What messages advise to a user whose records have rejected answers."""
+
 
 class ObjectiveSettings(Section):
     """The base class of an objective's settings, with what must be known of it before a model is loaded."""
@@ -39,8 +42,6 @@ class DpoConfig(ObjectiveSettings):
     """Add the mean cross-entropy over the chosen answers' tokens, times this."""
 
 
-PAIRS_SETTING = "`train.objective: {type: dpo}`"
-"""What messages advise to a user whose records have rejected answers."""
 HEADLINE_METRICS = {name: title for name, title in DpoConfig.metrics.items() if title}
 
 

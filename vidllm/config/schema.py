@@ -26,6 +26,10 @@ from vidllm.config.video import VideoConfig
 Offload = Literal["none", "cpu", "nvme"]
 Precision = Literal["bf16", "fp16", "fp32"]
 MOST_QUESTIONS = 1024
+_OWN_TEMPLATE_ARGUMENTS = {
+    *("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize"),
+    *("padding", "truncation", "max_length", "return_dict", "return_tensors", "return_assistant_tokens_mask"),
+}
 
 
 class LoraConfig(Section):
@@ -41,12 +45,6 @@ class LoraConfig(Section):
     """Names of the linear layers to adapt, such as `[q_proj, v_proj]`. Default: all in the decoder layers."""
     tower: bool = False
     """Also adapt every linear layer of the tower's blocks, at the rate `train.lr.tower`."""
-
-
-_OWN_TEMPLATE_ARGUMENTS = {
-    *("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize"),
-    *("padding", "truncation", "max_length", "return_dict", "return_tensors", "return_assistant_tokens_mask"),
-}
 
 
 class ModelConfig(Section):

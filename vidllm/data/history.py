@@ -11,8 +11,7 @@ from vidllm.artifacts.checkpoints import list_checkpoints
 from vidllm.artifacts.hub import TRAINED_MEDIA
 from vidllm.artifacts.manifest import START, START_MARK
 from vidllm.config import Config
-from vidllm.data.dataset import Dataset
-from vidllm.data.groups import GroupedDataset
+from vidllm.data.dataset import Dataset, GroupedDataset
 from vidllm.data.media import frame_archive
 from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX
 from vidllm.data.splits import NOTHING, History, read_splits

@@ -14,6 +14,7 @@ from vidllm.errors import VidllmError
 from vidllm.types import Sample
 
 _MOST_STRATA = 100
+_real_path = lru_cache(maxsize=1 << 12)(os.path.realpath)
 
 
 class Groups(NamedTuple):
@@ -103,6 +104,3 @@ def _frame_series(sample: Sample) -> list[tuple[str, str]]:
     firsts = [media.files[0] for media in media_of(sample) if media.kind == "frames" and not media.files[0].offset]
     places = (os.path.split(ref.path) for ref in firsts)
     return [(_real_path(folder), re.sub(r"[\d.]*\.\w+$", "", name)) for folder, name in places]
-
-
-_real_path = lru_cache(maxsize=1 << 12)(os.path.realpath)

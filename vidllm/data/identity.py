@@ -17,7 +17,7 @@ import numpy as np
 from vidllm.artifacts.atomic import atomic_file
 from vidllm.artifacts.places import cache_folder
 from vidllm.data.media.file_names import frame_files, with_suffixes
-from vidllm.data.media.frame_sampling import evenly
+from vidllm.data.media.planning import evenly
 from vidllm.data.storage import is_url, stamp_of
 from vidllm.errors import BadSample, without_secrets
 from vidllm.types import FileRef, Media, Sample

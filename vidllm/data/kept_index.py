@@ -16,8 +16,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vidllm.artifacts.atomic import atomic_file, link_or_copy
-from vidllm.artifacts.output_files import write_text, writing
+from vidllm.artifacts.atomic import atomic_file, link_or_copy, write_text, writing
 from vidllm.data.annotations.records.media import SourceOptions
 from vidllm.data.annotations.sources import Source
 from vidllm.data.identity import Identities

@@ -20,6 +20,8 @@ START_TIMEOUT = 1800
 # A status is padded to one size, so that a single write replaces it.
 _STATUS_BYTES = 4096
 _LOCK_SECONDS = 5
+_LOGS = ("ranks", "train.log", "tensorboard", "wandb")  # They also grow while a run is stalled.
+_LEAST_BYTES_PER_SECOND = 1 << 18
 
 
 @dataclass
@@ -155,10 +157,6 @@ def _try_lock(file: int, kind: int) -> bool:
     except OSError:  # Some cluster file systems have no locks.
         pass
     return True
-
-
-_LOGS = ("ranks", "train.log", "tensorboard", "wandb")  # They also grow while a run is stalled.
-_LEAST_BYTES_PER_SECOND = 1 << 18
 
 
 class StorageProgress:

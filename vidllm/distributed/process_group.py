@@ -1,16 +1,20 @@
 """Use the caller's process group, or make one: from a launcher's variables, or for this process alone."""
 
 import atexit
+import ipaddress
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
-from vidllm.distributed import collectives, network
+from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import START_TIMEOUT
 from vidllm.distributed.launchers import (
     complete_rank_variables,
@@ -20,6 +24,8 @@ from vidllm.distributed.launchers import (
     use_local_kernel_cache,
 )
 from vidllm.errors import VidllmError
+
+INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 def unsupervised_timeout(seconds: float) -> timedelta:
@@ -40,7 +46,7 @@ def process_group(gpu: bool, timeout: timedelta, shared_folder: Path) -> Iterato
         complete_rank_variables(shared_folder)
     device, backend = _select_device(gpu), "nccl" if gpu else "gloo"
     if is_launched:
-        with network.connecting():
+        with _connecting():
             dist.init_process_group(backend, timeout=timeout)
             collectives.open_control_group(timeout)
     elif is_alone:
@@ -92,3 +98,53 @@ def _select_device(gpu: bool) -> torch.device:
         raise VidllmError(f"More ranks were launched on this machine than its {present} GPUs. Launch fewer.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
+    """Collective. Make the first process groups inside this, on the interface that leads to the other machines."""
+    try:
+        store = _choose_interface() if int(os.environ["WORLD_SIZE"]) > 1 else None
+        yield
+        del store  # On rank 0 it is the server, which the process group has shared.
+    except (RuntimeError, OSError) as error:
+        raise VidllmError(
+            f"The ranks cannot connect ({str(error).strip().splitlines()[0][:300]}). MASTER_ADDR is "
+            f"{os.environ.get('MASTER_ADDR')}, and {INTERFACE} is {os.environ.get(INTERFACE, 'not set')} on "
+            f"{socket.gethostname()}. Set {INTERFACE} to the interface that joins the machines, such as eth0 or ib0."
+        ) from None
+
+
+def _choose_interface() -> Any:
+    """Collective. Return the store through which the ranks spoke, if they did."""
+    env, store = os.environ, None
+    master = str(socket.getaddrinfo(env["MASTER_ADDR"], None, type=socket.SOCK_DGRAM)[0][4][0])
+    if env.get("LOCAL_WORLD_SIZE", env.get("LOCAL_SIZE")) != env["WORLD_SIZE"]:
+        # On the first machine its own name may mean loopback, so it takes the address that the others know it by.
+        store, rank, ranks = next(dist.rendezvous("env://"))
+        store.set(f"vidllm/master/{rank}", master)
+        known = (store.get(f"vidllm/master/{other}").decode() for other in range(ranks))
+        master = (
+            next((address for address in known if not _is_loopback(address)), master)
+            if _is_loopback(master)
+            else master
+        )
+    if INTERFACE not in env and (interface := _interface_towards(master)):
+        env[INTERFACE] = interface
+    return store
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _interface_towards(address: str) -> str | None:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 1))  # This only looks up the route.
+            own = probe.getsockname()[0]
+    except OSError:
+        return None
+    found = (name for name, links in psutil.net_if_addrs().items() if any(link.address == own for link in links))
+    return next(found, None)

@@ -12,6 +12,8 @@ from torch import nn
 from vidllm.artifacts.tensors import read_tensors, write_tensors
 from vidllm.distributed import collectives
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 class ReplicatedOptimizer:
     """AdamW for weights that every rank holds in full, such as a trained tower's.
@@ -77,9 +79,6 @@ def _collect(total: torch.Tensor, parameter: torch.Tensor) -> None:
     assert parameter.grad is not None
     total += parameter.grad
     parameter.grad = None
-
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def named_adam_state(

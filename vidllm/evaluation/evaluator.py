@@ -21,9 +21,8 @@ from vidllm.inference.runner import Runner
 from vidllm.objectives.base import Lines, Objective
 from vidllm.pipeline.ordered_loader import Question, SetActivity, batches_in_step
 from vidllm.pipeline.workers import Dropped, WorkerPool
-from vidllm.scoring.answer_kinds import OTHER, class_of, option_answers, overlap_scores
+from vidllm.scoring.answer_kinds import OTHER, class_of, is_correct, option_answers, overlap_scores
 from vidllm.scoring.answers import final_answer
-from vidllm.scoring.correctness import is_correct
 from vidllm.scoring.tasks import Expectations
 from vidllm.types import Prediction, Sample
 

@@ -15,6 +15,8 @@ from vidllm.scoring.multiple_choice import plain
 from vidllm.scoring.tasks import Exchange, task_names
 
 _MOST_VALUES = 200
+_Z = 1.959964  # For 95%.
+SIGNIFICANCE = 0.05
 
 
 class Evaluation(dict[str, float]):
@@ -183,10 +185,6 @@ def _verdict(figures: Mapping[str, float], lines: Lines) -> str:
         return f"The model is no better than {compared}."
     few = f"{len({*_groups(lines)}):,} videos or groups cannot tell them apart"
     return f"The model is no better, beyond chance, than {compared}. {few}."
-
-
-_Z = 1.959964  # For 95%.
-SIGNIFICANCE = 0.05
 
 
 def wilson_interval(right: float, total: float) -> tuple[float, float]:

@@ -7,8 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from vidllm.artifacts.atomic import atomic_file
-from vidllm.artifacts.output_files import is_stream, require_replaceable, write_lines, writing
+from vidllm.artifacts.atomic import atomic_file, is_stream, require_replaceable, write_lines, writing
 from vidllm.config import Config
 from vidllm.config.loading import public_settings
 from vidllm.data.dataset import Dataset

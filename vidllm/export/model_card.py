@@ -15,10 +15,10 @@ from vidllm.artifacts.manifest import Manifest, Task
 from vidllm.artifacts.places import without_place
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.config.connectors import PluginConnectorConfig
-from vidllm.data.annotations.records.media_tags import TAG
 from vidllm.data.processing.media_format import MediaFormat
 from vidllm.data.processing.pretrained import PretrainedFormat
 from vidllm.families.base import Family
+from vidllm.types import TAG
 
 _DEFAULT_TASK = Task(prompt=f"{TAG}\nWhat happens in this video?", share=0)
 _MARKDOWN = "`*[]\\\n"

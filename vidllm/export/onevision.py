@@ -23,7 +23,7 @@ from vidllm.errors import format_list
 from vidllm.families.anyres import image_processor
 from vidllm.families.base import Family
 from vidllm.families.building import load_merged_llm, load_merged_tower
-from vidllm.model.new_tokens import make_room
+from vidllm.model.lora import make_room
 from vidllm.vision.transformers_tower import processor_settings
 
 # Put before the LLM's template, which knows only strings: it writes typed content as training's prompts have it.

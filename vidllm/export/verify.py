@@ -12,14 +12,13 @@ from transformers.video_utils import VideoMetadata
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
-from vidllm.data.annotations.records.media_tags import place_media
 from vidllm.data.batching.packing import collate
 from vidllm.data.processing.pretrained import NOISE_FPS
 from vidllm.data.processing.tokenization import without_tags
 from vidllm.errors import VidllmError, format_list
 from vidllm.families.base import Family
 from vidllm.pipeline.loaded_model import load_whole
-from vidllm.types import Media, Message, Sample
+from vidllm.types import Media, Message, Sample, place_media
 
 _CHECKED_POSITIONS = 8
 _QUESTION = "What happens in this video?"

@@ -16,7 +16,7 @@ from vidllm.data.processing.chat_template import Placeholders
 from vidllm.data.processing.media_format import MediaFormat
 from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.tokenization import ChatFormat
-from vidllm.model import lora, new_tokens, quantization
+from vidllm.model import lora, quantization
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.model.traits import LlmTraits
 from vidllm.vision.tower import Preprocessing, Tower, TowerSize
@@ -136,7 +136,7 @@ class Family(ABC):
             self._stored_config, DTYPES[stored_precision(spec.llm.stored_config())] if is_quantized else dtype
         )
         if self.new_token_ids:
-            new_tokens.make_room(llm, self.new_token_ids)
+            lora.make_room(llm, self.new_token_ids)
         for number, adapter in enumerate(spec.merged):
             if number in spec.merged_into_quantized:
                 quantization.round_weights(llm)

@@ -13,7 +13,7 @@ from vidllm.config.connectors import PluginConnectorConfig
 from vidllm.data.batching.prefix_sharing import PrefixSharing
 from vidllm.errors import VidllmError, format_list
 from vidllm.families.base import Family, Part
-from vidllm.model import lora, new_tokens
+from vidllm.model import lora
 from vidllm.model.connectors.base import Connector
 from vidllm.model.connectors.checks import reads_question
 from vidllm.model.connectors.chunked import ChunkedConnector
@@ -37,7 +37,7 @@ def add_llm_adapters(family: Family, llm: PreTrainedModel) -> None:
     if family.spec.lora:
         lora.add_adapters(llm, family.spec.lora)
         if family.new_token_ids:
-            new_tokens.add_trainable_rows(llm, family.new_token_ids)
+            lora.add_trainable_rows(llm, family.new_token_ids)
 
 
 def saved_adapters(family: Family, part: Part, module: nn.Module) -> dict[str, torch.Tensor]:

@@ -12,11 +12,11 @@ from torch import nn
 from transformers import PreTrainedModel, vision_utils
 
 from vidllm.compat import patched
+from vidllm.compat.torch import to_device
 from vidllm.compat.transformers import set_attention_implementation, vision_rotary_function
 from vidllm.families.pretrained import PretrainedTower
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.model.ops.frame_attention import FRAME_ATTENTION, frame_attention
-from vidllm.model.ops.transfer import to_device
 from vidllm.types import FrameGroup, VisualTokenLayout
 from vidllm.vision.fused import fused_qwen_block
 from vidllm.vision.tower import Preprocessing

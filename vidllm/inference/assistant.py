@@ -9,7 +9,6 @@ import torch
 from transformers import TextStreamer
 
 from vidllm.artifacts.manifest import Task
-from vidllm.data.annotations.records.media_tags import place_media
 from vidllm.data.media.reader import LocalReader
 from vidllm.data.processing.media_format import UNLIMITED
 from vidllm.data.processing.tokenization import ChatFormat
@@ -22,7 +21,7 @@ from vidllm.pipeline.media_loader import MediaLoader
 from vidllm.pipeline.ordered_loader import ordered_batches
 from vidllm.pipeline.workers import WorkerPool
 from vidllm.scoring.tasks import as_trained
-from vidllm.types import FileRef, Media, Message, Role, Sample
+from vidllm.types import FileRef, Media, Message, Role, Sample, place_media
 
 MAX_NEW_TOKENS = 256
 

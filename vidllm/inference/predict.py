@@ -12,9 +12,8 @@ from typing import Any
 from pydantic import ValidationError
 from tqdm import tqdm
 
-from vidllm.artifacts.atomic import exclusively
+from vidllm.artifacts.atomic import append_lines, exclusively, is_stream, json_line, write_lines, writing
 from vidllm.artifacts.manifest import Task
-from vidllm.artifacts.output_files import append_lines, is_stream, json_line, write_lines, writing
 from vidllm.config import Config, DataConfig, SourceConfig
 from vidllm.data.annotations.records.field_mapping import ReadOptions
 from vidllm.data.dataset import Dataset

@@ -1,12 +1,14 @@
-"""Low-rank adapters on the LLM and the tower, through peft, and their files in peft's format."""
+"""Adapters through peft, and their files: low-rank ones on the LLM and the tower, and the rows of new tokens."""
 
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import peft
 import torch
+import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -15,7 +17,6 @@ from vidllm.artifacts.tensors import read_tensors
 from vidllm.config import LoraConfig
 from vidllm.errors import VidllmError, did_you_mean, format_list
 from vidllm.model.llm import decoder_layers
-from vidllm.model.new_tokens import ROWS
 
 PREFIX = "base_model.model."
 """What peft puts before the name of each weight in its files."""
@@ -24,6 +25,8 @@ _STORED_ROWS = "token_adapter.trainable_tokens_delta"
 
 Rename = Callable[[str], str]
 """Maps a name inside a tower or an LLM to its name in the model that peft loads the adapters onto."""
+ROWS = "lora_token_rows"
+"""The name of the parameter that holds the new tokens' rows beside frozen embeddings. It counts as an adapter."""
 
 
 def add_adapters(llm: PreTrainedModel, config: LoraConfig) -> None:
@@ -148,3 +151,46 @@ def merge_adapters(module: nn.Module, folder: Path, rename: Rename) -> None:
             layer.weight.data = merged.to(layer.weight)
         if (rows := stored.get(prefix + _STORED_ROWS)) is not None:
             layer.weight[config.trainable_token_indices[outer[:-1]]] = rows.to(layer.weight)
+
+
+@torch.no_grad()
+def make_room(llm: PreTrainedModel, ids: range) -> None:
+    """Give these tokens the mean embedding of the ones before them. As means, they never have the top logit."""
+    if ids.stop > llm.get_input_embeddings().num_embeddings:
+        llm.resize_token_embeddings(ids.stop, mean_resizing=False)
+    for module in (llm.get_input_embeddings(), llm.get_output_embeddings()):
+        for parameter in module.parameters():
+            parameter[ids.start : ids.stop] = parameter[: ids.start].mean(0)
+
+
+def add_trainable_rows(llm: PreTrainedModel, ids: range) -> None:
+    """Let the embedding and the head take these tokens' rows from small parameters, whose values are yet to be loaded.
+
+    peft's own way copies the whole embedding in each call. These are stored as its trainable tokens are.
+    """
+    embedding, head = llm.get_input_embeddings(), llm.get_output_embeddings()
+    for module, forward in [(embedding, _embed), (head, _score)]:
+        rows = nn.Parameter(
+            torch.zeros(len(ids), embedding.embedding_dim, dtype=module.weight.dtype, device=module.weight.device)
+        )
+        is_tied = module is head and head.weight is embedding.weight
+        module.register_parameter(ROWS, getattr(embedding, ROWS) if is_tied else rows)
+        module.forward = partial(forward, module.forward, module, ids)
+
+
+def first_rows(llm: PreTrainedModel, ids: range) -> dict[str, torch.Tensor]:
+    """Return the values that the trainable rows start with, from an unsharded LLM that has none."""
+    ends = llm.get_input_embeddings(), llm.get_output_embeddings()
+    rows = slice(ids.start, ids.stop)
+    return {f"{name}.{ROWS}": own.weight[rows].detach().clone() for name, own in llm.named_modules() if own in ends}
+
+
+def _embed(forward: Callable[..., torch.Tensor], module: nn.Module, ids: range, tokens: torch.Tensor) -> torch.Tensor:
+    index = (tokens - ids.start).clamp(0, len(ids) - 1)
+    new = F.embedding(index, getattr(module, ROWS)) * getattr(module, "embed_scale", 1)
+    return torch.where((index + ids.start == tokens)[..., None], new, forward(tokens))
+
+
+def _score(forward: Callable[..., torch.Tensor], module: nn.Linear, ids: range, hidden: torch.Tensor) -> torch.Tensor:
+    new = hidden @ getattr(module, ROWS).T + (0 if module.bias is None else module.bias[ids.start : ids.stop])
+    return forward(hidden).slice_scatter(new, -1, ids.start, ids.stop)

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, PreTrainedModel
 
 from vidllm.compat import patched
+from vidllm.compat.torch import to_device
 from vidllm.compat.transformers import attention_implementation, generating, set_attention_implementation
 from vidllm.model.activations.checkpointing import apply_activation_checkpointing
 from vidllm.model.activations.policy import ActivationPolicy
@@ -26,7 +27,6 @@ from vidllm.model.ops.kv_cache import KVCache
 from vidllm.model.ops.linear_attention import keep_linear_attention_apart
 from vidllm.model.ops.losses import chunked_log_probs, router_losses, token_log_probs
 from vidllm.model.ops.sequence_parallel import HeadExchange
-from vidllm.model.ops.transfer import to_device
 from vidllm.model.traits import AddExtras
 from vidllm.types import MicroBatch, SequenceGroup
 

@@ -10,8 +10,7 @@ import torch
 
 from vidllm.config import Config, TrainConfig
 from vidllm.data.batching.sampler import GlobalBatchSampler
-from vidllm.data.dataset import Dataset
-from vidllm.data.groups import GroupedDataset
+from vidllm.data.dataset import Dataset, GroupedDataset
 from vidllm.data.processing.processor import Processor
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.model.video_llm import ModelOutput

@@ -2,7 +2,7 @@
 
 from vidllm.config import DpoConfig, TrainConfig
 from vidllm.objectives.base import Objective
-from vidllm.objectives.dpo.objective import Dpo
+from vidllm.objectives.dpo import Dpo
 
 
 def build_objective(train: TrainConfig) -> Objective:

@@ -17,8 +17,7 @@ from transformers import PreTrainedModel
 
 from vidllm.config import DataConfig
 from vidllm.data.identity import Identities, files_of
-from vidllm.data.media.frame_sampling import Timeline
-from vidllm.data.media.planning import USUAL_SIZE, Correction, MediaInfo
+from vidllm.data.media.planning import USUAL_SIZE, Correction, MediaInfo, Timeline
 from vidllm.data.media.reader import Reader
 from vidllm.data.storage import is_url, remote_version, stamp_of
 from vidllm.errors import BadSample
@@ -37,6 +36,9 @@ from vidllm.vision.tower import Tower
 T = TypeVar("T")
 
 _MOST_UNWRITTEN_BYTES = 2 << 30
+CACHE_VERSION = 3
+"""Raise this whenever the same file and settings would give other frames or features."""
+_remote_version = lru_cache(maxsize=1 << 14)(remote_version)  # A shard is asked about once, and not for each member.
 
 
 class MediaCache:
@@ -177,10 +179,6 @@ def _as_bytes(tensor: torch.Tensor) -> np.ndarray:
     return tensor.view(-1).view(torch.uint8).numpy()
 
 
-CACHE_VERSION = 3
-"""Raise this whenever the same file and settings would give other frames or features."""
-
-
 def key_of(*parts: object) -> str:
     """Return the key for these values, whose `repr` must say all about them."""
     return hashlib.sha256(repr((CACHE_VERSION, _libraries(), parts)).encode(errors="backslashreplace")).hexdigest()[:40]
@@ -210,9 +208,6 @@ def _version(ref: FileRef) -> object:
     if is_url(ref.path):
         return ref.offset, ref.size, _remote_version(ref.path)
     return stamp_of(ref)
-
-
-_remote_version = lru_cache(maxsize=1 << 14)(remote_version)  # A shard is asked about once, and not for each member.
 
 
 @cache

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from vidllm.compat.torch import full_shape
 from vidllm.config import TrainableParts
-from vidllm.distributed.shapes import full_shape
 from vidllm.model.llm import decoder_layers, head_dim, linear_attention_layers
 from vidllm.model.lora import is_adapter
 from vidllm.model.quantization import count_quantized

@@ -6,8 +6,7 @@ from functools import partial
 from itertools import tee
 from typing import NamedTuple
 
-from vidllm.data.dataset import Dataset
-from vidllm.data.groups import GroupedDataset
+from vidllm.data.dataset import Dataset, GroupedDataset
 from vidllm.data.processing.conversations import Conversations
 from vidllm.distributed import collectives
 from vidllm.model.video_llm import evaluating

@@ -9,9 +9,8 @@ from vidllm.data.batching.packing import concatenate, pack
 from vidllm.data.batching.prefix_sharing import GroupSize, PrefixSharing
 from vidllm.data.batching.splitting import part_of
 from vidllm.data.media.reader import Reader
-from vidllm.data.processing.conversations import Conversations
+from vidllm.data.processing.conversations import Conversations, removal_warning
 from vidllm.data.processing.processor import Processor
-from vidllm.data.processing.prompt_check import removal_warning
 from vidllm.pipeline.media_loader import MediaLoader
 from vidllm.pipeline.workers import Dropped, WorkerPool, or_dropped
 from vidllm.types import FramePlan, MicroBatch, Sample, SequenceGroup

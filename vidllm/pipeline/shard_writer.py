@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vidllm.artifacts.atomic import atomic_file
-from vidllm.artifacts.output_files import append_lines
-from vidllm.data.annotations.records.media_tags import TAG
+from vidllm.artifacts.atomic import append_lines, atomic_file
 from vidllm.data.identity import Identities, media_of
 from vidllm.data.media import frame_archive
 from vidllm.data.media.file_names import (
@@ -29,7 +27,7 @@ from vidllm.data.processing.processor import Processor
 from vidllm.data.storage import open_file
 from vidllm.errors import BadSample
 from vidllm.pipeline.workers import Dropped
-from vidllm.types import FileRef, FramePlan, Media, Message, Sample
+from vidllm.types import TAG, FileRef, FramePlan, Media, Message, Sample
 
 Members = dict[str, bytes]
 Archives = Mapping[Media, tuple[bytes, float]]

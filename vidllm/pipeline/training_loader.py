@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from vidllm.data.batching.balancing import balance_across_ranks
 from vidllm.data.batching.prefix_sharing import GroupSize
-from vidllm.data.groups import Group, GroupedDataset
+from vidllm.data.dataset import Group, GroupedDataset
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.pipeline.flops import frames_of_usual_size

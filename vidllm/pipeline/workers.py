@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from vidllm.config import VideoConfig
 from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.media.reader import LocalReader, Reader
-from vidllm.distributed.cores import count_workers
+from vidllm.distributed.launchers import count_workers
 from vidllm.errors import BadSample
 from vidllm.types import Sample
 

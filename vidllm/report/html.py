@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from vidllm.artifacts.output_files import require_replaceable, write_text
+from vidllm.artifacts.atomic import require_replaceable, write_text
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("vidllm.report"), autoescape=True, trim_blocks=True)
 

@@ -3,8 +3,7 @@
 from functools import partial
 from typing import Any
 
-from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.planning import MediaInfo
+from vidllm.data.media.planning import MediaInfo, Sampling
 from vidllm.data.media.reader import Reader, read_planned
 from vidllm.errors import VidllmError
 from vidllm.pipeline.workers import WorkerPool

@@ -10,9 +10,8 @@ from pathlib import Path
 import psutil
 
 from vidllm.config import Config
-from vidllm.distributed.cores import own_cores
 from vidllm.distributed.heartbeat import START_TIMEOUT, Heartbeat
-from vidllm.distributed.launchers import complete_rank_variables, use_local_kernel_cache
+from vidllm.distributed.launchers import complete_rank_variables, own_cores, use_local_kernel_cache
 from vidllm.errors import VidllmError
 from vidllm.runtime.console import Console
 from vidllm.runtime.watchdog import STOP_SIGNAL, Watchdog

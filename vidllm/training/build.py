@@ -9,11 +9,11 @@ import torch
 from transformers.initialization import no_init_weights
 
 from vidllm.compat.liger import apply_liger_kernels
+from vidllm.compat.torch import count_weights, full_shape
 from vidllm.config import Config
 from vidllm.config.connectors import PluginConnectorConfig
 from vidllm.data.processing.processor import Processor
 from vidllm.distributed import collectives
-from vidllm.distributed.shapes import count_weights, full_shape
 from vidllm.distributed.zero.engine import Engine, partitioning, size_swap_buffers
 from vidllm.distributed.zero.setup import memory_limit
 from vidllm.distributed.zero.weights import load_weights
@@ -26,11 +26,13 @@ from vidllm.families.building import (
     saved_adapters,
     seeded,
 )
-from vidllm.model import fp8_support, lora, new_tokens, quantization
+from vidllm.model import lora, quantization
 from vidllm.model.activations.policy import PolicyChooser, free_memory
 from vidllm.model.connectors.checks import check_connector, check_reloading
 from vidllm.model.llm import decoder_layers
-from vidllm.model.ops.linear import fp8_layers, fuse_adapters
+from vidllm.model.ops import fp8
+from vidllm.model.ops.fp8 import fp8_layers
+from vidllm.model.ops.linear import fuse_adapters
 from vidllm.model.video_llm import VideoLLM
 from vidllm.pipeline.cache import MediaCache
 from vidllm.pipeline.loaded_model import LoadedModel
@@ -57,7 +59,7 @@ def load_sharded(
     """Collective. Load the model and start DeepSpeed's engine, for the length of the block."""
     train, sharding = config.train, strategy.zero
     if strategy.fp8:
-        fp8_support.check_device(device)
+        fp8.check_device(device)
     with ExitStack() as stack:
         stack.enter_context(memory_limit(device, train.gpu_memory))
         # The tower comes first: whatever is built under zero.Init is sharded.
@@ -133,7 +135,7 @@ def build_model(
     # This also imports the LLM's classes now: zero.Init would strip the decorators of classes defined inside it.
     shapes = build_on_meta(family)
     if strategy.fp8:
-        fp8_support.check_llm(shapes[1])
+        fp8.check_llm(shapes[1])
     if spec.quantize:
         quantization.check_llm(shapes[1])
     size_swap_buffers(sharding, [shapes[0], *decoder_layers(shapes[1])], torch.nn.ModuleList(shapes), dtype)
@@ -148,12 +150,12 @@ def build_model(
 
     def pretrained() -> dict[str, torch.Tensor]:
         unsharded = family.load_llm(dtype)
-        first_rows.update(new_tokens.first_rows(unsharded, family.new_token_ids))
+        first_rows.update(lora.first_rows(unsharded, family.new_token_ids))
         return unsharded.state_dict() | dict(unsharded.named_buffers())
 
     if llm is None:  # Each rank loads its own, as it does the tower.
         llm = family.load_llm(dtype, quantize_on=device)
-        first_rows.update(new_tokens.first_rows(llm, family.new_token_ids))
+        first_rows.update(lora.first_rows(llm, family.new_token_ids))
     else:
         load_weights(llm, pretrained, spec.llm.name)
     source = spec.connector_weights or spec.connector_source
@@ -164,7 +166,7 @@ def build_model(
         names = lora.adapter_names(llm)
         if spec.adapter:
             load_weights(llm, lambda: saved_adapters(family, "llm", llm), spec.adapter.name, only=names)
-        elif rows := [name for name in names if name.endswith(new_tokens.ROWS)]:
+        elif rows := [name for name in names if name.endswith(lora.ROWS)]:
             load_weights(llm, lambda: {name: first_rows[name] for name in rows}, "the new tokens", only=rows)
     for buffer in connector.buffers():  # DeepSpeed moves nothing that was built under zero.Init.
         buffer.data = buffer.data.to(device)

@@ -21,9 +21,8 @@ from vidllm.model.llm import context_length
 from vidllm.pipeline.training_loader import TrainingLoader
 from vidllm.pipeline.workers import WorkerPool
 from vidllm.training.checkpoint.save import save_checkpoint
-from vidllm.training.metrics.data_wait import DataWaitAdvisor
 from vidllm.training.metrics.logger import MetricsLogger
-from vidllm.training.metrics.step_metrics import StepMetrics
+from vidllm.training.metrics.step_metrics import DataWaitAdvisor, StepMetrics
 from vidllm.training.optim import LRSchedule
 from vidllm.training.run import Run
 from vidllm.training.step import StepResult, TrainStep

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vidllm.compat.torch import count_weights
 from vidllm.config import Config, SamplingConfig
 from vidllm.data.media.nvdec import decoder as nvdec
 from vidllm.data.processing.media_format import VideoSize
-from vidllm.distributed.cores import MOST_WORKERS
-from vidllm.distributed.shapes import count_weights
+from vidllm.distributed.launchers import MOST_WORKERS
 from vidllm.families.base import Family
 from vidllm.families.building import build_on_meta
-from vidllm.model import fp8_support, quantization
+from vidllm.model import quantization
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
+from vidllm.model.ops import fp8
 from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
 from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
@@ -49,7 +50,7 @@ class MemoryPlanner:
         self._videos: dict[str, VideoSize] = {}
         connector, llm = build_on_meta(family)
         if config.train.fp8:
-            fp8_support.check_llm(llm)
+            fp8.check_llm(llm)
         freeze(connector, llm, trainable := self._strategy(config, config.train.sequence_parallel).trainable)
         self._tower = family.tower_size()
         self._tower_trained: float = {

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from transformers import get_scheduler
 
+from vidllm.compat.torch import full_shape
 from vidllm.config import TrainableParts, TrainConfig
 from vidllm.distributed.replicated_optimizer import ReplicatedOptimizer
-from vidllm.distributed.shapes import full_shape
 from vidllm.model.lora import adapter_names, is_adapter
 from vidllm.vision.streaming import StreamingEncoder
 

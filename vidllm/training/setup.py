@@ -10,6 +10,10 @@ from pathlib import Path
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from vidllm.config import Config
+from vidllm.data.batching.prefix_sharing import PrefixSharing
+from vidllm.data.dataset import Dataset, GroupedDataset
+from vidllm.data.processing.conversations import prompt_warnings, require_trainable
 from vidllm.data.processing.processor import Processor
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
@@ -17,16 +21,15 @@ from vidllm.distributed.zero.optimizer_state import check_loadable
 from vidllm.distributed.zero.setup import build_ops
 from vidllm.errors import VidllmError, pluralize
 from vidllm.families.base import Family
+from vidllm.families.building import check_vocabulary
 from vidllm.families.loading import family_of
 from vidllm.objectives.base import Job, LoadModel
 from vidllm.objectives.choice import build_objective
 from vidllm.pipeline.workers import start_workers
 from vidllm.training.build import TrainingModel, describe_weights, load_sharded
 from vidllm.training.checkpoint.resume import first_model
-from vidllm.training.inputs import check_prompts, describe_sharing
 from vidllm.training.loop import TrainLoop
-from vidllm.training.metrics.logger import MetricsLogger
-from vidllm.training.metrics.trackers import Trackers
+from vidllm.training.metrics.logger import MetricsLogger, Trackers
 from vidllm.training.run import Run, announce
 from vidllm.training.step import TrainStep
 from vidllm.training.strategy import Strategy
@@ -108,8 +111,8 @@ def _checked_processor(run: Run, family: Family, strategy: Strategy) -> Processo
         log.info(processor.format.describe())
     for overrides in dict.fromkeys(filter(None, (source.video.overrides for source in config.data.train))):
         log.info(f"With a source's own video settings: {processor.format_with(overrides).describe()}")
-    check_prompts(family, processor, run.data.groups.dataset, resuming=run.checkpoint is not None)
-    describe_sharing(config, run.data.groups, strategy.sharing)
+    _check_prompts(family, processor, run.data.groups.dataset, resuming=run.checkpoint is not None)
+    _describe_sharing(config, run.data.groups, strategy.sharing)
     return processor
 
 
@@ -129,3 +132,36 @@ def _remove_swap_files(folder: Path | None, heartbeat: Heartbeat, error_type: ob
         collectives.all_gather_object(None, "closing the swap files")
         heartbeat.transferring("removing the swap files", folder)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _describe_sharing(config: Config, groups: GroupedDataset, sharing: PrefixSharing) -> None:
+    """Say what the questions on one video, or the answers of a pair, share in this run."""
+    if (limit := config.data.questions_per_video) > 1 and len(groups) == len(groups.dataset):
+        log.warning(
+            f"data.questions_per_video is {limit}, but no two records of a source have the same media and bounds, so "
+            "nothing is shared. In shards, each sample has its own copy of its video."
+        )
+    elif limit > 1:
+        log.info(f"{pluralize(len(groups.dataset), 'record')} make {pluralize(len(groups), 'sample')} by their media.")
+    if limit > 1 and sharing.why_never:
+        log.warning(
+            f"The questions on a video share its decoding and the tower, but not the LLM's pass: {sharing.why_never}."
+        )
+    elif config.train.objective.reads_pairs and sharing.obstacle:
+        log.warning(
+            f"The answers of a pair share the decoding and the tower, but not the LLM's pass: {sharing.obstacle}."
+        )
+
+
+def _check_prompts(family: Family, processor: Processor, dataset: Dataset, resuming: bool) -> None:
+    """Refuse a tokenizer that the LLM cannot embed, and data that the model's prompt cannot express."""
+    try:
+        check_vocabulary(family)
+    except VidllmError as error:
+        if not resuming:
+            raise
+        log.warning(f"{error} This run goes on, and drops the samples that have such a token.")
+    if not resuming:
+        require_trainable(processor, dataset.spread())
+    for warning in prompt_warnings(family.chat):
+        log.warning(warning)

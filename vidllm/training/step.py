@@ -19,6 +19,8 @@ from vidllm.training.build import TrainingModel
 from vidllm.types import MicroBatch
 from vidllm.vision.features import StepFeatures, first_uses
 
+PHASES = ("tower", "llm", "optimizer")
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -114,9 +116,6 @@ def _seed_this_rank(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
-
-
-PHASES = ("tower", "llm", "optimizer")
 
 
 class Stopwatch:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 Overrides = tuple[tuple[str, Any], ...]
 """Settings by their names."""
+Pixels = Union[np.ndarray, "torch.Tensor"]
+"""uint8 [frames, height, width, 3]. It is a tensor only where NVDEC has left the frames on the GPU."""
 
 
 class FileRef(NamedTuple):
@@ -167,10 +169,6 @@ class FramePlan:
     def part(self, first: int, last: int) -> "FramePlan":
         """Return the plan for a slice of a video's frames."""
         return replace(self, times=self.times[first:last], indices=self.indices[first:last])
-
-
-Pixels = Union[np.ndarray, "torch.Tensor"]
-"""uint8 [frames, height, width, 3]. It is a tensor only where NVDEC has left the frames on the GPU."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,9 @@ from vidllm.compat.torch import linear_gelu
 from vidllm.vision.tower import Tower
 from vidllm.vision.transformers_tower import TransformersTower
 
+_ALIGNMENT = 16
+"""Products of other widths, such as Qwen2.5-VL's 3,420, get kernels that are three times slower."""
+
 
 def can_fuse(tower: Tower) -> bool:
     """Say whether `fused_siglip` can stand in for this tower."""
@@ -62,10 +65,6 @@ def _norm(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     if isinstance(layer, torch.nn.LayerNorm):
         return liger_layer_norm(hidden, layer.weight, layer.bias, layer.eps)
     return liger_rms_norm(hidden, layer.weight, layer.variance_epsilon)
-
-
-_ALIGNMENT = 16
-"""Products of other widths, such as Qwen2.5-VL's 3,420, get kernels that are three times slower."""
 
 
 def fused_qwen_block(

@@ -18,12 +18,11 @@ from typing import Any
 from vidllm.data.annotations.readers.shards import Members, by_key, read_members
 from vidllm.data.annotations.readers.tables import find_header, named_cells, read_parquet
 from vidllm.data.annotations.records.media import SourceOptions
-from vidllm.data.annotations.records.media_tags import place_media
 from vidllm.data.annotations.sources import Source
 from vidllm.data.media.file_names import natural_order
 from vidllm.data.storage import is_url
 from vidllm.errors import BadSample, VidllmError, without_secrets
-from vidllm.types import FileRef, Media, Message, Sample
+from vidllm.types import FileRef, Media, Message, Sample, place_media
 
 _VIDEO = ("videos", "video", "video_path", "video_file", "file_name", "filename", "file", "path")
 _IMAGE = ("images", "image", "image_path")

@@ -1,4 +1,4 @@
-"""Turn one record into a Sample."""
+"""Turn one record into a Sample, or into a preference pair in any of the forms in which those are published."""
 
 import re
 from collections.abc import Iterator
@@ -7,16 +7,23 @@ from typing import Any
 
 from vidllm.data.annotations.audit import Audit
 from vidllm.data.annotations.record import MAX_RECORD_CHARACTERS, Record, field_name, is_blank, parse_list
-from vidllm.data.annotations.records.field_mapping import FieldMapping
+from vidllm.data.annotations.records.field_mapping import FieldMapping, Pairs
 from vidllm.data.annotations.records.media import SourceOptions, named_media, read_media
-from vidllm.data.annotations.records.media_tags import TAG, place_media
-from vidllm.data.annotations.records.messages import read_turns, which_field
-from vidllm.data.annotations.records.preferences import as_pair, chosen_mapping, rejected_mapping
+from vidllm.data.annotations.records.messages import is_conversation, read_turns, which_field
 from vidllm.data.annotations.records.tools import read_tools
 from vidllm.errors import BadSample, NoMedia
-from vidllm.types import Media, Message, Sample
+from vidllm.types import TAG, Media, Message, Sample, place_media
 
 _PLACEHOLDER = re.compile("<bbox>|<ref-object>")
+PAIR_FIELDS = {
+    "chosen": ("chosen", "chosen_response"),
+    "rejected": ("rejected_messages", "rejected_response", "rejected"),
+    "rejected_video": ("rejected_videos", "rejected_video"),
+    "rejected_image": ("rejected_images", "rejected_image"),
+    "rejected_start": ("rejected_start",),
+    "rejected_end": ("rejected_end",),
+}
+"""The fields that are read where a source names none."""
 
 
 def to_samples(
@@ -104,3 +111,49 @@ def _refuse_placeholders(record: Record, messages: tuple[Message, ...]) -> None:
             f"its text has ms-swift's placeholder {found[0]}, which would be trained on as it stands. Write the "
             "names and boxes of its `objects` into the text, in the model's own form."
         )
+
+
+def chosen_mapping(record: Record, mapping: FieldMapping, pairs: Pairs) -> FieldMapping:
+    """Return the mapping that reads a record's chosen conversation, or its only one."""
+    if "chosen" in mapping.fields:
+        return mapping.with_fields(**_answer_in(record, mapping.fields["chosen"]))
+    name = pairs != "unread" and "answer" not in mapping.fields and record.find(PAIR_FIELDS["chosen"])
+    return mapping.with_fields(**_answer_in(record, name)) if name else mapping
+
+
+def rejected_mapping(record: Record, chosen: FieldMapping) -> FieldMapping | None:
+    """Return the mapping that reads a record's rejected conversation, if it has one. That keeps what is not named."""
+    fields: dict[str, str | None] = {}
+    for role in ("video", "image", "start", "end"):
+        if name := _find(record, chosen, f"rejected_{role}"):
+            fields[role] = name
+    if name := _find(record, chosen, "rejected"):
+        fields |= _answer_in(record, name) | {"rejected": name}
+    return chosen.with_fields(**fields) if fields else None
+
+
+def as_pair(chosen: Sample, rejected: Sample, record: Record) -> Sample:
+    """Return the pair, in which the answers before the first turn that differs are only context."""
+    pairs = list(zip(chosen.messages, rejected.messages, strict=False))
+    first = next((turn for turn, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
+    if (chosen.messages, chosen.media) == (rejected.messages, rejected.media):
+        record.notes.append("have the same chosen and rejected answer, so there is no preference to learn from them.")
+    rejected = replace(rejected, messages=_scored_from(first, rejected.messages), is_rejected=True)
+    return replace(chosen, messages=_scored_from(first, chosen.messages), rejected=rejected)
+
+
+def _find(record: Record, mapping: FieldMapping, role: str) -> str | None:
+    name = mapping.fields.get(role) or record.find(PAIR_FIELDS[role])
+    return name if name and not is_blank(record.peek(name)) else None
+
+
+def _answer_in(record: Record, name: str) -> dict[str, str | None]:
+    if isinstance(value := record.peek(name), bool):
+        raise BadSample(f"its {name} is {str(value).lower()}, but a pair needs both its answers in one record.")
+    return {"conversation": name, "answer": None} if is_conversation(value) else {"answer": name}
+
+
+def _scored_from(first: int, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Make the answers before this turn context. The last always counts, as only the video may differ."""
+    first = min(first, max(turn for turn, message in enumerate(messages) if message.is_trained_on))
+    return tuple(m._replace(learn=False) if turn < first and m.is_trained_on else m for turn, m in enumerate(messages))

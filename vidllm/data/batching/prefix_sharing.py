@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vidllm.data.annotations.records.media_tags import TAG
 from vidllm.data.batching.packing import as_sequence, concatenate
 from vidllm.data.media.planning import MediaInfo
 from vidllm.data.processing.conversations import Conversations
 from vidllm.data.processing.processor import Processor, SizeEstimate
 from vidllm.errors import BadSample
-from vidllm.types import IGNORE_INDEX, AttentionLayout, Example, Media, MicroBatch, Sample
+from vidllm.types import IGNORE_INDEX, TAG, AttentionLayout, Example, Media, MicroBatch, Sample
 
 
 class GroupSize(NamedTuple):

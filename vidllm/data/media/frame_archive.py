@@ -14,8 +14,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from vidllm.data.media.frame_sampling import Sampling, Timeline
-from vidllm.data.media.planning import MediaInfo
+from vidllm.data.media.planning import MediaInfo, Sampling, Timeline
 from vidllm.data.media.resizing import resize_image
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import FramePlan, PictureSize, Resize

@@ -7,8 +7,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
-from vidllm.data.media.frame_sampling import Timeline
-from vidllm.data.media.planning import FrameCollector, MediaInfo
+from vidllm.data.media.planning import FrameCollector, MediaInfo, Timeline
 from vidllm.data.media.resizing import MAX_PIXELS, check_size
 from vidllm.errors import BadSample
 from vidllm.types import FramePlan, PictureSize
@@ -16,6 +15,8 @@ from vidllm.types import FramePlan, PictureSize
 # Pillow also knows formats, such as EPS, that it reads by running a program on them.
 _FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF", "JPEG2000", "ICO", "PCX", "QOI", "DDS", "TGA"]
 _NEARLY_WHITE = 240
+_ANIMATION_FORMATS = ("WEBP", "PNG", "AVIF")  # The further images in a JPEG or TIFF are previews or pages.
+_USUAL_MILLISECONDS = 100  # What browsers give a frame that has no length.
 
 
 @contextmanager
@@ -59,10 +60,6 @@ def on_background(image: Image.Image) -> Image.Image:
     if np.asarray(shown).min() >= _NEARLY_WHITE:
         return Image.alpha_composite(on_black, image).convert("RGB")
     return shown
-
-
-_ANIMATION_FORMATS = ("WEBP", "PNG", "AVIF")  # The further images in a JPEG or TIFF are previews or pages.
-_USUAL_MILLISECONDS = 100  # What browsers give a frame that has no length.
 
 
 def probe(file: IO[bytes], may_move: bool) -> MediaInfo:

@@ -16,8 +16,8 @@ import numpy as np
 
 from vidllm.artifacts.atomic import atomic_file
 from vidllm.artifacts.places import cache_folder
-from vidllm.data.media.frame_sampling import Timeline
 from vidllm.data.media.packet_index import REORDER_SECONDS, PacketIndex, scan
+from vidllm.data.media.planning import Timeline
 from vidllm.data.storage import is_url, open_file, stamp_of
 from vidllm.errors import BadSample
 from vidllm.types import FileRef, PictureSize

@@ -12,10 +12,9 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from vidllm.compat.pyav import discard_frame
-from vidllm.data.media.frame_sampling import Timeline
 from vidllm.data.media.images import on_background
 from vidllm.data.media.packet_index import NO_TIME, PacketIndex, open_video, timeline_of
-from vidllm.data.media.planning import Correction, FrameCollector
+from vidllm.data.media.planning import Correction, FrameCollector, Timeline
 from vidllm.errors import BadSample
 from vidllm.types import FramePlan
 

@@ -11,10 +11,18 @@ import numpy as np
 
 from vidllm.data.media import decord_reader, frame_archive, images, pyav_reader
 from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX, frame_files, is_video_file, with_suffixes
-from vidllm.data.media.frame_sampling import Sampling, Timeline
 from vidllm.data.media.packet_cache import packets_of
 from vidllm.data.media.packet_index import open_video, stated_duration, stated_size
-from vidllm.data.media.planning import USUAL_SIZE, Correction, FrameCollector, MediaInfo, Probe, with_corrections
+from vidllm.data.media.planning import (
+    USUAL_SIZE,
+    Correction,
+    FrameCollector,
+    MediaInfo,
+    Probe,
+    Sampling,
+    Timeline,
+    with_corrections,
+)
 from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import FileRef, FramePlan, Media, Pixels, Resize

@@ -7,6 +7,8 @@ from vidllm.errors import BadSample
 from vidllm.types import PictureSize, Resize, TorchResize
 
 _TORCH_MODES = {0: "nearest-exact", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+MAX_PIXELS = 8192 * 8192
+MAX_ASPECT = 200
 
 
 def resize_image(image: Image.Image, resize: Resize | TorchResize | None, pixel_aspect: float = 1) -> np.ndarray:
@@ -53,10 +55,6 @@ def resize_with_torch(pixels: np.ndarray, resize: TorchResize) -> np.ndarray:
         if frame.shape[2:] != size:
             frame = torch.nn.functional.interpolate(frame, size, mode=mode, antialias=resize.resample > 0)
     return frame[0].permute(1, 2, 0).numpy()
-
-
-MAX_PIXELS = 8192 * 8192
-MAX_ASPECT = 200
 
 
 def check_size(width: int, height: int) -> None:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from vidllm.data.annotations.records.media_tags import ANY_TAG
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import Message
+from vidllm.types import ANY_TAG, Message
 
 # Unicode reserves these noncharacters for a program's own use.
 SPAN = "\ufdd0"

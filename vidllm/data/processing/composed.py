@@ -11,8 +11,7 @@ import numpy as np
 from vidllm.config import SamplingConfig
 from vidllm.config.video import DEFAULT_FPS, DEFAULT_MAX_FRAMES
 from vidllm.data.media import frame_archive
-from vidllm.data.media.frame_sampling import Sampling, evenly
-from vidllm.data.media.planning import MediaInfo
+from vidllm.data.media.planning import MediaInfo, Sampling, evenly
 from vidllm.data.processing.chat_template import SPAN
 from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, VideoSize, WrittenMedium
 from vidllm.data.processing.tokenization import ChatFormat

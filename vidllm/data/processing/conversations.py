@@ -1,12 +1,13 @@
-"""Plan all the conversations in which one sample is trained."""
+"""Plan all the conversations in which a sample is trained, and say what the chat template does wrong with them."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from vidllm.data.annotations.records.media_tags import TAG
 from vidllm.data.media.planning import Probe
 from vidllm.data.processing.processor import Processor
-from vidllm.errors import BadSample
-from vidllm.types import Example, Sample
+from vidllm.data.processing.tokenization import ChatFormat
+from vidllm.errors import BadSample, VidllmError, pluralize
+from vidllm.types import TAG, Example, Sample
 
 Conversations = tuple[Example, ...]
 """A sample's example, and for a preference pair then the rejected one.
@@ -52,3 +53,33 @@ def _with_media_of(processor: Processor, example: Example, other: Example) -> Ex
     if is_same or example.sample.is_earlier_answer:
         return example
     return processor.within_limit(processor.encode(example.sample, inputs), example)
+
+
+def prompt_warnings(chat: ChatFormat) -> Iterator[str]:
+    """Yield what is wrong with the template's arguments."""
+    for name in chat.template.arguments:
+        if not chat.template.mentions(name):
+            yield f"model.chat_template_kwargs.{name} has no effect: the chat template does not use that name."
+
+
+def require_trainable(processor: Processor, samples: Iterable[Sample]) -> None:
+    """Raise a `VidllmError` if the processor would drop all of these samples, whatever their media show."""
+    reasons = []
+    for sample in (sample for sample in samples if not sample.error):
+        try:
+            processor.check(sample)
+            for messages in processor.chat.split(sample.messages, sample.tools)[:1]:
+                processor.chat.encode(messages, tools=sample.tools, enough=processor.max_tokens)
+            return
+        except BadSample as error:
+            reasons.append(f"{sample.location}: {error}")
+    if reasons:
+        raise VidllmError(f"{reasons[0]} None of {pluralize(len(reasons), 'sample')} tried can be used.")
+
+
+def removal_warning(location: str, removed: str) -> str:
+    """Return the warning that the chat template removes this text from a sample."""
+    return (
+        f"The chat template removes {removed} in {location}, so the model never sees it. To keep such text, set "
+        "model.chat_template to a template that writes it."
+    )

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from vidllm.config import SamplingConfig
-from vidllm.data.media.frame_sampling import Sampling
-from vidllm.data.media.planning import MediaInfo, Probe
+from vidllm.data.media.planning import MediaInfo, Probe, Sampling
 from vidllm.types import Example, FrameGroup, FramePlan, Media, Resize, Sample, VisualInput
 
 UNLIMITED = sys.maxsize

@@ -19,8 +19,7 @@ from transformers.video_utils import VideoMetadata
 from vidllm.config import SamplingConfig
 from vidllm.config.video import DEFAULT_FPS
 from vidllm.data.media import frame_archive
-from vidllm.data.media.frame_sampling import Sampling, evenly, stated_rate
-from vidllm.data.media.planning import USUAL_SIZE, MediaInfo
+from vidllm.data.media.planning import USUAL_SIZE, MediaInfo, Sampling, evenly, stated_rate
 from vidllm.data.media.resizing import check_size, resize_with_torch
 from vidllm.data.processing.chat_template import SPAN, MediaPrompt
 from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, VideoSize, WrittenMedium

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from vidllm.config import SamplingConfig
-from vidllm.data.annotations.records.media_tags import TAG
 from vidllm.data.media.file_names import lacks_times
 from vidllm.data.media.planning import USUAL_SIZE, MediaInfo, Probe
 from vidllm.data.processing.chat_template import RESERVED, SPAN, MediaPrompt
 from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, WrittenMedium
 from vidllm.data.processing.tokenization import ChatFormat, Tokens, without_tags
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import IGNORE_INDEX, Example, FramePlan, Media, Message, Sample, VisualInput
+from vidllm.types import IGNORE_INDEX, TAG, Example, FramePlan, Media, Message, Sample, VisualInput
 
 _LEAST_KEPT = 1 / 8
 """Media that a long text leaves less of than this no longer show what the text is about."""

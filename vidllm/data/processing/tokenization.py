@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import pre_tokenizers
 
-from vidllm.data.annotations.records.media_tags import ANY_TAG, TAG
 from vidllm.data.processing.answers import Span, find_answers, is_in, reasoning_of, removed_text, without_reasoning
 from vidllm.data.processing.chat_template import BREAK, SPAN, STAND_IN, ChatTemplate, MediaPrompt, Placeholders
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import Message
+from vidllm.types import ANY_TAG, TAG, Message
 
 _PROBE = [Message("user", "a"), Message("assistant", "b")]
 # Some templates write an empty thought into every answer, which does not make its tags turn markers.

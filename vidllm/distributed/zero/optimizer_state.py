@@ -27,9 +27,9 @@ from pydantic import BaseModel
 
 from vidllm.artifacts.checkpoints import OPTIMIZER_FOLDER
 from vidllm.artifacts.tensors import read_tensors, write_tensors
+from vidllm.compat.torch import full_shape
 from vidllm.distributed import collectives
 from vidllm.distributed.replicated_optimizer import MOMENTS, named_adam_state
-from vidllm.distributed.shapes import full_shape
 from vidllm.distributed.zero import compat
 from vidllm.distributed.zero.config import ZeroSettings
 from vidllm.errors import VidllmError

@@ -25,6 +25,9 @@ from vidllm.distributed.zero import compat
 from vidllm.distributed.zero.config import ZeroSettings, on_gpu
 from vidllm.errors import VidllmError
 
+log = logging.getLogger(__name__)
+_LONGEST_BUILD_SECONDS = 900
+
 
 def check_machine(config: Config) -> None:
     """Raise a `VidllmError` if this machine lacks what the run needs. DeepSpeed would fail later, and less clearly."""
@@ -96,11 +99,6 @@ def build_ops(settings: ZeroSettings) -> None:
                 f"DeepSpeed could not build its {builder.NAME} extension: {cause}\n"
                 "It needs g++, OpenMP and Python's headers: `apt-get install build-essential python3-dev`."
             ) from None
-
-
-log = logging.getLogger(__name__)
-
-_LONGEST_BUILD_SECONDS = 900
 
 
 @contextmanager

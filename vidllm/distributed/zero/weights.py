@@ -8,8 +8,8 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import GatheredParameters
 from torch import nn
 
+from vidllm.compat.torch import full_shape
 from vidllm.distributed import collectives
-from vidllm.distributed.shapes import full_shape
 from vidllm.errors import VidllmError, format_list
 
 Weights = Mapping[str, torch.Tensor]

@@ -16,11 +16,11 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import AttentionInterface
 
+from vidllm.compat.torch import to_device
 from vidllm.errors import VidllmError
 from vidllm.model.ops.attention_shapes import LONG, branch_mask, equal_head_groups, mask_shape, padded_length
 from vidllm.model.ops.kv_cache import KVCache, plain_attention
 from vidllm.model.ops.sequence_parallel import HeadExchange
-from vidllm.model.ops.transfer import to_device
 from vidllm.types import AttentionLayout
 
 PACKED = "vidllm_packed"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from vidllm.model.ops.transfer import to_device
+from vidllm.compat.torch import to_device
 from vidllm.types import AttentionLayout
 
 LONG = 1024

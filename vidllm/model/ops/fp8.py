@@ -3,14 +3,21 @@
 torchao's own layer saves a view of its weight, which would keep ZeRO-3 from releasing it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+from transformers import PreTrainedModel
+
+from vidllm.errors import VidllmError
+from vidllm.model.llm import decoder_layers
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 ALIGNMENT = 16
 """The kernels need widths that are multiples of this."""
+_FIRST_CAPABILITY = (8, 9)
 
 
 class Scaled(NamedTuple):
@@ -55,3 +62,38 @@ def _cast(matrix: torch.Tensor, scale: torch.Tensor, target: torch.Tensor, trans
         scaled = F.pad(scaled.T, (0, -len(matrix) % ALIGNMENT)) if transposed else scaled
         target.copy_(to_fp8_saturated(scaled, target.dtype))
     return Scaled(target, scale)
+
+
+def fp8_layers(layers: Sequence[nn.Module], hidden_size: int) -> list[nn.Module]:
+    """Return the linear layers that FP8 speeds up. In narrow ones, such as grouped keys, the casts would cost more."""
+    return [
+        module
+        for layer in layers
+        for name, module in layer.named_modules()
+        if type(module) is nn.Linear
+        and "lora_" not in name
+        and min(module.in_features, module.out_features) > hidden_size / 2
+        and module.in_features % ALIGNMENT == module.out_features % ALIGNMENT == 0
+    ]
+
+
+def check_device(device: torch.device) -> None:
+    """Raise a `VidllmError` if this device has no FP8 units."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _FIRST_CAPABILITY:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
+        raise VidllmError(
+            f"train.fp8 needs a GPU of compute capability 8.9 or more, such as an L40S, RTX 4090 or H100, but this run "
+            f"is on {name}. Remove the setting."
+        )
+
+
+def check_llm(llm: PreTrainedModel) -> None:
+    """Raise a `VidllmError` if FP8 would leave the LLM's large products as they are. It may be on the meta device."""
+    text = llm.config.get_text_config()
+    if getattr(text, "num_experts_per_tok", None):
+        raise VidllmError("train.fp8 does not cover the experts of a mixture of experts. Remove the setting.")
+    if not fp8_layers(decoder_layers(llm), text.hidden_size):
+        raise VidllmError(
+            f"train.fp8 needs linear layers whose widths are multiples of 16, and this {text.model_type} model has "
+            "none. Remove the setting."
+        )

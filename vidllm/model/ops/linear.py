@@ -25,19 +25,6 @@ def fuse_adapters(layers: Sequence[nn.Module], in_fp8: Sequence[nn.Module] = ())
                 module.forward = partial(_forward, module.forward, base, module, base in in_fp8)
 
 
-def fp8_layers(layers: Sequence[nn.Module], hidden_size: int) -> list[nn.Module]:
-    """Return the linear layers that FP8 speeds up. In narrow ones, such as grouped keys, the casts would cost more."""
-    return [
-        module
-        for layer in layers
-        for name, module in layer.named_modules()
-        if type(module) is nn.Linear
-        and "lora_" not in name
-        and min(module.in_features, module.out_features) > hidden_size / 2
-        and module.in_features % fp8.ALIGNMENT == module.out_features % fp8.ALIGNMENT == 0
-    ]
-
-
 def quantized_forward(linear: Any, inputs: torch.Tensor) -> torch.Tensor:
     """Apply a layer whose weight is quantised. That is expanded for this product, and again for the backward pass's."""
     output = _Linear.apply(inputs.flatten(0, -2), linear.quantized, linear.bias, None, None, 0.0, False)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from vidllm.model.ops.transfer import to_device
+from vidllm.compat.torch import to_device
 from vidllm.types import SequenceGroup, TokenSplit
 
 

@@ -21,6 +21,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from vidllm.artifacts.atomic import atomic_file
+from vidllm.compat.torch import to_device
 from vidllm.config.changes import fixed_settings
 from vidllm.data.batching.packing import dummy_micro_batch
 from vidllm.data.dataset import Dataset
@@ -28,7 +29,6 @@ from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.errors import VidllmError, pluralize
 from vidllm.inference.runner import Runner
-from vidllm.model.ops.transfer import to_device
 from vidllm.model.video_llm import evaluating
 from vidllm.objectives.base import Job
 from vidllm.pipeline.loaded_model import LoadedModel

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from vidllm.artifacts.manifest import Task
-from vidllm.data.groups import GroupedDataset
+from vidllm.data.dataset import GroupedDataset
 from vidllm.data.splits import Splits
 from vidllm.training.guards import FailureCounters
 
