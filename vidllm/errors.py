@@ -66,7 +66,8 @@ def printable_lines(text: str) -> str:
 
 def json_cause(error: json.JSONDecodeError) -> str:
     """Say why JSON is not valid, naming the usual slips where Python only says what it expected."""
-    before, after = error.doc[max(error.pos - 1000, 0) : error.pos].rstrip(), error.doc[error.pos : error.pos + 5]
+    before = error.doc[max(error.pos - 1000, 0) : error.pos].rstrip()
+    after = error.doc[error.pos : error.pos + 5]
     if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("]", "}"))):
         return "a trailing comma comes before the closing bracket. Remove it"
     for starts, cause in [

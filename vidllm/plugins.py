@@ -13,7 +13,7 @@ import marshal
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from vidllm.errors import VidllmError, did_you_mean, suggest_path
 from vidllm.types import Prediction
@@ -25,18 +25,12 @@ _BUILT_IN_METRICS = """
 """
 
 
-class RecordReader(Protocol):
-    """A function that reads an annotation file."""
-
-    def __call__(self, path: Path, /) -> Iterable[Mapping[str, Any]]:
-        """Yield the file's records, always in the same order. They are then treated as a JSON file's would be."""
+RecordReader = Callable[[Path], Iterable[Mapping[str, Any]]]
+"""Yields an annotation file's records, always in the same order. They are then treated as a JSON file's would be."""
 
 
-class Scorer(Protocol):
-    """A function that judges a generated answer."""
-
-    def __call__(self, prediction: Prediction, /) -> float:
-        """Return the answer's score. Evaluation reports the mean."""
+Scorer = Callable[[Prediction], float]
+"""Judges a generated answer. Evaluation reports the mean."""
 
 
 class RegisteredReader(NamedTuple):
@@ -57,7 +51,9 @@ class Registry(Generic[T]):
     """One kind of plug-in, by name. Registering a name again replaces the entry, as when a notebook's cell is rerun."""
 
     def __init__(self, kind: str, built_in: tuple[str, ...] = (), reserved: tuple[str, ...] = ()) -> None:
-        self._kind, self.built_in, self._taken = kind, built_in, built_in + reserved
+        self._kind = kind
+        self.built_in = built_in
+        self._taken = built_in + reserved
         self._entries: dict[str, T] = {}
 
     def check_name(self, name: str) -> None:
@@ -127,7 +123,8 @@ def import_plugins(names: Iterable[str]) -> None:
 def _import_module(name: str) -> None:
     if not all(part.isidentifier() for part in name.split(".")):
         raise VidllmError(f"plugins: {name} is neither a module's name nor the path of a .py file.")
-    sys.path.append(folder := str(Path.cwd()))  # A console script does not have it there.
+    folder = str(Path.cwd())
+    sys.path.append(folder)  # A console script does not have it there.
     try:
         importlib.invalidate_caches()
         importlib.import_module(name)

@@ -25,6 +25,8 @@ import videos
 import workloads
 from runs import RUNS, WEB_CORES, Run
 
+from vidllm.types import AttentionLayout
+
 PHASES = "data_wait", "tower_seconds", "llm_seconds", "optimizer_seconds"
 
 
@@ -120,7 +122,12 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
     else:
         flops = workloads.flops(task["llm"], "model.lora={}" in task["options"])
         lengths = [workloads.length(frames) for step in steps for frames in step]
-        useful = flops.count(sum(map(sum, steps)), lengths, workloads.ANSWER_TOKENS * len(lengths)) / 1e12
+        useful = (
+            flops.of_layout(
+                sum(map(sum, steps)), AttentionLayout(tuple(lengths)), workloads.ANSWER_TOKENS * len(lengths)
+            )
+            / 1e12
+        )
     seconds = sum(row["seconds"] for row in timed)
     return {
         "run": task["name"],

@@ -36,7 +36,8 @@ _ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "adapter_m
 _WEIGHTS = (("model.safetensors", "open_clip_model.safetensors"), ("pytorch_model.bin", "open_clip_pytorch_model.bin"))
 _FETCHED = ".vidllm-configs-1"
 """Marks a snapshot that has all of the small files."""
-_BLOCK, _BLOCKS = 1 << 16, 256
+_BLOCK = 1 << 16
+_BLOCKS = 256
 
 
 class WeightsRef(BaseModel, frozen=True):

@@ -64,7 +64,7 @@ class ModelSpec(BaseModel):
     origins: dict[str, WeightsRef] = {}
     """The pretrained models that the first stage started from. They are named, and never needed again."""
     family: str | None = None
-    """The `model_type` of a released model that is not a composed one."""
+    """The `model_type` of a pretrained model that is not a composed one."""
     processor: WeightsRef | None = None
     """For such a model: a folder with its config and its processor."""
     added_tokens: list[str] = []
@@ -74,7 +74,7 @@ class ModelSpec(BaseModel):
     merged_into_quantized: list[int] = []
     """The indices of those in `merged` that were trained on quantised weights, and so are folded into such."""
     format_2_frames: bool = False
-    """Whether a released model gets the frames that formats 1 and 2 gave it. Later stages inherit this."""
+    """Whether a pretrained model gets the frames that formats 1 and 2 gave it. Later stages inherit this."""
     format_2_samples: bool = False
     """Whether samples are labelled and cut as in formats 1 and 2. It holds for the run that began then, alone."""
 

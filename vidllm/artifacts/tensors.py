@@ -116,7 +116,8 @@ def _weight_files(path: Path, is_wanted: Callable[[str], object]) -> list[Path]:
     for name in ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin"):
         if (path / name).is_file():
             return [path / name]
-        if (index := path / f"{name}.index.json").is_file():
+        index = path / f"{name}.index.json"
+        if index.is_file():
             files = json.loads(index.read_bytes())["weight_map"]
             return sorted({path / file for weight, file in files.items() if is_wanted(weight)})
     raise VidllmError(f"{path} holds no weights: there is no model.safetensors or pytorch_model.bin.")

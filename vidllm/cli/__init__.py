@@ -35,7 +35,7 @@ Plugins = Annotated[
     list[str] | None, typer.Option("--plugin", metavar="MODULE", help="A module or .py file that has the connector.")
 ]
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An export, checkpoint, run, released model or peft adapter.")
+    str, typer.Argument(metavar="MODEL", help="An export, checkpoint, run, pretrained model or peft adapter.")
 ]
 MediaRoot = Annotated[str | None, typer.Option(help="Where the records' files are. Default: beside the records.")]
 System = Annotated[str | None, typer.Option(help="A system prompt.")]
@@ -74,7 +74,11 @@ def init_command(
     from vidllm.cli.init import init
 
     source = {"path": data, "media_root": media_root, "question": question}
-    print(init(out, recipe, model, {key: own for key, own in source.items() if own is not None}, cpu, overrides or []))
+    print(
+        init(
+            out, recipe, model, {key: value for key, value in source.items() if value is not None}, cpu, overrides or []
+        )
+    )
 
 
 @app.command()
@@ -166,9 +170,8 @@ def predict_command(
     local_rank: LocalRank = 0,
 ) -> None:
     """Answer each record, or one prompt on each video of a folder. If it is interrupted, the same command continues."""
-    if not isinstance(
-        keys := parse_yaml(source, "--source", lambda key: is_text_setting(("data", "eval", *key))), dict
-    ):
+    keys = parse_yaml(source, "--source", lambda key: is_text_setting(("data", "eval", *key)))
+    if not isinstance(keys, dict):
         raise VidllmError("--source should be a mapping, such as '{fields: {video: clip}}'.")
     from vidllm.inference.predict import predict
 
@@ -216,7 +219,7 @@ def evaluate(
     ] = None,
     local_rank: LocalRank = 0,
 ) -> None:
-    """Score MODEL, or the run's newest checkpoint, on the evaluation data. Prints the figures as JSON."""
+    """Score MODEL, or the run's newest checkpoint, on the evaluation data. Prints the metrics as JSON."""
     overrides = list(arguments or [])
     model = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).exists()) else None
     run_config = load_config(config, overrides)
@@ -292,8 +295,10 @@ def main(arguments: list[str] | None = None) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     adopt_ranks()
-    speaks, logger = os.environ.get("LOCAL_RANK", "0") == "0", logging.getLogger("vidllm")
-    logger.handlers, logger.propagate = [Console(sys.stderr, sys.stderr, speaks)], False
+    speaks = os.environ.get("LOCAL_RANK", "0") == "0"
+    logger = logging.getLogger("vidllm")
+    logger.handlers = [Console(sys.stderr, sys.stderr, speaks)]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0].startswith("--local_rank="):  # `deepspeed --module vidllm` puts it first.

@@ -64,14 +64,19 @@ def check(config: Config) -> int:
         for split, dataset in datasets.items():
             groups = GroupedDataset(dataset, limit if limit > 1 else _SUGGESTED_QUESTIONS)
             reports = workers.in_order(partial(_measure, preparer, group) for group in groups)
-            sizes, bad, shortened, removal = array("d"), 0, 0, ""
-            shared, apart = np.zeros(2), Counter[str]()
+            sizes = array("d")
+            bad = 0
+            shortened = 0
+            removal = ""
+            shared = np.zeros(2)
+            apart = Counter[str]()
             shrunk = hdr = 0
             for report in inputs.with_progress(reports, len(groups), split):
                 for dropped in report.dropped:
                     tqdm.write(printable(f"{dropped.location}: id {dropped.id}: {dropped.reason}"))
                 sizes.extend(chain.from_iterable(report.sizes))
-                bad, shortened = bad + len(report.dropped), shortened + len(report.removals)
+                bad = bad + len(report.dropped)
+                shortened = shortened + len(report.removals)
                 removal = removal or next(iter(report.removals), "")
                 shrunk += report.shrunk
                 hdr += report.is_hdr * len(report.sizes)
@@ -80,7 +85,8 @@ def check(config: Config) -> int:
             if shortened:
                 log.warning(f"{removal} It removes text from {pluralize(shortened, 'sample')} of data.{split}.")
             print(f"\ndata.{split}: {pluralize(len(dataset), 'sample')}, {bad:,} bad ({bad / len(dataset):.1%})")
-            _print_spread(table := np.array(sizes).reshape(-1, len(Sizes._fields)))
+            table = np.array(sizes).reshape(-1, len(Sizes._fields))
+            _print_spread(table)
             if shrunk:
                 print(f"Frames or resolution are lost to data.max_sample_tokens in {pluralize(shrunk, 'sample')}.")
             if hdr:
@@ -95,7 +101,8 @@ def check(config: Config) -> int:
 
 
 def _measure(preparer: GroupPreparer, group: Group, reader: Reader) -> GroupReport:
-    results, sharing = preparer.conversations(group, reader), preparer.sharing
+    results = preparer.conversations(group, reader)
+    sharing = preparer.sharing
     good = [result for result in results if not isinstance(result, Dropped)]
     removed = [next((example for example in sample if example.removed), None) for sample in good]
     return GroupReport(
@@ -105,7 +112,7 @@ def _measure(preparer: GroupPreparer, group: Group, reader: Reader) -> GroupRepo
         shrunk=sum(sample[0].is_shrunk for sample in good),
         is_hdr=bool(good) and any(info and info.is_hdr for info in map(reader.estimate, good[0][0].sample.media)),
         shared_frames=count_frames({visual for sample in good for e in sample for visual in e.visual_inputs}),
-        shared_tokens=sum(len(own.input_ids) for own in sharing.sequences(good)),
+        shared_tokens=sum(len(sequence.input_ids) for sequence in sharing.sequences(good)),
         why_apart=sharing.why_apart(good),
     )
 
@@ -122,7 +129,8 @@ def _print_sharing(limit: int, groups: GroupedDataset, alone: np.ndarray, shared
         print("No two records have the same media and bounds, so data.questions_per_video saves nothing.")
         return
     setting, make = (limit, "make") if limit > 1 else (_SUGGESTED_QUESTIONS, "would make")
-    records, samples = pluralize(len(groups.dataset), "record"), pluralize(len(groups), "sample")
+    records = pluralize(len(groups.dataset), "record")
+    samples = pluralize(len(groups), "sample")
     print(f"With data.questions_per_video={setting}, the {records} {make} {samples}, which have")
     for name, ours, theirs in zip(("frames", "tokens"), shared, alone, strict=True):
         print(f"  {ours:,.0f} {name} in place of {theirs:,.0f}: {theirs / ours:.1f} times fewer")
@@ -138,7 +146,7 @@ def _print_obstacles(why_never: str, apart: Counter[str]) -> None:
 def _print_spread(sizes: np.ndarray) -> None:
     print(f"{'':16}" + "".join(f"{name:>10}" for name in _PERCENTILES) + f"{'total':>16}")
     for name, column in zip(("duration (s)", "frames", "tokens", "labelled tokens"), sizes.T, strict=True):
-        if column.any():  # Text has no duration and no frames, and should not pull those figures down.
+        if column.any():  # Text has no duration and no frames, and should not pull those metrics down.
             spread = np.percentile(column[column > 0], list(_PERCENTILES.values()), method="nearest")
             digits = 1 if name.startswith("duration") else 0
             print(f"{name:16}" + "".join(f"{value:10,.{digits}f}" for value in spread) + f"{column.sum():16,.0f}")

@@ -32,7 +32,8 @@ def init(
     out: Path, recipe: str, model: str | None, source: dict[str, str], is_for_cpu: bool, overrides: Sequence[str]
 ) -> str:
     """Write the config, once its data has been read without a fault in the settings. Return what to tell the user."""
-    if recipe not in (names := recipe_names()):
+    names = recipe_names()
+    if recipe not in names:
         raise VidllmError(f"There is no recipe {recipe}.{did_you_mean(recipe, names)} There are: {', '.join(names)}.")
     if out.exists():
         raise VidllmError(f"{out} exists already. Name another file with --out, or remove it.")
@@ -50,7 +51,8 @@ def init(
         settings.get("video", {}).pop("decoder", None)
 
     with tempfile.TemporaryDirectory() as work:
-        (draft := Path(work, out.name)).write_text(_as_yaml(settings), encoding="utf-8")
+        draft = Path(work, out.name)
+        draft.write_text(_as_yaml(settings), encoding="utf-8")
         settings = read_settings(draft, overrides)
         try:
             config = load_config(draft, overrides)

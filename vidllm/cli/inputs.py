@@ -32,10 +32,8 @@ def splits(config: Config) -> Splits:
 
 def preparer(config: Config, dataset: Dataset | None = None) -> GroupPreparer:
     """Return what prepares samples as training on this dataset would, with its processor."""
-    from vidllm.families.building import (
-        check_vocabulary,  # Imports torch, which packing videos can do without.
-        sharing_of,
-    )
+    # These import torch, which packing videos can do without.
+    from vidllm.families.building import check_vocabulary, sharing_of
     from vidllm.families.defaults import resolve_run
     from vidllm.model.fast_path import FastPath
 

@@ -75,7 +75,8 @@ def _claim(out: Path, settings: dict[str, Any]) -> None:
 
 def _require_same_media(dataset: Dataset, folder: Path, size: int) -> None:
     """Record the identities of the samples' media, and refuse to go on with shards that were made from others."""
-    file, contents = folder / _MEDIA_FILE, dataset.contents()
+    file = folder / _MEDIA_FILE
+    contents = dataset.contents()
     is_changed = np.load(file, allow_pickle=False) != contents if file.exists() else np.zeros(len(contents), bool)
     for shard in {number // size for number in np.flatnonzero(is_changed).tolist()}:
         if (folder / f"{shard:06}.tar").exists():

@@ -53,7 +53,7 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
 
 
 def _print_run(config: Config, family: Family, video: VideoSize) -> None:
-    """Say what the figures rest on, where a config may not show it."""
+    """Say what the metrics rest on, where a config may not show it."""
     rates = [f"{part} {'frozen' if rate is None else rate}" for part, rate in config.train.lr]
     print(f"train.lr: {', '.join(rates)}.")
     processor = family.processor(config.video, config.data.max_sample_tokens if family.has_own_processor else None)
@@ -73,8 +73,10 @@ def _print_run(config: Config, family: Family, video: VideoSize) -> None:
 
 
 def _print_use_of_gpus(config: Config, family: Family, gpus: int, gpus_per_host: int) -> None:
-    samples, split = config.train.batch_size, config.train.sequence_parallel
-    if (idle := gpus - samples * split) > 0:
+    samples = config.train.batch_size
+    split = config.train.sequence_parallel
+    idle = gpus - samples * split
+    if idle > 0:
         remedies = [f"train.batch_size={gpus // split}"]
         sizes = range(split + 1, gpus_per_host + 1) if family.llm_traits.can_split else ()
         enough = (size for size in sizes if gpus % size == gpus_per_host % size == 0 and samples * size >= gpus)

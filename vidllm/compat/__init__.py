@@ -10,7 +10,8 @@ from contextlib import contextmanager
 @contextmanager
 def patched(owner: object, name: str, value: object) -> Iterator[None]:
     """Replace an attribute for the length of the block. It must exist, so that a renamed one is noticed."""
-    original, is_own = getattr(owner, name), name in vars(owner)
+    original = getattr(owner, name)
+    is_own = name in vars(owner)
     setattr(owner, name, value)
     try:
         yield

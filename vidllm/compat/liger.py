@@ -31,6 +31,6 @@ def apply_liger_kernels(llm: PreTrainedModel, architecture: str) -> None:
 
 
 def _with_rope(modeling: ModuleType, rope: object, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Attention looks its rotary function up in the module, so that is replaced for the length of the call."""
+    """Call attention with this rotary function in its module, where it looks that up."""
     with patched(modeling, _ROPE, rope):
         return forward(*args, **kwargs)

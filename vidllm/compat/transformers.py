@@ -53,7 +53,8 @@ def generating(llm: PreTrainedModel, attention: str) -> Iterator[None]:
 @contextmanager
 def vision_rotary_function(vision_model: PreTrainedModel, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Let one of Qwen's vision models call `wrap(its rotary function)` in that function's place, inside the block."""
-    modeling, name = sys.modules[type(vision_model).__module__], "apply_rotary_pos_emb_vision"
+    modeling = sys.modules[type(vision_model).__module__]
+    name = "apply_rotary_pos_emb_vision"
     with patched(modeling, name, wrap(getattr(modeling, name))):
         yield
 

@@ -27,7 +27,8 @@ def recorded_config(tree: dict[str, Any]) -> Config:
 
 def forbidden_changes(before: Config, after: Config) -> list[str]:
     """Describe each setting that differs, and that is not marked as one that may."""
-    old, new = dict(fixed_settings(before)), dict(fixed_settings(after))
+    old = dict(fixed_settings(before))
+    new = dict(fixed_settings(after))
     changed = (key for key in old | new if old.get(key) != new.get(key))
     return [f"{key} was {_as_written(old.get(key))} and is now {_as_written(new.get(key))}" for key in changed]
 

@@ -27,7 +27,7 @@ def require_parts(config: ModelConfig) -> None:
     if not inherits_model(config) and not (config.llm and config.tower):
         raise VidllmError("The config needs model.llm and model.tower, or a complete model in model.init_from.")
     if not inherits_model(config) and config.connector.type == "released":
-        raise VidllmError("model.connector.type is released, but model.init_from names no released model.")
+        raise VidllmError("model.connector.type is released, but model.init_from names no pretrained model.")
 
 
 def inherits_model(config: ModelConfig) -> bool:

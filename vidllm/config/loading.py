@@ -118,9 +118,10 @@ def _given(value: Any) -> Any:
         return [_given(item) for item in value]
     if not isinstance(value, BaseModel):
         return value
-    fields, always = type(value).model_fields, {*value.model_fields_set, "type"}
+    fields = type(value).model_fields
+    always = {*value.model_fields_set, "type"}
     settings = {name: _given(inner) for name, inner in value}
-    return {name: own for name, own in settings.items() if name in always or own != _given(fields[name].default)}
+    return {key: given for key, given in settings.items() if key in always or given != _given(fields[key].default)}
 
 
 def _load_plugins(config: Config) -> None:
@@ -143,7 +144,7 @@ def _warn_of_dropped_rates(train: TrainConfig) -> None:
 
 
 def _with_bases(path: Path, allowed: int) -> DictConfig:
-    """A file's `base` is another config, by its path from this one's folder, whose settings it changes."""
+    """Return a file's settings merged over those of its `base`, whose path starts from the file's folder."""
     tree = _read(path)
     if "base" not in tree:
         return tree
@@ -198,7 +199,7 @@ def _cause(error: Exception) -> str:
 
 
 def _override_value(override: str, key: Key, text: str) -> Any:
-    """A setting that takes one text gets it as it was typed, unless it is null or in quotes. The rest is YAML."""
+    """Parse an override's value as YAML. A setting that takes one text gets it as typed, unless null or quoted."""
     is_yaml = re.fullmatch(r"""\s*(|~|null|Null|NULL|'.*'|".*")\s*""", text, re.DOTALL)
     if _text_settings().get(".".join(key)) == "one" and not is_yaml:
         return text.strip()

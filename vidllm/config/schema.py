@@ -69,7 +69,7 @@ class ModelConfig(Section):
     chat_template_kwargs: dict[str, Any] = {}
     """Arguments for the chat template, such as `{enable_thinking: true}`. Exported with the model."""
     init_from: ByEffect[str | None] = None
-    """A released model, run, checkpoint, export or peft adapter to start from. Makes the keys above optional."""
+    """A pretrained model, run, checkpoint, export or peft adapter to start from. Makes the keys above optional."""
     add_tokens: Annotated[list[Annotated[str, Field(pattern=r"\S")]], Field(max_length=100_000)] = []
     """New tokens, such as `["<t0>", "<t1>"]`. Their embeddings train with the LLM or with its adapters."""
     anyres: bool = False
@@ -249,7 +249,7 @@ class EvalConfig(Section):
     classes: Annotated[list[str], Field(max_length=1000)] | None = None
     """The possible answers, which each get a probability; `[]` for none. Default: a source's own, if up to 20."""
     report_by: FieldNames = []
-    """Fields of the records, such as a question's type. The figures are also given for each of their values."""
+    """Fields of the records, such as a question's type. The metrics are also given for each of their values."""
     best: str | None = None
     """A metric, such as `accuracy` or `loss`. The checkpoint with its best value is kept, as `best` in the run."""
     best_is: Literal["lowest", "highest"] | None = None

@@ -7,7 +7,8 @@ from pydantic import Field
 from vidllm.config.fields import MayChange, PositiveFloat, PositiveInt, Section
 from vidllm.types import Overrides
 
-DEFAULT_FPS, DEFAULT_MAX_FRAMES = 1, 32
+DEFAULT_FPS = 1
+DEFAULT_MAX_FRAMES = 32
 
 
 class SamplingConfig(Section):
@@ -36,7 +37,7 @@ class SamplingConfig(Section):
         return SamplingConfig(**self.model_dump(include=set(SamplingConfig.model_fields)))
 
     def with_own_defaults(self) -> Self:
-        """Return the settings with None for an unset `fps` or `max_frames`, which a released model then decides."""
+        """Return the settings with None for an unset `fps` or `max_frames`, which a pretrained model then decides."""
         return self.model_copy(update=dict.fromkeys({"fps", "max_frames"} - self.model_fields_set))
 
 

@@ -72,7 +72,8 @@ def parse_yaml(text: str | bytes, name: str, is_text: Callable[[Key], bool], rep
 
 
 def _retag(node: yaml.ScalarNode, is_text: bool) -> yaml.ScalarNode:
-    tag, value = node.tag, node.value
+    tag = node.tag
+    value = node.value
     if is_text and tag in (f"{_TAG}int", f"{_TAG}float", f"{_TAG}bool"):
         tag = f"{_TAG}str"
     elif tag == f"{_TAG}int":

@@ -137,7 +137,8 @@ class _Selection:
         self.source = source
         self.index = index
         table = index.table
-        self._texts, self._media = table["sample"], table["media"]
+        self._texts = table["sample"]
+        self._media = table["media"]
         self.known_identities: list[list[int]] | None = None
         numbers = select(len(table), source.config.sampling_strategy, seed)
         if not len(numbers):
@@ -146,7 +147,9 @@ class _Selection:
         self._check(source)
 
     def keep(self, numbers: np.ndarray) -> None:
-        table, weight, self._numbers = self.index.table, self.source.config.weight, numbers
+        table = self.index.table
+        weight = self.source.config.weight
+        self._numbers = numbers
         self.part = SourceInfo(
             len(numbers), weight, table["file"].to_numpy()[numbers] if self.source.is_sharded else None
         )
@@ -232,15 +235,18 @@ class GroupedDataset:
     """A dataset's samples in groups of up to `limit`, by index. The groups follow from the data alone."""
 
     def __init__(self, dataset: Dataset, limit: int) -> None:
-        self.dataset, self.fingerprint = dataset, dataset.fingerprint
+        self.dataset = dataset
+        self.fingerprint = dataset.fingerprint
         self.parts: list[SourceInfo] = []
-        orders, sizes, first = [], [], 0
+        orders = []
+        sizes = []
+        first = 0
         for part, media in zip(dataset.parts, dataset.media_digests(), strict=True):
-            order, own = group_equal(media, limit)
-            shards = None if part.shards is None else part.shards[order[np.cumsum(own) - own]]
-            self.parts.append(SourceInfo(len(own), part.weight, shards))
+            order, counts = group_equal(media, limit)
+            shards = None if part.shards is None else part.shards[order[np.cumsum(counts) - counts]]
+            self.parts.append(SourceInfo(len(counts), part.weight, shards))
             orders.append(first + order)
-            sizes.append(own)
+            sizes.append(counts)
             first += part.size
         self._order = np.concatenate(orders).astype(np.int32)
         self._starts = np.cumsum(np.concatenate([[0], *sizes]), dtype=np.int32)

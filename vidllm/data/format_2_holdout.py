@@ -23,7 +23,8 @@ def choose_held_out(samples: Iterable[Sample], settings: HoldoutConfig) -> np.nd
     """Say for each sample whether it is held out. If the answers are a few classes, each gives its share."""
     leaders: list[int] = []
     firsts: dict[object, int] = {}
-    draws, answers = [], []
+    draws = []
+    answers = []
 
     def leader(number: int) -> int:
         while leaders[number] != number:
@@ -33,7 +34,7 @@ def choose_held_out(samples: Iterable[Sample], settings: HoldoutConfig) -> np.nd
 
     for number, sample in enumerate(samples):
         leaders.append(number)
-        values = [own for own in sample.fields if own[0] == settings.by]
+        values = [found for found in sample.fields if found[0] == settings.by]
         keys: list[object] = [*_media_files(sample), *values]
         for key in keys or [sample.messages]:
             first, second = sorted((leader(firsts.setdefault(key, number)), leader(number)))
@@ -49,10 +50,10 @@ def choose_held_out(samples: Iterable[Sample], settings: HoldoutConfig) -> np.nd
     has_classes = len({*answers}) <= min(_MOST_STRATA, len(groups) / 2)
     strata: dict[object, list[list[int]]] = {}
     for first in sorted(groups, key=draws.__getitem__):
-        own = {answers[number] for number in groups[first]}
-        strata.setdefault(own.pop() if has_classes and len(own) == 1 else None, []).append(groups[first])
+        found = {answers[number] for number in groups[first]}
+        strata.setdefault(found.pop() if has_classes and len(found) == 1 else None, []).append(groups[first])
     held = np.zeros(len(answers), bool)
-    for stratum in (own for own in strata.values() if len(own) > 1):
+    for stratum in (found for found in strata.values() if len(found) > 1):
         counts = np.cumsum(list(map(len, stratum)))
         for group in stratum[: int(np.abs(counts[:-1] - settings.fraction * counts[-1]).argmin()) + 1]:
             held[group] = True

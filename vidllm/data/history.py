@@ -67,7 +67,7 @@ def has_format_2_frames(dataset: Dataset) -> bool:
 
 
 def _from_recorded_config(checkpoint: Path) -> np.ndarray:
-    """Formats 1 and 2 record only the data's settings, so the data is read again."""
+    """Return the identities for a checkpoint of format 1 or 2, by reading its data again."""
     state = json.loads((checkpoint / "training.json").read_bytes())
     recorded = state["config"]
     try:

@@ -31,7 +31,9 @@ class Groups(NamedTuple):
 def find_groups(samples: Iterable[Sample], identities: Iterable[Sequence[int]], by: str | None) -> Groups:
     """Return the groups of some samples, given the identities of each one's media."""
     leaders: dict[int, int] = {}
-    firsts, answers, values = [], [], []
+    firsts = []
+    answers = []
+    values = []
     by_folder: dict[tuple[str, str], int] = {}
 
     def leader(key: int) -> int:

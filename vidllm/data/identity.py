@@ -82,7 +82,7 @@ class Identities:
         return [list(map(self.of_media, media_of(sample))) or [_of_text(sample)] for sample in samples]
 
     def _of_file(self, ref: FileRef) -> int:
-        """A remote file is known by its URL, and one that is missing or empty by its name."""
+        """Return a file's identity. A remote one is known by its URL, and a missing or empty one by its name."""
         if is_url(ref.path):
             return digest_of((without_secrets(ref.path), ref.offset))
         with suppress(OSError, ValueError):

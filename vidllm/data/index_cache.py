@@ -25,7 +25,8 @@ INDEX_VERSION = 5
 _SCHEMA = pa.schema(
     [("sample", pa.large_string()), ("file", pa.int32()), ("digest", pa.int64()), ("media", pa.int64())]
 )
-_BATCH_SAMPLES, _BATCH_CHARACTERS = 16384, 1 << 25
+_BATCH_SAMPLES = 16384
+_BATCH_CHARACTERS = 1 << 25
 
 
 Once = Callable[[Callable[[], Any], str], Any]
@@ -100,7 +101,8 @@ def _medium(stored: Any) -> Media:
 
 
 def _values(sample: Sample) -> list[Any]:
-    about, rejected = [sample.id, sample.location, sample.source], sample.rejected and _values(sample.rejected)
+    about = [sample.id, sample.location, sample.source]
+    rejected = sample.rejected and _values(sample.rejected)
     return [*about, _stored(sample.messages), sample.media, sample.error, sample.tools, rejected, sample.fields]
 
 

@@ -48,7 +48,7 @@ class EvalData:
     groups: np.ndarray
     """For each sample, a number that is equal in those that share a video or a `holdout.by` value."""
     is_trained_on: bool = False
-    """Whether the model has been trained on all of them, so that their figures are not held out."""
+    """Whether the model has been trained on all of them, so that their metrics are not held out."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def read_splits(config: Config, history: History, once: Once = alone, to_train: 
     groups, is_known, has_media = once(partial(_examine, evaluated, by, trained), "comparing the splits")
     if is_known[has_media].all() if has_media.any() else is_known.all():
         warnings.append(
-            "The model is trained on all of the evaluation data, so its figures are not held out. "
+            "The model is trained on all of the evaluation data, so its metrics are not held out. "
             "data.holdout keeps some videos apart."
         )
         return Splits(train, EvalData(evaluated, groups, is_trained_on=True), trained, held_out, warnings)
@@ -137,7 +137,9 @@ def _class_folders(dataset: Dataset | None) -> Iterator[tuple[str | None, set[st
 
 
 def _untrained_classes(train: Dataset | None, evaluated: Dataset | None) -> Iterator[str]:
-    trained, scored = ({name for _, names in _class_folders(own) for name in names} for own in (train, evaluated))
+    trained, scored = (
+        {name for _, names in _class_folders(dataset) for name in names} for dataset in (train, evaluated)
+    )
     if trained and (others := sorted(scored - trained)):
         yield (
             f"data.eval has the classes {format_list(others)}, which data.train lacks: it has "

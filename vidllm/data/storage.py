@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 # fsspec knows more, some of which run programs or write files.
 SCHEMES = ("http", "https", "s3", "gs", "az", "hf")
-_RETRY_SECONDS, _THROTTLE_SECONDS = 30, 90
+_RETRY_SECONDS = 30
+_THROTTLE_SECONDS = 90
 _HOPELESS = (400, 401, 403, 404, 405, 410)
 _BLOCK = 1 << 26
 _HEADER = 512
@@ -155,11 +156,9 @@ def _cause(error: Any) -> Any:
 
 def _status(cause: Any) -> int | None:
     answer = getattr(cause, "response", cause)  # aiohttp's errors carry the status, and others' their response.
-    return (
-        404
-        if isinstance(cause, FileNotFoundError)
-        else getattr(answer, "status", None) or getattr(answer, "status_code", None)
-    )
+    if isinstance(cause, FileNotFoundError):
+        return 404
+    return getattr(answer, "status", None) or getattr(answer, "status_code", None)
 
 
 def _patience(error: Any) -> float:
@@ -179,7 +178,10 @@ def _retry_after(error: Any) -> float:
 
 class _Span(io.RawIOBase):
     def __init__(self, path: str, offset: int, size: int) -> None:
-        self._path, self._offset, self._size, self._at = path, offset, size, 0
+        self._path = path
+        self._offset = offset
+        self._size = size
+        self._at = 0
         self._local: int | None = None
         if not is_url(path):
             self._local = os.open(path, os.O_RDONLY)
@@ -195,7 +197,8 @@ class _Span(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        start, count = self._offset + self._at, min(len(buffer), self._size - self._at)
+        start = self._offset + self._at
+        count = min(len(buffer), self._size - self._at)
         if count <= 0:
             return 0
         data = fetch(self._path, start, start + count) if self._local is None else os.pread(self._local, count, start)

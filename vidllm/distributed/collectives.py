@@ -101,7 +101,10 @@ def pad_to_longest_rank(items: Sequence[T], filler: T) -> Iterator[T]:
     return iter([*items, *[filler] * (all_reduce_max(len(items)) - len(items))])
 
 
-largest, total, in_step = all_reduce_max, all_reduce_sum, pad_to_longest_rank  # Their other names in the manual.
+# Their other names in the manual.
+largest = all_reduce_max
+total = all_reduce_sum
+in_step = pad_to_longest_rank
 
 
 def run_on_rank0(work: Callable[[], T], about: str) -> T:
@@ -140,7 +143,7 @@ def run_on_every_rank(work: Callable[[], T], about: str) -> list[T]:
         all_gather_object(VidllmError(f"Rank {rank()} failed in {about}: {error}"), about)
         raise
     results = all_gather_object(result, about)
-    if failure := next((own for own in results if isinstance(own, VidllmError)), None):
+    if failure := next((value for value in results if isinstance(value, VidllmError)), None):
         raise failure
     return results
 
@@ -153,14 +156,16 @@ def run_once(work: Callable[[], str], about: str) -> str:
     key = f"vidllm/{about}/{store.add(f'vidllm/{about}/calls of {rank()}', 1)}"
     if store.add(f"{key}/callers", 1) == 1:
         try:
-            store.set(key, json.dumps({"result": (result := work())}))
+            result = work()
+            store.set(key, json.dumps({"result": result}))
         except BaseException as error:
             store.set(key, json.dumps({"error": str(error) or repr(error)}))
             raise
         return result
     while not store.check([key]):
         time.sleep(0.1)
-    if "error" in (outcome := json.loads(store.get(key))):
+    outcome = json.loads(store.get(key))
+    if "error" in outcome:
         raise VidllmError(outcome["error"])
     return outcome["result"]
 

@@ -52,7 +52,9 @@ class Heartbeat:
     """
 
     def __init__(self, folder: Path, rank: int) -> None:
-        self.folder, self.status, self.moved = folder, RankStatus(rank), time.monotonic()
+        self.folder = folder
+        self.status = RankStatus(rank)
+        self.moved = time.monotonic()
         self.started = self.moved
         self.timeout: float = START_TIMEOUT
         """How long the current activity may take."""
@@ -88,9 +90,11 @@ class Heartbeat:
     def set_activity(self, activity: str, samples: Sequence[Sample] = (), shared: bool = True) -> None:
         """Record progress. `shared` is false for an activity that other ranks need not have."""
         named = format_list((f"{sample.id} ({sample.location})"[:120] for sample in samples), most=12)
-        self.status.activity, self.status.samples = activity, named and f"samples {named}"
+        self.status.activity = activity
+        self.status.samples = named and f"samples {named}"
         self.status.turn += int(shared)
-        self.moved, self.transfer = time.monotonic(), None
+        self.moved = time.monotonic()
+        self.transfer = None
         self.publish()
 
     def transferring(self, activity: str, *folders: Path) -> None:
@@ -143,7 +147,9 @@ class Heartbeat:
 
     def close(self) -> None:
         """Mark this rank as finished, and release its lock."""
-        self.status.finished, self.status.activity, self.status.samples = True, "finished", ""
+        self.status.finished = True
+        self.status.activity = "finished"
+        self.status.samples = ""
         self.publish(flush=True)
         os.close(self.descriptor)
         os.close(self._lock)
@@ -169,8 +175,10 @@ class StorageProgress:
 
     def has_moved(self) -> bool:
         """Say whether bytes have moved since the last call. The first call counts as progress."""
-        seconds, self._looked = time.monotonic() - self._looked, time.monotonic()
-        last, self._last = self._last, (sum(map(_size, self._folders)), _transferred())
+        seconds = time.monotonic() - self._looked
+        self._looked = time.monotonic()
+        last = self._last
+        self._last = (sum(map(_size, self._folders)), _transferred())
         return not last or self._last[0] != last[0] or self._last[1] - last[1] > _LEAST_BYTES_PER_SECOND * seconds
 
 

@@ -83,7 +83,7 @@ def complete_rank_variables(shared_folder: Path | None = None) -> None:
 
 
 def _is_slurm_task() -> bool:
-    """A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process."""
+    """Say whether srun started this process. A batch script has SLURM_PROCID too, but is one process."""
     step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID") or ""
     in_step = (
         0 <= int(step) < _FIRST_SPECIAL_STEP if step.lstrip("-").isdecimal() else "SLURM_STEP_NUM_TASKS" in os.environ
@@ -112,16 +112,15 @@ def _first_host(shared_folder: Path | None) -> str:
     if nodes and env.get("SLURM_PROCID") == env["RANK"] and not {"OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"} & {*env}:
         return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # node[07-09,12],other
     if shared_folder and _job_name().strip():
-        file, deadline = (
-            shared_folder / f"host-{zlib.crc32(_job_name().encode()):08x}",
-            time.monotonic() + _ADDRESS_SECONDS,
-        )
+        file = shared_folder / f"host-{zlib.crc32(_job_name().encode()):08x}"
+        deadline = time.monotonic() + _ADDRESS_SECONDS
         while time.monotonic() < deadline:
             with suppress(OSError):
                 if env["RANK"] == "0":
                     shared_folder.mkdir(parents=True, exist_ok=True)
                     file.write_text(f"{socket.gethostname()}\n")
-                if (host := file.read_text()).endswith("\n"):
+                host = file.read_text()
+                if host.endswith("\n"):
                     return host.strip()
             time.sleep(0.2)
     raise VidllmError(
@@ -162,7 +161,7 @@ def count_workers(setting: int | None) -> int:
 
 
 def _quota() -> int:
-    """A container may see all of the machine's cores, and get the time of only a few."""
+    """Return how many cores' time this container gets, which may be fewer than it sees."""
     with suppress(OSError, ValueError):
         quota, period = _QUOTA.read_text().split()
         return math.ceil(int(quota) / int(period))

@@ -44,7 +44,8 @@ def process_group(gpu: bool, timeout: timedelta, shared_folder: Path) -> Iterato
     is_launched = not dist.is_initialized() and not is_alone
     if is_launched:
         complete_rank_variables(shared_folder)
-    device, backend = _select_device(gpu), "nccl" if gpu else "gloo"
+    device = _select_device(gpu)
+    backend = "nccl" if gpu else "gloo"
     if is_launched:
         with _connecting():
             dist.init_process_group(backend, timeout=timeout)
@@ -94,7 +95,9 @@ def _select_device(gpu: bool) -> torch.device:
         return torch.device("cpu")
     use_local_kernel_cache()
     require_visible_gpus(torch.cuda.device_count())
-    if (index := _local_rank(gpu)) >= (present := torch.cuda.device_count()):
+    index = _local_rank(gpu)
+    present = torch.cuda.device_count()
+    if index >= present:
         raise VidllmError(f"More ranks were launched on this machine than its {present} GPUs. Launch fewer.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
@@ -117,18 +120,16 @@ def _connecting() -> Iterator[None]:
 
 def _choose_interface() -> Any:
     """Collective. Return the store through which the ranks spoke, if they did."""
-    env, store = os.environ, None
+    env = os.environ
+    store = None
     master = str(socket.getaddrinfo(env["MASTER_ADDR"], None, type=socket.SOCK_DGRAM)[0][4][0])
     if env.get("LOCAL_WORLD_SIZE", env.get("LOCAL_SIZE")) != env["WORLD_SIZE"]:
         # On the first machine its own name may mean loopback, so it takes the address that the others know it by.
         store, rank, ranks = next(dist.rendezvous("env://"))
         store.set(f"vidllm/master/{rank}", master)
         known = (store.get(f"vidllm/master/{other}").decode() for other in range(ranks))
-        master = (
-            next((address for address in known if not _is_loopback(address)), master)
-            if _is_loopback(master)
-            else master
-        )
+        if _is_loopback(master):
+            master = next((address for address in known if not _is_loopback(address)), master)
     if INTERFACE not in env and (interface := _interface_towards(master)):
         env[INTERFACE] = interface
     return store
@@ -143,8 +144,8 @@ def _interface_towards(address: str) -> str | None:
     try:
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((address, 1))  # This only looks up the route.
-            own = probe.getsockname()[0]
+            local = probe.getsockname()[0]
     except OSError:
         return None
-    found = (name for name, links in psutil.net_if_addrs().items() if any(link.address == own for link in links))
+    found = (name for name, links in psutil.net_if_addrs().items() if any(link.address == local for link in links))
     return next(found, None)

@@ -75,7 +75,7 @@ class ReplicatedOptimizer:
 
 
 def _collect(total: torch.Tensor, parameter: torch.Tensor) -> None:
-    """Chunks add up in fp32."""
+    """Move a weight's gradient into its total, so that chunks add up in fp32."""
     assert parameter.grad is not None
     total += parameter.grad
     parameter.grad = None

@@ -149,6 +149,7 @@ class Evaluator:
 def _run_scorer(name: str, prediction: Prediction) -> float:
     score = plugins.SCORERS.get(name, "eval.scorers")(prediction)
     with suppress(TypeError, ValueError):
-        if math.isfinite(number := float(score)):
+        number = float(score)
+        if math.isfinite(number):
             return number
     raise VidllmError(f"The scorer {name} gives {score!r:.60} for {prediction.sample.location}, not a finite number.")

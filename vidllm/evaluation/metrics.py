@@ -1,4 +1,4 @@
-"""Sum an evaluation's lines up into its figures, and say what those mean."""
+"""Sum an evaluation's lines up into its metrics, and say what those mean."""
 
 import math
 from collections import Counter
@@ -20,7 +20,7 @@ SIGNIFICANCE = 0.05
 
 
 class Evaluation(dict[str, float]):
-    """The figures of an evaluation, under the keys that metrics.jsonl has, such as `eval_loss`."""
+    """The metrics of an evaluation, under the keys that metrics.jsonl has, such as `eval_loss`."""
 
     def __init__(
         self,
@@ -37,18 +37,19 @@ class Evaluation(dict[str, float]):
         self.predictions = predictions
         """One for each usable sample, in the data's order."""
         self.dropped = dropped
-        by_source, by_field = dict[str, Lines](), dict[str, Lines]()
+        by_source = dict[str, Lines]()
+        by_field = dict[str, Lines]()
         for line in predictions:
             by_source.setdefault(f"/{line['source']}", []).append(line)
             for name, value in line.get("fields", {}).items():
                 by_field.setdefault(f"/{name}={value}", []).append(line)
         largest = dict(sorted(by_field.items(), key=lambda item: -len(item[1]))[:_MOST_VALUES])
-        for suffix, own in ({"": predictions} | by_source | dict(sorted(largest.items()))).items():
-            self.update({f"eval_{name}{suffix}": value for name, value in _metrics(own, objective).items()})
+        for suffix, selected in ({"": predictions} | by_source | dict(sorted(largest.items()))).items():
+            self.update({f"eval_{name}{suffix}": value for name, value in _metrics(selected, objective).items()})
         self.confusion = _confusion(predictions)
         """Where the answers are classes or options: for each true one, how often each was predicted."""
         for name, row in self.confusion.items():
-            predicted = sum(own[name] for own in self.confusion.values())
+            predicted = sum(selected[name] for selected in self.confusion.values())
             self[f"eval_precision/class={name}"] = row[name] / max(predicted, 1)
             self[f"eval_recall/class={name}"] = row[name] / max(sum(row.values()), 1)
         self.beats_baseline = self.get("eval_accuracy_low", 0) > self.get("eval_baseline", 0) and not is_trained_on
@@ -66,54 +67,54 @@ class Evaluation(dict[str, float]):
             self.is_encouraging &= wins > losses and p_value < SIGNIFICANCE
 
     def describe(self) -> str:
-        """Return the main figures, the confusion table if there is one, and the verdict, as lines of text."""
+        """Return the main metrics, the confusion table if there is one, and the verdict, as lines of text."""
         rows = class_table(self.confusion, self) if self.confusion else []
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
         return "\n".join(filter(None, [summary(self, []), *table, self.verdict]))
 
 
-def summary(figures: Mapping[str, float], scorers: list[str]) -> str:
-    """Return the main figures in one line."""
-    parts = [f"loss {figures['eval_loss']:.4f}"]
+def summary(metrics: Mapping[str, float], scorers: list[str]) -> str:
+    """Return the main metrics in one line."""
+    parts = [f"loss {metrics['eval_loss']:.4f}"]
     parts += [
-        f"{title} {figures[f'eval_{name}']:.1%}"
+        f"{title} {metrics[f'eval_{name}']:.1%}"
         for name, title in HEADLINE_METRICS.items()
-        if f"eval_{name}" in figures
+        if f"eval_{name}" in metrics
     ]
-    if "eval_accuracy" in figures:
-        low, high, baseline = (figures[f"eval_{name}"] for name in ("accuracy_low", "accuracy_high", "baseline"))
-        parts.append(f"accuracy {figures['eval_accuracy']:.1%} ({low:.1%} to {high:.1%})  baseline {baseline:.1%}")
-    if "eval_likeliest_accuracy" in figures:
-        parts.append(f"by the likeliest class {figures['eval_likeliest_accuracy']:.1%}")
+    if "eval_accuracy" in metrics:
+        low, high, baseline = (metrics[f"eval_{name}"] for name in ("accuracy_low", "accuracy_high", "baseline"))
+        parts.append(f"accuracy {metrics['eval_accuracy']:.1%} ({low:.1%} to {high:.1%})  baseline {baseline:.1%}")
+    if "eval_likeliest_accuracy" in metrics:
+        parts.append(f"by the likeliest class {metrics['eval_likeliest_accuracy']:.1%}")
     named = {"ROUGE-L": "rouge_l", "IoU": "iou"} | {name: name for name in scorers}
     return "  ".join(
-        parts + [f"{title} {figures[f'eval_{key}']:.4g}" for title, key in named.items() if f"eval_{key}" in figures]
+        parts + [f"{title} {metrics[f'eval_{key}']:.4g}" for title, key in named.items() if f"eval_{key}" in metrics]
     )
 
 
-def class_table(confusion: Mapping[str, Mapping[str, int]], figures: Mapping[str, float]) -> list[list[str]]:
+def class_table(confusion: Mapping[str, Mapping[str, int]], metrics: Mapping[str, float]) -> list[list[str]]:
     """Return the confusion table with each class's precision and recall, as rows of text under a header."""
     header = ["true \\ predicted", *next(iter(confusion.values())), "precision", "recall"]
     return [header] + [
-        [name, *map(str, row.values()), *(f"{figures[f'eval_{key}/class={name}']:.1%}" for key in header[-2:])]
+        [name, *map(str, row.values()), *(f"{metrics[f'eval_{key}/class={name}']:.1%}" for key in header[-2:])]
         for name, row in confusion.items()
     ]
 
 
 def _metrics(lines: Lines, objective: Objective) -> dict[str, float]:
-    figures = {"samples": len(lines)} | objective.eval_metrics(lines)
+    metrics = {"samples": len(lines)} | objective.eval_metrics(lines)
     if lines[0]["prediction"] is not None:
-        figures["accuracy"] = fmean(line["correct"] for line in lines)
+        metrics["accuracy"] = fmean(line["correct"] for line in lines)
         count = effective_count(_groups(lines))
-        figures["accuracy_low"], figures["accuracy_high"] = wilson_interval(figures["accuracy"] * count, count)
-        figures["baseline"] = _baseline(lines)
+        metrics["accuracy_low"], metrics["accuracy_high"] = wilson_interval(metrics["accuracy"] * count, count)
+        metrics["baseline"] = _baseline(lines)
     if with_classes := [line for line in lines if "class" in line]:
-        figures["likeliest_accuracy"] = fmean(line["likeliest"] == line["class"] for line in with_classes)
+        metrics["likeliest_accuracy"] = fmean(line["likeliest"] == line["class"] for line in with_classes)
     for name in ("rouge_l", "iou"):
         if values := [line[name] for line in lines if name in line]:
-            figures[name] = fmean(values)
-    return figures | {name: fmean(line["scores"][name] for line in lines) for name in lines[0].get("scores", ())}
+            metrics[name] = fmean(values)
+    return metrics | {name: fmean(line["scores"][name] for line in lines) for name in lines[0].get("scores", ())}
 
 
 def _groups(lines: Lines) -> list[object]:
@@ -147,7 +148,7 @@ def _wins_and_losses(lines: Lines, untrained: Lines, objective: Objective) -> tu
 
 
 def _score(line: dict[str, Any], objective: Objective) -> float:
-    """Return the figure of a line that suits its kind of answer. Higher is better."""
+    """Return the metric of a line that suits its kind of answer. Higher is better."""
     score = objective.sample_score(line)
     if score is not None:
         return score
@@ -173,11 +174,11 @@ def _confusion(lines: Lines) -> dict[str, dict[str, int]]:
     return {name: {other: counts[name, other] for other in columns} for name in names}
 
 
-def _verdict(figures: Mapping[str, float], lines: Lines) -> str:
-    """Captions and time spans are hardly ever exactly right, so their accuracy says nothing."""
-    if "eval_accuracy" not in figures or 2 * sum("rouge_l" in line or "iou" in line for line in lines) > len(lines):
+def _verdict(metrics: Mapping[str, float], lines: Lines) -> str:
+    """Compare the accuracy with the baseline, unless most answers are captions or spans, which seldom match."""
+    if "eval_accuracy" not in metrics or 2 * sum("rouge_l" in line or "iou" in line for line in lines) > len(lines):
         return ""
-    accuracy, low, baseline = (figures[f"eval_{name}"] for name in ("accuracy", "accuracy_low", "baseline"))
+    accuracy, low, baseline = (metrics[f"eval_{name}"] for name in ("accuracy", "accuracy_low", "baseline"))
     compared = f"always giving the commonest answer, which is right {baseline:.1%} of the time"
     if low > baseline:
         return f"The model is better than {compared}."

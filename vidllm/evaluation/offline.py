@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(model: str | Path, config: Config | str | Path, predictions: str | Path | None = None) -> Evaluation:
-    """Return the figures of an export, a checkpoint or a run's newest checkpoint on the config's `data.eval`.
+    """Return the metrics of an export, a checkpoint or a run's newest checkpoint on the config's `data.eval`.
 
     The answers are in the result's `predictions`, and also go to the file `predictions` if that is given. Under a
     launcher or in a process group this is collective: each rank holds the full model, and they share the samples.

@@ -1,4 +1,4 @@
-"""An evaluation's files: its predictions, and beside them its figures with the model and the data that gave them."""
+"""An evaluation's files: its predictions, and beside them its metrics with the model and the data that gave them."""
 
 import json
 from contextlib import suppress
@@ -16,7 +16,7 @@ from vidllm.objectives.base import Lines
 
 
 def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: Dataset, **origin: Any) -> None:
-    """Write the predictions to a file, last, and the figures beside it. Earlier results there get another name."""
+    """Write the predictions to a file, last, and the metrics beside it. Earlier results there get another name."""
     if not is_stream(file):
         file = file.resolve()
         splits = {"eval", "holdout", "train"} if config.data.holdout else {"eval"}
@@ -32,7 +32,7 @@ def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: D
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
             set_aside(file)
-            with atomic_file(figures_file(file), shared=True) as partial:
+            with atomic_file(metrics_file(file), shared=True) as partial:
                 partial.write_text(json.dumps(about, indent=1), encoding="utf-8")
     write_lines(file, evaluation.predictions)
 
@@ -41,20 +41,20 @@ def require_free(file: Path) -> None:
     """Raise a `VidllmError` if writing results to this file would touch one that holds something else."""
     if not is_stream(file):
         require_replaceable(file, '"prediction": ', "an evaluation's answers")
-        require_replaceable(figures_file(file.resolve()), '"time": ', "an evaluation's figures")
+        require_replaceable(metrics_file(file.resolve()), '"time": ', "an evaluation's metrics")
 
 
-def figures_file(predictions: Path) -> Path:
-    """Return where the figures of these predictions are."""
+def metrics_file(predictions: Path) -> Path:
+    """Return where the metrics of these predictions are."""
     return predictions.with_name(f"{predictions.stem}.figures.json")
 
 
 def set_aside(file: Path) -> None:
     """If there are results under this name, give them the first free one of NAME.1, NAME.2 and so on."""
     if file.exists():
-        free = next(own for n in count(1) if not (own := file.with_stem(f"{file.stem}.{n}")).exists())
-        if figures_file(file).exists():
-            figures_file(file).rename(figures_file(free))
+        free = next(other for n in count(1) if not (other := file.with_stem(f"{file.stem}.{n}")).exists())
+        if metrics_file(file).exists():
+            metrics_file(file).rename(metrics_file(free))
         file.rename(free)
 
 
@@ -70,8 +70,8 @@ def evaluated_steps(run: Path) -> list[int]:
 
 
 def read_results(run: Path) -> dict[int, dict[str, Any]]:
-    """Return the content of each step's figures file. A run of format 1 has none."""
-    files = {step: figures_file(step_file(run, step)) for step in evaluated_steps(run)}
+    """Return the content of each step's metrics file. A run of format 1 has none."""
+    files = {step: metrics_file(step_file(run, step)) for step in evaluated_steps(run)}
     return {step: json.loads(file.read_bytes()) for step, file in files.items() if file.exists()}
 
 
@@ -79,6 +79,6 @@ def first_predictions(run: Path, fingerprint: str) -> Lines | None:
     """Return the lines of a run's evaluation before training, if it had one on this data."""
     file = step_file(run, 0)
     with suppress(OSError, ValueError, KeyError):
-        if json.loads(figures_file(file).read_bytes())["data"]["fingerprint"] == fingerprint:
+        if json.loads(metrics_file(file).read_bytes())["data"]["fingerprint"] == fingerprint:
             return list(map(json.loads, file.read_bytes().splitlines()))
     return None

@@ -44,8 +44,11 @@ def write_parts(
     if "tower" in writers:
         spec.merged_into_tower = []
     if "llm" in writers:  # Its weights have all adapters merged in.
-        spec.lora, spec.adapter, spec.merged = None, None, []
-        spec.quantize, spec.merged_into_quantized = None, []
+        spec.lora = None
+        spec.adapter = None
+        spec.merged = []
+        spec.quantize = None
+        spec.merged_into_quantized = []
         if is_writing_rank:
             config = copy.deepcopy(family.llm_config)
             config.dtype = dtype
@@ -58,7 +61,8 @@ def write_parts(
 
 def write_bundle(family: Family, manifest: Manifest, folder: Path, adapter: bool) -> Manifest:
     """Write a bundle. With `adapter`, the LLM and a frozen tower stay where they are, and the bundle refers to them."""
-    dtype, spec = DTYPES[manifest.precision], family.spec
+    dtype = DTYPES[manifest.precision]
+    spec = family.spec
     writers: Writers = {"connector": lambda into: write_tensors(into, family.connector_weights(seed=0).items())}
     if not adapter or not spec.tower.is_pinned:
         load = family.load_tower if adapter else partial(load_merged_tower, family)

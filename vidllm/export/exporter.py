@@ -59,11 +59,13 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
                 original = verify.vidllm_logits(
                     manifest.model_copy(update={"model": manifest.model.model_copy(update={"quantize": None})})
                 )
-                log.info(note := verify.describe_quantization(original, expected, is_merged=not adapter))
+                note = verify.describe_quantization(original, expected, is_merged=not adapter)
+                log.info(note)
                 expected = original if written.kind == "adapter" else expected  # peft was given the original weights.
             verify.require_equal(found, expected, manifest.precision)
             write_card(written, family, folder, note)
-            if len(trained := trained_media(manifest.folder)):
+            trained = trained_media(manifest.folder)
+            if len(trained):
                 write_trained_media(folder, trained)
             set_ordinary_permissions(folder)
     except (OSError, SafetensorError) as error:

@@ -63,13 +63,15 @@ def write_onevision(family: Family, manifest: Manifest, folder: Path) -> Manifes
         raise UnsupportedModel(reason)
     dtype = DTYPES[manifest.precision]
     tower = load_merged_tower(family, dtype)
-    vision, llm = tower.to_transformers(), load_merged_llm(family, dtype)
+    vision = tower.to_transformers()
+    llm = load_merged_llm(family, dtype)
     assert vision is not None
     _require_plain_llm(llm)
     tokenizer = copy.deepcopy(family.chat.tokenizer)
     tokenizer.add_tokens(["<image>", "<video>"], special_tokens=True)
     image_id, video_id = tokenizer.convert_tokens_to_ids(["<image>", "<video>"])
-    if max(image_id, video_id) >= (rows := llm.get_input_embeddings().num_embeddings):
+    rows = llm.get_input_embeddings().num_embeddings
+    if max(image_id, video_id) >= rows:
         make_room(llm, range(rows, max(image_id, video_id) + 1))
     tokenizer.chat_template = _exported_template(family.chat.template)
     anyres = family.spec.anyres or AnyRes()
@@ -122,7 +124,8 @@ def write_onevision(family: Family, manifest: Manifest, folder: Path) -> Manifes
 
 def _unsupported_reason(family: Family) -> str | None:
     """Say why LlavaOnevision cannot express this model, if it cannot."""
-    connector, config = family.spec.connector, family.llm_config
+    connector = family.spec.connector
+    config = family.llm_config
     if not isinstance(connector, MlpConfig):
         return f"the connector is {connector.type}"
     if connector.stride != 2:
@@ -141,7 +144,9 @@ def _unsupported_reason(family: Family) -> str | None:
 @torch.no_grad()
 def _require_plain_llm(llm: Any) -> None:
     """Refuse an LLM that is more than a decoder and a head with no bias. Rounding would hide that in the logits."""
-    kind, decoder, head = llm.config.model_type, llm.base_model, llm.get_output_embeddings()
+    kind = llm.config.model_type
+    decoder = llm.base_model
+    head = llm.get_output_embeddings()
     if type(llm.config) not in MODEL_MAPPING or type(decoder) is not MODEL_MAPPING[type(llm.config)]:
         raise UnsupportedModel(f"LlavaOnevision cannot hold a {kind} model")
     held = {*decoder.parameters(), head.weight}
@@ -149,7 +154,8 @@ def _require_plain_llm(llm: Any) -> None:
         raise UnsupportedModel(f"LlavaOnevision has no place for {format_list(lost)} of the {kind} model")
     if llm.config.tie_word_embeddings and not hasattr(decoder, "embed_tokens"):
         raise UnsupportedModel(f"LlavaOnevision cannot tie its head to the embedding of a {kind} model")
-    ids, seen = torch.arange(4)[None], []
+    ids = torch.arange(4)[None]
+    seen = []
     with decoder.register_forward_hook(lambda _, __, outputs: seen.append(outputs[0])):
         logits = llm.eval()(ids, use_cache=False).logits
     if seen and not torch.equal(logits.float(), head(seen[0]).float()):
@@ -165,11 +171,9 @@ def _assemble(config: Any, vision: Any, connector: dict[str, torch.Tensor], llm:
     """Return the whole model. The parts go in as they are, so that there is one copy of the weights."""
     with torch.device("meta"):
         model = LlavaOnevisionForConditionalGeneration(config)
-    model.model.vision_tower, model.model.language_model, model.lm_head = (
-        vision,
-        llm.base_model,
-        llm.get_output_embeddings(),
-    )
+    model.model.vision_tower = vision
+    model.model.language_model = llm.base_model
+    model.lm_head = llm.get_output_embeddings()
     model.model.image_newline = torch.nn.Parameter(connector.pop("newline").to(dtype))
     model.model.multi_modal_projector.load_state_dict({k: v.to(dtype) for k, v in connector.items()}, assign=True)
     return model

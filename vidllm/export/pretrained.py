@@ -22,7 +22,7 @@ from vidllm.families.pretrained import PretrainedFamily
 from vidllm.model import lora
 
 _DTYPE_KEYS = {"dtype", "torch_dtype"}
-# vidllm's answers and figures are greedy.
+# vidllm's answers and metrics are greedy.
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "_from_model_config")
 
 
@@ -35,7 +35,9 @@ def write_model(family: PretrainedFamily, manifest: Manifest, folder: Path) -> M
         "tower": load_merged_tower(family, dtype).state_dict(),
         "connector": family.connector_weights(seed=0),
     }
-    weights = {family.stored_name(part, name): t.to(dtype) for part, own in parts.items() for name, t in own.items()}
+    weights = {
+        family.stored_name(part, name): t.to(dtype) for part, state in parts.items() for name, t in state.items()
+    }
     source = source_weights.read(family.spec) or _as_transformers_has_them(weights, family)
     write_tensors(folder, source_weights.as_in_source(weights, source))
     _write_processor(family, manifest, folder)
@@ -53,29 +55,33 @@ def write_model(family: PretrainedFamily, manifest: Manifest, folder: Path) -> M
 
 def write_adapter(family: PretrainedFamily, manifest: Manifest, folder: Path) -> Manifest:
     """Write a peft adapter. A connector or a tower that differs from the original's goes into it whole."""
-    spec, dtype, base = family.spec, DTYPES[manifest.precision], family.spec.llm
+    spec = family.spec
+    dtype = DTYPES[manifest.precision]
+    base = family.spec.llm
     assert spec.adapter and spec.lora
     if spec.merged or spec.llm_config or base.stored_config()["model_type"] != spec.family:
         raise VidllmError(
-            "These adapters are not for a released model as it is: an earlier stage or model.llm_config has changed "
+            "These adapters are not for a pretrained model as it is: an earlier stage or model.llm_config has changed "
             "its LLM. Leave out --adapter."
         )
     if spec.adapter in (*spec.merged_into_tower, *spec.merged_into_connector):
         raise VidllmError(f"{spec.adapter.name} is a peft adapter already. Leave out --adapter.")
-    own: dict[Part, Any] = {"tower": family.load_tower(dtype).state_dict(), "connector": family.connector_weights(0)}
-    changed = [part for part, weights in own.items() if _differ(weights, family.read_part(part, base), dtype)]
+    state: dict[Part, Any] = {"tower": family.load_tower(dtype).state_dict(), "connector": family.connector_weights(0)}
+    changed = [part for part, weights in state.items() if _differ(weights, family.read_part(part, base), dtype)]
     if "tower" in changed and spec.lora.tower:
         raise VidllmError("peft cannot hold both a trained tower and adapters on it. Leave out --adapter.")
     is_inside_tower = "tower" in changed and bool(family.connector_parent)
-    changed = list(own) if is_inside_tower else changed
-    saved = {family.stored_name(part, name): weight.to(dtype) for part in changed for name, weight in own[part].items()}
+    changed = list(state) if is_inside_tower else changed
+    saved = {
+        family.stored_name(part, name): weight.to(dtype) for part in changed for name, weight in state[part].items()
+    }
     tensors = read_tensors(spec.adapter.files()) | {lora.PREFIX + name: weight for name, weight in saved.items()}
     write_tensors(folder, tensors.items(), "adapter_model", in_shards=False)
 
     config = peft.LoraConfig.from_pretrained(str(spec.adapter.files()))
     modules = [family.stored_name("tower", family.tower_name)] if "tower" in changed else []
     if "connector" in changed and not is_inside_tower:
-        names = (_first_module(name) for name in own["connector"])
+        names = (_first_module(name) for name in state["connector"])
         modules += [family.stored_name("connector", name) for name in dict.fromkeys(names)]
     config.modules_to_save = modules or None
     config.base_model_name_or_path = without_place(base).name
@@ -127,7 +133,8 @@ def _write_processor(family: PretrainedFamily, manifest: Manifest, folder: Path)
 
 def _write_config(family: PretrainedFamily, dtype: torch.dtype, folder: Path) -> None:
     """Change the source's config as little as will do, so that it loads in the same versions of other tools."""
-    text, stored_text = family.llm_config, family.config.get_text_config()
+    text = family.llm_config
+    stored_text = family.config.get_text_config()
     if family.spec.llm_config or text.vocab_size != stored_text.vocab_size:
         config = family.whole_config(text)
         if hasattr(stored_text, "mtp_num_hidden_layers"):

@@ -26,14 +26,16 @@ def stored_anyres(config: Mapping[str, Any]) -> AnyRes:
     """Return the settings in a LlavaOnevision model's config.json, or for any other model the published ones."""
     if not (pinpoints := config.get("image_grid_pinpoints")):
         return AnyRes()
-    edge, kept = config["vision_config"].get("image_size", 224), config.get("vision_aspect_ratio", "anyres_max_9")
+    edge = config["vision_config"].get("image_size", 224)
+    kept = config.get("vision_aspect_ratio", "anyres_max_9")
     grids = [(height // edge, width // edge) for height, width in pinpoints]
     return AnyRes(grids=grids, most_kept=int(kept.removeprefix("anyres_max_")))
 
 
 def image_processor(preprocessing: Preprocessing, anyres: AnyRes) -> Any:
     """Return transformers' image processor for a tower."""
-    settings, edge = processor_settings(preprocessing), preprocessing.resize.height
+    settings = processor_settings(preprocessing)
+    edge = preprocessing.resize.height
     return transformers.LlavaOnevisionImageProcessor(
         **settings | {"size": settings["crop_size"], "do_center_crop": False},
         image_grid_pinpoints=[[edge * rows, edge * columns] for rows, columns in anyres.grids],

@@ -50,13 +50,16 @@ class Family(ABC):
         placeholders: Placeholders | None = None,
     ) -> None:
         """`llm_config` and `tokenizer` are as they are stored. `spec.added_tokens` are added here."""
-        self.spec, self._stored_config, self.llm_config = spec, llm_config, copy.deepcopy(llm_config)
-        known, text = tokenizer.get_vocab() if spec.added_tokens else {}, self.llm_config.get_text_config()
-        tokenizer.add_tokens(new := [token for token in spec.added_tokens if token not in known])
+        self.spec = spec
+        self._stored_config = llm_config
+        self.llm_config = copy.deepcopy(llm_config)
+        known = tokenizer.get_vocab() if spec.added_tokens else {}
+        text = self.llm_config.get_text_config()
+        new = [token for token in spec.added_tokens if token not in known]
+        tokenizer.add_tokens(new)
         ids = tokenizer.convert_tokens_to_ids(new)
-        first = min(
-            [*ids, text.vocab_size] if self.has_own_processor else ids, default=0
-        )  # InternVL3 lacks some of its own.
+        # InternVL3 lacks embeddings for some of its own tokens.
+        first = min([*ids, text.vocab_size] if self.has_own_processor else ids, default=0)
         self.new_token_ids = range(first, ids[-1] + 1) if new else range(0)
         """The added tokens that the stored LLM lacks."""
         text.vocab_size = max(text.vocab_size, self.new_token_ids.stop)
@@ -151,6 +154,8 @@ class Family(ABC):
 
 
 def stored_precision(config: Mapping[str, Any]) -> Precision:
-    """Return the type of a released model's weights, from the content of its config.json."""
-    names = (own.get(key) for own in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
+    """Return the type of a pretrained model's weights, from the content of its config.json."""
+    names = (
+        section.get(key) for section in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype")
+    )
     return _PRECISIONS.get(next(filter(None, names), ""), "fp32")

@@ -27,7 +27,8 @@ from vidllm.vision.tower import Tower
 def build_on_meta(family: Family) -> tuple[Connector, PreTrainedModel]:
     """Return the connector and the LLM, with its adapters, on the meta device: as shapes without memory."""
     with torch.device("meta"):
-        connector, llm = family.new_connector(), family.llm_traits.empty_llm(torch.float32)
+        connector = family.new_connector()
+        llm = family.llm_traits.empty_llm(torch.float32)
         add_llm_adapters(family, llm)
     return connector, llm
 
@@ -66,7 +67,9 @@ def load_parts(
     family: Family, device: torch.device, dtype: torch.dtype, seed: int
 ) -> tuple[Connector, PreTrainedModel]:
     """Return the connector and the LLM, unsharded. The seed decides a connector that has not trained yet."""
-    spec, connector, llm = family.spec, family.new_connector(), family.load_llm(dtype, quantize_on=device)
+    spec = family.spec
+    connector = family.new_connector()
+    llm = family.load_llm(dtype, quantize_on=device)
     try:
         connector.load_state_dict(_with_shared_names(connector, family.connector_weights(seed)))
         if spec.lora and spec.adapter:
@@ -79,7 +82,8 @@ def load_parts(
 
 def load_tower_with_adapters(family: Family, dtype: torch.dtype, seed: int = 0) -> Tower:
     """Return the tower on the CPU, with its adapters if it has any."""
-    spec, tower = family.spec, family.load_tower(dtype)
+    spec = family.spec
+    tower = family.load_tower(dtype)
     if spec.lora and spec.lora.tower:
         with seeded(seed):
             lora.add_tower_adapters(tower, tower.blocks, spec.lora)
@@ -98,7 +102,8 @@ def load_merged_llm(family: Family, dtype: torch.dtype) -> PreTrainedModel:
 
 def load_merged_tower(family: Family, dtype: torch.dtype) -> Tower:
     """Return the trained tower on the CPU, with its adapters merged in."""
-    tower, spec = family.load_tower(dtype), family.spec
+    tower = family.load_tower(dtype)
+    spec = family.spec
     if spec.adapter and spec.lora and spec.lora.tower:
         lora.merge_adapters(tower, spec.adapter.files(), partial(family.stored_name, "tower"))
     return tower
@@ -108,7 +113,8 @@ def check_vocabulary(family: Family) -> None:
     """Raise a `VidllmError` if the tokenizer has tokens for which the LLM has no embedding."""
     if family.has_own_processor:  # InternVL3's has. A sample with such a token is dropped.
         return
-    tokenizer, embeddings = family.chat.tokenizer, family.llm_config.get_text_config().vocab_size
+    tokenizer = family.chat.tokenizer
+    embeddings = family.llm_config.get_text_config().vocab_size
     # No user added these: a tokenizer's class adds its default tokens, and a text-only Gemma 3 has an image token.
     defaults = (argument.default for argument in inspect.signature(type(tokenizer)).parameters.values())
     unused = [getattr(tokenizer, "image_token", None), *defaults]
@@ -138,7 +144,8 @@ def seeded(seed: int) -> Iterator[None]:
 
 def sharing_of(family: Family, fast_path: FastPath, max_tokens: int) -> PrefixSharing:
     """Return what conversations can share, in sequences of up to `max_tokens`."""
-    text, obstacle = family.llm_config.get_text_config(), ""
+    text = family.llm_config.get_text_config()
+    obstacle = ""
     if linear_attention_layers(text):
         obstacle = "its linear attention would carry one answer over into the next"
     elif not fast_path.packing and not family.llm_traits.can_pack():

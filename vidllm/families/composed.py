@@ -70,7 +70,8 @@ class Composed(Family):
             return self.new_connector().layout
 
     def tower_size(self) -> TowerSize:
-        weights, width = count_tower_weights(tower_source(self.spec.tower)), self.dims.vision_dim
+        weights = count_tower_weights(tower_source(self.spec.tower))
+        width = self.dims.vision_dim
         return TowerSize(weights, layers=weights / (12 * width**2), hidden_elements=self.dims.patches * width)
 
     def _read_tower(self, dtype: torch.dtype) -> Tower:

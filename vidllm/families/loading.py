@@ -43,7 +43,7 @@ def family_of(spec: ModelSpec) -> Family:
 
 
 def open_model(name: str | Path, key: str = "The model", base: str | None = None) -> Manifest:
-    """Return the manifest of a run's newest checkpoint, a checkpoint, an export, a released model or a peft adapter.
+    """Return the manifest of a run's newest checkpoint, a checkpoint, an export, a pretrained model or a peft adapter.
 
     `key` is what an error calls the name. `base` replaces the model that a peft adapter names.
     """

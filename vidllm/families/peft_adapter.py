@@ -63,7 +63,8 @@ def with_adapter(base: Family, adapter: WeightsRef) -> ModelSpec:
     if by_part.get("connector"):
         spec.merged_into_connector = [*spec.merged_into_connector, adapter]
     if plain := _as_plain_lora(by_part["llm"], llm, base, peft.LoraConfig.from_pretrained(str(folder))):
-        spec.lora, spec.adapter = plain, adapter
+        spec.lora = plain
+        spec.adapter = adapter
     elif by_part["llm"]:
         spec.merged = [*spec.merged, adapter]
     return spec

@@ -40,12 +40,14 @@ _OUTER = r"(base_model\.model\.)?(model\.)?"
 
 
 class PretrainedTower(Tower):
-    """A released model's vision encoder. Its weights have the names that they have in the whole model."""
+    """A pretrained model's vision encoder. Its weights have the names that they have in the whole model."""
 
     def __init__(self, name: str, model: PreTrainedModel, preprocessing: Preprocessing, dims: ConnectorDims) -> None:
         super().__init__()
         self.add_module(name, model)
-        self.preprocessing, self.patches, self.width = preprocessing, dims.patches, dims.vision_dim
+        self.preprocessing = preprocessing
+        self.patches = dims.patches
+        self.width = dims.vision_dim
 
     def save(self, folder: Path) -> None:
         write_tensors(folder, ((name, tensor.cpu()) for name, tensor in self.state_dict().items()))
@@ -183,7 +185,8 @@ class PretrainedFamily(Family):
     def whole_config(self, text_config: PreTrainedConfig) -> PreTrainedConfig:
         """Return the whole model's config, with this one for its LLM."""
         config = copy.deepcopy(self.config)
-        config.text_config, config.tie_word_embeddings = copy.deepcopy(text_config), text_config.tie_word_embeddings
+        config.text_config = copy.deepcopy(text_config)
+        config.tie_word_embeddings = text_config.tie_word_embeddings
         config.text_config.name_or_path = ""
         if hasattr(config.text_config, "mtp_num_hidden_layers"):  # transformers does not load those layers.
             config.text_config.mtp_num_hidden_layers = 0
@@ -209,7 +212,8 @@ class PretrainedFamily(Family):
         if self.spec.llm.stored_config()["model_type"] == self.config.model_type:
             # Only the whole class knows how the released files differ from the modules, as in the experts' layout.
             whole = load_model(self.model_class, folder, self.whole_config(config), dtype)
-            llm.model, llm.lm_head = getattr(whole.model, self.decoder_name), whole.lm_head
+            llm.model = getattr(whole.model, self.decoder_name)
+            llm.lm_head = whole.lm_head
             llm.config = llm.model.config
         else:
             stored = read_tensors(folder)

@@ -30,9 +30,12 @@ class QwenTower(PretrainedTower):
 
     def __init__(self, model: PreTrainedModel, preprocessing: Preprocessing, dims: ConnectorDims) -> None:
         super().__init__("visual", model, preprocessing, dims)
-        config, self._is_compiled = model.config, False
-        self.blocks, self.frames_per_feature = list(model.blocks), config.temporal_patch_size
-        self._hidden, self._merged = model.patch_embed.embed_dim, config.spatial_merge_size**2
+        config = model.config
+        self._is_compiled = False
+        self.blocks = list(model.blocks)
+        self.frames_per_feature = config.temporal_patch_size
+        self._hidden = model.patch_embed.embed_dim
+        self._merged = config.spatial_merge_size**2
         # Qwen2.5-VL undoes its windows' order after the merger, so the stand-in must give one row for each token.
         model.merger = _SideBySide(self._merged)
         for index in range(len(getattr(model, "deepstack_merger_list", ()))):
@@ -43,8 +46,10 @@ class QwenTower(PretrainedTower):
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         """Map [frames, 3, height, width] to [frames / 2, tokens, width], with DeepStack's features after the last."""
-        patch, merge = self.visual.config.patch_size, self.visual.config.spatial_merge_size
-        pairs, (rows, columns) = len(pixels) // self.frames_per_feature, (size // patch for size in pixels.shape[2:])
+        patch = self.visual.config.patch_size
+        merge = self.visual.config.spatial_merge_size
+        pairs = len(pixels) // self.frames_per_feature
+        rows, columns = (size // patch for size in pixels.shape[2:])
         cut = pixels.view(pairs, -1, 3, rows // merge, merge, patch, columns // merge, merge, patch)
         patches = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(pairs * rows * columns, -1)
         with self._kernels(pixels.device):
@@ -73,7 +78,8 @@ class QwenTower(PretrainedTower):
         return self.patches * self._merged * self._hidden / self.frames_per_feature
 
     def frame_flops(self, height: int, width: int) -> float:
-        config, layers = self.visual.config, len(self.blocks)
+        config = self.visual.config
+        layers = len(self.blocks)
         patches = height * width / config.patch_size**2
         full = len(getattr(config, "fullatt_block_indexes", self.blocks))
         window = min((getattr(config, "window_size", 0) / config.patch_size) ** 2, patches)
@@ -91,17 +97,19 @@ class _SideBySide(nn.Module):
 
 
 def _embed_patches(convolution: nn.Conv3d, patches: torch.Tensor) -> torch.Tensor:
-    """The patches do not overlap, so their convolution is a matrix product. As a Conv3d it is very slow in bf16."""
+    """Embed patches by a matrix product. As a Conv3d the same is very slow in bf16."""
     embedded = patches @ convolution.weight.flatten(1).T
     return embedded if convolution.bias is None else embedded + convolution.bias
 
 
 def _geometry(model: PreTrainedModel, pairs: int, rows: int, columns: int, device: torch.device) -> dict[str, Any]:
     """Return the vision model's arguments for a chunk. Its own way to find them makes the host wait for the GPU."""
-    config, grid = model.config, torch.tensor([[pairs, rows, columns]])
+    config = model.config
+    grid = torch.tensor([[pairs, rows, columns]])
     merge = config.spatial_merge_size
     tensors = {"position_ids": vision_utils.get_vision_position_ids(grid, merge)}
-    tensors["cu_seqlens"], others = vision_utils.get_vision_cu_seqlens(grid), {"max_seqlen": rows * columns}
+    tensors["cu_seqlens"] = vision_utils.get_vision_cu_seqlens(grid)
+    others = {"max_seqlen": rows * columns}
     if hasattr(model, "pos_embed"):
         tensors["interp_indices"], tensors["interp_weights"] = (
             vision_utils.get_vision_interpolation_indices_and_weights(
@@ -126,11 +134,13 @@ class Mergers(Connector):
 
     def __init__(self, merger: nn.Module, deepstack: Sequence[nn.Module], hidden: int, dims: ConnectorDims) -> None:
         super().__init__()
-        self.layout, self._hidden = VisualTokenLayout(dims.patches), hidden
-        self.merger, self.deepstack_merger_list = merger, nn.ModuleList(deepstack)
+        self.layout = VisualTokenLayout(dims.patches)
+        self._hidden = hidden
+        self.merger = merger
+        self.deepstack_merger_list = nn.ModuleList(deepstack)
 
     def forward(self, features: torch.Tensor, groups: Sequence[FrameGroup]) -> torch.Tensor:
         mergers = [self.merger, *self.deepstack_merger_list]
-        inputs = (own.reshape(-1, self._hidden) for own in features.chunk(len(mergers), dim=-1))
-        tokens = torch.cat([merger(own) for merger, own in zip(mergers, inputs, strict=True)], dim=-1)
+        inputs = (part.reshape(-1, self._hidden) for part in features.chunk(len(mergers), dim=-1))
+        tokens = torch.cat([merger(part) for merger, part in zip(mergers, inputs, strict=True)], dim=-1)
         return tokens.unflatten(0, (len(groups), -1))

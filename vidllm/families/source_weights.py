@@ -1,4 +1,4 @@
-"""Give an export's tensors the names, shapes and layout of the released model that it comes from.
+"""Give an export's tensors the names, shapes and layout of the pretrained model that it comes from.
 
 Servers read the released form. transformers changes it as it loads, and leaves out what it has no use for, such as the
 layers for multi-token prediction.
@@ -25,7 +25,7 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 def whole_model(spec: ModelSpec) -> WeightsRef | None:
-    """Return the released model's files, if the spec still takes a part from them."""
+    """Return the pretrained model's files, if the spec still takes a part from them."""
     return next((ref for ref in (spec.llm, spec.tower) if ref.stored_config().get("model_type") == spec.family), None)
 
 

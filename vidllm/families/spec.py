@@ -74,7 +74,7 @@ def _anyres(spec: ModelSpec) -> AnyRes:
             "Qwen, InternVL and SmolVLM2 models always take images in their own way."
         )
     configs = (ref.stored_config() for ref in spec.weight_refs())
-    return stored_anyres(next((own for own in configs if "image_grid_pinpoints" in own), {}))
+    return stored_anyres(next((stored for stored in configs if "image_grid_pinpoints" in stored), {}))
 
 
 def read_template(config: ModelConfig) -> str | None:
@@ -149,7 +149,7 @@ def _relocated(spec: ModelSpec, config: ModelConfig, owner: str) -> ModelSpec:
 
 
 def _relocate(held: WeightsRef, name: str, part: str, origin: WeightsRef | None, owner: str) -> WeightsRef:
-    """A config may name a part again: by its first name, or to say where it is now. Other weights are refused."""
+    """Return a part's weights, which a config names again as at first or where they are now. Refuse others."""
     names = {ref.name for ref in (held, origin) if ref}
     if names & {name, str(Path(name).expanduser().absolute())} and (not held.digest or Path(held.name).exists()):
         return held

@@ -37,7 +37,8 @@ def alternatives(
         opening = thought + rest[: len(rest) - len(rest.lstrip())]
         endings = {name: [*chat.token_ids(opening + text), chat.end_of_turn] for name, text in possible.items()}
         return _continued(prompt, endings)
-    asked, inputs = prompt.sample, prompt.visual_inputs
+    asked = prompt.sample
+    inputs = prompt.visual_inputs
     return {
         name: processor.encode(replace(asked, messages=(*asked.messages, Message("assistant", text))), inputs)
         for name, text in possible.items()

@@ -29,7 +29,7 @@ VideoPath = str | Path | None
 
 
 def load(path: str | Path, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> "Assistant":
-    """Return an `Assistant` for an export, a checkpoint, a run's newest checkpoint or a released model.
+    """Return an `Assistant` for an export, a checkpoint, a run's newest checkpoint or a pretrained model.
 
     By default it runs on a GPU in the precision of its training, or else on the CPU in fp32.
     """

@@ -59,10 +59,12 @@ def predict(
     model that was trained on one question has that, its system prompt and its classes as the defaults.
     Under a launcher or in a process group this is collective, and the ranks share the records.
     """
-    out, decoding = Path(out).expanduser(), Decoding(**sampling)
+    out = Path(out).expanduser()
+    decoding = Decoding(**sampling)
     defaults = Config(data=DataConfig(cache=Path(cache) if cache else None))
     with ExitStack() as stack:
-        device, manifest = stack.enter_context(launched_device(out.parent, defaults.train.timeout)), open_model(model)
+        device = stack.enter_context(launched_device(out.parent, defaults.train.timeout))
+        manifest = open_model(model)
         dataset = _read(records, prompt, system, classes, manifest.tasks)
         possible_answers = partial(_possible_answers, classes, probabilities, manifest.tasks)
         if probabilities and not any(possible_answers(sample) for sample in dataset if not sample.error):
@@ -77,7 +79,8 @@ def predict(
             return stack.enter_context(_earlier_lines(out, about | {"model": manifest.identity()}, inputs))
 
         lines = collectives.run_on_rank0(claim, "reading the earlier answers")
-        is_first, done = collectives.rank() == 0, frozenset(lines)
+        is_first = collectives.rank() == 0
+        done = frozenset(lines)
         bar = stack.enter_context(
             tqdm(total=len(dataset), initial=len(done), unit="record", disable=None if is_first else True)
         )
@@ -143,7 +146,9 @@ def _read(
     prompt = prompt or settings.get("question")
     task = task_of(prompt, tasks) if prompt else next((task for task in tasks if task.share >= _ONLY_TASK), None)
     if task:  # Its prompt also has the video where training had it.
-        prompt, system, classes = task.prompt, system or task.system, classes or task.classes
+        prompt = task.prompt
+        system = system or task.system
+        classes = classes or task.classes
     settings["question"] = prompt
     folder = Path(settings["path"]).expanduser()
     inside = {path.name for path in folder.iterdir()} if folder.is_dir() else set()

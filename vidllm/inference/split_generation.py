@@ -18,8 +18,10 @@ def generate_split(
     loaded: LoadedModel, prompts: MicroBatch, features: RememberedFeatures, limit: int
 ) -> list[list[int]]:
     """Collective. Return the tokens of an answer to each prompt of a whole micro-batch, without its stop token."""
-    stop_ids, cache = loaded.processor.chat.stop_ids, KVCache(prompts.attention.lengths)
-    ends, batch = np.cumsum(prompts.attention.lengths) - 1, prompts
+    stop_ids = loaded.processor.chat.stop_ids
+    cache = KVCache(prompts.attention.lengths)
+    ends = np.cumsum(prompts.attention.lengths) - 1
+    batch = prompts
     answers: list[list[int]] = [[] for _ in prompts.samples]
     for count in range(1, limit + 1):
         is_open = not all(set(answer) & set(stop_ids) for answer in answers)

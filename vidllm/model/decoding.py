@@ -41,12 +41,9 @@ class Decoding:
 
         def add_noise(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             """The highest score after Gumbel noise is a draw from the softmax."""
-            return scores + torch.from_numpy(np.stack([own.gumbel(size=scores.shape[1]) for own in generators])).to(
-                scores
-            )
+            noise = np.stack([generator.gumbel(size=scores.shape[1]) for generator in generators])
+            return scores + torch.from_numpy(noise).to(scores)
 
-        steps = [
-            TemperatureLogitsWarper(float(self.temperature)),
-            *([TopKLogitsWarper(self.top_k)] if self.top_k else []),
-        ]
+        steps = [TemperatureLogitsWarper(float(self.temperature))]
+        steps += [TopKLogitsWarper(self.top_k)] if self.top_k else []
         return {"logits_processor": LogitsProcessorList([*steps, TopPLogitsWarper(self.top_p), add_noise])}

@@ -44,7 +44,8 @@ def causal_lm_config(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> 
 
 def with_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
     """Return an LLM's config with `model.llm_config` applied."""
-    whole, config = config, config.get_text_config()
+    whole = config
+    config = config.get_text_config()
     settings = config.to_dict()
     outer = {key: value for key, value in overrides.items() if hasattr(whole, key)}
     if _DECIDE_LAYER_TYPES & overrides.keys():
@@ -68,7 +69,7 @@ def with_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> Pr
 
 
 def _merge_rope(parameters: dict[str, Any], changes: Any) -> dict[str, Any]:
-    """Where each type of layer has its own parameters, as in Gemma 3, plain changes are for full attention."""
+    """Return RoPE's changed parameters. If layer types have their own, plain changes are for full attention."""
     if not isinstance(changes, dict):
         raise VidllmError(f"model.llm_config: RoPE's settings should be a mapping, not {changes!r}.")
     if not any(isinstance(value, dict) for value in parameters.values()):
@@ -76,7 +77,7 @@ def _merge_rope(parameters: dict[str, Any], changes: Any) -> dict[str, Any]:
     by_type = changes if changes.keys() <= parameters.keys() else {"full_attention": changes}
     if not by_type.keys() <= parameters.keys():
         raise VidllmError(f"model.llm_config: give rope_parameters for each of {', '.join(parameters)}.")
-    return parameters | {kind: _merge_rope(parameters[kind] or {}, own) for kind, own in by_type.items()}
+    return parameters | {kind: _merge_rope(parameters[kind] or {}, of_kind) for kind, of_kind in by_type.items()}
 
 
 def read_tokenizer(folder: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
@@ -101,7 +102,8 @@ def read_tokenizer(folder: Path, chat_template: str | None) -> PreTrainedTokeniz
 
 def decoder_layers(llm: PreTrainedModel) -> list[nn.Module]:
     """Return the LLM's transformer blocks, in order."""
-    kinds, decoder = decoder_layer_class_names(llm), llm.get_decoder()
+    kinds = decoder_layer_class_names(llm)
+    decoder = llm.get_decoder()
     return [m for m in decoder.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in kinds]
 
 

@@ -98,7 +98,7 @@ def read_adapters(folder: Path, module: nn.Module, rename: Rename) -> dict[str, 
     names = {name: inner_name(stored_name(rename(name))) for name in adapter_names(module)}
     if missing := [name for name in names.values() if name not in stored]:
         raise VidllmError(f"The adapter in {folder} lacks {format_list(missing)}.")
-    return {name: stored[own] for name, own in names.items()}
+    return {name: stored[inner] for name, inner in names.items()}
 
 
 def read_adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
@@ -113,7 +113,7 @@ def scale_of(config: peft.LoraConfig, module: str, rank: int) -> float:
 
 
 def _matches(pattern: str, module: str) -> bool:
-    """peft's patterns are regular expressions, and are often whole names."""
+    """Say whether one of peft's patterns, which is a regular expression or a whole name, names a module."""
     return inner_name(pattern) == inner_name(module) or re.fullmatch(rf"(.*\.)?({pattern})", module) is not None
 
 
@@ -168,7 +168,8 @@ def add_trainable_rows(llm: PreTrainedModel, ids: range) -> None:
 
     peft's own way copies the whole embedding in each call. These are stored as its trainable tokens are.
     """
-    embedding, head = llm.get_input_embeddings(), llm.get_output_embeddings()
+    embedding = llm.get_input_embeddings()
+    head = llm.get_output_embeddings()
     for module, forward in [(embedding, _embed), (head, _score)]:
         rows = nn.Parameter(
             torch.zeros(len(ids), embedding.embedding_dim, dtype=module.weight.dtype, device=module.weight.device)
@@ -182,7 +183,9 @@ def first_rows(llm: PreTrainedModel, ids: range) -> dict[str, torch.Tensor]:
     """Return the values that the trainable rows start with, from an unsharded LLM that has none."""
     ends = llm.get_input_embeddings(), llm.get_output_embeddings()
     rows = slice(ids.start, ids.stop)
-    return {f"{name}.{ROWS}": own.weight[rows].detach().clone() for name, own in llm.named_modules() if own in ends}
+    return {
+        f"{name}.{ROWS}": module.weight[rows].detach().clone() for name, module in llm.named_modules() if module in ends
+    }
 
 
 def _embed(forward: Callable[..., torch.Tensor], module: nn.Module, ids: range, tokens: torch.Tensor) -> torch.Tensor:

@@ -81,5 +81,5 @@ def round_weights(llm: PreTrainedModel) -> None:
 
 def count_quantized(module: nn.Module) -> int:
     """Return how many weights a module holds in 4 bits."""
-    linears = (own for own in module.modules() if type(own) is nn.Linear and hasattr(own, "quantized"))
+    linears = (inner for inner in module.modules() if type(inner) is nn.Linear and hasattr(inner, "quantized"))
     return sum(linear.in_features * linear.out_features for linear in linears)

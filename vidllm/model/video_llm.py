@@ -65,7 +65,9 @@ class VideoLLM(nn.Module):
     ) -> None:
         super().__init__()
         self._add_extras = add_extras
-        self.chunked, self.llm, self.fast_path = chunked, llm, fast_path
+        self.chunked = chunked
+        self.llm = llm
+        self.fast_path = fast_path
         self.sequence_group = sequence_group
         """The ranks that have the other parts of a micro-batch that is split."""
         self._layers = decoder_layers(llm)
@@ -96,17 +98,21 @@ class VideoLLM(nn.Module):
 
         `choose_policy` is asked how to save activation memory, after the connector has run. By default all is kept.
         """
-        embeds, exchange = self.embed(batch, features), self._exchange(batch)
+        embeds = self.embed(batch, features)
+        exchange = self._exchange(batch)
         policy = choose_policy(batch, features) if choose_policy else ActivationPolicy()
         run = partial(self._run_llm, batch, embeds, policy, exchange)
-        target_ids, balance = to_device(batch.target_ids, self.device), None
+        target_ids = to_device(batch.target_ids, self.device)
+        balance = None
         if self.fast_path.router_loss and self.training:
             logits, outputs = run(output_router_logits=True)
-            log_probs, balance = token_log_probs(logits, target_ids), self._router_losses(batch, outputs, exchange)
+            log_probs = token_log_probs(logits, target_ids)
+            balance = self._router_losses(batch, outputs, exchange)
         elif tile := self.fast_path.loss_tile_tokens:
             # For this pass the head returns log-probabilities in place of logits. Its tiles are then inside its one
             # call, so their number makes no collective call and may differ between ranks.
-            head, compiled = self.llm.get_output_embeddings().forward, self.fast_path.fused_kernels
+            head = self.llm.get_output_embeddings().forward
+            compiled = self.fast_path.fused_kernels
             tiled = partial(chunked_log_probs, head, target_ids=target_ids, tile_tokens=tile, compiled=compiled)
             log_probs = run(tiled)[0]
         else:
@@ -118,7 +124,8 @@ class VideoLLM(nn.Module):
         self, batch: MicroBatch, features: Features, cache: KVCache, choose_policy: ChoosePolicy
     ) -> list[int]:
         """Return the likeliest token after each label position of a split micro-batch, and extend the cache."""
-        embeds, exchange = self.embed(batch, features), self._exchange(batch)
+        embeds = self.embed(batch, features)
+        exchange = self._exchange(batch)
         options = {"kv_cache": cache} if exchange else {}
         ids = self._run_llm(batch, embeds, choose_policy(batch, features), exchange, None, **options)[0].argmax(-1)
         cache.has_prompts = True
@@ -170,7 +177,8 @@ class VideoLLM(nn.Module):
         **options: Any,
     ) -> tuple[torch.Tensor, Any]:
         """Return the logits at `batch.logit_positions`, or what `head` gives there, and all of the LLM's outputs."""
-        places, lengths = self._places(batch), self._row_lengths(batch)
+        places = self._places(batch)
+        lengths = self._row_lengths(batch)
         rows, columns = np.divmod(places[batch.logit_positions], max(lengths))
         kept, among_kept = np.unique(columns, return_inverse=True)
         positions = to_device(kept, self.device)
@@ -211,11 +219,11 @@ class VideoLLM(nn.Module):
     def _router_losses(self, batch: MicroBatch, outputs: Any, exchange: HeadExchange | None) -> torch.Tensor:
         logits = torch.stack([layer.flatten(0, -2) for layer in outputs.router_logits], 1).float()
         logits = exchange.all_tokens(logits) if exchange else logits[to_device(self._places(batch), self.device)]
-        tokens = (np.r_[prefix, own].astype(int) for prefix, own in batch.attention.conversations())
-        return router_losses(self.llm, (logits[to_device(own, self.device)] for own in tokens))
+        tokens = (np.r_[prefix, indices].astype(int) for prefix, indices in batch.attention.conversations())
+        return router_losses(self.llm, (logits[to_device(indices, self.device)] for indices in tokens))
 
     def _row_lengths(self, batch: MicroBatch) -> tuple[int, ...]:
-        """Packed sequences are one row. Without packing a preference pair is two, which are padded at their ends."""
+        """Return the lengths of the LLM's rows: one if sequences are packed, and else one for each."""
         return (len(batch.input_ids),) if self.fast_path.own_attention else batch.attention.lengths
 
     def _places(self, batch: MicroBatch) -> np.ndarray:

@@ -54,7 +54,8 @@ class MediaCache:
         self.holds_features = data.cache_features and not tower_trains
         self._tower = tower_identity(tower) if self.holds_features else None
         weight = next(tower.parameters())
-        self._device, self._dtype = weight.device, weight.dtype
+        self._device = weight.device
+        self._dtype = weight.dtype
         self._writer = ThreadPoolExecutor(1, "vidllm-cache")
         self._in_use: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._unwritten: deque[tuple[Future[None], int]] = deque()
@@ -144,7 +145,9 @@ class MediaCache:
 
 class _CachedFeatures(FeatureSource):
     def __init__(self, cache: MediaCache, source: FeatureSource, device: torch.device) -> None:
-        self._cache, self._source, self._device = cache, source, device
+        self._cache = cache
+        self._source = source
+        self._device = device
 
     def features(self, inputs: Inputs) -> list[torch.Tensor]:
         missing = tuple(visual for visual in inputs if visual.features is None)
@@ -165,9 +168,8 @@ def _is_unchanged(media: Media, identity: str | None) -> bool:
 def _empty_info(stored: dict[str, Any]) -> tuple[MediaInfo, np.ndarray]:
     count, *rest = stored["timeline"]
     timeline = Timeline(np.empty(count), *rest)
-    return replace(MediaInfo(**stored), timeline=timeline, size=PictureSize(*stored["size"])), timeline.starts.view(
-        np.uint8
-    )
+    info = replace(MediaInfo(**stored), timeline=timeline, size=PictureSize(*stored["size"]))
+    return info, timeline.starts.view(np.uint8)
 
 
 def _empty_pixels(shape: list[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _ABANDONED_SECONDS = 3600
-_SPARE_SHARE, _MOST_SPARE_BYTES = 0.05, 20 << 30
+_SPARE_SHARE = 0.05
+_MOST_SPARE_BYTES = 20 << 30
 """How much of its disk the cache leaves free, since checkpoints may need it."""
 _LONGEST_HEADER = 1 << 24
 
@@ -31,8 +32,12 @@ class CacheFolder:
     """Entries by key, each a line of JSON and then bytes. A damaged entry reads as absent, and none is ever evicted."""
 
     def __init__(self, path: Path, limit_bytes: float) -> None:
-        self._path, self._limit, self._partials = path, limit_bytes, path / "entries" / "partial"
-        self._is_growing, self._has_counted, self._lock = True, False, threading.Lock()
+        self._path = path
+        self._limit = limit_bytes
+        self._partials = path / "entries" / "partial"
+        self._is_growing = True
+        self._has_counted = False
+        self._lock = threading.Lock()
         if path.exists() and not path.is_dir():
             raise VidllmError(f"data.cache: {path} is a file. Name a folder.")
         for file in self._partials.glob("*"):  # What killed writers left.
@@ -44,7 +49,8 @@ class CacheFolder:
         """Return an entry's value. `allocate` takes its description, and returns the value and the bytes to fill."""
         try:
             with self._file(key).open("rb") as stream:
-                checksum, header = int(stream.read(8), 16), stream.readline(_LONGEST_HEADER)
+                checksum = int(stream.read(8), 16)
+                header = stream.readline(_LONGEST_HEADER)
                 if zlib.crc32(key.encode() + header) != checksum:
                     return None
                 expected, description = json.loads(header)
@@ -60,7 +66,8 @@ class CacheFolder:
             return None
         header = json.dumps([zlib.crc32(content.data), description]).encode() + b"\n"
         header = b"%08x" % zlib.crc32(key.encode() + header) + header
-        partial, file = self._partials / uuid.uuid4().hex, self._file(key)
+        partial = self._partials / uuid.uuid4().hex
+        file = self._file(key)
         try:
             for folder in (self._partials, file.parent):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -90,7 +97,8 @@ class CacheFolder:
             used = int(text) if text.isdigit() else None
             # The count is too high after a kill, after two writers of one entry, or once a user has deleted entries.
             if used is None or (used + size > self._limit and not self._has_counted):
-                used, self._has_counted = self._count(), used is not None
+                self._has_counted = used is not None
+                used = self._count()
             fits = used + size <= self._limit
             if fits:
                 stream.truncate(size)

@@ -1,7 +1,7 @@
 """Useful floating-point work: what the maths needs, without recomputation, padding or dummy micro-batches."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -62,19 +62,16 @@ class Flops:
             per_squared_length=6 * attending * config.num_attention_heads * head_dim(config),
         )
 
-    def count(self, frames: float, lengths: Sequence[int], label_tokens: int) -> float:
-        """Return the FLOPs for so many frames of the usual size, for these sequences, and for so many label tokens."""
-        return self.of_layout(frames, AttentionLayout(tuple(lengths)), label_tokens)
-
     def of_layout(self, frames: float, attention: AttentionLayout, label_tokens: int) -> float:
-        """Return what `count` does, for sequences that may have branches."""
+        """Return the FLOPs for so many frames of the usual size, for these sequences, and for so many label tokens."""
         llm = self.per_token * sum(attention.lengths) + self.per_squared_length * attention.squared_length
         return self.per_frame * frames + llm + self.per_label_token * label_tokens
 
 
 def frames_of_usual_size(tower: Tower, inputs: Iterable[VisualInput]) -> float:
     """Return how many frames of its usual size would cost the tower as much as these inputs."""
-    unit, usual = tower.frames_per_feature, tower.preprocessing.resize
+    unit = tower.frames_per_feature
+    usual = tower.preprocessing.resize
     plans = (visual.plan for visual in inputs)
     work = sum(-(-plan.num_frames // unit) * unit * tower.frame_flops(*plan.size) for plan in plans)
     return work / max(tower.frame_flops(usual.height, usual.width), 1)

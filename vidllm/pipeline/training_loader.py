@@ -31,24 +31,15 @@ class RankBatchStats:
     micro_batches: int
     drawn: int
     """The samples of `train.batch_size`, each of which is a group of records."""
-    samples: int
-    """Those of them of which a record could be used."""
-    records: int
-    shrunk: int
-    """Those of them that have lost frames or resolution to `data.max_sample_tokens`."""
-    label_tokens: int
+    counts: dict[str, int]
+    """By their keys in metrics.jsonl, which has their sums over the ranks."""
     attention: AttentionLayout
-    frames: int
-    cached_frames: int
-    visual_tokens: int
     tower_work: float
     """In frames of the tower's usual size."""
     dropped: list[list[Dropped]]
     """The bad records of each sample that has some."""
     removed_text_warning: str
-    """A warning, if the chat template removes text from one of the samples."""
     unshared_warning: str
-    """A warning, if the questions of one of the samples cannot share the LLM's pass."""
     data_wait: float = 0
     """Seconds that the trainer waited for the batch."""
 
@@ -122,7 +113,8 @@ class TrainingLoader:
 
     def _estimate_sizes(self, indices: list[int]) -> tuple[list[int], list[tuple[Group, Future[GroupSize]]]]:
         """Start reading this rank's share of a step's headers. Few annotations say how long their videos are."""
-        ranks, estimate = collectives.world_size(), self._preparer.estimate_size
+        ranks = collectives.world_size()
+        estimate = self._preparer.estimate_size
         share = (
             [self._groups[index] for index in indices[collectives.rank() :: ranks]]
             if self._loaded.dims.replicas > 1
@@ -132,7 +124,8 @@ class TrainingLoader:
 
     def _assign(self, indices: list[int], share: list[tuple[Group, Future[GroupSize]]]) -> PendingBatch:
         """Collective. Choose this rank's samples of a step, and start decoding them."""
-        ranks, preferred = collectives.world_size(), dict.fromkeys(range(len(indices)), 0)
+        ranks = collectives.world_size()
+        preferred = dict.fromkeys(range(len(indices)), 0)
         if self._loaded.dims.replicas > 1:
             own_sizes = [self._wait(future, "reading a header", group) for group, future in share]
             by_rank = collectives.all_gather_object(own_sizes, "the sizes of a step's samples")
@@ -152,7 +145,8 @@ class TrainingLoader:
 
     def _pack(self, pending: PendingBatch) -> RankBatch:
         """Collective in a sequence group."""
-        preparer, prepared = self._preparer, [future.result() for future in pending.futures]
+        preparer = self._preparer
+        prepared = [future.result() for future in pending.futures]
         for number, group in enumerate(pending.groups):
             results = preparer.reconcile_across_ranks(group, prepared[number].results, self._workers)
             if any(map(operator.is_not, results, prepared[number].results)):
@@ -161,18 +155,24 @@ class TrainingLoader:
         parts = list(map(preparer.own_part, batches))
         inputs = dict.fromkeys(visual for part in parts for visual in part.visual_inputs)
         if preparer.ranks and preparer.ranks.rank:  # The group's first rank counts what all its ranks have.
-            prepared, batches = [], []
+            prepared = []
+            batches = []
+        counts = {
+            "samples": sum(1 for group in prepared if group.parts),
+            "records": sum(len(group.results) - len(group.dropped) for group in prepared),
+            "skipped": sum(len(group.dropped) for group in prepared),
+            "shrunk": sum(group.shrunk for group in prepared),
+            "frames": count_frames(inputs),
+            "cached_frames": count_frames(visual for visual in inputs if visual.is_cached),
+            "tokens": sum(len(batch.input_ids) for batch in batches),
+            "visual_tokens": sum(int((batch.visual_positions >= 0).sum()) for batch in batches),
+            "labelled_tokens": sum(sum(batch.label_counts) for batch in batches),
+        }
         stats = RankBatchStats(
             micro_batches=len(parts),
             drawn=len(prepared),
-            samples=sum(1 for group in prepared if group.parts),
-            records=sum(len(group.results) - len(group.dropped) for group in prepared),
-            shrunk=sum(group.shrunk for group in prepared),
-            label_tokens=sum(sum(batch.label_counts) for batch in batches),
+            counts=counts,
             attention=AttentionLayout.joined(batch.attention for batch in batches),
-            frames=count_frames(inputs),
-            cached_frames=count_frames(visual for visual in inputs if visual.is_cached),
-            visual_tokens=sum(int((batch.visual_positions >= 0).sum()) for batch in batches),
             tower_work=frames_of_usual_size(self._loaded.encoder.tower, (v for v in inputs if v.features is None)),
             dropped=[group.dropped for group in prepared if group.dropped],
             removed_text_warning=next(filter(None, (group.removed_text_warning for group in prepared)), ""),

@@ -10,7 +10,8 @@ from matplotlib import rc_context, ticker
 from matplotlib.figure import Figure
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#333333"]
-_MOST_POINTS, _MOST_DOTS = 400, 40
+_MOST_POINTS = 400
+_MOST_DOTS = 40
 
 Points = Sequence[tuple[float, float]]
 
@@ -29,7 +30,11 @@ class Curve:
 def thinned(points: Iterable[tuple[float, float | None]]) -> Points:
     """Return the finite points. Of a long run, return the means of neighbours."""
     finite = np.array([(x, y) for x, y in points if y is not None and math.isfinite(y)])
-    return [tuple(own.mean(0)) for own in np.array_split(finite, min(len(finite), _MOST_POINTS))] if len(finite) else []
+    return (
+        [tuple(neighbours.mean(0)) for neighbours in np.array_split(finite, min(len(finite), _MOST_POINTS))]
+        if len(finite)
+        else []
+    )
 
 
 def chart(curves: Sequence[Curve], is_share: bool = False) -> str:

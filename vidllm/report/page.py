@@ -65,28 +65,30 @@ def _overview(runs: Sequence[RunRecord]) -> Table:
 
 
 def _facts(run: RunRecord) -> dict[str, str]:
-    figures, first = run.shown["figures"], run.results.get(0, {})
-    fingerprints = {own.get("data", {}).get("fingerprint") for own in (first, run.shown)}
+    metrics = run.shown["figures"]
+    first = run.results.get(0, {})
+    fingerprints = {entry.get("data", {}).get("fingerprint") for entry in (first, run.shown)}
     before = first.get("figures", {}) if len(fingerprints) == 1 else {}
     facts = {
         "Model": str(run.settings.get("model.init_from") or run.settings.get("model.llm")),
         "Steps": f"{run.metrics[-1]['step'] if run.metrics else 0:,}",
     }
-    if not figures:
+    if not metrics:
         return facts | {"Evaluation": "None. Only data.holdout or data.eval can show whether the model has learnt."}
     which = "last" if run.shown_step == max(run.results) else "best"
-    facts["Evaluation"] = f"The {which}, at step {run.shown_step:,}, on {figures['eval_samples']:,} samples"
+    facts["Evaluation"] = f"The {which}, at step {run.shown_step:,}, on {metrics['eval_samples']:,} samples"
     if verdict := run.shown.get("verdict"):
         facts["Verdict"] = verdict
-    if "eval_accuracy" in figures:
-        facts["Accuracy (95% interval)"] = _accuracy(figures)
-    if "eval_baseline" in figures:
-        facts["Majority baseline"] = f"{figures['eval_baseline']:.1%}"
+    if "eval_accuracy" in metrics:
+        facts["Accuracy (95% interval)"] = _accuracy(metrics)
+    if "eval_baseline" in metrics:
+        facts["Majority baseline"] = f"{metrics['eval_baseline']:.1%}"
     if "eval_accuracy" in before:
         facts["Accuracy before training"] = _accuracy(before)
     for name, title in ({"loss": "Evaluation loss"} | _scores([run])).items():
-        if (key := f"eval_{name}") in figures:
-            facts[title] = f"{figures[key]:.3g}" + (f", from {before[key]:.3g}" if key in before else "")
+        key = f"eval_{name}"
+        if key in metrics:
+            facts[title] = f"{metrics[key]:.3g}" + (f", from {before[key]:.3g}" if key in before else "")
     return facts
 
 
@@ -95,8 +97,8 @@ def _scores(runs: Sequence[RunRecord]) -> dict[str, str]:
     return _SCORES | {name: name for name in scorers}
 
 
-def _accuracy(figures: Line, suffix: str = "") -> str:
-    value, low, high = (figures.get(f"eval_accuracy{end}{suffix}") for end in ("", "_low", "_high"))
+def _accuracy(metrics: Line, suffix: str = "") -> str:
+    value, low, high = (metrics.get(f"eval_accuracy{end}{suffix}") for end in ("", "_low", "_high"))
     return "" if value is None else f"{value:.1%}" + ("" if low is None else f" ({low:.1%} to {high:.1%})")
 
 
@@ -104,13 +106,16 @@ def _charts(runs: Sequence[RunRecord]) -> dict[str, str]:
     coloured = list(zip(runs, COLOURS, strict=False))
 
     def evaluated(run: RunRecord, name: str) -> Points:
-        return thinned((step, own["figures"].get(f"eval_{name}")) for step, own in run.results.items())
+        return thinned((step, entry["figures"].get(f"eval_{name}")) for step, entry in run.results.items())
 
     def of_evaluations(name: str, is_dashed: bool = False) -> list[Curve]:
         return [Curve(colour, evaluated(run, name), is_dashed) for run, colour in coloured]
 
     def of_steps(name: str) -> list[Curve]:
-        return [Curve(colour, thinned((own["step"], own.get(name)) for own in run.metrics)) for run, colour in coloured]
+        return [
+            Curve(colour, thinned((entry["step"], entry.get(name)) for entry in run.metrics))
+            for run, colour in coloured
+        ]
 
     intervals = [
         Curve(colour, [*evaluated(run, "accuracy_low"), *evaluated(run, "accuracy_high")[::-1]], is_area=True)
@@ -128,15 +133,15 @@ def _charts(runs: Sequence[RunRecord]) -> dict[str, str]:
 
 
 def _breakdown(run: RunRecord) -> Table:
-    figures = run.shown["figures"]
-    scores = {name: title for name, title in _scores([run]).items() if f"eval_{name}" in figures}
+    metrics = run.shown["figures"]
+    scores = {name: title for name, title in _scores([run]).items() if f"eval_{name}" in metrics}
     rows = []
-    for suffix in (key.removeprefix("eval_samples") for key in figures if key.startswith("eval_samples/")):
-        baseline = figures.get(f"eval_baseline{suffix}")
-        row = [suffix[1:], f"{figures[f'eval_samples{suffix}']:,}", _accuracy(figures, suffix)]
+    for suffix in (key.removeprefix("eval_samples") for key in metrics if key.startswith("eval_samples/")):
+        baseline = metrics.get(f"eval_baseline{suffix}")
+        row = [suffix[1:], f"{metrics[f'eval_samples{suffix}']:,}", _accuracy(metrics, suffix)]
         row.append("" if baseline is None else f"{baseline:.1%}")
         keys = (f"eval_{name}{suffix}" for name in ("loss", *scores))
-        rows.append(row + [f"{figures[key]:.3g}" if key in figures else "" for key in keys])
+        rows.append(row + [f"{metrics[key]:.3g}" if key in metrics else "" for key in keys])
     return [["", "samples", "accuracy", "baseline", "loss", *scores.values()], *rows] if len(rows) > 1 else []
 
 

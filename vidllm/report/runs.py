@@ -26,7 +26,7 @@ class RunRecord:
     """By their full keys, such as `train.lr.llm`."""
     metrics: list[Line]
     results: dict[int, Line]
-    """Each evaluated step's figures file."""
+    """Each evaluated step's metrics file."""
     shown_step: int | None
     """The evaluation that is shown in detail: the best, or else the last."""
     predictions: list[Line]
@@ -34,7 +34,7 @@ class RunRecord:
 
     @property
     def shown(self) -> Line:
-        """The figures file of `shown_step`."""
+        """The metrics file of `shown_step`."""
         return {"figures": {}} if self.shown_step is None else self.results[self.shown_step]
 
 
@@ -51,7 +51,7 @@ def _read(folder: Path, name: str) -> RunRecord:
             f"{folder} is not a run's output_dir, which has metrics.jsonl and config.yaml.{suggest_path(folder)}"
         )
     metrics = [line for line in _lines(folder / "metrics.jsonl") if "step" in line]
-    # Runs of format 1 have their figures in metrics.jsonl alone.
+    # Runs of format 1 have their metrics in metrics.jsonl alone.
     results = {line["step"]: {"figures": line} for line in metrics if "eval_loss" in line} | read_results(folder)
     settings = dict(_flattened(parse_yaml(config.read_bytes(), str(config), is_text_setting), ""))
     best = (folder / BEST).resolve().name.removeprefix("checkpoint-") if settings.get("eval.best") else ""
@@ -71,7 +71,8 @@ def _lines(file: Path) -> Iterator[Line]:
     with suppress(FileNotFoundError), file.open("rb") as stream:
         for line in stream:
             with suppress(ValueError):  # A job may be writing the last line.
-                if isinstance(values := json.loads(line), dict):
+                values = json.loads(line)
+                if isinstance(values, dict):
                     yield values
 
 

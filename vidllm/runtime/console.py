@@ -21,7 +21,7 @@ class EscapingFormatter(logging.Formatter):
 
 
 def _show_once(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
-    """Python forgets which warnings it has shown whenever a library changes the filters, as some do in each step."""
+    """Show a warning once. Python forgets that it has whenever a library changes the filters."""
     _print_once(warnings.formatwarning(message, category, filename, lineno))
 
 
@@ -35,7 +35,9 @@ class Console(logging.Handler):
 
     def __init__(self, out: TextIO, err: TextIO, speaks: bool) -> None:
         super().__init__(logging.INFO)
-        self.out, self.err, self._speaks = out, err, speaks
+        self.out = out
+        self.err = err
+        self._speaks = speaks
         self._bar: tqdm | None = None
 
     @classmethod
@@ -51,7 +53,8 @@ class Console(logging.Handler):
         warnings.showwarning = _show_once  # type: ignore[assignment]
         console = cls(out, err, speaks)
         logger = logging.getLogger("vidllm")
-        logger.handlers, logger.propagate = [to_file, console], False
+        logger.handlers = [to_file, console]
+        logger.propagate = False
         logger.setLevel(logging.DEBUG)
         return console
 
@@ -74,14 +77,14 @@ class Console(logging.Handler):
         if self._bar:
             self._bar.refresh()
 
-    def _show_bar(self, step: int, steps: int, figures: str) -> None:
+    def _show_bar(self, step: int, steps: int, metrics: str) -> None:
         if self._bar is None:
             layout = "{percentage:3.0f}%|{bar}| {n}/{total}  {desc}"
             self._bar = tqdm(
-                total=steps, initial=step, desc=figures, file=self.err, bar_format=layout, dynamic_ncols=True
+                total=steps, initial=step, desc=metrics, file=self.err, bar_format=layout, dynamic_ncols=True
             )
         self._bar.n = step
-        self._bar.set_description_str(figures)
+        self._bar.set_description_str(metrics)
 
     def end_progress(self) -> None:
         """Close the progress bar, if there is one."""

@@ -76,7 +76,7 @@ def prepare_environment(shared_folder: Path | None = None) -> tuple[int, int]:
 
 
 def _torchrun_chose_one_thread() -> bool:
-    """Where it starts several ranks, torchrun sets OMP_NUM_THREADS to 1 unless the user has set it."""
+    """Say whether OMP_NUM_THREADS is torchrun's default of 1, and not the user's choice."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["OMP_NUM_THREADS"] != "1":
         return False
     try:  # This is the environment that the launcher was started with.

@@ -35,13 +35,16 @@ class Watchdog:
     """
 
     def __init__(self, heartbeat: Heartbeat, ranks: int, console: Console) -> None:
-        self._heartbeat, self._ranks, self._console = heartbeat, ranks, console
+        self._heartbeat = heartbeat
+        self._ranks = ranks
+        self._console = console
         self._failure = heartbeat.folder / "failure.txt"
         self._alarm = self._failure
         """Its presence ends every rank. NFS remembers names, so once the ranks have met it is named for the job."""
         self._stacks = (heartbeat.folder / f"{heartbeat.status.rank}.stacks").open("w")
         self._count_calls: Callable[[], int] | None = None
-        self._ending, self._stopped = threading.Lock(), threading.Event()
+        self._ending = threading.Lock()
+        self._stopped = threading.Event()
         self._launchers = _launchers()
         self._terminated_at = math.inf
         if heartbeat.status.rank == 0:
@@ -80,8 +83,9 @@ class Watchdog:
             self.fail(f"{traceback.format_exc()}The watchdog failed on {self._heartbeat.status}.")
 
     def _watch(self) -> None:
-        """An error of the file system costs one look, never this thread."""
-        heartbeat, flushed = self._heartbeat, 0.0
+        """Look for trouble at each tick. An error of the file system costs one look, never this thread."""
+        heartbeat = self._heartbeat
+        flushed = 0.0
         stalls = StallDetector(heartbeat, self._lead_of_others)
         # In every other thread it stays blocked, so that it interrupts none of their system calls.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_SIGNAL, signal.SIGTERM])
@@ -138,11 +142,12 @@ class Watchdog:
         if not self._count_calls:
             return 0
         stats = [_stat(self._heartbeat.path(rank)) for rank in range(self._ranks)]
-        own = stats[self._heartbeat.status.rank]
-        return max(stat.st_mtime for stat in stats if stat) - own.st_mtime if own else 0
+        here = stats[self._heartbeat.status.rank]
+        return max(stat.st_mtime for stat in stats if stat) - here.st_mtime if here else 0
 
     def _describe_stall(self) -> str:
-        statuses, deadline = [self._heartbeat.status], time.monotonic() + REPORT_SECONDS
+        statuses = [self._heartbeat.status]
+        deadline = time.monotonic() + REPORT_SECONDS
         while self._count_calls and time.monotonic() < deadline:
             statuses = [self._heartbeat.read(rank) for rank in range(self._ranks)]
             if all(status.calls is not None for status in statuses):
@@ -167,7 +172,7 @@ class Watchdog:
         return "".join(f"  {status}\n" for status in statuses[:8]) + f"Stacks and logs are in {self._heartbeat.folder}."
 
     def _end(self, report: Callable[[], str], code: int = 1) -> NoReturn:
-        """The first rank to get here reports. The rest wait for it, lest the launcher kill it first."""
+        """End the process. The first rank here reports, and the rest wait, lest the launcher kill it first."""
         self._ending.acquire()
         try:
             self._console.end_progress()

@@ -75,7 +75,8 @@ def option_answers(question: str, reference: str | None) -> dict[str, str]:
     if not options or reference is None:
         return {letter: letter for letter in options}
     reference = final_answer(reference)
-    if len(chosen := chosen_options(reference, options)) != 1 or chosen[0] not in options:
+    chosen = chosen_options(reference, options)
+    if len(chosen) != 1 or chosen[0] not in options:
         return {}
     if form := re.fullmatch(rf"(\W*){chosen[0]}(\W*)({re.escape(options[chosen[0]])}\.?)?", reference):
         return {letter: f"{form[1]}{letter}{form[2]}{text if form[3] else ''}" for letter, text in options.items()}

@@ -45,7 +45,8 @@ def options_in(question: str) -> dict[str, str]:
 
 def statements(answer: str, anywhere: bool = False) -> list[str]:
     """Return what follows each "the answer is" that opens a sentence, or comes `anywhere`. Else, the whole answer."""
-    found, lead_ins = [], list(_LEAD_IN.finditer(answer))
+    found = []
+    lead_ins = list(_LEAD_IN.finditer(answer))
     for lead_in, end in zip(lead_ins, [*(other.start() for other in lead_ins[1:]), len(answer)], strict=False):
         clause = re.split(r"[.,;!\n]", answer[max(lead_in.start() - 80, 0) : lead_in.start()])[-1]
         opens = re.fullmatch(r"\W*((so|thus|therefore) )?(the |my )?((correct|final|best) )?", clause, re.IGNORECASE)
@@ -68,7 +69,8 @@ def _letters(text: str, options: Mapping[str, str]) -> list[str]:
         return letters
     if by_text := [letter for letter, option in options.items() if plain(option) == plain(text)]:
         return by_text[:1]
-    if {*(run := text.rstrip("."))} <= options.keys() and len({*run}) == len(run):
+    run = text.rstrip(".")
+    if {*run} <= options.keys() and len({*run}) == len(run):
         return list(run)
     if not (is_marked or _EXPLAINS.match(rest)) or _RETRACTS.match(rest):
         return []
@@ -86,11 +88,14 @@ def _letters(text: str, options: Mapping[str, str]) -> list[str]:
 def _leading_letters(text: str, options: Mapping[str, str]) -> tuple[list[str], str, bool]:
     """Read letters, each perhaps with its option's text. Return them, the rest, and whether it is set off."""
     letters: list[str] = []
-    at, end, is_marked = 0, 0, False
+    at = 0
+    end = 0
+    is_marked = False
     while choice := _CHOICE.match(text, at):
-        letter, after = choice[1].upper(), choice.end()
-        own = re.compile(rf"[.:]? ?-? ?{re.escape(options.get(letter, '').rstrip('.'))}(?!\w)", re.IGNORECASE)
-        quoted = own.match(text, after) if options.get(letter) else None
+        letter = choice[1].upper()
+        after = choice.end()
+        option = re.compile(rf"[.:]? ?-? ?{re.escape(options.get(letter, '').rstrip('.'))}(?!\w)", re.IGNORECASE)
+        quoted = option.match(text, after) if options.get(letter) else None
         marked = bool(choice[2] or (quoted and choice[1].isupper()) or text[after : after + 1] in ("", *".:,;!\n"))
         if (
             letters
@@ -99,7 +104,9 @@ def _leading_letters(text: str, options: Mapping[str, str]) -> tuple[list[str], 
             and text[after + 2 : after + 3].isalpha()
         ):
             break  # It is the first word of an explanation.
-        letters, is_marked, end = [*letters, letter], marked, quoted.end() if quoted else after
+        letters = [*letters, letter]
+        is_marked = marked
+        end = quoted.end() if quoted else after
         between = _BETWEEN.match(text, end)
         assert between is not None
         at = between.end()

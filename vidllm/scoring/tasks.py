@@ -116,7 +116,8 @@ def _source_families(exchanges: Sequence[Exchange]) -> Mapping[str, str]:
     families = {exchange.source: exchange.source for exchange in exchanges}
 
     def join(one: str, other: str) -> None:
-        old, new = families[one], families[other]
+        old = families[one]
+        new = families[other]
         if old != new:
             families.update({source: new for source, family in families.items() if family == old})
 

@@ -57,7 +57,8 @@ def load_sharded(
     config: Config, family: Family, processor: Processor, strategy: Strategy, device: torch.device
 ) -> Iterator[TrainingModel]:
     """Collective. Load the model and start DeepSpeed's engine, for the length of the block."""
-    train, sharding = config.train, strategy.zero
+    train = config.train
+    sharding = strategy.zero
     if strategy.fp8:
         fp8.check_device(device)
     with ExitStack() as stack:
@@ -76,7 +77,8 @@ def load_sharded(
         groups = parameter_groups(parts, train.weight_decay)
         engine = Engine(model, parts, model.leaves(), groups, adam_settings(train), sharding, replicated)
         stack.callback(engine.close)
-        cache, prefetcher = None, None
+        cache = None
+        prefetcher = None
         if config.data.cache:
             cache = stack.enter_context(closing(MediaCache(config.data, config.video.decoder, tower, bool(replicated))))
         source = cache.around(TowerFeatures(encoder)) if cache else TowerFeatures(encoder)
@@ -110,7 +112,8 @@ def describe_weights(loaded: LoadedModel) -> str:
     total = quantized + sum(map(count_weights, parts.values()))
     said = []
     for part, module in parts.items():
-        name, mode = part.replace("llm", "LLM"), getattr(loaded.trainable, part)
+        name = part.replace("llm", "LLM")
+        mode = getattr(loaded.trainable, part)
         count = sum(math.prod(full_shape(weight)) for weight in module.parameters() if weight.requires_grad)
         said += [f"{count:,} in {'LoRA adapters on ' * (mode == 'lora')}the {name}"] if mode != "frozen" else []
     in_4_bits = f" The LLM holds {quantized:,} in NF4, whole on every rank." if quantized else ""
@@ -126,7 +129,9 @@ def build_model(
     ranks: SequenceGroup | None = None,
 ) -> VideoLLM:
     """Collective. Return the sharded connector and LLM. Unless they are quantised, only rank 0 holds all weights."""
-    spec, dtype, sharding = family.spec, strategy.dtype, strategy.zero
+    spec = family.spec
+    dtype = strategy.dtype
+    sharding = strategy.zero
     if isinstance(spec.connector, PluginConnectorConfig):
         with seeded(seed):
             first = family.new_connector()

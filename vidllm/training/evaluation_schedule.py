@@ -28,25 +28,27 @@ class BestTracker:
     def __init__(
         self, settings: EvalConfig, history: dict[int, Mapping[str, float]], pruned: Set[int] = frozenset()
     ) -> None:
-        """`history` has the figures of the scheduled evaluations so far. The `pruned` steps have no checkpoint."""
+        """`history` has the metrics of the scheduled evaluations so far. The `pruned` steps have no checkpoint."""
         self._pruned = pruned
         self.metric = f"eval_{(settings.best or '').removeprefix('eval_')}"
         is_loss = "loss" in self.metric.partition("/")[0]
         self._sign = 1 if settings.best_is == "lowest" or (is_loss and not settings.best_is) else -1
-        self._patience, self._history = settings.patience, {s: own for s, own in history.items() if self.metric in own}
+        self._patience = settings.patience
+        self._history = {s: metrics for s, metrics in history.items() if self.metric in metrics}
 
-    def check(self, figures: Mapping[str, float]) -> None:
+    def check(self, metrics: Mapping[str, float]) -> None:
         """Raise a `VidllmError` if the evaluation does not give the metric."""
-        if self.metric not in figures:
-            name, names = self.metric.removeprefix("eval_"), [key.removeprefix("eval_") for key in figures]
+        if self.metric not in metrics:
+            name = self.metric.removeprefix("eval_")
+            names = [key.removeprefix("eval_") for key in metrics]
             raise VidllmError(
                 f"eval.best is {name}, which the evaluation does not give.{did_you_mean(name, names)} "
                 f"It gives {format_list(names, 12)}."
             )
 
-    def add(self, step: int, figures: Mapping[str, float]) -> None:
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
         """Record a scheduled evaluation."""
-        self._history[step] = figures
+        self._history[step] = metrics
 
     @property
     def step(self) -> int | None:
@@ -74,7 +76,8 @@ class BestTracker:
         if not (run / name).is_dir():
             return
         try:
-            (new := run / f".{BEST}.partial").unlink(missing_ok=True)
+            new = run / f".{BEST}.partial"
+            new.unlink(missing_ok=True)
             new.symlink_to(name)
             new.replace(run / BEST)
         except OSError as error:
@@ -90,7 +93,9 @@ class EvaluationSchedule:
 
     def __init__(self, config: Config, state: TrainState, dataset: Dataset | None) -> None:
         """Collective. Read the evaluations of earlier jobs."""
-        self._config, self._state, self._dataset = config, state, dataset
+        self._config = config
+        self._state = state
+        self._dataset = dataset
         self.best: BestTracker | None = None
         collectives.run_on_rank0(partial(remove_stale_link, config.output_dir, state.step), "the best checkpoint")
         if config.eval.best and dataset:
@@ -126,8 +131,9 @@ class EvaluationSchedule:
             collectives.run_on_rank0(partial(self.best.link, self._config.output_dir), "linking the best checkpoint")
 
     def announce(self, evaluation: Evaluation, is_last: bool) -> None:
-        """Log this step's figures and what they mean."""
-        step, best = self._state.step, self.best
+        """Log this step's metrics and what they mean."""
+        step = self._state.step
+        best = self.best
         log.info(f"Evaluation at step {step}: {summary(evaluation, self._config.eval.scorers)}")
         if step and evaluation.verdict:
             log.log(logging.WARNING if is_last and not evaluation.is_encouraging else logging.INFO, evaluation.verdict)
@@ -146,7 +152,7 @@ class EvaluationSchedule:
 
 
 def scheduled_evaluations(run: Path, until: int, fingerprint: str) -> dict[int, Mapping[str, float]]:
-    """Return the figures of a run's scheduled evaluations on this data, up to a step."""
+    """Return the metrics of a run's scheduled evaluations on this data, up to a step."""
     return {
         step: about["figures"]
         for step, about in read_results(run).items()

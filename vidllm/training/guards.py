@@ -57,13 +57,16 @@ class FailureCounters(BaseModel):
                 self.further_dropped += len(others)
             self.last_dropped = f"{first.location}: {first.reason}"
         judged = self.drawn - self.drawn_before_stop
-        seen, bad_records = min(judged, size), len(self.dropped) + self.further_dropped
-        due, records = dropped or judged - drawn < size <= judged, round(seen * records_each)
+        seen = min(judged, size)
+        bad_records = len(self.dropped) + self.further_dropped
+        due = dropped or judged - drawn < size <= judged
+        records = round(seen * records_each)
         bad_records = min(bad_records, records)  # A record of data that has moved comes under two places.
         # The questions on one bad video are one piece of evidence, but the limit is on the share of records.
         if due and bad_records > limit * records and too_many(len(self.dropped), seen, limit, all_seen=judged >= size):
             self.dropped.clear()  # The next job may find their files repaired.
-            self.drawn_before_stop, self.further_dropped = self.drawn, 0
+            self.drawn_before_stop = self.drawn
+            self.further_dropped = 0
             counted = pluralize(records, "sample") if records_each == 1 else f"about {pluralize(records, 'record')}"
             return (
                 f"{bad_records:,} of {counted} were dropped, more than data.max_skipped ({limit:g}) allows. "
@@ -97,7 +100,7 @@ class FailureCounters(BaseModel):
             "warned_of_removal": removal and f"{removal} `vidllm check` counts such samples.",
             "warned_of_sharing": unshared and f"{unshared} `vidllm check` tells what is saved in all.",
         }
-        if any(rank.shrunk for rank in stats):
+        if any(rank.counts["shrunk"] for rank in stats):
             warnings["warned_of_shrinking"] = (
                 "Some samples lose frames or resolution to fit into data.max_sample_tokens. `shrunk` in the metrics "
                 "counts them, and so does `vidllm check`."

@@ -60,7 +60,8 @@ class TrainLoop:
 
     def steps(self) -> Iterator[dict[str, Any]]:
         """Take the remaining steps, and yield each one's metrics once it is logged, saved and evaluated."""
-        config, state = self._run.config, self._run.state
+        config = self._run.config
+        state = self._run.state
         if pause := self._prepare(self._reason_to_pause):
             log.info(f"Stopped before the first step, {pause}. The same command continues the run.")
             return
@@ -87,16 +88,15 @@ class TrainLoop:
 
     def save(self) -> Path:
         """Return the checkpoint of the present step, which is written unless it exists."""
-        if not self._run.checkpoint or self._run.checkpoint.name != f"checkpoint-{self._run.state.step}":
-            self._heartbeat.transferring(f"saving checkpoint-{self._run.state.step}", self._run.config.output_dir)
-            self._run.checkpoint = save_checkpoint(
-                self._run.config, self._loaded, self._run.state, self._run.data, self._objective
-            )
-            log.info(f"Saved {self._run.checkpoint}")
-        return self._run.checkpoint
+        run = self._run
+        if not run.checkpoint or run.checkpoint.name != f"checkpoint-{run.state.step}":
+            self._heartbeat.transferring(f"saving checkpoint-{run.state.step}", run.config.output_dir)
+            run.checkpoint = save_checkpoint(run.config, self._loaded, run.state, run.data, self._objective)
+            log.info(f"Saved {run.checkpoint}")
+        return run.checkpoint
 
     def evaluate(self) -> Evaluation:
-        """Return the model's figures on `data.eval`."""
+        """Return the model's metrics on `data.eval`."""
         self._prepare(lambda: None)
         read_untrained = partial(
             first_predictions, self._run.config.output_dir, self._evaluator.data.dataset.fingerprint
@@ -162,7 +162,8 @@ class TrainLoop:
 
     def _evaluate_if_due(self, is_stopping: bool = False) -> bool:
         """Evaluate if this step needs it. Return False if the job is terminated first; the next one makes up for it."""
-        evaluations, step = self._run.evaluations, self._run.state.step
+        evaluations = self._run.evaluations
+        step = self._run.state.step
         if not self._run.eval_dataset or not evaluations.is_due(is_stopping):
             return True
         try:
@@ -182,7 +183,8 @@ class TrainLoop:
 
 def _reason_to_pause(config: Config, heartbeat: Heartbeat) -> str | None:
     """Return why this rank would have the job stop now, if it would."""
-    stop_file, limit = config.output_dir / STOP_FILE, config.train.time_limit
+    stop_file = config.output_dir / STOP_FILE
+    limit = config.train.time_limit
     if heartbeat.is_terminating:
         return _TERMINATING
     if heartbeat.stop_requested:  # A scheduler may signal only some of the ranks.

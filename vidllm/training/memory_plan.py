@@ -17,7 +17,9 @@ from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
 from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
 
-_RANK_BYTES, _DECODER_BYTES, _TORCH_DECODER_BYTES = 4 << 30, 64 << 20, 288 << 20
+_RANK_BYTES = 4 << 30
+_DECODER_BYTES = 64 << 20
+_TORCH_DECODER_BYTES = 288 << 20
 """About what a process takes on the host once it has imported its libraries."""
 GIB = 2**30
 TEXT_TOKENS = 512
@@ -46,19 +48,22 @@ class MemoryPlanner:
 
     def __init__(self, family: Family, config: Config, user_file: dict[str, Any]) -> None:
         """`config` and `user_file` are what `with_user_file` returns. Later configs must train the same parts."""
-        self._family, self._user_file = family, user_file
+        self._family = family
+        self._user_file = user_file
         self._videos: dict[str, VideoSize] = {}
         connector, llm = build_on_meta(family)
         if config.train.fp8:
             fp8.check_llm(llm)
-        freeze(connector, llm, trainable := self._strategy(config, config.train.sequence_parallel).trainable)
+        trainable = self._strategy(config, config.train.sequence_parallel).trainable
+        freeze(connector, llm, trainable)
         self._tower = family.tower_size()
         self._tower_trained: float = {
             "frozen": 0,
             "full": self._tower.weights,
             "lora": _ADAPTER_SHARE * self._tower.weights,
         }[trainable.tower]
-        self._llm_weights, self._weights = count_weights(llm), count_weights(connector) + count_weights(llm)
+        self._llm_weights = count_weights(llm)
+        self._weights = count_weights(connector) + count_weights(llm)
         self._quantized = 0
         if family.spec.quantize:
             quantization.check_llm(llm)
@@ -67,16 +72,19 @@ class MemoryPlanner:
         self._trained = sum(p.numel() for p in [*connector.parameters(), *llm.parameters()] if p.requires_grad)
 
     def estimate(self, config: Config, gpus: int, memory: float) -> MemoryEstimate:
-        """Return the figures for a step whose videos are all as large as they may be, on GPUs of `memory` bytes.
+        """Return the metrics for a step whose videos are all as large as they may be, on GPUs of `memory` bytes.
 
-        Shorter samples can fill a micro-batch further. If only such a one does not fit, the figures are for that.
+        Shorter samples can fill a micro-batch further. If only such a one does not fit, the metrics are for that.
         """
         strategy = self._strategy(config, gpus)
         longest, _, parts = self._part(config, strategy)
-        own, limit = parts * _own_samples(config, gpus), strategy.fast_path.max_tokens or 0
+        parts_on_rank = parts * _own_samples(config, gpus)
+        limit = strategy.fast_path.max_tokens or 0
         limit = limit * config.train.sequence_parallel or longest
-        typical = self._micro_batch(config, strategy, gpus, memory, longest * max(min(limit // longest, own), 1))
-        fullest = self._micro_batch(config, strategy, gpus, memory, max(min(limit, longest * own), longest))
+        typical = self._micro_batch(
+            config, strategy, gpus, memory, longest * max(min(limit // longest, parts_on_rank), 1)
+        )
+        fullest = self._micro_batch(config, strategy, gpus, memory, max(min(limit, longest * parts_on_rank), longest))
         return fullest if typical.fits and not fullest.fits else typical
 
     def largest_video(self, config: Config) -> VideoSize:
@@ -125,24 +133,35 @@ class MemoryPlanner:
 
         That is one sequence with all its branches, or a pair whose two answers cannot share one.
         """
-        video, limit = self.largest_video(config).tokens, config.data.max_sample_tokens
-        questions, answers = config.data.questions_per_video, 2 if config.train.objective.reads_pairs else 1
-        alone, text = min(video + TEXT_TOKENS, limit), answers * TEXT_TOKENS
+        video = self.largest_video(config).tokens
+        limit = config.data.max_sample_tokens
+        questions = config.data.questions_per_video
+        answers = 2 if config.train.objective.reads_pairs else 1
+        alone = min(video + TEXT_TOKENS, limit)
+        text = answers * TEXT_TOKENS
         if strategy.sharing.obstacle:
             return answers * alone, text, questions
         together = 1 if strategy.sharing.why_never else max(min(questions, (limit - video) // text), 1)
         return alone + together * text - TEXT_TOKENS, together * text, -(-questions // together)
 
     def _micro_batch(self, config: Config, strategy: Strategy, gpus: int, memory: float, tokens: int) -> MemoryEstimate:
-        train, family, element = config.train, self._family, strategy.dtype.itemsize
-        memory, tower_trains = min(memory, (train.gpu_memory or memory) * GIB), strategy.trainable.tower != "frozen"
+        train = config.train
+        family = self._family
+        element = strategy.dtype.itemsize
+        memory = min(memory, (train.gpu_memory or memory) * GIB)
+        tower_trains = strategy.trainable.tower != "frozen"
         gpu, host = self._model_states(strategy, gpus)
 
-        video, dims, usual = self.largest_video(config), family.dims, family.preprocessing.resize
-        area, unit = video.height * video.width / (usual.height * usual.width), self._tower.frames_per_feature
+        video = self.largest_video(config)
+        dims = family.dims
+        usual = family.preprocessing.resize
+        area = video.height * video.width / (usual.height * usual.width)
+        unit = self._tower.frames_per_feature
         # From here on, tokens and frames are one rank's part.
-        split, all_tokens = train.sequence_parallel, tokens
-        video_frames, tokens = -(-video.frames // split), -(-tokens // split)
+        split = train.sequence_parallel
+        all_tokens = tokens
+        video_frames = -(-video.frames // split)
+        tokens = -(-tokens // split)
         own_frames = video_frames * _own_samples(config, gpus)
         longest, text, parts = self._part(config, strategy)
         per_video = longest if text > TEXT_TOKENS and not strategy.sharing.obstacle else video.tokens
@@ -155,7 +174,8 @@ class MemoryPlanner:
         connecting = min(frames, at_once) * frame_bytes * family.connector_growth()
         gpu["connector"] = connecting if frames <= at_once else 0  # Several calls are recomputed.
         gpu["DeepStack"] = 2 * family.llm_traits.extra_inputs * tokens * dims.llm_dim * element
-        on_gpu, workers = config.video.decoder == "nvdec", config.data.workers
+        on_gpu = config.video.decoder == "nvdec"
+        workers = config.data.workers
         workers = (nvdec.WORKERS if on_gpu else MOST_WORKERS) if workers is None else workers
         held = max(3 * own_frames, own_frames + 2 * workers * video_frames)  # This step's, and what is read ahead.
         host["frames"] = held * video.height * video.width * 3
@@ -171,9 +191,11 @@ class MemoryPlanner:
         if config.data.cache and config.data.cache_features and not tower_trains:
             host["frames"] = max(host["frames"], held * frame_bytes)
 
-        label_tokens, activations = min(tokens * text // longest, tokens), strategy.activations
+        label_tokens = min(tokens * text // longest, tokens)
+        activations = strategy.activations
         if text > TEXT_TOKENS and not strategy.sharing.obstacle:
-            gpu["attention masks"], activations = element * label_tokens * split * longest, activations.with_branches()
+            gpu["attention masks"] = element * label_tokens * split * longest
+            activations = activations.with_branches()
         budget = MEMORY_FRACTION * memory - sum(gpu.values())
         policy = activations.cheapest(tokens, label_tokens, budget, train)
         gpu["activations"] = activations.peak_bytes(tokens, label_tokens, policy)
@@ -190,7 +212,9 @@ class MemoryPlanner:
 
     def _model_states(self, strategy: Strategy, gpus: int) -> tuple[dict[str, float], dict[str, float]]:
         """Return the bytes of weights, gradients and optimizer state, on each GPU and on the host for each rank."""
-        sharding, zero, element = strategy.zero, strategy.zero.options, strategy.dtype.itemsize
+        sharding = strategy.zero
+        zero = strategy.zero.options
+        element = strategy.dtype.itemsize
         gpu: dict[str, float] = {"tower": self._tower.weights * element + 16 * self._tower_trained}
         gpu["4-bit weights"] = self._quantized * quantization.BYTES_PER_WEIGHT
         host: dict[str, float] = {"loading" if self._quantized else "loading, on rank 0": self._llm_weights * element}
@@ -205,7 +229,8 @@ class MemoryPlanner:
                 (gpu if offload == "none" else host)[part] = size
         if zero.offload_optimizer == "cpu":
             fraction = sharding.offloaded_fraction
-            gpu["optimizer"], host["optimizer"] = (1 - fraction) * optimizer, fraction * optimizer
+            gpu["optimizer"] = (1 - fraction) * optimizer
+            host["optimizer"] = fraction * optimizer
             host["gradients in fp32"] = 4 * self._trained / gpus
         gpu["ZeRO's buffers"] = element * (sharding.reduce_bucket + sharding.gathered_weights(self._weights))
         return gpu, host
@@ -217,7 +242,9 @@ def _own_samples(config: Config, gpus: int) -> int:
 
 def savings(config: Config, pieces: tuple[int, int, int] = _PIECES[0]) -> dict[str, Any]:
     """Return the overrides that would save GPU memory and change at most the rounding, the fastest first."""
-    train, zero, (tokens, connected, encoded) = config.train, config.zero, pieces
+    train = config.train
+    zero = config.zero
+    tokens, connected, encoded = pieces
     steps: list[tuple[str, Any, bool]] = [
         ("train.kernels", "fast", train.kernels != "fast"),
         ("zero.stage", 3, zero.stage != 3 and not config.model.quantize),

@@ -64,7 +64,7 @@ def _check_output_dir(config: Config) -> None:
 
 
 def _is_written_by_a_run(config: Path) -> bool:
-    """Up to format 2 the file had no header. It had every section, and no comment."""
+    """Say whether a run wrote this file. Up to format 2 it had no header, but every section and no comment."""
     text = config.read_text(encoding="utf-8", errors="replace")
     keys = set(re.findall(r"^(?:#|\w+)", text, re.MULTILINE))
     return text.startswith(CONFIG_HEADER) or ("#" not in keys and keys >= Config.model_fields.keys() - {"plugins"})

@@ -93,7 +93,8 @@ def _splits_of_format_1(config: Config, saved: TrainState, history: History, not
         sources = getattr(config.data, split)
         if not sources or any(source.model_dump(include=_SINCE_FORMAT_1, exclude_defaults=True) for source in sources):
             continue
-        dataset, refusal = None, None
+        dataset = None
+        refusal = None
         try:
             dataset = read_split(config, split, history)
         except VidllmError as error:

@@ -136,7 +136,8 @@ def _remove_swap_files(folder: Path | None, heartbeat: Heartbeat, error_type: ob
 
 def _describe_sharing(config: Config, groups: GroupedDataset, sharing: PrefixSharing) -> None:
     """Say what the questions on one video, or the answers of a pair, share in this run."""
-    if (limit := config.data.questions_per_video) > 1 and len(groups) == len(groups.dataset):
+    limit = config.data.questions_per_video
+    if limit > 1 and len(groups) == len(groups.dataset):
         log.warning(
             f"data.questions_per_video is {limit}, but no two records of a source have the same media and bounds, so "
             "nothing is shared. In shards, each sample has its own copy of its video."

@@ -81,11 +81,7 @@ class TrainStep:
             self.loaded.engine.backward(loss.value, last=number == count)
             stopwatch.begin("tower")
             step_features.release(number - 1)
-            del (
-                features,
-                output,
-                loss,
-            )  # Else they would stay through the next micro-batch's tower and the optimizer's step.
+            del features, output, loss  # Else they would stay through the next tower and the optimizer's step.
 
         self.heartbeat.set_activity(f"step {step}: optimizer", batch.samples)
         stopwatch.begin("optimizer")

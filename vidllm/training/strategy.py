@@ -37,7 +37,8 @@ class Strategy:
     @classmethod
     def choose(cls, config: Config, user_file: dict[str, Any], family: Family, ranks: int, gpu: bool) -> "Strategy":
         """Return the strategy. `config` and `user_file` are what `with_user_file` returns."""
-        train, dtype = config.train, DTYPES[config.train.precision]
+        train = config.train
+        dtype = DTYPES[config.train.precision]
         if ranks % train.sequence_parallel:
             raise VidllmError(
                 f"train.sequence_parallel is {train.sequence_parallel}, which does not divide the number of ranks, "
@@ -46,6 +47,7 @@ class Strategy:
         trainable = TrainableParts.of(train.lr, family.spec.lora)
         fast_path = FastPath.choose(family.llm_traits, train, gpu, config.data.max_sample_tokens)
         fast_on_gpu = gpu and train.kernels == "fast"
+        prefetches = fast_on_gpu and trainable.tower == "frozen" and not fast_path.splits
         return cls(
             dtype=dtype,
             trainable=trainable,
@@ -58,7 +60,5 @@ class Strategy:
             fused_adapters=train.kernels == "fast",
             fp8=train.fp8,
             compiled_tower=fast_on_gpu,
-            prefetch_bytes=_PREFETCH_BYTES
-            if fast_on_gpu and trainable.tower == "frozen" and not fast_path.splits
-            else 0,
+            prefetch_bytes=_PREFETCH_BYTES if prefetches else 0,
         )

@@ -133,7 +133,7 @@ class Trainer:
             return self._loop.save() if self._loop else Path(run.checkpoint or "")
 
     def evaluate(self) -> Evaluation:
-        """Return the present model's figures on `data.eval`. They are not logged, and training goes on unchanged."""
+        """Return the present model's metrics on `data.eval`. They are not logged, and training goes on unchanged."""
         run = self._open_run()
         if not self.config.data.has_eval:
             raise VidllmError(

@@ -95,7 +95,7 @@ class AttentionLayout:
     def joined(cls, layouts: Iterable["AttentionLayout"]) -> "AttentionLayout":
         """Return these layouts end to end."""
         sequences = [sequence for layout in layouts for sequence in layout.sequences()]
-        branches = tuple(own for _, own in sequences)
+        branches = tuple(lengths for _, lengths in sequences)
         return cls(tuple(length for length, _ in sequences), branches if any(branches) else ())
 
     def sequences(self) -> list[tuple[int, tuple[int, ...]]]:
@@ -115,12 +115,14 @@ class AttentionLayout:
     @property
     def longest_conversation(self) -> int:
         """The most tokens that any token attends to."""
-        return max((len(prefix) + len(own) for prefix, own in self.conversations()), default=0)
+        return max((len(prefix) + len(branch) for prefix, branch in self.conversations()), default=0)
 
     @property
     def squared_length(self) -> int:
         """The measure of attention's work: the squared lengths, less the pairs of tokens in different branches."""
-        return sum(length**2 - sum(own) ** 2 + sum(n**2 for n in own) for length, own in self.sequences())
+        return sum(
+            length**2 - sum(branches) ** 2 + sum(n**2 for n in branches) for length, branches in self.sequences()
+        )
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,10 @@ class StepFeatures:
 
     def __init__(self, source: FeatureSource, inputs: Sequence[Inputs]) -> None:
         """`inputs` are those of each micro-batch, in their order."""
-        self._source, self._inputs, self._new = source, inputs, first_uses(inputs)
-        self._last_use = {visual: number for number, own in enumerate(inputs) for visual in own}
+        self._source = source
+        self._inputs = inputs
+        self._new = first_uses(inputs)
+        self._last_use = {visual: number for number, of_batch in enumerate(inputs) for visual in of_batch}
         self._held: dict[VisualInput, torch.Tensor] = {}
 
     def of(self, number: int) -> list[torch.Tensor]:
@@ -61,15 +63,18 @@ class StepFeatures:
 
 def first_uses(inputs: Sequence[Inputs]) -> list[Inputs]:
     """Return each micro-batch's inputs without those that an earlier one has."""
-    first_use = {visual: number for number, own in reversed(list(enumerate(inputs))) for visual in own}
-    return [tuple(visual for visual in own if first_use[visual] == number) for number, own in enumerate(inputs)]
+    first_use = {visual: number for number, of_batch in reversed(list(enumerate(inputs))) for visual in of_batch}
+    return [
+        tuple(visual for visual in of_batch if first_use[visual] == number) for number, of_batch in enumerate(inputs)
+    ]
 
 
 class RememberedFeatures:
     """Encodes each input once, and keeps its features for as long as the input itself lives. It is not for training."""
 
     def __init__(self, source: FeatureSource) -> None:
-        self._source, self._known = source, WeakKeyDictionary[VisualInput, torch.Tensor]()
+        self._source = source
+        self._known = WeakKeyDictionary[VisualInput, torch.Tensor]()
 
     def __call__(self, inputs: Inputs) -> list[torch.Tensor]:
         """Return the features of each input."""
@@ -88,10 +93,12 @@ class FeaturePrefetcher(FeatureSource):
         self, live: FeatureSource, encoder: StreamingEncoder, budget_bytes: int, spare_memory: Callable[[], float]
     ) -> None:
         """`live` runs `encoder`. `budget_bytes` limits its features. `spare_memory` is what the optimizer leaves."""
-        tower, weight = encoder.tower, next(encoder.tower.parameters())
+        tower = encoder.tower
+        weight = next(encoder.tower.parameters())
         usual_area = tower.preprocessing.resize.height * tower.preprocessing.resize.width
         frame_bytes = tower.patches * tower.width * weight.itemsize / tower.frames_per_feature
-        self._live, self._spare_memory = live, spare_memory
+        self._live = live
+        self._spare_memory = spare_memory
         self._max_pixels = budget_bytes // frame_bytes * usual_area
         chunk_frames = (1 + tower.takes_any_size) * encoder.chunk_frames * tower.frames_per_feature
         chunk_bytes = chunk_frames * tower.hidden_elements() * weight.itemsize

@@ -31,14 +31,16 @@ def fused_siglip(tower: Any, pixels: torch.Tensor) -> torch.Tensor:
     hidden = _embed(tower.model.embeddings, pixels)  # [frames * patches, width]
     for block in tower.blocks:
         hidden += _attend(block.self_attn, _norm(block.layer_norm1, hidden), len(pixels))
-        first, normed = block.mlp.fc1, _norm(block.layer_norm2, hidden)
+        first = block.mlp.fc1
+        normed = _norm(block.layer_norm2, hidden)
         hidden += _linear(block.mlp.fc2, linear_gelu(normed, first.weight, first.bias))
     return hidden.unflatten(0, (len(pixels), -1))
 
 
 def _embed(embeddings: Any, pixels: torch.Tensor) -> torch.Tensor:
-    """The patches do not overlap, so their convolution is a matrix product, which needs no change of layout."""
-    convolution, size = embeddings.patch_embedding, embeddings.patch_size
+    """Embed the patches. They do not overlap, so their convolution is a matrix product."""
+    convolution = embeddings.patch_embedding
+    size = embeddings.patch_size
     patches = pixels.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(0, 2)
     hidden = torch.addmm(convolution.bias, patches, convolution.weight.flatten(1).T)
     return (hidden.unflatten(0, (len(pixels), -1)) + embeddings.position_embedding.weight).flatten(0, 1)
@@ -46,7 +48,8 @@ def _embed(embeddings: Any, pixels: torch.Tensor) -> torch.Tensor:
 
 def _attend(attention: Any, hidden: torch.Tensor, frames: int) -> torch.Tensor:
     parts = attention.q_proj, attention.k_proj, attention.v_proj
-    weight, bias = torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])
+    weight = torch.cat([part.weight for part in parts])
+    bias = torch.cat([part.bias for part in parts])
     projected = torch.addmm(bias, hidden, weight.T).view(frames, -1, 3, attention.num_heads, attention.head_dim)
     query, key, value = projected.permute(2, 0, 3, 1, 4)
     output = F.scaled_dot_product_attention(query, key, value)
@@ -79,16 +82,19 @@ def fused_qwen_block(
     """Return what the block does for [patches, width]. It has no backward pass, and no size needs compiling."""
     from liger_kernel.transformers.functional import liger_rope  # Needs Triton, and so a GPU.
 
-    own, normed = block.attn, _norm(block.norm1, hidden)
+    layer = block.attn
+    normed = _norm(block.norm1, hidden)
     # Apart, the queries and the keys are contiguous, and so they are turned in place.
     query, key, value = (
-        torch.addmm(bias, normed, weight.T).view(1, len(hidden), own.num_heads, -1).transpose(1, 2)
-        for weight, bias in zip(own.qkv.weight.chunk(3), own.qkv.bias.chunk(3), strict=True)
+        torch.addmm(bias, normed, weight.T).view(1, len(hidden), layer.num_heads, -1).transpose(1, 2)
+        for weight, bias in zip(layer.qkv.weight.chunk(3), layer.qkv.bias.chunk(3), strict=True)
     )
     query, key = liger_rope(query, key, *(part.float()[None] for part in position_embeddings))
-    attended = attention(own, query, key, value, cu_seq_lens_q=cu_seqlens, max_length_q=max_seqlen, scaling=own.scaling)
-    hidden = _linear(own.proj, attended[0].reshape_as(hidden)).add_(hidden)
-    return hidden.add_(_mlp(block.mlp, own.config.hidden_act, _norm(block.norm2, hidden)))
+    attended = attention(
+        layer, query, key, value, cu_seq_lens_q=cu_seqlens, max_length_q=max_seqlen, scaling=layer.scaling
+    )
+    hidden = _linear(layer.proj, attended[0].reshape_as(hidden)).add_(hidden)
+    return hidden.add_(_mlp(block.mlp, layer.config.hidden_act, _norm(block.norm2, hidden)))
 
 
 def _mlp(mlp: Any, activation: str, hidden: torch.Tensor) -> torch.Tensor:

@@ -83,7 +83,8 @@ class OpenClipTower(Tower):
     @torch.no_grad()
     def to_transformers(self) -> Any | None:
         """Return the equal transformers model, if any. open_clip has many options, so equal features decide."""
-        edge, dtype = self.preprocessing.resize.height, next(self.parameters()).dtype
+        edge = self.preprocessing.resize.height
+        dtype = next(self.parameters()).dtype
         converted = rewrite(self.float().visual, edge)
         if converted is not None:
             pixels = torch.randn(1, 3, edge, edge, generator=torch.Generator().manual_seed(0))
@@ -99,7 +100,8 @@ def _split(name: str) -> tuple[str, str | None]:
         return f"local-dir:{name}", None
     rest = name.removeprefix(OPEN_CLIP)
     architecture, _, pretrained = rest.partition(":" if ":" in rest else "/")
-    if architecture not in (known := open_clip.list_models()):
+    known = open_clip.list_models()
+    if architecture not in known:
         raise VidllmError(
             f"model.tower: {architecture} is neither a folder nor an open_clip architecture."
             f"{did_you_mean(architecture, known)} For a hub model write open_clip:hf-hub:ORG/NAME."
@@ -156,7 +158,8 @@ def _as_clip(visual: Any, edge: int) -> tuple[Any, dict[str, torch.Tensor]]:
 
 
 def _as_siglip(trunk: Any, edge: int) -> tuple[Any, dict[str, torch.Tensor]]:
-    blocks, patch = trunk.blocks, trunk.patch_embed.proj
+    blocks = trunk.blocks
+    patch = trunk.patch_embed.proj
     sizes = _sizes(patch, edge, len(blocks), blocks[0].attn, blocks[0].norm1, blocks[0].mlp.fc1, blocks[0].mlp.act)
     weights = {
         "embeddings.position_embedding.weight": trunk.pos_embed[0],

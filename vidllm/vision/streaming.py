@@ -43,8 +43,11 @@ class StreamingEncoder:
 
     def __init__(self, tower: Tower, chunk_frames: int = 16, compiled: bool = False) -> None:
         require_unsharded(tower)
-        self.tower, self.chunk_frames, self._compiled = tower, chunk_frames, compiled
-        self._trains, self._fused = False, compiled and can_fuse(tower)
+        self.tower = tower
+        self.chunk_frames = chunk_frames
+        self._compiled = compiled
+        self._trains = False
+        self._fused = compiled and can_fuse(tower)
         self._copies: torch.cuda.Stream | None = None
         if compiled:
             tower.compile_kernels()
@@ -68,11 +71,11 @@ class StreamingEncoder:
         for _, same_size in groupby(inputs, lambda visual: visual.plan.size):
             run = list(same_size)
             features += self._encode_same_size(run).split([self._rows(visual) for visual in run])
-        return [self._as_leaf(own) for own in features]
+        return [self._as_leaf(of_input) for of_input in features]
 
     def backward_each(self, features: Sequence[torch.Tensor], inputs: Sequence[VisualInput]) -> None:
         """Push the gradients of what `encode_each` returned through the tower, encoding each chunk again."""
-        if gradients := [own.grad for own in features if own.grad is not None]:
+        if gradients := [of_input.grad for of_input in features if of_input.grad is not None]:
             of_rows = chain.from_iterable(gradients)
             for pixels in self._chunks(inputs):
                 chunk = self._encode(pixels)
@@ -83,7 +86,8 @@ class StreamingEncoder:
 
         `only` names the weights that may train, if not all.
         """
-        self._trains, resize = True, self.tower.preprocessing.resize
+        self._trains = True
+        resize = self.tower.preprocessing.resize
         [pixels] = self._chunks([_as_input(np.zeros((1, resize.height, resize.width, 3), np.uint8))])
         for name, parameter in self.tower.named_parameters():
             parameter.requires_grad_(only is None or name in only)
@@ -94,7 +98,8 @@ class StreamingEncoder:
 
     @torch.no_grad()
     def _encode_same_size(self, inputs: Sequence[VisualInput]) -> torch.Tensor:
-        features, start = None, 0
+        features = None
+        start = 0
         for pixels in self._chunks(inputs):
             chunk = self._encode(pixels)
             if features is None:
@@ -121,11 +126,9 @@ class StreamingEncoder:
 
     def _chunks(self, inputs: Sequence[VisualInput]) -> Iterator[torch.Tensor]:
         """Yield normalised pixels. A chunk runs on into the next video if that has the same size, so few are short."""
-        preprocessing, weight, unit = (
-            self.tower.preprocessing,
-            next(self.tower.parameters()),
-            self.tower.frames_per_feature,
-        )
+        preprocessing = self.tower.preprocessing
+        weight = next(self.tower.parameters())
+        unit = self.tower.frames_per_feature
         usual_area = preprocessing.resize.height * preprocessing.resize.width
         for (shape, normalization, _), run in groupby(inputs, _kind_of_chunk):
             *statistics, rescale = normalization or preprocessing.normalization
@@ -138,7 +141,7 @@ class StreamingEncoder:
                 yield pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)
 
     def _on_device(self, chunk: list[Any], device: torch.device) -> torch.Tensor:
-        """Frames travel as bytes, on a stream of their own, while the GPU still works on the chunk before."""
+        """Copy frames to the device as bytes, on a stream of their own, while it works on the chunk before."""
         if isinstance(chunk[0], torch.Tensor):
             return torch.stack(chunk)
         staged = torch.empty(len(chunk), *chunk[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")

@@ -24,7 +24,8 @@ class TransformersTower(Tower):
         depth = layers_to_run(layer, config.num_hidden_layers)
         folder = source.weights.files(part=source.key_map or ())
         self.model = load_model(MODEL_MAPPING[type(config)], folder, config, dtype, source.key_map)
-        self.width, self.patches = config.hidden_size, count_patches(self.preprocessing, config)
+        self.width = config.hidden_size
+        self.patches = count_patches(self.preprocessing, config)
         encoder = self.model.encoder
         self.blocks = list(encoder.layers if config.model_type in _CLIP_OR_SIGLIP else encoder.layer)[:depth]
 
@@ -49,12 +50,13 @@ class TransformersTower(Tower):
 
 def describe(source: TowerSource) -> tuple[Preprocessing, Any]:
     """Return a tower's preprocessing and config, without touching its weights."""
-    whole = read_config(folder := source.weights.files(weights=False))
+    folder = source.weights.files(weights=False)
+    whole = read_config(folder)
     config = getattr(whole, "vision_config", whole)
     if config.model_type not in _KNOWN:
         raise VidllmError(
             f"model.tower is a {whole.model_type} model. Use CLIP, SigLIP, DINOv2 or open_clip:<name>. "
-            "A released video model goes in model.init_from."
+            "A pretrained video model goes in model.init_from."
         )
     try:
         processor_class = AutoVideoProcessor if source.has_video_processor else AutoImageProcessor
@@ -63,7 +65,8 @@ def describe(source: TowerSource) -> tuple[Preprocessing, Any]:
         raise VidllmError(
             f"{folder} does not say how to preprocess frames. Save the tower's image processor there too."
         ) from None
-    size, crop = processor.size, processor.crop_size if processor.do_center_crop else None
+    size = processor.size
+    crop = processor.crop_size if processor.do_center_crop else None
     if size.shortest_edge and crop:
         resize = Resize(crop.height, crop.width, "shortest", size.shortest_edge, int(processor.resample))
     elif size.height and (not crop or (crop.height, crop.width) == (size.height, size.width)):

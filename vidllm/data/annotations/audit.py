@@ -48,7 +48,8 @@ class Audit:
     """The collector of a source's findings, such as unread fields, while it is indexed."""
 
     def __init__(self, mapping: FieldMapping) -> None:
-        self._mapping, self.findings = mapping, Findings()
+        self._mapping = mapping
+        self.findings = Findings()
 
     def note_present(self, raw: Any) -> None:
         """Record which of the fields that the source's settings name are in this record."""
@@ -85,7 +86,8 @@ class Audit:
 
     def note_without_media(self, record: Record, sample: Sample) -> None:
         """Record the texts of a record that has no media, in case one of them names a media file."""
-        found, unread = self.findings, dict(record.unread())
+        found = self.findings
+        unread = dict(record.unread())
         # An id may be all that names the video. A short number names a file by chance.
         if "id" not in self._mapping.fields and record.find(("id",)) and not re.fullmatch(r"\d{0,4}", str(sample.id)):
             unread["id"] = sample.id
@@ -109,7 +111,7 @@ def refusals(findings: Findings, mapping: FieldMapping, media_root: str) -> list
         if name in findings.unread and unread_fields.are_verdicts(answers):
             found.append(_about(findings.unread[name], unread_fields.verdict_fault(name)))
     # Beside samples with media, a text-only one may have the id of the video that it was written about.
-    values = {name: own for name, own in findings.possible_media.items() if name != "id" or not findings.has_media}
+    values = {name: texts for name, texts in findings.possible_media.items() if name != "id" or not findings.has_media}
     found += unread_fields.media_faults(values, media_root)
     for kind in ("video", "image"):
         if kind in mapping.fields and mapping.fields[kind] not in findings.present and not findings.has_media:

@@ -123,7 +123,8 @@ def _shard_sample(key: str, members: Members, location: str, source_options: Sou
     named = _flat([_first(record, _VIDEO) or [], _first(record, _IMAGE) or []])
     if (videos or images) and not (named and all(isinstance(path, str) and path in names for path in named)):
         are_frames = not videos and _first(record, ("video", "videos")) and not _first(record, _IMAGE)
-        for turn in turns if isinstance(turns := _first(record, _CONVERSATION), list) else []:
+        turns = _first(record, _CONVERSATION)
+        for turn in turns if isinstance(turns, list) else []:
             if isinstance(turn, dict) and isinstance(parts := turn.get("content"), list):
                 turn["content"] = [{k: p.get(k) for k in ("type", "text")} if isinstance(p, dict) else p for p in parts]
         record = {name: value for name, value in record.items() if name not in _VIDEO + _IMAGE}
@@ -150,7 +151,8 @@ def _flat(value: Any) -> list[Any]:
 
 def _read(record: dict[str, Any], source_options: SourceOptions) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
     _require(not _first(record, ("audio", "audios")))
-    named, inline = {"video": _first(record, _VIDEO), "image": _first(record, _IMAGE)}, {"video": [], "image": []}  # type: ignore[var-annotated]
+    named = {"video": _first(record, _VIDEO), "image": _first(record, _IMAGE)}
+    inline: dict[str, list[Any]] = {"video": [], "image": []}
     prompt = source_options.config.caption_prompt or (
         "Describe the video." if named["video"] else "Describe the image."
     )
@@ -185,11 +187,13 @@ def _read(record: dict[str, Any], source_options: SourceOptions) -> tuple[tuple[
 
 
 def _turns_of_columns(record: dict[str, Any], caption_prompt: str) -> list[Any]:
-    question, answer = _first(record, ("question", "query", "prompt", "instruction", "q")), _first(record, _ANSWER)
+    question = _first(record, ("question", "query", "prompt", "instruction", "q"))
+    answer = _first(record, _ANSWER)
     if isinstance(question, list) and isinstance(answer, list):
         return question + answer
     if answer is None:
-        question, answer = question or caption_prompt, _first(record, ("caption", "text", "description"))
+        question = question or caption_prompt
+        answer = _first(record, ("caption", "text", "description"))
     _require(question is not None and answer is not None)
     if "instruction" in record and record.get("input"):
         question = f"{question}\n{record['input']}"
@@ -212,7 +216,8 @@ def _text(content: Any, inline: dict[str, list[Any]]) -> str:
     if not isinstance(content, list):
         _require(not isinstance(content, dict | None) and content == content)
         return str(content).encode().decode()
-    text, after_medium = "", False
+    text = ""
+    after_medium = False
     for part in content:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
         kind = str(part.get("type")).lower().removesuffix("_url") if isinstance(part, dict) else ""

@@ -127,24 +127,26 @@ def _read_mixture(path: Path, outer: SourceConfig, options: ReadOptions) -> Iter
     if not entries or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise VidllmError(f"{path}: a mixture has a list under `datasets`, of entries with a json_path.")
     for number, entry in enumerate(entries):
-        key, own = f"{path}: datasets.{number}", {}
+        key = f"{path}: datasets.{number}"
+        given = {}
         for name, value in entry.items():
             if name not in (*_MIXTURE_KEYS, *_MIXTURE_HINTS):
                 raise VidllmError(f"{key}.{name} is not a setting.{did_you_mean(str(name), _MIXTURE_KEYS)}")
             if name in _MIXTURE_KEYS and value is not None:
-                own[_MIXTURE_KEYS[name]] = value
+                given[_MIXTURE_KEYS[name]] = value
         try:
-            config = SourceConfig(**outer.model_dump(exclude={"path", "weight"}) | own)
+            config = SourceConfig(**outer.model_dump(exclude={"path", "weight"}) | given)
             config.ignore = list(dict.fromkeys([*outer.ignore, *config.ignore]))
         except ValidationError as error:
             [problem, *_] = error.errors()
             raise VidllmError(f"{'.'.join(map(str, (key, *problem['loc'])))}: {problem['msg']}.") from None
         if suffix_of(config.path) in (".yaml", ".yml"):
             raise VidllmError(f"{key}: a mixture cannot hold another.")
-        config.path, config.weight = _beside(path.parent, config.path), config.weight * outer.weight
-        if "media_root" in own:
-            config.media_root = _beside(Path(outer.media_root or path.parent), own["media_root"])
-        if "join" in own and config.join:
+        config.path = _beside(path.parent, config.path)
+        config.weight = config.weight * outer.weight
+        if "media_root" in given:
+            config.media_root = _beside(Path(outer.media_root or path.parent), given["media_root"])
+        if "join" in given and config.join:
             config.join.path = _beside(path.parent, config.join.path)
         yield from find_sources(config, key, options)
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from vidllm.errors import BadSample
@@ -59,7 +60,9 @@ class Record:
         self.fields = from_pairs([(field_name(key), value) for key, value in raw.items()])
         self.notes: list[str] = []
         """What may be wrong with the record, each as the end of a sentence about such records."""
-        self._raw, self._hidden, self._prefix = raw, hidden, prefix
+        self._raw = raw
+        self._hidden = hidden
+        self._prefix = prefix
         self._read: set[str] = set()
         self._inner: list[Record] = []
 
@@ -96,16 +99,16 @@ class Record:
                 value = value[int(step)]
             elif isinstance(value, list) and not step.isdecimal():  # The field of each entry that has it.
                 found = (Record(entry).fields.get(step) for entry in value if isinstance(entry, dict))
-                value = [
-                    one for own in found for one in (own if isinstance(own, list) else [own]) if not is_blank(one)
-                ] or None
+                entries = chain.from_iterable(inner if isinstance(inner, list) else [inner] for inner in found)
+                value = [entry for entry in entries if not is_blank(entry)] or None
             else:
                 return None
         return value
 
     def inner(self, name: str, raw: dict[Any, Any]) -> "Record":
         """Return an object inside the field `name` as a record, whose unread fields count as this one's."""
-        self._inner.append(record := Record(raw, self._hidden, f"{self._prefix}{name}."))
+        record = Record(raw, self._hidden, f"{self._prefix}{name}.")
+        self._inner.append(record)
         record.notes = self.notes
         return record
 

@@ -31,8 +31,8 @@ def to_samples(
 ) -> Iterator[Sample]:
     """Yield a record's sample: none if the source excludes it, and several if the source has `for_each`."""
     audit.note_present(raw)
-    for entry, own in source_options.mapping.expand(raw):
-        yield to_sample(own, default_id, location + entry, source_options, audit)
+    for entry, expanded in source_options.mapping.expand(raw):
+        yield to_sample(expanded, default_id, location + entry, source_options, audit)
 
 
 def to_sample(
@@ -42,7 +42,9 @@ def to_sample(
     if not isinstance(raw, dict):
         problem = str(raw) if isinstance(raw, BadSample) else f"it is {raw!r:.40}, not an object."
         return Sample(default_id, location, source_options.source, error=problem)
-    record, id_, source = Record(raw, source_options.mapping.hidden), default_id, source_options.source
+    record = Record(raw, source_options.mapping.hidden)
+    id_ = default_id
+    source = source_options.source
     try:
         if (given := source_options.mapping.read(record, "id")) is not None:
             id_ = given if isinstance(given, str | int) else str(given)
@@ -53,7 +55,7 @@ def to_sample(
             known = packed if isinstance(packed, dict) else {}
             values = ((name, known.get(name, record.get(field_name(name)))) for name in kept)
             sample = replace(
-                sample, fields=tuple((name, str(own).strip()) for name, own in values if not is_blank(own))
+                sample, fields=tuple((name, str(value).strip()) for name, value in values if not is_blank(value))
             )
     except BadSample as error:
         sample = Sample(id_, location, source, error=str(error))
@@ -148,7 +150,8 @@ def _find(record: Record, mapping: FieldMapping, role: str) -> str | None:
 
 
 def _answer_in(record: Record, name: str) -> dict[str, str | None]:
-    if isinstance(value := record.peek(name), bool):
+    value = record.peek(name)
+    if isinstance(value, bool):
         raise BadSample(f"its {name} is {str(value).lower()}, but a pair needs both its answers in one record.")
     return {"conversation": name, "answer": None} if is_conversation(value) else {"answer": name}
 

@@ -150,7 +150,7 @@ def media_faults(values: Mapping[str, Mapping[str, str]], root: str) -> Iterator
 
 
 def _holds_frames(name: str, value: str, folder: str) -> bool:
-    """A `split` or a `source` may well be the name of a folder of images too."""
+    """Say whether a field names a folder of frames. A `split` may well name a folder of images too."""
     return ("/" in value or re.search("vid|clip|frame", name.lower()) is not None) and has_images(folder)
 
 
@@ -180,7 +180,8 @@ def as_yaml(value: Any) -> str:
 
 
 def _forbids_learning(path: str, value: Any, sample: Sample) -> bool:
-    flag, name = as_flag(value), field_name(path).rpartition(".")[2]
+    flag = as_flag(value)
+    name = field_name(path).rpartition(".")[2]
     if flag is None:
         return False
     if flag:
@@ -208,7 +209,8 @@ def _lists(unread: Mapping[str, Any], within: str = "") -> Iterator[tuple[list[s
     """Yield the fields and the texts of each list: in one field, or in a series such as a0, a1 or A, B."""
     series: dict[str, dict[str, str]] = {}
     for name, value in unread.items():
-        value, path = parse_list(value), f"{within}{name}"
+        value = parse_list(value)
+        path = f"{within}{name}"
         texts = list((options_by_letter(value) or {}).values()) if _may_be_options(str(name), value) else []
         if len(texts) > 1:
             yield [path], texts
@@ -235,12 +237,14 @@ def _may_be_options(name: str, value: Any) -> bool:
 def _files_by_stem(root: str) -> dict[str, str]:
     """Map the media files under a folder to their paths from it, nearest first and up to a limit."""
     found: dict[str, str] = {}
-    folders, listed = deque([""]), 0
+    folders = deque([""])
+    listed = 0
     while folders and listed < _FILES_LISTED:
         folder = folders.popleft()
         with suppress(OSError), os.scandir(Path(root, folder)) as entries:
             for entry in entries:
-                if (listed := listed + 1) > _FILES_LISTED:
+                listed = listed + 1
+                if listed > _FILES_LISTED:
                     break
                 if entry.name.lower().endswith(_MEDIA):
                     found.setdefault(entry.name.rpartition(".")[0], folder + entry.name)

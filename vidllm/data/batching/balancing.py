@@ -45,7 +45,8 @@ def _fill_micro_steps(
         even = sum(costs[index] for index in waiting) / ranks / left if left > 1 else math.inf
         budget = max(even, costs[waiting[0]])
         batches: MicroStep = [[] for _ in range(ranks)]
-        loads, later = [(0.0, 0.0, rank) for rank in range(ranks)], []
+        loads = [(0.0, 0.0, rank) for rank in range(ranks)]
+        later = []
         for index in waiting:
             load, tokens, rank = loads[0]
             has_room = max_tokens is not None and tokens + lengths[index] <= max_tokens

@@ -32,7 +32,8 @@ def _first_fit(examples: Sequence[T], max_tokens: int | None, preferred: Sequenc
     used = [0] * len(groups)
     longest_first = sorted(zip(examples, preferred, strict=True), key=lambda pair: -len(pair[0].input_ids))
     for example, preferred_index in longest_first:
-        length, candidates = len(example.input_ids), (preferred_index, *range(len(groups)))
+        length = len(example.input_ids)
+        candidates = (preferred_index, *range(len(groups)))
         index = next(i for i in candidates if not groups[i] or (max_tokens and used[i] + length <= max_tokens))
         groups[index].append(example)
         used[index] += length
@@ -49,7 +50,8 @@ def as_sequence(examples: Sequence[Example], prefix: int = 0) -> MicroBatch:
 
     The prefix must hold all their visual tokens, and no position that predicts a label.
     """
-    first, lengths = examples[0], [len(example.input_ids) - prefix for example in examples]
+    first = examples[0]
+    lengths = [len(example.input_ids) - prefix for example in examples]
     # Labels are shifted within each example, so that none predicts the next one's first token.
     predicting = [np.flatnonzero(example.labels[1:] != IGNORE_INDEX) for example in examples]
     shifts = accumulate(lengths, initial=0)
@@ -58,8 +60,10 @@ def as_sequence(examples: Sequence[Example], prefix: int = 0) -> MicroBatch:
         input_ids=np.concatenate([first.input_ids, *(example.input_ids[prefix:] for example in examples[1:])]),
         position_ids=np.concatenate([first.position_ids, *(e.position_ids[..., prefix:] for e in examples[1:])], -1),
         attention=AttentionLayout((prefix + sum(lengths),), (tuple(lengths),) if len(examples) > 1 else ()),
-        logit_positions=np.concatenate([own + shift for own, shift in zip(predicting, shifts, strict=False)]),
-        target_ids=np.concatenate([e.labels[own + 1] for e, own in zip(examples, predicting, strict=True)]),
+        logit_positions=np.concatenate(
+            [positions + shift for positions, shift in zip(predicting, shifts, strict=False)]
+        ),
+        target_ids=np.concatenate([e.labels[positions + 1] for e, positions in zip(examples, predicting, strict=True)]),
         label_counts=tuple(map(len, predicting)),
         visual_inputs=first.visual_inputs,
         frame_groups=first.frame_groups,

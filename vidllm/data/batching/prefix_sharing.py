@@ -82,7 +82,8 @@ class PrefixSharing:
                 size = processor.estimate_size(sample, estimate)
             except BadSample:
                 continue
-            media, known = tuple(medium.key for medium in sample.media), known and size.known
+            media = tuple(medium.key for medium in sample.media)
+            known = known and size.known
             frames[media] = size.frames
             opening = "".join(message.content for message in sample.messages).rpartition(TAG)[0]
             key = number if self.obstacle else (media, opening, self.reads_question and sample.number)
@@ -102,18 +103,19 @@ class PrefixSharing:
         runs: list[list[Conversations]] = []
         room = 0
         for sample in samples:
-            own = sum(len(example.input_ids) - example.media_end for example in sample)
-            if own > room:
+            length = sum(len(example.input_ids) - example.media_end for example in sample)
+            if length > room:
                 runs.append([])
                 room = self.max_tokens - sample[0].media_end
             runs[-1].append(sample)
-            room -= own
+            room -= length
         return runs
 
 
 def _branched(examples: Sequence[Example]) -> list[MicroBatch]:
-    """The last token of a prompt stays in each branch, so that no position has two targets."""
-    first, prefix = examples[0], min(map(_first_predicting, examples))
+    """Return examples as branches of their prefix. Each keeps its prompt's last token, which has its target."""
+    first = examples[0]
+    prefix = min(map(_first_predicting, examples))
     for other in examples[1:]:
         differs = first.input_ids[:prefix] != other.input_ids[:prefix]
         differs |= np.atleast_2d(first.position_ids[..., :prefix] != other.position_ids[..., :prefix]).any(0)

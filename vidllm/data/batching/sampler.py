@@ -34,7 +34,10 @@ class GlobalBatchSampler:
         steps: int | None,
         epochs: float | None,
     ) -> None:
-        self._parts, self.batch_size, self._seed, self._shuffle = parts, batch_size, seed, shuffle
+        self._parts = parts
+        self.batch_size = batch_size
+        self._seed = seed
+        self._shuffle = shuffle
         self._counts = [max(round(part.size * part.weight), 1) for part in parts]
         self.epoch_size = sum(self._counts)
         self._draws = steps * batch_size if steps else max(round((epochs or 1) * self.epoch_size), 1)
@@ -48,7 +51,9 @@ class GlobalBatchSampler:
 
     def first_draws(self, step: int, wanted: np.ndarray) -> np.ndarray:
         """Return the indices of the `wanted` samples that this step or a later one draws, in the order that they do."""
-        first, wanted, found = (step - 1) * self.batch_size, wanted.copy(), [np.empty(0, np.int64)]
+        first = (step - 1) * self.batch_size
+        wanted = wanted.copy()
+        found = [np.empty(0, np.int64)]
         for start in range(first - first % self.epoch_size, self._draws, self.epoch_size):
             if not wanted.any():
                 break

@@ -16,7 +16,8 @@ def part_of(batch: MicroBatch, rank: int, ranks: int, frames_per_feature: int) -
     group_owners = _group_owners(batch, ranks, frames_per_feature)
     entry_owners = np.repeat(group_owners, batch.group_sizes)
     owners = _token_owners(batch, entry_owners, ranks)
-    own, own_labels = np.flatnonzero(owners == rank), np.flatnonzero(owners[batch.logit_positions] == rank)
+    kept = np.flatnonzero(owners == rank)
+    own_labels = np.flatnonzero(owners[batch.logit_positions] == rank)
 
     inputs: dict[VisualInput, int] = {}
     groups: list[FrameGroup] = []
@@ -31,20 +32,20 @@ def part_of(batch: MicroBatch, rank: int, ranks: int, frames_per_feature: int) -
     counts = tuple(np.bincount(owners, minlength=ranks).tolist())
     return replace(
         batch,
-        input_ids=np.append(batch.input_ids[own], 0),
-        position_ids=np.concatenate([batch.position_ids[..., own], longest], -1),
-        logit_positions=np.append(np.searchsorted(own, batch.logit_positions[own_labels]), len(own)),
+        input_ids=np.append(batch.input_ids[kept], 0),
+        position_ids=np.concatenate([batch.position_ids[..., kept], longest], -1),
+        logit_positions=np.append(np.searchsorted(kept, batch.logit_positions[own_labels]), len(kept)),
         target_ids=np.append(batch.target_ids[own_labels], IGNORE_INDEX),
         visual_inputs=tuple(inputs),
         frame_groups=tuple(groups),
-        visual_positions=np.where(positions < 0, -1, np.searchsorted(own, positions)),
+        visual_positions=np.where(positions < 0, -1, np.searchsorted(kept, positions)),
         group_sizes=batch.group_sizes[group_owners == rank],
         split=TokenSplit(counts, owners.argsort(kind="stable"), own_labels),
     )
 
 
 def _group_owners(batch: MicroBatch, ranks: int, frames_per_feature: int) -> np.ndarray:
-    """Every rank has the pixels of an image, so each goes to the rank with the fewest tokens so far."""
+    """Return each frame group's rank. All have an image's pixels, so it goes to the one with fewest tokens."""
     inputs = np.array([group.input for group in batch.frame_groups], np.int64)
     frames = np.array([group.frames[0] for group in batch.frame_groups], np.int64) * frames_per_feature
     owners = np.full(len(inputs), -1)
@@ -57,7 +58,8 @@ def _group_owners(batch: MicroBatch, ranks: int, frames_per_feature: int) -> np.
 
 
 def _token_owners(batch: MicroBatch, entry_owners: np.ndarray, ranks: int) -> np.ndarray:
-    owners, is_used = np.full(len(batch.input_ids), -1), batch.visual_positions >= 0
+    owners = np.full(len(batch.input_ids), -1)
+    is_used = batch.visual_positions >= 0
     owners[batch.logit_positions] = np.arange(len(batch.logit_positions)) * ranks // max(len(batch.logit_positions), 1)
     owners[batch.visual_positions[is_used]] = entry_owners[is_used]
     room = np.maximum(-(-len(owners) // ranks) - np.bincount(owners + 1, minlength=ranks + 1)[1:], 0)

@@ -18,7 +18,8 @@ from vidllm.data.media.reader import LocalReader, Reader
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import FramePlan, Media, Pixels, TorchResize
 
-START_SECONDS, _EXIT_SECONDS = 300, 2
+START_SECONDS = 300
+_EXIT_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
 
 

@@ -25,7 +25,8 @@ NO_TIME = -(2**63)
 # Packets come in decoding order, which is never this many seconds from the order of showing.
 REORDER_SECONDS = 30
 # Where a container's clock may jump, ffmpeg takes these steps back and ahead for jumps, in seconds.
-_JUMP_BACK, _JUMP_AHEAD = 0.1, 10
+_JUMP_BACK = 0.1
+_JUMP_AHEAD = 10
 _TAIL = 1 << 17
 _TS_PACKETS = (188, 192, 204)
 _ASF_FILE_PROPERTIES = uuid.UUID("8CABDCA1-A947-11CF-8EE4-00C00C205365").bytes_le
@@ -146,7 +147,9 @@ class _Clock:
     """Follows the clock of a broadcast or of joined files, which may jump ahead or start again."""
 
     def __init__(self, tick: float, may_jump: bool) -> None:
-        self._tick, self._may_jump, self._shift = tick, may_jump, 0
+        self._tick = tick
+        self._may_jump = may_jump
+        self._shift = 0
         self._last: int | None = None
         self._step = 0
 
@@ -225,7 +228,8 @@ def is_cut_off(file: IO[bytes], container: str) -> bool:
 
 def lacks_index(file: IO[bytes]) -> bool:
     """Say whether this is an MP4 file without a whole `moov` box, which most writers put at the end."""
-    size, at = file.seek(0, io.SEEK_END), 0
+    size = file.seek(0, io.SEEK_END)
+    at = 0
     while at + 8 <= size:
         file.seek(at)
         length, name, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
@@ -237,13 +241,13 @@ def lacks_index(file: IO[bytes]) -> bool:
 
 
 def _ogg_ends(tail: bytes) -> bool:
-    """The last page is whole, and is marked as the end of its stream."""
+    """Say whether the last page is whole, and marked as the end of its stream."""
     page = tail[tail.rfind(b"OggS\0") :]
     return len(page) > 27 and bool(page[5] & 4) and len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
 def _program_stream_ends(tail: bytes) -> bool:
-    """Some packet ends where the file does, but for an end code and padding."""
+    """Say whether some packet ends where the file does, but for an end code and padding."""
     packets = re.finditer(rb"\x00\x00\x01[\xbb-\xff](..)", tail, re.DOTALL)
     ends = (packet.end() + int.from_bytes(packet[1]) for packet in packets)
     return any(end <= len(tail) and tail[end:].strip(b"\0") in (b"", b"\x01\xb9") for end in ends)

@@ -172,12 +172,14 @@ def _read_in_order(file: IO[bytes], packets: PacketIndex, frames: _Frames) -> Ti
     with container:
         for packet in container.demux(stream):
             if packet.size:
-                shift, number = int(packets.shifts[min(number, len(packets.shifts) - 1)]), number + 1
+                shift = int(packets.shifts[min(number, len(packets.shifts) - 1)])
+                number = number + 1
                 packet.pts, packet.dts = (None if time is None else time + shift for time in (packet.pts, packet.dts))
             try:
                 decoded = stream.decode(packet)
             except av.FFmpegError as error:
-                damaged, cause = damaged + 1, error.strerror
+                damaged = damaged + 1
+                cause = error.strerror
                 continue
             for frame in decoded:
                 frames.offer(len(times), frame)

@@ -50,7 +50,8 @@ def resize_with_torch(pixels: np.ndarray, resize: TorchResize) -> np.ndarray:
     """Return uint8 [height, width, 3], from the same."""
     import torch  # Slow to import, and only some models' decoder processes need it.
 
-    frame, mode = torch.tensor(pixels)[None].permute(0, 3, 1, 2), _TORCH_MODES[resize.resample]
+    frame = torch.tensor(pixels)[None].permute(0, 3, 1, 2)
+    mode = _TORCH_MODES[resize.resample]
     for size in resize.sizes:
         if frame.shape[2:] != size:
             frame = torch.nn.functional.interpolate(frame, size, mode=mode, antialias=resize.resample > 0)

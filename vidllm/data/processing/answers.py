@@ -34,7 +34,8 @@ def find_answers(messages: Sequence[Message], text: str, render: Render) -> dict
 
 def removed_text(messages: Sequence[Message], text: str, answers: dict[int, Span]) -> dict[int, str]:
     """Describe, by turn, the text that is not in the conversation's rendering. A lost tool call is an error."""
-    following, lost = len(text), {}
+    following = len(text)
+    lost = {}
     ends = list(accumulate((answers.get(turn, (0, 0))[1] for turn in range(len(messages))), max))
     for turn, message in reversed(list(enumerate(messages))):
         start, end = answers.get(turn) or ((0, len(text)) if message.role == "system" else (ends[turn], following))
@@ -42,8 +43,8 @@ def removed_text(messages: Sequence[Message], text: str, answers: dict[int, Span
         shown = text[max(start - 2, 0) : end + 2]
         if message.tool_use and not _shows_tool_calls(message, shown):
             raise BadSample("the chat template does not write tool calls. Set model.chat_template to one that does.")
-        for kind, own in [("text", message.content), ("reasoning_content", message.reasoning_content)]:
-            if piece := next((piece for piece in _PIECES.split(own) if not is_in(piece.strip(), shown)), None):
+        for kind, written in [("text", message.content), ("reasoning_content", message.reasoning_content)]:
+            if piece := next((piece for piece in _PIECES.split(written) if not is_in(piece.strip(), shown)), None):
                 lost[turn] = f"the {kind} {piece.strip().replace(BREAK, '')!r:.60} of turn {turn + 1}"
     return lost
 
@@ -97,7 +98,7 @@ def _all_at_once(messages: Sequence[Message], text: str, render: Render) -> dict
 
 
 def _with_anchor(message: Message) -> Message:
-    """The mark goes in the middle, since templates trim a text and look at its ends."""
+    """Return a prompt with a mark in its middle, since templates trim a text and look at its ends."""
     content = message.content
     letter = _LETTER.search(content, len(content) // 2) or _LETTER.search(content)
     if message.role == "assistant" or SPAN in content or not letter:

@@ -37,7 +37,7 @@ class MediaPrompt(NamedTuple):
 
 
 class Placeholders(NamedTuple):
-    """How a released model's chat template marks media, which it takes as typed parts."""
+    """How a pretrained model's chat template marks media, which it takes as typed parts."""
 
     video: str
     image: str
@@ -57,7 +57,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], placeholders: Placeholders | None = None) -> None:
         if not tokenizer.chat_template:
             raise VidllmError("model.llm has no chat template. Use an instruct model, or set model.chat_template.")
-        self._tokenizer, self.text, self.arguments = tokenizer, tokenizer.chat_template, dict(arguments)
+        self._tokenizer = tokenizer
+        self.text = tokenizer.chat_template
+        self.arguments = dict(arguments)
         self.placeholders = placeholders
         if self.mentions("strftime_now") and _FIXED_DATE not in self.text:
             self.text = _FIXED_DATE + self.text
@@ -65,7 +67,9 @@ class ChatTemplate:
         self._reasoning_key = next(keys, _REASONING_KEYS[0])
         self.wants_parts = STAND_IN not in self._try(STAND_IN)
         """Whether it takes content only as a list of typed parts, as LLaVA-OneVision's does."""
-        before, video, after = {"type": "text", "text": ANCHOR}, {"type": "video"}, {"type": "text", "text": STAND_IN}
+        before = {"type": "text", "text": ANCHOR}
+        video = {"type": "video"}
+        after = {"type": "text", "text": STAND_IN}
         self._keeps_order = self._order([before, video, after]) == [ANCHOR, SPAN, STAND_IN]
         self._writes_videos_first = self._order([video, after]) == [SPAN, STAND_IN]
 
@@ -89,7 +93,7 @@ class ChatTemplate:
         except BadSample:
             if media and not self._try([{"type": "text", "text": STAND_IN}]):
                 raise BadSample(
-                    "the model's chat template takes only text. Put the released model's chat_template.json or "
+                    "the model's chat template takes only text. Put the pretrained model's chat_template.json or "
                     "chat_template.jinja into its folder, or name one as model.chat_template."
                 ) from None
             if not (functions := [call.get("function") for turn in turns for call in turn.get("tool_calls", [])]):
@@ -134,7 +138,7 @@ class ChatTemplate:
         return "".join(pieces)
 
     def _parts(self, text: str) -> list[dict[str, str]]:
-        """A video is a part of its own, after which the template breaks the line, only where it would stay in place."""
+        """Return a text as typed parts. A video is a part of its own only where the template keeps its place."""
         opening = re.match(f"(?:{SPAN}\n?)*" if self._writes_videos_first else "", text)
         assert opening is not None
         split = len(text) if self._keeps_order else opening.end()

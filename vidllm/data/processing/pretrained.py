@@ -295,7 +295,8 @@ def process_image(hf_images: Any, pixels: np.ndarray, **options: Any) -> np.ndar
 def _fair_share(costs: Sequence[int], total: int) -> int:
     """Return the highest cap under which the costs sum to at most `total`."""
     for smaller, cost in enumerate(sorted(costs)):
-        if cost > (share := total // (len(costs) - smaller)):
+        share = total // (len(costs) - smaller)
+        if cost > share:
             return share
         total -= cost
     return max(costs)

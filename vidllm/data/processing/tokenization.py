@@ -51,7 +51,8 @@ class ChatFormat:
         With `format_2`, answers are labelled as in a run that began by that format.
         """
         self.format_2 = format_2
-        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, arguments or {}, placeholders)
+        self.tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer, arguments or {}, placeholders)
         self._embeddings = embeddings
         self._splitter = _private_copy(tokenizer)
         self._span_id = self._splitter.convert_tokens_to_ids(SPAN)
@@ -88,7 +89,8 @@ class ChatFormat:
         With `enough`, a very long text is tokenised only to a little past that many tokens. With `media`, each SPAN is
         the next of them.
         """
-        messages, tools = [self._escaped(message) for message in messages], self._escape(tools)
+        messages = [self._escaped(message) for message in messages]
+        tools = self._escape(tools)
         render = partial(self.template.render, media=media)
         text = render(messages, tools, prompt)
         if not media and text.count(SPAN) != sum(message.content.count(SPAN) for message in messages):
@@ -102,7 +104,8 @@ class ChatFormat:
             generation = render(messages[:-1], tools, True)
             text, answers, prompt_end = self._after_prompt(generation, messages, text, answers)
         ids, starts, ends, reached = self._tokenize(text, enough)
-        spans, labelled = ids == self._span_id, np.zeros(len(ids), bool)
+        spans = ids == self._span_id
+        labelled = np.zeros(len(ids), bool)
         ids = np.where(spans, 0, ids)
         if self._embeddings and (largest := int(ids.max(initial=0))) >= self._embeddings:
             raise BadSample(f"it has the token {self.tokenizer.decode([largest])}, for which the LLM has no embedding.")
@@ -157,10 +160,13 @@ class ChatFormat:
         start, end = answers[last]
         if not text.startswith(prompt) or len(prompt) > end:
             rest = self._opening_for(messages[last], prompt, text[:start], text[start:end])
-            text, start, end = prompt + rest + text[end:], len(prompt), len(prompt) + len(rest)
+            text = prompt + rest + text[end:]
+            start = len(prompt)
+            end = len(prompt) + len(rest)
             answers = {}
         if not self._tokens_part_at(text, len(prompt)):
-            text, end = f"{prompt}{BREAK}{text[len(prompt) :]}", end + 1
+            text = f"{prompt}{BREAK}{text[len(prompt) :]}"
+            end = end + 1
             start += start >= len(prompt)
         return text, answers | {last: (start, end)}, len(prompt)
 

@@ -99,7 +99,8 @@ def remove_waits(optimizer: Any, sharding: dict[str, Any], gathers: bool) -> Non
     """
     if sharding["overlap_comm"]:
         return
-    coordinator, offload = optimizer.parameter_offload.get_param_coordinator(), sharding.get("offload_param", {})
+    coordinator = optimizer.parameter_offload.get_param_coordinator()
+    offload = sharding.get("offload_param", {})
     if offload.get("device") == "cpu" and collectives.world_size() == 1:  # The copy runs beside the layer before.
         assert hasattr(coordinator, _ALLGATHER_STREAM), "DeepSpeed has renamed the stream on which it gathers weights."
         setattr(coordinator, _ALLGATHER_STREAM, torch.cuda.Stream())
@@ -127,7 +128,8 @@ def skip_speculative_step(optimizer: Any) -> None:
 
 
 def _pace_by_layers(coordinator: Any, ahead: int) -> None:
-    fetch, launched = coordinator.fetch_sub_module, deque[torch.cuda.Event]()
+    fetch = coordinator.fetch_sub_module
+    launched = deque[torch.cuda.Event]()
 
     def paced_fetch(module: nn.Module, forward: bool) -> None:
         """Keep the host so many layers ahead. Further, it would fetch weights faster than the GPU releases them."""

@@ -79,7 +79,8 @@ def zero_settings(
     config: Config, user: dict[str, Any], trainable: TrainableParts, ranks: int, gpu: bool
 ) -> ZeroSettings:
     """Return DeepSpeed's settings for this hardware. `config` and `user` are what `with_user_file` returns."""
-    zero, swap_folder = config.zero, _swap_folder(config.zero, config.output_dir)
+    zero = config.zero
+    swap_folder = _swap_folder(config.zero, config.output_dir)
     bucket = _BUCKET if gpu else 5_000_000  # A CPU gains nothing from large ones, and has page faults in each.
     bucket = min(bucket, _SMALL_BUCKET) if config.model.quantize else bucket
     # One rank without offload has every weight already. DeepSpeed would still fetch it, and wait for the GPU each time.
@@ -137,7 +138,7 @@ def on_gpu() -> bool:
 
 
 def _swap_folder(zero: ZeroConfig, run: Path) -> Path | None:
-    """Each run has its own. DeepSpeed's file names would let two jobs on one disk overwrite each other's weights."""
+    """Return this run's folder for swap files. In a shared one, two jobs would overwrite each other's."""
     if "nvme" not in (zero.offload_optimizer, zero.offload_params):
         return None
     if zero.nvme_path is None:
@@ -146,8 +147,9 @@ def _swap_folder(zero: ZeroConfig, run: Path) -> Path | None:
 
 
 def _can_overlap(config: Config, trainable: TrainableParts, settings: dict[str, Any]) -> bool:
-    """Reflow repays its threads only if the full LLM trains, and a trained tower's norm would come too late for it."""
-    zero, offload = config.zero, settings["zero_optimization"].get("offload_optimizer", {})
+    """Say whether Reflow pays: the full LLM must train, and a trained tower's norm would come too late."""
+    zero = config.zero
+    offload = settings["zero_optimization"].get("offload_optimizer", {})
     return (
         zero.overlap_optimizer
         and (zero.stage, zero.offload_optimizer, config.train.precision) == (3, "cpu", "bf16")
@@ -166,18 +168,18 @@ def _cpu_supports_reflow() -> bool:
 
 
 def _with_file(zero: ZeroConfig, file: dict[str, Any]) -> ZeroConfig:
-    """The file's stage and offload hold unless the experiment sets them."""
-    own = zero.model_dump(exclude_unset=True, exclude_none=True)
-    held = {"stage": own.get("stage", file.get("stage", zero.stage))}
+    """Return the settings with the file's stage and offload, unless the experiment sets those."""
+    given = zero.model_dump(exclude_unset=True, exclude_none=True)
+    held = {"stage": given.get("stage", file.get("stage", zero.stage))}
     for ours, theirs in _OFFLOAD_KEYS.items():
         block = file.get(theirs, {})
-        if ours in own or (device := block.get("device", "none")) == "none":
+        if ours in given or (device := block.get("device", "none")) == "none":
             continue
         if held["stage"] < _stage_needed(ours, device):  # DeepSpeed ignores it too, so shipped files have it.
             log.warning(f"{zero.config}: {theirs} is dropped: stage {held['stage']} cannot offload that to {device}.")
             continue
         held |= {ours: device, "nvme_path": block.get("nvme_path") if device == "nvme" else held.get("nvme_path")}
-    return _checked(ZeroConfig.model_validate(held | own))
+    return _checked(ZeroConfig.model_validate(held | given))
 
 
 def _stage_needed(key: str, device: str) -> int:
@@ -186,7 +188,8 @@ def _stage_needed(key: str, device: str) -> int:
 
 def _checked(zero: ZeroConfig) -> ZeroConfig:
     for key in _OFFLOAD_KEYS:
-        if zero.stage < (stage := _stage_needed(key, getattr(zero, key))):
+        stage = _stage_needed(key, getattr(zero, key))
+        if zero.stage < stage:
             raise VidllmError(
                 f"zero.{key}: {getattr(zero, key)} needs zero.stage {stage}, but the stage is {zero.stage}. "
                 f"Raise the stage, or set zero.{key}=none."

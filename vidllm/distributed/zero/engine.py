@@ -73,8 +73,12 @@ class Engine:
 
         `groups` are the optimizer's, each with the name of one of the `parts`. Checkpoints rely on their order.
         """
-        self.model, self.stage, self._tower = model, settings.options.stage, tower
-        self._settings, self._steps, self._clipped = settings, 0, False
+        self.model = model
+        self.stage = settings.options.stage
+        self._tower = tower
+        self._settings = settings
+        self._steps = 0
+        self._clipped = False
         self._max_norm: float = settings.deepspeed["gradient_clipping"]
         self._rates: Mapping[str, float] = {}
         if tower:
@@ -96,9 +100,8 @@ class Engine:
                 set_z3_leaf_module(leaf, True)
         optimizer = _optimizer(groups, adam, settings.sharding)
         cores = os.sched_getaffinity(0)
-        self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=copy.deepcopy(settings.deepspeed))[
-            0
-        ]
+        config = copy.deepcopy(settings.deepspeed)
+        self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         if not settings.sharding.get("reflow", {}).get("enable_cpu_affinity"):
             os.sched_setaffinity(0, cores)  # Else decoder processes inherit the few cores that Reflow pins us to.
         if self.stage == 0:  # In 16 bits DeepSpeed has just taken a dummy step, which Adam must not count.
@@ -129,10 +132,11 @@ class Engine:
         """Take the optimizer step, and return the gradient norm before clipping. If not finite, nothing changes."""
         if not self._tower:
             return self._step()
-        own = self._tower.reduce(scale=collectives.world_size() * self.loss_scale)
+        tower_norm = self._tower.reduce(scale=collectives.world_size() * self.loss_scale)
         with GatheredParameters(self._proxy):
-            self._backward(self._proxy.float().sum() * own / collectives.world_size(), last=True)
-        norm, clip = self._step(), self._max_norm or math.inf
+            self._backward(self._proxy.float().sum() * tower_norm / collectives.world_size(), last=True)
+        norm = self._step()
+        clip = self._max_norm or math.inf
         if math.isfinite(norm):
             self._tower.step(self._rates["tower"], min(clip / (norm + 1e-6), 1))
         self._tower.zero_grad()
@@ -194,7 +198,7 @@ class Engine:
         return metadata.model_copy(update={"prefixes": self._prefixes})
 
     def _unsharded_norm(self) -> float:
-        """At stage 0 DeepSpeed gives no norm in fp32 and a scaled one in fp16, and lets NaN through in fp32."""
+        """Return the gradient norm at stage 0, where DeepSpeed gives none in fp32 and a scaled one in fp16."""
         norms = [p.grad.norm(dtype=torch.float32) for p in self.model.parameters() if p.grad is not None]
         return float(torch.stack(norms).norm()) / self.loss_scale
 

@@ -89,8 +89,8 @@ def check_loadable(checkpoint: Path, settings: ZeroSettings) -> None:
         raise VidllmError(
             f"{checkpoint} has no optimizer state to resume from. Start a new run, with model.init_from={checkpoint}."
         )
-    own = sorted((checkpoint / OPTIMIZER_FOLDER).rglob("*.pt"))[collectives.rank() :: collectives.world_size()]
-    by_rank = collectives.all_gather_object(list(filterfalse(_is_plain_data, own)), "checking the optimizer's files")
+    files = sorted((checkpoint / OPTIMIZER_FOLDER).rglob("*.pt"))[collectives.rank() :: collectives.world_size()]
+    by_rank = collectives.all_gather_object(list(filterfalse(_is_plain_data, files)), "checking the optimizer's files")
     for file in chain.from_iterable(by_rank):
         raise VidllmError(
             f"{file} holds more than an optimizer's state, and reading it could run code. To start a new run from the "
@@ -174,12 +174,13 @@ def _is_plain_data(file: Path) -> bool:
 def _plainly_named(folder: Path) -> Iterator[Path]:
     """Yield a link to the folder. DeepSpeed puts paths into globs and regular expressions without escaping them."""
     with tempfile.TemporaryDirectory() as links:
-        (link := Path(links, "link")).symlink_to(folder)
+        link = Path(links, "link")
+        link.symlink_to(folder)
         yield link
 
 
 def _check_swap_files(engine: Any, folder: Path) -> None:
-    """DeepSpeed copies them back by name, and would go on with a new optimizer if the names were others."""
+    """Refuse swap files of other names, with which DeepSpeed would go on with a new optimizer."""
     saved = {file.name for file in folder.glob("offloaded_tensors/*/*.swp")}
     if not saved.issuperset(compat.swap_file_names(engine)):
         raise VidllmError(
@@ -189,7 +190,7 @@ def _check_swap_files(engine: Any, folder: Path) -> None:
 
 
 def _masters(optimizer: torch.optim.Optimizer, parameters: Parameters) -> dict[str, torch.Tensor]:
-    """At stage 0 the optimizer holds an fp32 tensor for each parameter, in the order that it was given them."""
+    """Return each parameter's fp32 copy at stage 0, which the optimizer holds in the order given to it."""
     return dict(
         zip(parameters, (master for group in optimizer.param_groups for master in group["params"]), strict=True)
     )
@@ -212,12 +213,14 @@ def _set(engine: Any, parameters: Parameters, read: Read) -> None:
 
 
 def _set_sharded(parameter: Any, key: str, value: torch.Tensor) -> None:
-    set_master, set_moment = safe_set_full_fp32_param, safe_set_full_optimizer_state
+    set_master = safe_set_full_fp32_param
+    set_moment = safe_set_full_optimizer_state
     if hasattr(parameter, "ds_id"):  # At stage 3 those fail on a weight that the ranks cannot share evenly.
-        set_master, set_moment = safe_set_local_fp32_param, safe_set_local_optimizer_state
+        set_master = safe_set_local_fp32_param
+        set_moment = safe_set_local_optimizer_state
         size = parameter.partition_numel()
-        own = value.flatten()[collectives.rank() * size :][:size]
-        value = F.pad(own, (0, size - len(own)))
+        share = value.flatten()[collectives.rank() * size :][:size]
+        value = F.pad(share, (0, size - len(share)))
     if key == "fp32":
         set_master(parameter, value)
     else:

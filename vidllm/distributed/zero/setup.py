@@ -74,7 +74,8 @@ def memory_limit(device: torch.device, gib: float | None) -> Iterator[None]:
     if device.type != "cuda" or not gib:
         yield
         return
-    before, total = torch.cuda.get_per_process_memory_fraction(), torch.cuda.get_device_properties().total_memory
+    before = torch.cuda.get_per_process_memory_fraction()
+    total = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction(min(gib * 2**30 / total, 1.0))
     try:
         yield
@@ -108,7 +109,8 @@ def building_in(folder: Path) -> Iterator[None]:
     torch 2.11 locks with a plain file, and would wait for ever for one that a killed build has left.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    lock, builder = folder / "lock", folder / f"vidllm-building-on-{socket.gethostname()}"
+    lock = folder / "lock"
+    builder = folder / f"vidllm-building-on-{socket.gethostname()}"
     with locked(folder / "vidllm.lock") as has_lock:
         was_killed = has_lock and builder.exists()  # No rank of this machine is building, yet one began to.
         with suppress(FileNotFoundError):

@@ -75,8 +75,10 @@ def _given_settings(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _take_owned(settings: dict[str, Any], config: Config) -> list[tuple[str, Any, str, Any]]:
     """Remove what the experiment owns. Return the file's key and value beside the experiment's."""
     train = config.train
-    optimizer, scheduler = settings.pop("optimizer", {}), settings.pop("scheduler", {})
-    adam, schedule = optimizer.get("params", {}), scheduler.get("params", {})
+    optimizer = settings.pop("optimizer", {})
+    scheduler = settings.pop("scheduler", {})
+    adam = optimizer.get("params", {})
+    schedule = scheduler.get("params", {})
     rates = train.lr.model_dump(exclude_none=True)
     pairs = [
         ("train_batch_size", settings.pop("train_batch_size", None), "train.batch_size", train.batch_size),
@@ -97,7 +99,8 @@ def _take_owned(settings: dict[str, Any], config: Config) -> list[tuple[str, Any
     for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
         pairs.append((key, settings.pop(key, None), "train.batch_size", f"{train.batch_size} over all ranks"))
     for precision in ("fp16", "bf16"):
-        if (on := settings.get(precision, {}).pop("enabled", None)) not in (None, train.precision == precision):
+        on = settings.get(precision, {}).pop("enabled", None)
+        if on not in (None, train.precision == precision):
             pairs.append((f"{precision}.enabled", json.dumps(on), "train.precision", train.precision))
     return pairs
 

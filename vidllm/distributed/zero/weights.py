@@ -79,7 +79,9 @@ def _tensors(module: nn.Module, only: Collection[str] | None) -> dict[torch.Tens
 
 
 def _check(tensors: dict[torch.Tensor, list[str]], given: Weights, required: Collection[str], source: str) -> None:
-    missing, misshapen, untied = [], [], []
+    missing = []
+    misshapen = []
+    untied = []
     for tensor, names in tensors.items():
         present = [name for name in names if name in given]
         if not present and names[0] in required:

@@ -38,7 +38,8 @@ class InternVlConnector(Connector):
         from transformers.models.internvl.modeling_internvl import InternVLMultiModalProjector  # Slow to import.
 
         super().__init__()
-        self._side, self._ratio = dims.side, config.downsample_ratio
+        self._side = dims.side
+        self._ratio = config.downsample_ratio
         self.layout = VisualTokenLayout(round(dims.patches * self._ratio**2))
         self.multi_modal_projector = InternVLMultiModalProjector(config)
 
@@ -111,7 +112,8 @@ class InternVl(PretrainedFamily):
 
     model_type = "internvl"
     title = "InternVL"
-    tower_name, connector_names = "vision_tower", ("multi_modal_projector",)
+    tower_name = "vision_tower"
+    connector_names = ("multi_modal_projector",)
     format_class = InternVlFormat
 
     @classmethod

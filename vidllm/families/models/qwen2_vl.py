@@ -30,7 +30,8 @@ _COORDINATES = re.compile(r"bbox_2d|point_2d|<\|box_start\|>|<points? ")
 _USUAL_SIDE = 16
 """In tokens. It only sets the scale for `video.chunk_frames` and for estimates."""
 # In a sample that is too long, frames shrink to the first number of tokens before any is left out, and then the second.
-_FEWEST_TOKENS, _LAST_RESORT_TOKENS = 64, 4
+_FEWEST_TOKENS = 64
+_LAST_RESORT_TOKENS = 4
 
 
 class Qwen2VlFormat(PretrainedFormat):
@@ -57,7 +58,8 @@ class Qwen2VlFormat(PretrainedFormat):
             most_pairs = (limits.max_tokens or sys.maxsize) // _LAST_RESORT_TOKENS
             videos.max_frames = max(min(videos.max_frames, 2 * most_pairs), 2)
         if limits.num_frames and not self.format_2:  # vLLM takes no rate above 30.
-            videos.fps, videos.min_frames = _HIGHEST_SERVED_FPS, videos.max_frames
+            videos.fps = _HIGHEST_SERVED_FPS
+            videos.min_frames = videos.max_frames
         elif limits.fps:  # An earlier stage's num_frames may have raised it.
             videos.min_frames = min(videos.min_frames, type(videos).min_frames)
         videos.min_frames = min(videos.min_frames, videos.max_frames)
@@ -66,14 +68,16 @@ class Qwen2VlFormat(PretrainedFormat):
         return videos.fps, videos.max_frames
 
     def _limit_tokens(self, videos: Any, tokens: int) -> None:
-        videos.cap_pixels_per_frame, videos.max_video_tokens = True, math.floor(tokens / 0.9)  # It fills 90% of that.
+        videos.cap_pixels_per_frame = True
+        videos.max_video_tokens = math.floor(tokens / 0.9)  # It fills 90% of that.
         if not self.format_2:  # No frame goes below 105% of the least size, whatever the limit.
             least = int(tokens // self.count_groups(videos.max_frames) * self._token_side**2 / 1.05)
             size = dict(videos.size)
             videos.size = SizeDict(**size | {"shortest_edge": max(min(size["shortest_edge"], least), 1)})
 
     def frame_resize(self, frames: int, height: int, width: int, most_tokens: int) -> TorchResize:
-        videos, side = self.hf_videos, self._token_side
+        videos = self.hf_videos
+        side = self._token_side
         no_videos = torch.empty(0, max(frames, self.frames_per_group), 3, height, width, dtype=torch.uint8)
         options = {"temporal_factor": self.frames_per_group, "cap_pixels_per_frame": videos.cap_pixels_per_frame}
         size = videos.resize(no_videos, SizeDict(**dict(videos.size)), videos.resample, side, **options).shape[-2:]
@@ -85,7 +89,7 @@ class Qwen2VlFormat(PretrainedFormat):
             return size
         pixels = most_tokens * self._token_side**2
         scale = math.sqrt(pixels / (height * width))
-        rows, columns = (max(int(own * scale / self._token_side), 1) for own in (height, width))
+        rows, columns = (max(int(side * scale / self._token_side), 1) for side in (height, width))
         return rows * self._token_side, columns * self._token_side
 
     def tokens_per_group(self, height: int, width: int) -> int:
@@ -154,9 +158,12 @@ class Qwen2Vl(PretrainedFamily):
     model_type = "qwen2_vl"
     title = "Qwen2-VL"
     llm_like: ClassVar[str | None] = "qwen2"  # The three axes are mixed into the cosines before the first layer.
-    tower_name, connector_parent, connector_names = "visual", "visual.", ("merger", "deepstack_merger_list")
+    tower_name = "visual"
+    connector_parent = "visual."
+    connector_names = ("merger", "deepstack_merger_list")
     format_class: ClassVar[type[PretrainedFormat]] = Qwen2VlFormat
-    vision_class_name, merger_class_name = "Qwen2VisionTransformerPretrainedModel", "PatchMerger"
+    vision_class_name = "Qwen2VisionTransformerPretrainedModel"
+    merger_class_name = "PatchMerger"
 
     def new_connector(self) -> Connector:
         merge = self.config.vision_config.spatial_merge_size
@@ -197,4 +204,5 @@ class Qwen25Vl(Qwen2Vl):
     model_type = "qwen2_5_vl"
     title = "Qwen2.5-VL"
     format_class = Qwen25VlFormat
-    vision_class_name, merger_class_name = "Qwen2_5_VisionTransformerPretrainedModel", "Qwen2_5_VLPatchMerger"
+    vision_class_name = "Qwen2_5_VisionTransformerPretrainedModel"
+    merger_class_name = "Qwen2_5_VLPatchMerger"

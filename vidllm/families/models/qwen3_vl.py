@@ -48,7 +48,8 @@ class Qwen3Vl(Qwen2Vl):
         return LlmTraits(config, self.llm_like, layers, adding_deepstack if layers else None)
 
     def new_connector(self) -> Connector:
-        merger, config = self._modeling(f"{self.class_prefix}VisionPatchMerger"), self.config.vision_config
+        merger = self._modeling(f"{self.class_prefix}VisionPatchMerger")
+        config = self.config.vision_config
         deepstack = [merger(config, use_postshuffle_norm=True) for _ in range(self.llm_traits.extra_inputs)]
         return Mergers(merger(config), deepstack, self._tower_width, self.dims)
 

@@ -20,7 +20,8 @@ from vidllm.families.pretrained import PretrainedFamily, PretrainedTower
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.types import FrameGroup, FramePlan, ImageTiles, Resize, TorchResize, VisualTokenLayout
 
-_RECOMMENDED_FPS, _RECOMMENDED_FRAMES = 1, 64
+_RECOMMENDED_FPS = 1
+_RECOMMENDED_FRAMES = 64
 
 
 class SmolVlmTower(PretrainedTower):
@@ -44,10 +45,8 @@ class SmolVlmConnector(Connector):
         from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector  # Slow to import.
 
         super().__init__()
-        self.layout, self.connector = (
-            VisualTokenLayout(dims.patches // config.scale_factor**2),
-            SmolVLMConnector(config),
-        )
+        self.layout = VisualTokenLayout(dims.patches // config.scale_factor**2)
+        self.connector = SmolVLMConnector(config)
 
     def forward(self, features: torch.Tensor, groups: Sequence[FrameGroup]) -> torch.Tensor:
         return self.connector(features[:, 0])
@@ -74,7 +73,8 @@ class SmolVlmFormat(PretrainedFormat):
 
         videos = self.hf_videos
         first = get_resize_output_image_size(torch.empty(0, height, width), videos.size["longest_edge"])
-        edge, resample = videos.max_image_size["longest_edge"], int(videos.resample)
+        edge = videos.max_image_size["longest_edge"]
+        resample = int(videos.resample)
         if resample == Image.Resampling.LANCZOS and not is_torchvision_greater_or_equal("0.27"):
             resample = Image.Resampling.BICUBIC.value  # As transformers does.
         return TorchResize((first, (edge, edge)), resample)
@@ -115,7 +115,9 @@ class SmolVlm(PretrainedFamily):
 
     model_type = "smolvlm"
     title = "SmolVLM2"
-    tower_name, decoder_name, connector_names = "vision_model", "text_model", ("connector",)
+    tower_name = "vision_model"
+    decoder_name = "text_model"
+    connector_names = ("connector",)
     format_class = SmolVlmFormat
 
     def new_connector(self) -> Connector:
@@ -129,7 +131,8 @@ class SmolVlm(PretrainedFamily):
         return super()._placeholders(spec)._replace(video_template=swapped)
 
     def _describe_tower(self) -> tuple[Resize, int, int]:
-        vision, edge = self.config.vision_config, self.hf_processor.video_processor.max_image_size["longest_edge"]
+        vision = self.config.vision_config
+        edge = self.hf_processor.video_processor.max_image_size["longest_edge"]
         return Resize(edge, edge), (edge // vision.patch_size) ** 2, vision.hidden_size
 
     def _new_tower(self, vision_config: PreTrainedConfig) -> PretrainedTower:

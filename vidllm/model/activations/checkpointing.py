@@ -81,7 +81,10 @@ class _PartialMlp:
     """One layer's MLP for one forward pass, on some of the positions at a time. Each tile is a checkpoint itself."""
 
     def __init__(self, forward: Forward, tile_tokens: int | None, positions: torch.Tensor | None) -> None:
-        self._forward, self._tile_tokens, self._positions, self._has_run = forward, tile_tokens, positions, False
+        self._forward = forward
+        self._tile_tokens = tile_tokens
+        self._positions = positions
+        self._has_run = False
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         if self._positions is None:
@@ -93,6 +96,7 @@ class _PartialMlp:
         if not self._tile_tokens or hidden.shape[1] <= self._tile_tokens:
             return self._forward(hidden)
         # A second call is the layer's recomputation, of which backward reads only the tiles' inputs.
-        forward, self._has_run = nn.Identity() if self._has_run else self._forward, True
+        forward = nn.Identity() if self._has_run else self._forward
+        self._has_run = True
         run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
         return torch.cat([run(part) for part in hidden.split(self._tile_tokens, dim=1)], dim=1)

@@ -68,7 +68,8 @@ class ActivationOffloader:
         torch.cuda.current_stream().wait_stream(self._stream)
         if entry.before:
             self._fetch(entry.before)
-        tensor, entry.fetched = entry.fetched, None
+        tensor = entry.fetched
+        entry.fetched = None
         assert tensor is not None
         return tensor
 
@@ -83,7 +84,10 @@ class ActivationOffloader:
 
 class _Entry:
     def __init__(self, blocks: list[torch.Tensor], like: torch.Tensor, before: "_Entry | None") -> None:
-        self.blocks, self.shape, self.dtype, self.device = blocks, like.shape, like.dtype, like.device
+        self.blocks = blocks
+        self.shape = like.shape
+        self.dtype = like.dtype
+        self.device = like.device
         self.before = before
         """The one that backward needs next."""
         self.fetched: torch.Tensor | None = None

@@ -96,7 +96,7 @@ class ActivationMemoryEstimator:
         """Return the estimator for a rank's own tokens. In attention it has all tokens, of the most heads of any."""
         if ranks == 1:
             return self
-        queries, keys = (max(map(len, own)) for own in zip(*head_shares(*self.heads, ranks), strict=True))
+        queries, keys = (max(map(len, shares)) for shares in zip(*head_shares(*self.heads, ranks), strict=True))
         query_dim = self.query_dim * ranks * queries // self.heads[0]
         key_dim = self.key_dim * ranks * keys // self.heads[1]
         return replace(self, query_dim=query_dim, key_dim=key_dim, exchanged_dim=2 * (query_dim + 2 * key_dim))
@@ -107,13 +107,15 @@ class ActivationMemoryEstimator:
 
     def peak_bytes(self, tokens: int, label_tokens: int, policy: ActivationPolicy) -> float:
         """Return the highest of three peaks in backward: at the head, the top layer, and a recomputed layer."""
-        state, fused = tokens * self.hidden, self.fused_kernels
+        state = tokens * self.hidden
+        fused = self.fused_kernels
         # Attention saves its inputs and outputs; unfused norms also save theirs in fp32.
         attention = (4.2 if fused else 12) * state + tokens * (
             2 * self.query_dim + 2.2 * self.key_dim + self.other_attention
         )
         mlp = (3 if fused else 4) * self.mlp_dim + 2 * self.routed_dim
-        kept, inputs = self.depth - policy.checkpointed_layers, policy.checkpointed_layers - policy.offloaded_layers
+        kept = self.depth - policy.checkpointed_layers
+        inputs = policy.checkpointed_layers - policy.offloaded_layers
         skipped = tokens - label_tokens if self.tiling and kept else 0  # Positions that the last MLP leaves out.
         outputs = 1.1 * policy.kept_attention_layers * tokens * self.query_dim  # With their padding and log-sum-exp.
         held = inputs * state + outputs + kept * attention + (kept * tokens - skipped) * mlp
@@ -181,10 +183,11 @@ class PolicyChooser:
 
     def __call__(self, batch: MicroBatch, features: Sequence[torch.Tensor]) -> ActivationPolicy:
         """Return the policy. Call this once the batch's embeddings are in memory."""
-        element, tokens = self.estimator.element_bytes, len(batch.input_ids)
+        element = self.estimator.element_bytes
+        tokens = len(batch.input_ids)
         present = sum(weight.numel() for weight in self.sharded_parameters) if self.gathered_weights else 0
         weights_to_come = element * max(self.gathered_weights - present, 0)  # A weight that is not gathered is empty.
-        gradients_to_come = 2 * sum(own.nbytes for own in features if own.requires_grad)
+        gradients_to_come = 2 * sum(tensor.nbytes for tensor in features if tensor.requires_grad)
         embeddings = element * tokens * self.estimator.hidden  # The estimate counts them, as the first layer's input.
         budget = free_memory(self.device) + embeddings - weights_to_come - gradients_to_come
         estimator = self.estimator.with_branches() if batch.attention.branches else self.estimator
@@ -192,7 +195,9 @@ class PolicyChooser:
         label_tokens = len(batch.target_ids)
         if ranks := self.sequence_group:
             counts, label_counts, budgets = zip(*ranks.gather((tokens, label_tokens, budget)), strict=True)
-            tokens, label_tokens, budget = max(counts), max(label_counts), min(budgets)
+            tokens = max(counts)
+            label_tokens = max(label_counts)
+            budget = min(budgets)
         return estimator.cheapest(tokens, label_tokens, budget, self.train)
 
 

@@ -48,7 +48,8 @@ def reads_question(connector: Connector, dims: ConnectorDims) -> bool:
             looked |= name == "question"
             return super().__getattribute__(name)
 
-    (features, groups), connector = _probe(connector, dims), _as_if_trained(connector).eval()
+    features, groups = _probe(connector, dims)
+    connector = _as_if_trained(connector).eval()
     others = [Watched(*group._replace(question="And then?")) for group in groups]
     return not torch.equal(connector(features, groups), connector(features, others)) or looked
 
@@ -63,7 +64,8 @@ def _probe(connector: Connector, dims: ConnectorDims) -> tuple[torch.Tensor, lis
 @torch.no_grad()
 def _as_if_trained(connector: Connector) -> Connector:
     """Return a copy with noise on its weights, since a gate that starts at zero hides what is behind it."""
-    connector, generator = copy.deepcopy(connector).train(), torch.Generator().manual_seed(0)
+    connector = copy.deepcopy(connector).train()
+    generator = torch.Generator().manual_seed(0)
     for weight in connector.parameters():
         if weight.requires_grad and not weight.any():
             weight.normal_(std=0.1, generator=generator)
@@ -73,7 +75,8 @@ def _as_if_trained(connector: Connector) -> Connector:
 def _check_outputs(
     connector: Connector, dims: ConnectorDims, features: torch.Tensor, groups: Sequence[FrameGroup]
 ) -> None:
-    layout, inputs = connector.layout, features.clone().requires_grad_()
+    layout = connector.layout
+    inputs = features.clone().requires_grad_()
     expected = [len(groups), layout.tokens_per_group + layout.num_separator_tokens, dims.llm_dim]
     tokens = connector(inputs, groups)
     found = list(tokens.shape) if isinstance(tokens, torch.Tensor) else f"a {type(tokens).__name__}"
@@ -103,7 +106,7 @@ def _check_independence(connector: Connector, features: torch.Tensor, groups: Se
     changed = features.clone()
     changed[1] = 2 * changed[1].flip(-1) + 1
     mixes = _differ(in_training(changed)[::2], in_training(features)[::2])
-    alone = [connector.eval()(own[None], [group]) for own, group in zip(features, groups, strict=True)]
+    alone = [connector.eval()(of_group[None], [group]) for of_group, group in zip(features, groups, strict=True)]
     if mixes or _differ(connector(features, groups), torch.cat(alone)):
         raise _error(
             connector,

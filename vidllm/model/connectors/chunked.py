@@ -24,7 +24,8 @@ class ChunkedConnector(nn.Module):
     def __init__(self, connector: Connector, dummy_features: torch.Tensor, chunk_frames: int) -> None:
         """`dummy_features` are one frame group's, [frames, patches, vision_dim], for a micro-batch of text alone."""
         super().__init__()
-        self.connector, self.chunk_frames = connector, chunk_frames
+        self.connector = connector
+        self.chunk_frames = chunk_frames
         self.register_buffer("dummy_features", dummy_features, persistent=False)
 
     def forward(self, anchor: torch.Tensor, features: Sequence[torch.Tensor], batch: MicroBatch) -> torch.Tensor:
@@ -36,8 +37,9 @@ class ChunkedConnector(nn.Module):
         if not batch.frame_groups:  # The connector still runs: a weight that gets a gradient on one rank must on all.
             dummy = FrameGroup(0, tuple(range(len(self.dummy_features))))
             return self._connect(self.dummy_features.unbind(), [dummy])[:0] + anchor
-        frames = [own.unbind() for own in features]
-        chunks, tokens = list(self._chunks(batch.frame_groups, features)), []
+        frames = [of_input.unbind() for of_input in features]
+        chunks = list(self._chunks(batch.frame_groups, features))
+        tokens = []
         recompute = len(chunks) > 1 and torch.is_grad_enabled()
         for groups in chunks:
             inputs = [frames[group.input][frame] for group in groups for frame in group.frames], groups

@@ -34,7 +34,8 @@ class LlamaVid(Connector):
     def __init__(self, config: LlamaVidConfig, dims: ConnectorDims) -> None:
         super().__init__()
         assert dims.source is not None
-        self.dims, self.grid = dims, config.grid
+        self.dims = dims
+        self.grid = config.grid
         self.layout = VisualTokenLayout(tokens_per_group=1 + config.grid**2, per_question=True)
         self.source_config = read_config(dims.source)
         self.from_instructblip = self.source_config.model_type in _INSTRUCTBLIP

@@ -19,7 +19,8 @@ class Mlp(Connector):
 
     def __init__(self, config: MlpConfig, dims: ConnectorDims) -> None:
         super().__init__()
-        self.dims, self.stride = dims, config.stride
+        self.dims = dims
+        self.stride = config.stride
         self.side = math.ceil(dims.side / config.stride)
         self.layout = VisualTokenLayout(tokens_per_group=self.side**2, num_separator_tokens=1)
         self.linear_1 = nn.Linear(dims.vision_dim, dims.llm_dim)

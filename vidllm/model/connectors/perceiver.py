@@ -40,7 +40,8 @@ class Perceiver(Connector):
 class _Block(nn.Module):
     def __init__(self, hidden: int, heads: int) -> None:
         super().__init__()
-        self.norm_latents, self.norm_patches = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
+        self.norm_latents = nn.LayerNorm(hidden)
+        self.norm_patches = nn.LayerNorm(hidden)
         self.query = nn.Linear(hidden, heads * HEAD_WIDTH, bias=False)
         self.key_value = nn.Linear(hidden, 2 * heads * HEAD_WIDTH, bias=False)
         self.output = nn.Linear(heads * HEAD_WIDTH, hidden, bias=False)

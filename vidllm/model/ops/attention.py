@@ -90,7 +90,9 @@ def packed_attention(
             kv_cache.add_prompts(*parts[1:])
         window = sliding_window if sliding_window and sliding_window < attention_layout.longest_conversation else None
         kernels = _Kernels(scaling, dropout, window, softcap, has_flash(query, value) and not softcap)
-        outputs = [_attend_all(own, attention_layout, kernels, kept_attention) for own in _by_heads(parts, head_groups)]
+        outputs = [
+            _attend_all(heads, attention_layout, kernels, kept_attention) for heads in _by_heads(parts, head_groups)
+        ]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
     return (head_exchange.to_tokens(output, query.shape[1]) if head_exchange else output)[None], None
 
@@ -108,7 +110,9 @@ def _attend_all(
     inputs = zip(*(part.split([sum(call.lengths) for call in calls]) for part in parts), strict=True)
     # With dropout, a recomputation that skipped attention would go on with other random numbers.
     with sdpa_kernel(_BACKENDS, set_priority=True), kept() if kept and not kernels.dropout else nullcontext():
-        outputs = [output for call, own in zip(calls, inputs, strict=True) for output in _attend(call, own, kernels)]
+        outputs = [
+            output for call, of_call in zip(calls, inputs, strict=True) for output in _attend(call, of_call, kernels)
+        ]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
@@ -142,7 +146,9 @@ def _plan_calls(layout: AttentionLayout, kernels: _Kernels, device: torch.device
         return to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
 
     calls = []
-    for is_varlen, run in groupby(layout.sequences(), lambda own: not own[1] and kernels.take_varlen(own[0])):
+    for is_varlen, run in groupby(
+        layout.sequences(), lambda sequence: not sequence[1] and kernels.take_varlen(sequence[0])
+    ):
         if is_varlen:
             lengths = tuple(length for length, _ in run)
             calls.append(_Call(lengths, sum(lengths), cu_seqlens(lengths)))
@@ -163,7 +169,7 @@ def _attend(call: _Call, parts: Sequence[torch.Tensor], kernels: _Kernels) -> li
         return [_causal(parts, call, kernels)]
     query, key, value = parts
     of_prefix, of_rest = query.split([call.causal_tokens, len(query) - call.causal_tokens])
-    rest = [_padded(of_rest, len(call.mask)), *(_padded(own, call.mask.shape[1]) for own in (key, value))]
+    rest = [_padded(of_rest, len(call.mask)), *(_padded(part, call.mask.shape[1]) for part in (key, value))]
     masked = _sdpa(rest, call.mask, kernels)[: len(of_rest)]
     if not call.causal_tokens:
         return [masked]
@@ -171,10 +177,13 @@ def _attend(call: _Call, parts: Sequence[torch.Tensor], kernels: _Kernels) -> li
 
 
 def _causal(parts: Sequence[torch.Tensor], call: _Call, kernels: _Kernels) -> torch.Tensor:
-    (query, key, value), mask, window = parts, None, kernels.window
+    query, key, value = parts
+    mask = None
+    window = kernels.window
     if (ends := call.cu_seqlens) is not None:
-        key, value = (own.repeat_interleave(query.shape[1] // own.shape[1], dim=1) for own in (key, value))
-        longest, reach = min(max(call.lengths), len(query)), (window - 1 if window else -1, 0)
+        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
+        longest = min(max(call.lengths), len(query))
+        reach = (window - 1 if window else -1, 0)
         output = varlen_attn(query, key, value, ends, ends, longest, longest, scale=kernels.scaling, window_size=reach)
         assert isinstance(output, torch.Tensor)
         return output
@@ -195,7 +204,8 @@ def _sdpa(parts: Sequence[torch.Tensor], mask: torch.Tensor | None, kernels: _Ke
         causal = torch.ones(len(parts[0]), len(parts[1]), dtype=torch.bool, device=parts[0].device).tril()
         return plain_attention(parts, causal if mask is None else mask, kernels.scaling, kernels.softcap)
     q, k, v = (part[None].transpose(1, 2) for part in parts)
-    mask, group = None if mask is None else mask[None, None], q.shape[1] // k.shape[1]
+    mask = None if mask is None else mask[None, None]
+    group = q.shape[1] // k.shape[1]
     if q.is_cuda and group > 1 and not _takes_grouped_keys(q, k, v, mask, kernels):
         k, v = (part.repeat_interleave(group, dim=1)[None].transpose(1, 2) for part in parts[1:])
     output = F.scaled_dot_product_attention(
@@ -214,7 +224,7 @@ def _sdpa(parts: Sequence[torch.Tensor], mask: torch.Tensor | None, kernels: _Ke
 def _takes_grouped_keys(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, kernels: _Kernels
 ) -> bool:
-    """FlashAttention takes no mask, and the only other kernel beside cuDNN's that needs no square matrix lacks GQA."""
+    """Say whether a kernel takes fewer key heads than query heads here. With a mask, only cuDNN's does."""
     if mask is None:
         return kernels.flash
     return can_use_cudnn_attention(SDPAParams(q, k, v, mask, kernels.dropout, False, True))

@@ -31,12 +31,15 @@ def equal_head_groups(key_heads: int, most: int) -> int:
 
 def mask_elements(layout: AttentionLayout) -> int:
     """Return the size of the masks that a layout's branches need. All layers use the same ones."""
-    return sum(math.prod(mask_shape(length, own, padded=True)[1:]) for length, own in layout.sequences() if own)
+    return sum(
+        math.prod(mask_shape(length, branches, padded=True)[1:]) for length, branches in layout.sequences() if branches
+    )
 
 
 def mask_shape(length: int, branches: Sequence[int], padded: bool) -> tuple[int, int, int]:
     """Return how many tokens need no mask, and the mask's rows and columns. A short prefix goes under the mask too."""
-    causal = prefix if (prefix := length - sum(branches)) >= LONG else 0
+    prefix = length - sum(branches)
+    causal = prefix if prefix >= LONG else 0
     rows, columns = (
         padded_length(size, sizes_per_doubling=4) if padded else size for size in (length - causal, length)
     )

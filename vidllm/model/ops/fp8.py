@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 from vidllm.errors import VidllmError
 from vidllm.model.llm import decoder_layers
 
-VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+VALUES = torch.float8_e4m3fn
+GRADIENTS = torch.float8_e5m2
 ALIGNMENT = 16
 """The kernels need widths that are multiples of this."""
 _FIRST_CAPABILITY = (8, 9)

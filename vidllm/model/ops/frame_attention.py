@@ -26,7 +26,8 @@ def frame_attention(
 ) -> tuple[torch.Tensor, None]:
     """Return [1, patches, heads, head width], as one of transformers' attention functions. No size needs compiling."""
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    bounds, longest = cu_seq_lens_q, int(max_length_q)
+    bounds = cu_seq_lens_q
+    longest = int(max_length_q)
     if has_flash(q, v):
         output = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scaling)
         assert isinstance(output, torch.Tensor)

@@ -36,13 +36,13 @@ def _forward(
 ) -> torch.Tensor:
     if not base.training or not inputs.numel():  # Evaluation computes as the exported model does.
         return plain(inputs)
-    down, up, scaling = None, None, 0.0
+    down = None
+    up = None
+    scaling = 0.0
     if adapter:
-        down, up, scaling = (
-            adapter.lora_A["default"].weight,
-            adapter.lora_B["default"].weight,
-            adapter.scaling["default"],
-        )
+        down = adapter.lora_A["default"].weight
+        up = adapter.lora_B["default"].weight
+        scaling = adapter.scaling["default"]
     rows = inputs.reshape(-1, inputs.shape[-1])
     weight = getattr(base, "quantized", base.weight)
     return _Linear.apply(rows, weight, base.bias, down, up, scaling, in_fp8).view(*inputs.shape[:-1], -1)
@@ -58,13 +58,16 @@ class _Linear(torch.autograd.Function):
         weight = weight.dense(inputs.dtype) if ctx.quantized else weight
         scales: tuple[torch.Tensor, ...] = ()
         if in_fp8:
-            left, right = fp8.quantize(inputs, fp8.VALUES), fp8.quantize(weight, fp8.VALUES)
-            output, scales = fp8.product(left, right, inputs.dtype, bias), (left.scale, right.scale)
+            left = fp8.quantize(inputs, fp8.VALUES)
+            right = fp8.quantize(weight, fp8.VALUES)
+            output = fp8.product(left, right, inputs.dtype, bias)
+            scales = (left.scale, right.scale)
         else:
             output = inputs @ weight.T if bias is None else torch.addmm(bias, inputs, weight.T)
         narrow = None
         if down is not None:
-            output.addmm_(narrow := inputs @ down.T, up.T, alpha=ctx.scaling)
+            narrow = inputs @ down.T
+            output.addmm_(narrow, up.T, alpha=ctx.scaling)
         needs_inputs = weight.requires_grad or down is not None
         ctx.save_for_backward(
             inputs if needs_inputs else None, None if ctx.quantized else weight, down, up, narrow, *scales
@@ -73,7 +76,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (gradient,), (inputs, weight, down, up, narrow, *scales) = gradients, ctx.saved_tensors
+        (gradient,) = gradients
+        inputs, weight, down, up, narrow, *scales = ctx.saved_tensors
         weight = ctx.quantized.dense(gradient.dtype) if ctx.quantized else weight
         of_weight = of_down = of_up = None
         if scales:
@@ -87,6 +91,7 @@ class _Linear(torch.autograd.Function):
             of_weight = gradient.T @ inputs if ctx.needs_input_grad[1] else None
         if down is not None:
             of_narrow = (gradient @ up).mul_(ctx.scaling)
-            of_down, of_up = of_narrow.T @ inputs, gradient.T @ (narrow * ctx.scaling)
+            of_down = of_narrow.T @ inputs
+            of_up = gradient.T @ (narrow * ctx.scaling)
             of_inputs.addmm_(of_narrow, down)
         return of_inputs, of_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, of_down, of_up, None, None

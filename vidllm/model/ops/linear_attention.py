@@ -38,8 +38,10 @@ def gated_delta_rule(
 
     The first three are [1, tokens, heads, width]. `g`, the logarithm of the decay, and `beta` are [1, tokens, heads].
     """
-    if (group := value.shape[2] // key.shape[2]) > 1:
-        query, key = query.repeat_interleave(group, 2), key.repeat_interleave(group, 2)
+    group = value.shape[2] // key.shape[2]
+    if group > 1:
+        query = query.repeat_interleave(group, 2)
+        key = key.repeat_interleave(group, 2)
     state = value.new_zeros(value.shape[2], key.shape[3], value.shape[3], dtype=torch.float32)
     run: Any = partial(checkpoint, _segment, use_reentrant=False) if torch.is_grad_enabled() else _segment
     outputs = []
@@ -61,7 +63,7 @@ def _sample_by_sample(
     if attention_layout is None:  # In generation.
         return forward(hidden_states, **options)
     with nullcontext() if hidden_states.is_cuda and _has_kernels() else delta_rule_function(module, gated_delta_rule):
-        outputs = [forward(own, **options) for own in hidden_states.split(list(attention_layout.lengths), 1)]
+        outputs = [forward(sample, **options) for sample in hidden_states.split(list(attention_layout.lengths), 1)]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
@@ -81,14 +83,17 @@ def _segment(
     """Return the outputs and the last state. The state, the decays and the inverse are in fp32, as in those kernels."""
     low = torch.bfloat16 if value.dtype == torch.bfloat16 else torch.float32
     q, k, v = (_in_chunks(tensor.to(low)) for tensor in (query, key, value))
-    q, k = _normalised(q, q.shape[-1] ** -0.5), _normalised(k, 1)
-    decay, beta = _in_chunks(g.float()[..., None]).cumsum(2), _in_chunks(beta.float()[..., None])
+    q = _normalised(q, q.shape[-1] ** -0.5)
+    k = _normalised(k, 1)
+    decay = _in_chunks(g.float()[..., None]).cumsum(2)
+    beta = _in_chunks(beta.float()[..., None])
     identity = torch.eye(_CHUNK, device=q.device)
     between = (decay - decay.mT + torch.full_like(identity, -torch.inf).triu(1)).exp()  # From each earlier token.
 
     # A token writes `written - erased @ state`, once the earlier writes of its own chunk are taken into account.
     inverse = torch.linalg.solve_triangular(k @ k.mT * (between * beta), identity, upper=False, unitriangular=True)
-    written, erased = (inverse * beta.mT).to(low) @ v, (inverse * (beta * decay.exp()).mT).to(low) @ k
+    written = (inverse * beta.mT).to(low) @ v
+    erased = (inverse * (beta * decay.exp()).mT).to(low) @ k
     at_end = (k * (decay[:, :, -1:] - decay).exp().to(low)).mT
     carried = decay[:, :, -1:].exp() * torch.eye(k.shape[-1], device=k.device) - at_end @ erased
     states = _Recurrence.apply(carried, (at_end @ written).float(), first)

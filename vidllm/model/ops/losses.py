@@ -52,4 +52,6 @@ def router_losses(llm: PreTrainedModel, conversations: Iterable[torch.Tensor]) -
     """Return [conversations], from each one's router logits [tokens, layers, experts]."""
     function = load_balancing_function(type(llm))
     assert function is not None
-    return torch.stack([function(own.unbind(1), own.shape[-1], llm.num_experts_per_tok) for own in conversations])
+    return torch.stack(
+        [function(logits.unbind(1), logits.shape[-1], llm.num_experts_per_tok) for logits in conversations]
+    )

@@ -18,7 +18,8 @@ from vidllm.types import SequenceGroup, TokenSplit
 
 def head_shares(heads: int, key_heads: int, ranks: int) -> list[tuple[range, range]]:
     """Return each rank's query heads, and the key heads that go with those. With few heads, a rank may have none."""
-    group, ends = heads // key_heads, [heads * rank // ranks for rank in range(ranks + 1)]
+    group = heads // key_heads
+    ends = [heads * rank // ranks for rank in range(ranks + 1)]
     return [(range(a, b), range(a // group, (b - 1) // group + 1) if a < b else range(0)) for a, b in pairwise(ends)]
 
 
@@ -26,43 +27,48 @@ class HeadExchange:
     """The exchanges of one micro-batch. Every method is collective in the group, and so is its backward pass."""
 
     def __init__(self, ranks: SequenceGroup, split: TokenSplit, device: torch.device) -> None:
-        self._ranks, self._counts = ranks, split.counts
+        self._ranks = ranks
+        self._counts = split.counts
         places = np.empty_like(split.order)
         places[split.order] = np.arange(len(places))
-        self._order, self._places = to_device(split.order, device), to_device(places, device)
+        self._order = to_device(split.order, device)
+        self._places = to_device(places, device)
         self._own_labels = to_device(split.own_labels, device)
 
     def to_heads(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
         """Map [own tokens and padding, all heads, width] to [all tokens, own heads, width]."""
-        shares, count = head_shares(query.shape[1], key.shape[1], self._ranks.size), self._counts[self._ranks.rank]
+        shares = head_shares(query.shape[1], key.shape[1], self._ranks.size)
+        count = self._counts[self._ranks.rank]
         tensors = [tensor[:count] for tensor in (query, key, value)]
-        heads = [(own, of_keys, of_keys) for own, of_keys in shares]
+        heads = [(held, of_keys, of_keys) for held, of_keys in shares]
         by_head = [tensor.unbind(1) for tensor in tensors]  # Its backward pass is one copy, and a slice's one each.
-        sent = [[parts[head] for parts, own in zip(by_head, share, strict=True) for head in own] for share in heads]
-        own = heads[self._ranks.rank]
-        widths = [len(share) * tensor.shape[2] for share, tensor in zip(own, tensors, strict=True)]
+        sent = [[parts[head] for parts, held in zip(by_head, share, strict=True) for head in held] for share in heads]
+        held = heads[self._ranks.rank]
+        widths = [len(share) * tensor.shape[2] for share, tensor in zip(held, tensors, strict=True)]
         flat = torch.cat([torch.cat(parts, 1).flatten() for parts in sent if parts])
         sizes = [count * sum(part.shape[1] for part in parts) for parts in sent]
         received = _AllToAll.apply(flat, sizes, [n * sum(widths) for n in self._counts], self._ranks.process_group)
         ordered = _Permutation.apply(received.view(len(self._order), sum(widths)), self._places, self._order)
         query, key, value = (
             part.unflatten(1, (len(share), tensor.shape[2]))
-            for part, share, tensor in zip(ordered.split(widths, 1), own, tensors, strict=True)
+            for part, share, tensor in zip(ordered.split(widths, 1), held, tensors, strict=True)
         )
         group = tensors[0].shape[1] // tensors[1].shape[1]
-        used = [head // group - own[1].start for head in own[0]]
+        used = [head // group - held[1].start for head in held[0]]
         if len({used.count(head) for head in used}) > 1:  # The kernels take only groups of one size.
             key, value = (torch.stack([tensor[:, head] for head in used], 1) for tensor in (key, value))
         return [query, key, value]
 
     def to_tokens(self, output: torch.Tensor, heads: int) -> torch.Tensor:
         """Map [all tokens, own heads, width] to [own tokens and padding, all heads, width]. The padding gets zeros."""
-        count, width = self._counts[self._ranks.rank], output.shape[2]
-        of_ranks = [len(own) for own, _ in head_shares(heads, heads, self._ranks.size)]
+        count = self._counts[self._ranks.rank]
+        width = output.shape[2]
+        of_ranks = [len(held) for held, _ in head_shares(heads, heads, self._ranks.size)]
         flat = _Permutation.apply(output.flatten(1), self._order, self._places).flatten()
-        sent, sizes = [n * output.shape[1] * width for n in self._counts], [count * own * width for own in of_ranks]
+        sent = [n * output.shape[1] * width for n in self._counts]
+        sizes = [count * held * width for held in of_ranks]
         received = _AllToAll.apply(flat, sent, sizes, self._ranks.process_group).split(sizes)
-        joined = torch.cat([part.view(count, own, width) for part, own in zip(received, of_ranks, strict=True)], 1)
+        joined = torch.cat([part.view(count, held, width) for part, held in zip(received, of_ranks, strict=True)], 1)
         return F.pad(joined, (0, 0, 0, 0, 0, 1))
 
     def all_labels(self, values: torch.Tensor, count: int) -> torch.Tensor:
@@ -71,8 +77,8 @@ class HeadExchange:
 
     def all_tokens(self, values: torch.Tensor) -> torch.Tensor:
         """Map a value for each own token and the padding to one for each token."""
-        own = self._order.split(list(self._counts))[self._ranks.rank]
-        return self._gathered(values, own, len(self._order))
+        held = self._order.split(list(self._counts))[self._ranks.rank]
+        return self._gathered(values, held, len(self._order))
 
     def _gathered(self, values: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
         whole = values.new_zeros(count, *values.shape[1:]).index_copy(0, places, values[:-1])
@@ -83,7 +89,8 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, flat: torch.Tensor, sent: list[int], received: list[int], group: Any) -> torch.Tensor:
         ctx.backwards = received, sent, group
-        dist.all_to_all_single(output := flat.new_empty(sum(received)), flat.contiguous(), received, sent, group)
+        output = flat.new_empty(sum(received))
+        dist.all_to_all_single(output, flat.contiguous(), received, sent, group)
         return output
 
     @staticmethod
@@ -109,7 +116,8 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, group: Any) -> torch.Tensor:
-        dist.all_reduce(total := values.clone(), group=group)
+        total = values.clone()
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod

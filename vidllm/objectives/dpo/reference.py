@@ -213,7 +213,7 @@ def pair_log_probs(log_probs: torch.Tensor, batch: MicroBatch) -> tuple[list[int
             counts.append(count)
     chosen = [index for index, sample in enumerate(samples) if sample.rejected]
     rejected = [index for index, sample in enumerate(samples) if sample.is_rejected]
-    sums = torch.stack([own.sum() for own in log_probs.split(counts or batch.label_counts)])
+    sums = torch.stack([tokens.sum() for tokens in log_probs.split(counts or batch.label_counts)])
     indices = np.array([chosen, rejected], np.int64).T.copy()
     return [samples[index].number for index in chosen], sums[to_device(indices, sums.device)]
 

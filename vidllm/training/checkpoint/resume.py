@@ -51,8 +51,8 @@ def find_saved_run(run: Path) -> SavedRun | None:
     """Collective. Return the run's newest intact checkpoint, if any. The ranks share the work of checking its files."""
 
     def damage(folder: Path) -> list[str]:
-        own = find_damage(folder, _needs_optimizer(folder), collectives.rank(), collectives.world_size())
-        return list(chain.from_iterable(collectives.all_gather_object(own, "checking a checkpoint")))
+        problems = find_damage(folder, _needs_optimizer(folder), collectives.rank(), collectives.world_size())
+        return list(chain.from_iterable(collectives.all_gather_object(problems, "checking a checkpoint")))
 
     folder = newest_intact(collectives.run_on_rank0(lambda: list_checkpoints(run), "listing checkpoints"), damage)
     return SavedRun(folder, Manifest.read(folder).model, TrainState.read(folder)) if folder else None
@@ -85,7 +85,9 @@ def starting_point(config: Config, saved: SavedRun | None, steps: int, data: Run
     )
     if saved:
         _check_unchanged(saved.folder, saved.state, state)
-        state.step, state.guards, state.index_version = saved.state.step, saved.state.guards, saved.state.index_version
+        state.step = saved.state.step
+        state.guards = saved.state.guards
+        state.index_version = saved.state.index_version
     return StartingPoint(config, spec, state)
 
 
@@ -114,7 +116,7 @@ def _identities(spec: ModelSpec) -> list[str]:
 
 
 def _needs_optimizer(folder: Path) -> bool:
-    """A checkpoint that ends its run may have had its optimizer deleted, which is not damage."""
+    """Say whether a missing optimizer is damage. A checkpoint that ends its run may have had it deleted."""
     try:
         state = TrainState.read(folder)
     except (OSError, ValueError):
@@ -132,7 +134,9 @@ def _new(config: Config, dataset: Dataset) -> tuple[Config, ModelSpec, list[str]
 
 def _resumed(config: Config, saved: SavedRun) -> tuple[Config, ModelSpec, list[str]]:
     """Return the same for a run that resumes. Its first weights are looked at again only if they have moved."""
-    recorded, first, start = recorded_config(saved.state.config), None, saved.state.start
+    recorded = recorded_config(saved.state.config)
+    first = None
+    start = saved.state.start
     if _moved_sources(recorded, config):
         first = resolve_model_spec(config.model, config.train.lr.llm is not None)
         start = _identities(first)
@@ -143,13 +147,15 @@ def _resumed(config: Config, saved: SavedRun) -> tuple[Config, ModelSpec, list[s
 
 def _check_unchanged(folder: Path, saved: TrainState, now: TrainState) -> None:
     """Refuse a job whose steps would not be those of the unbroken run."""
-    before, after = recorded_config(saved.config), recorded_config(now.config)
+    before = recorded_config(saved.config)
+    after = recorded_config(now.config)
     changes = forbidden_changes(before, after) + (_moved_sources(before, after) if saved.start != now.start else [])
     if saved.chat_template != now.chat_template:
         changes.append("the text of model.chat_template has changed")
     if saved.data != now.data:
         changes.append("the samples or weights of data.train have changed")
-    old, new = (LRSchedule(before.train, saved.steps), LRSchedule(after.train, now.steps))
+    old = LRSchedule(before.train, saved.steps)
+    new = LRSchedule(after.train, now.steps)
     if not changes and (old.warmup != new.warmup or (saved.steps != now.steps and after.train.schedule != "constant")):
         changes.append(
             f"the schedule had train.steps {saved.steps} and train.warmup {old.warmup}, "
@@ -185,7 +191,8 @@ def keep_start(parent: Manifest | None, spec: ModelSpec, run: Path) -> ModelSpec
         return spec
     if kept.exists():
         raise VidllmError(f"A run keeps the checkpoint that it starts from as {kept}, which exists. Rename that.")
-    source, partial = parent.folder.absolute(), run / f".{START}.partial"
+    source = parent.folder.absolute()
+    partial = run / f".{START}.partial"
     earlier = source.resolve().parent / START  # What the parent's own run has kept.
 
     def moved(model: ModelSpec, target: Path) -> ModelSpec:

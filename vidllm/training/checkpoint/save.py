@@ -91,7 +91,8 @@ def _writers(loaded: LoadedModel) -> Writers:
     is_first = collectives.rank() == 0
 
     def write_adapter(folder: Path) -> None:
-        of_llm, tower = stream_weights(model.llm, only=set(lora.adapter_names(model.llm))), loaded.encoder.tower
+        of_llm = stream_weights(model.llm, only=set(lora.adapter_names(model.llm)))
+        tower = loaded.encoder.tower
         adapters = {family.stored_name("llm", name): tensor for name, tensor in of_llm}
         if is_first and family.spec.lora:
             adapters |= {
@@ -134,12 +135,12 @@ def _own_files(folder: Path, stage: int) -> list[str]:
         sizes |= {name: size for name, size in listing.items() if size >= sizes.get(name, 0)}
     if missing_shards(sizes, stage):
         raise VidllmError(f"{folder} lacks the optimizer's files of some ranks. Earlier checkpoints are unharmed.")
-    own = []
+    names = []
     for number, name in enumerate(sorted(sizes, key=lambda name: (-sizes[name], name))):
         seeing = [rank for rank, listing in enumerate(listings) if listing.get(name) == sizes[name]]
         if seeing[number % len(seeing)] == collectives.rank():
-            own.append(name)
-    return own
+            names.append(name)
+    return names
 
 
 def _synced_checksum(file: Path) -> str:

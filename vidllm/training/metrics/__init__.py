@@ -1,1 +1,1 @@
-"""Measure each step, and write the figures down."""
+"""Measure each step, and write the metrics down."""

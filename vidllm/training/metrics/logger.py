@@ -89,7 +89,9 @@ class MetricsLogger:
 
     def __init__(self, config: Config, deepspeed: dict[str, Any], done: int, trackers: Trackers) -> None:
         """Forget whatever an earlier job wrote after step `done`, since those steps run again."""
-        self._config, self._folder, self._trackers = config, config.output_dir, trackers
+        self._config = config
+        self._folder = config.output_dir
+        self._trackers = trackers
         with writing(self._folder):
             (self._folder / "config.yaml").write_text(CONFIG_HEADER + to_yaml(config), encoding="utf-8")
             (self._folder / "deepspeed.json").write_text(json.dumps(deepspeed, indent=2) + "\n")
@@ -101,7 +103,8 @@ class MetricsLogger:
 
     def metrics(self, values: Mapping[str, Any]) -> None:
         """Add a step's line to metrics.jsonl."""
-        with writing(file := self._folder / "metrics.jsonl"), file.open("ab") as stream:
+        file = self._folder / "metrics.jsonl"
+        with writing(file), file.open("ab") as stream:
             self._last = stream.tell(), dict(values)
             stream.write(json_line(values))
         self._trackers.log(values["step"], values)
@@ -109,7 +112,8 @@ class MetricsLogger:
     def evaluation(self, step: int, evaluation: Evaluation, dataset: Dataset, is_scheduled: bool) -> None:
         """Add an evaluation to its step's line, which step 0 lacks, and then write its own files."""
         if step:
-            with writing(file := self._folder / "metrics.jsonl"), file.open("r+b", buffering=0) as stream:
+            file = self._folder / "metrics.jsonl"
+            with writing(file), file.open("r+b", buffering=0) as stream:
                 stream.seek(self._last[0])
                 stream.write(json_line(self._last[1] | evaluation))
                 stream.truncate()
@@ -129,7 +133,8 @@ def recorded_metrics(run: Path, step: int) -> dict[str, Any]:
     with suppress(OSError), (run / "metrics.jsonl").open("rb") as stream:
         for line in stream:
             with suppress(ValueError, KeyError, TypeError):
-                if (values := json.loads(line))["step"] == step:
+                values = json.loads(line)
+                if values["step"] == step:
                     return values
     return {}
 
@@ -138,7 +143,9 @@ def _keep_until(file: Path, step: int) -> tuple[int, dict[str, Any]]:
     """Cut off the later steps. Return where the last step's line that stays begins, and what it says."""
     with file.open("a+b") as stream:
         stream.seek(0)
-        end, last, is_ended = 0, (0, {"step": step}), True
+        end = 0
+        last = (0, {"step": step})
+        is_ended = True
         for line in stream:
             try:
                 values = json.loads(line)
@@ -148,7 +155,8 @@ def _keep_until(file: Path, step: int) -> tuple[int, dict[str, Any]]:
             except (ValueError, KeyError, TypeError):
                 if not line.endswith(b"\n"):  # A kill can leave half a line. Any other is the user's, and stays.
                     break
-            end, is_ended = end + len(line), line.endswith(b"\n")
+            end = end + len(line)
+            is_ended = line.endswith(b"\n")
         stream.truncate(end)
         stream.write(b"" if is_ended else b"\n")
     return last

@@ -20,25 +20,30 @@ from vidllm.training.step import StepResult
 from vidllm.types import AttentionLayout
 
 log = logging.getLogger(__name__)
-_STEPS, _FEWEST_STEPS = 20, 3
-_SHARE, _FEWEST_SECONDS = 0.15, 3
+_STEPS = 20
+_FEWEST_STEPS = 3
+_SHARE = 0.15
+_FEWEST_SECONDS = 3
 
 
 class StepMetrics:
     """Turns each step's result into its metrics: losses, counts, speed and memory."""
 
     def __init__(self, flops: Flops, device: torch.device) -> None:
-        self._flops, self._device, self._peak = flops, device, peak_rate(device)
+        self._flops = flops
+        self._device = device
+        self._peak = peak_rate(device)
         self._recent: deque[float] = deque(maxlen=20)
 
     def measure(self, step: int, result: StepResult, rates: Mapping[str, float], seconds: float) -> dict[str, Any]:
         """Collective. Return the step's line of metrics.jsonl."""
-        stats, by_rank = result.stats, collectives.all_gather_object((seconds, self._peak_memory()), "a step's metrics")
-        seconds = by_rank[0][0]  # So that every rank has the same figures.
+        stats = result.stats
+        by_rank = collectives.all_gather_object((seconds, self._peak_memory()), "a step's metrics")
+        seconds = by_rank[0][0]  # So that every rank has the same metrics.
         attention = AttentionLayout.joined(rank.attention for rank in stats)
-        tokens, work = sum(attention.lengths), sum(rank.tower_work for rank in stats)
-        frames, label_tokens = sum(rank.frames for rank in stats), sum(rank.label_tokens for rank in stats)
-        rate = self._flops.of_layout(work, attention, label_tokens) / seconds / len(stats)
+        counts = {name: sum(rank.counts[name] for rank in stats) for name in stats[0].counts}
+        work = sum(rank.tower_work for rank in stats)
+        rate = self._flops.of_layout(work, attention, counts["labelled_tokens"]) / seconds / len(stats)
         self._recent.append(seconds)
         return {
             "step": step,
@@ -46,20 +51,12 @@ class StepMetrics:
             "grad_norm": result.grad_norm,
             **result.losses,
             **{f"lr_{part}": value for part, value in rates.items()},
-            "samples": sum(rank.samples for rank in stats),
-            "records": sum(rank.records for rank in stats),
-            "skipped": sum(len(own) for rank in stats for own in rank.dropped),
-            "shrunk": sum(rank.shrunk for rank in stats),
-            "frames": frames,
-            "cached_frames": sum(rank.cached_frames for rank in stats),
-            "tokens": tokens,
-            "visual_tokens": sum(rank.visual_tokens for rank in stats),
-            "labelled_tokens": label_tokens,
+            **counts,
             "rows": max(rank.micro_batches for rank in stats),
             "seconds": seconds,
             "data_wait": min(max(rank.data_wait for rank in stats), seconds),  # Another rank may have begun sooner.
-            **{f"{phase}_seconds": own for phase, own in result.seconds.items()},
-            "tokens_per_second": tokens / seconds,
+            **{f"{phase}_seconds": entry for phase, entry in result.seconds.items()},
+            "tokens_per_second": counts["tokens"] / seconds,
             "peak_memory_gib": max(peak for _, peak in by_rank) / 2**30,
             "tflops": rate / 1e12,
             "mfu": rate / self._peak if self._peak else None,
@@ -74,7 +71,7 @@ class StepMetrics:
         return f"loss {loss}  {values['tokens_per_second']:,.0f} tokens/s  {left} left"
 
     def _peak_memory(self) -> int:
-        """On a GPU, the most that tensors took in this step. On the CPU, the process's peak so far."""
+        """Return the most bytes that tensors took on the GPU in this step, or on the CPU the process's peak."""
         if self._device.type != "cuda":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peak = torch.cuda.max_memory_allocated()
@@ -86,9 +83,13 @@ class DataWaitAdvisor:
     """Watches the last steps' metrics. The first step does not count, since nothing was read ahead for it."""
 
     def __init__(self, config: Config, workers: int, on_gpu: bool = False) -> None:
-        self._data, self._workers, self._on_gpu, self._decoder = config.data, workers, on_gpu, config.video.decoder
+        self._data = config.data
+        self._workers = workers
+        self._on_gpu = on_gpu
+        self._decoder = config.video.decoder
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS)
-        self._is_first, self._has_warned = True, False
+        self._is_first = True
+        self._has_warned = False
 
     def note(self, metrics: Mapping[str, Any]) -> None:
         """Take a step's metrics, and warn if the time has come."""

@@ -35,7 +35,8 @@ def read_records(path: Path, within: str | None = None, columns: Collection[str]
 def read_with_plugin(path: Path, read: RecordReader) -> Iterator[tuple[int, Any]]:
     """Yield each record that a user's reader gives, with its number in place of a line."""
     try:
-        if not isinstance(records := read(path), Iterable):
+        records = read(path)
+        if not isinstance(records, Iterable):
             raise VidllmError(f"The record reader for {path} returns {records!r:.60}. It must yield the records.")
         for number, record in enumerate(records, 1):
             yield number, _as_json_values(record)
@@ -58,7 +59,8 @@ class Join:
     """A second annotation file, held in memory by the value of the field that both files have."""
 
     def __init__(self, config: JoinConfig) -> None:
-        self._path, self._by = Path(config.path).expanduser(), field_name(config.by)
+        self._path = Path(config.path).expanduser()
+        self._by = field_name(config.by)
         self._matches: dict[str, dict[str, Any]] = {}
         for line, raw in read_records(self._path, config.records, {self._by}):
             if not isinstance(raw, dict):

@@ -131,7 +131,7 @@ def _media(folder: Path, image_depth: int, has_classes: bool, passed_over: list[
 
 
 def _without_thumbnails(images: list[str], videos: list[str]) -> list[str]:
-    """Beside videos, images are samples only if they outnumber those and are not named after them."""
+    """Return the images that are samples. Beside videos they must outnumber those, and have other names."""
     stems = {*videos, *(name.rpartition(".")[0] for name in videos)}
     others = [name for name in images if name.rpartition(".")[0] not in stems]
     return others if len(others) > len(videos) else []
@@ -153,7 +153,8 @@ def _format_2_media(folder: Path, image_depth: int) -> Iterator[Path]:
     """Yield the samples that a run of format 2 had. What this gives never changes."""
     seen = set()
     for place, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(place)) in seen:
+        real = os.path.realpath(place)
+        if real in seen:
             folders.clear()
             continue
         seen.add(real)

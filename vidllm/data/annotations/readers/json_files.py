@@ -46,7 +46,8 @@ def _list(text: "_Text") -> Iterator[tuple[int, Any]]:
 def _list_within(text: "_Text", within: str, path: Path) -> Iterator[tuple[int, Any]]:
     if not text.take("{"):
         raise VidllmError(f"{path} is not one JSON object, so the setting `records: {within}` does not apply to it.")
-    lists, more = [], text.peek() != "}"
+    lists = []
+    more = text.peek() != "}"
     while more:
         key = text.value()[1]
         if not text.take(":"):
@@ -67,8 +68,11 @@ class _Text:
     """A window that moves over a file and knows its line."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self._window, self._at, self._line = "", 0, 1
+        self._file = file
+        self._path = path
+        self._window = ""
+        self._at = 0
+        self._line = 1
         self._decode = json.JSONDecoder(object_pairs_hook=from_pairs).raw_decode
 
     def peek(self) -> str:
@@ -129,5 +133,6 @@ class _Text:
         self._check_length(held)
         if not (block := self._file.read(max(_BLOCK, held))):
             return False
-        self._window, self._at = self._window[self._at :] + block, 0
+        self._window = self._window[self._at :] + block
+        self._at = 0
         return True

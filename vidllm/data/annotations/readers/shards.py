@@ -69,7 +69,8 @@ def read_members(path: str) -> Iterator[tuple[FileRef, bytes]]:
                 # tar stores a file once, however many names it has.
                 data = stored.get(member.linkname, member) if member.islnk() else member
                 if data.isreg():
-                    stored[member.name], text = data, b""
+                    stored[member.name] = data
+                    text = b""
                     if member.name.lower().endswith(_NOTES) and data.size <= _LARGEST_NOTE:
                         file.seek(data.offset_data)
                         text = file.read(data.size)

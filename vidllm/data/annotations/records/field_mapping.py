@@ -65,8 +65,10 @@ class FieldMapping:
     def __init__(self, config: SourceConfig, key: str, options: ReadOptions) -> None:
         self.format_2 = options.format_2
         self.fields = {role: field_name(name) for role, name in config.fields if isinstance(name, str)}
-        self.question, self.is_unlabelled = config.question, options.is_unlabelled
-        self.options, self.answer_is = [field_name(name) for name in config.fields.options], config.answer_is
+        self.question = config.question
+        self.is_unlabelled = options.is_unlabelled
+        self.options = [field_name(name) for name in config.fields.options]
+        self.answer_is = config.answer_is
         self.templates = {role: Template(text, f"{key}.templates.{role}") for role, text in config.templates if text}
         self.for_each = [field_name(name) for name in config.for_each]
         self._exclude = {field_name(name): _as_texts(values) for name, values in config.exclude.items()}
@@ -125,11 +127,11 @@ class FieldMapping:
             yield "", BadSample(f"its {' and '.join(self.for_each)} are not lists of one length, as for_each needs.")
         else:
             for number, entries in enumerate(zip(*lists, strict=True), 1):
-                own = {name: value for name, value in record.fields.items() if name not in self.for_each}
+                fields = {name: value for name, value in record.fields.items() if name not in self.for_each}
                 for name, entry in zip(self.for_each, entries, strict=True):
-                    own |= Record(entry).fields if isinstance(entry, dict) else {name: entry}
-                if not self._is_excluded(Record(own)):
-                    yield f" ({self.for_each[0]} {number})", own
+                    fields |= Record(entry).fields if isinstance(entry, dict) else {name: entry}
+                if not self._is_excluded(Record(fields)):
+                    yield f" ({self.for_each[0]} {number})", fields
 
     def _is_excluded(self, record: Record) -> bool:
         return any(_as_text(record.peek(name)) in values for name, values in self._exclude.items())
@@ -140,5 +142,5 @@ def _as_texts(values: Any) -> set[str]:
 
 
 def _as_text(value: Any) -> str:
-    """Values are compared as text, since a table's are text: false equals FALSE, and 0 equals 0.0."""
+    """Return a value as a table would have it, so that false equals FALSE and 0 equals 0.0."""
     return "" if value is None else str(value).strip().lower().removesuffix(".0")

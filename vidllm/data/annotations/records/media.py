@@ -49,10 +49,10 @@ def named_media(record: Record, mapping: FieldMapping) -> tuple[dict[str, Any], 
     subject = next((kind for kind, value in named.items() if value is not None), None)
     if named["video"] is None and not mapping.sets("video") and (name := record.find(DEFAULT_FIELDS["file"])):
         still = isinstance(record.peek(name), str) and is_image(record.peek(name))
-        if not (
-            subject and (still or record.peek(name) == named["image"])
-        ):  # Else it only says what the image is called.
-            named["video"], subject = record.get(name), "image" if still else "video"
+        is_images_name = subject and (still or record.peek(name) == named["image"])
+        if not is_images_name:
+            named["video"] = record.get(name)
+            subject = "image" if still else "video"
     # A list of images where one video belongs is that video's frames.
     frames = named["video"] if "video" in mapping.fields or mapping.name_of(record, "video") == "video" else None
     if isinstance(frames, list) and len(frames) > 1 and all(is_image(_path_in(frame)) for frame in frames):
@@ -107,7 +107,7 @@ def _note_blank_media(record: Record, mapping: FieldMapping) -> None:
 
 
 def _media(kind: str, named: Any, inline: Inline, record: Record, options: SourceOptions) -> list[Media]:
-    parts = [(path, part) for own, path, part in inline if own == kind]
+    parts = [(path, part) for of_part, path, part in inline if of_part == kind]
     entries = [path for path, _ in parts if path is not None]
     if entries and kind not in options.mapping.replaced:
         parts = [(path, part) for path, part in parts if path is not None]
@@ -242,7 +242,8 @@ def _seconds(value: Any, key: str) -> float | None:
 
 
 def _clip(video: Media, start: float | None, end: float | None, duration: float | None, rate: float | None) -> Media:
-    start, end = start if video.start is None else video.start, end if video.end is None else video.end
+    start = start if video.start is None else video.start
+    end = end if video.end is None else video.end
     if end is not None and end <= (start or 0):
         raise BadSample(f"its end ({end:g} s) is not after its start ({start or 0:g} s).")
     return video._replace(start=start, end=end, duration=duration, frame_rate=rate or video.frame_rate)

@@ -37,7 +37,8 @@ def read_turns(record: Record, mapping: FieldMapping, caption_prompt: str | None
     `caption_prompt` is the question for a caption, or None if the record has no media to ask it about.
     """
     reader = _TurnReader(record, mapping)
-    messages = [Message("system", reader.text(system, "system"))] if (system := mapping.read(record, "system")) else []
+    system = mapping.read(record, "system")
+    messages = [Message("system", reader.text(system, "system"))] if system else []
     name = mapping.name_of(record, "conversation")
     asks_anew = "question" in mapping.fields or "prompt" in mapping.templates
     if name and ("conversation" in mapping.fields or not asks_anew):
@@ -71,7 +72,8 @@ def read_turns(record: Record, mapping: FieldMapping, caption_prompt: str | None
 
 def is_conversation(value: Any) -> bool:
     """Say whether a value is a list of turns that begins with a prompt, and not with an answer."""
-    if not _are_turns(turns := parse_list(value)):
+    turns = parse_list(value)
+    if not _are_turns(turns):
         return False
     return _ROLES.get(str(Record(turns[0]).first(("role", "from"))).strip().lower()) in ("system", "user")
 
@@ -79,7 +81,7 @@ def is_conversation(value: Any) -> bool:
 def _without_answer(messages: list[Message], whole_round: bool) -> list[Message]:
     """Drop the answer that ends a conversation, or with `whole_round` all that follows its last question."""
     if whole_round:
-        return messages[: max((turn for turn, own in enumerate(messages, 1) if own.role == "user"), default=0)]
+        return messages[: max((turn for turn, message in enumerate(messages, 1) if message.role == "user"), default=0)]
     return messages[:-1] if messages and messages[-1].role == "assistant" else messages
 
 
@@ -98,7 +100,8 @@ class _TurnReader:
     """Reads the turns of one record, and collects the media that stand in them."""
 
     def __init__(self, record: Record, mapping: FieldMapping) -> None:
-        self._record, self._mapping = record, mapping
+        self._record = record
+        self._mapping = mapping
         self.inline: Inline = []
         self._options = read_options(record, mapping.options) if mapping.options else []
         self._listing = Listing("\n".join(option.line for option in self._options))
@@ -122,8 +125,10 @@ class _TurnReader:
         return [] if value is None else [Message("assistant", self._one_text(value, name, self._record))]
 
     def question_and_answer(self, caption_prompt: str | None) -> list[Message]:
-        record, mapping = self._record, self._mapping
-        asked, said = mapping.name_of(record, "question"), self._answer_field()
+        record = self._record
+        mapping = self._mapping
+        asked = mapping.name_of(record, "question")
+        said = self._answer_field()
         options = self._options
 
         def value_of(name: str) -> Any:
@@ -174,7 +179,8 @@ class _TurnReader:
 
     def with_options(self, messages: list[Message]) -> list[Message]:
         """Put the options after the last question, unless it has them, and make its answer a letter."""
-        mapping, roles = self._mapping, [message.role for message in messages]
+        mapping = self._mapping
+        roles = [message.role for message in messages]
         said = max((turn for turn, role in enumerate(roles) if role == "assistant"), default=0)
         said = len(messages) if mapping.is_unlabelled else said
         asked = max((turn for turn in range(said) if roles[turn] == "user"), default=None)
@@ -204,7 +210,8 @@ class _TurnReader:
             raise BadSample(f"its {name} is bytes that are not UTF-8 text.") from None
 
     def _answer_field(self) -> str | None:
-        record, mapping = self._record, self._mapping
+        record = self._record
+        mapping = self._mapping
         if "answer" in mapping.fields:
             return mapping.fields["answer"]
         # Beside a `b`, an `a` is the first option, unless it answers a `q`.
@@ -235,9 +242,8 @@ class _TurnReader:
         turn = self._record.inner(name, raw)
         for asked, said in [("human", "assistant"), ("question", "answer"), ("q", "a")]:
             if asked in turn.fields and said in turn.fields:
-                opening = (
-                    [Message("system", self.text(text, "system", turn))] if (text := turn.first(("system",))) else []
-                )
+                text = turn.first(("system",))
+                opening = [Message("system", self.text(text, "system", turn))] if text else []
                 question = Message("user", self.text(turn.get(asked), asked, turn))
                 return [*opening, question, self._assistant(turn, said, number)]
         given = turn.first(("role", "from"))
@@ -264,8 +270,8 @@ class _TurnReader:
         return Message("assistant", text, learn, reasoning, tools_as_json({"tool_calls": calls} if calls else {}))
 
     def _is_to_be_learnt(self, turn: Record, number: int) -> bool:
-        own = self._mapping.fields.get("turn_weight")
-        names = [own] if own else [name for name in _WEIGHTS if turn.find((name,))]
+        message = self._mapping.fields.get("turn_weight")
+        names = [message] if message else [name for name in _WEIGHTS if turn.find((name,))]
         weights = {name: weight for name in names if not is_blank(weight := turn.get(name))}
         for name, weight in weights.items():
             if as_flag(weight) is None:
@@ -276,7 +282,7 @@ class _TurnReader:
         return all(map(as_flag, weights.values()))
 
     def _one_text(self, content: Any, name: str, owner: Record) -> str:
-        """Several texts are alternatives, not the parts of one, unless they are a turn's, with spaces between."""
+        """Return one text. A list is refused as alternatives, unless it is a turn's pieces with spaces between."""
         if not isinstance(content, list) or len(content) < 2 or any(isinstance(part, dict) for part in content):
             return self.text(content, name, owner)
         problem = f"its {owner.path_of(name)} is a list of {len(content)}, where one text belongs."
@@ -301,8 +307,9 @@ class _TurnReader:
         return "chosen" if name == fields.get("chosen") or name.startswith("chosen") else "answer"
 
     def _join_parts(self, parts: list[Any], name: str, owner: Record) -> str:
-        """A medium becomes its tag, and a line break follows unless one is there, as in an export's template."""
-        pieces, after_medium = [], False
+        """Return typed parts as text. A medium becomes its tag and a line break, as in an export's template."""
+        pieces = []
+        after_medium = False
         for raw in parts:
             kind, piece = self._part(owner.inner(name, raw)) if isinstance(raw, dict) else ("text", self._bare(raw))
             pieces.append("\n" * (after_medium and not piece.startswith("\n")) + piece)

@@ -47,12 +47,14 @@ def read_options(record: Record, names: Sequence[str]) -> list[Option]:
 
 def options_by_letter(value: Any) -> dict[str, str] | None:
     """Return the options that a list, an object or a text holds, by their letters. None if it is none of those."""
-    value, letters = parse_list(value), list(ascii_uppercase)
+    value = parse_list(value)
+    letters = list(ascii_uppercase)
     if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
         value = {"text": [entry.get("text") for entry in value], "label": [entry.get("label") for entry in value]}
     if isinstance(value, dict):
         pairs = list(value.items())
-        if isinstance(texts := value.get("text"), list):  # As in ARC.
+        texts = value.get("text")
+        if isinstance(texts, list):  # As in ARC.
             labels = value.get("label")
             pairs = list(zip(labels if isinstance(labels, list) else letters, texts, strict=False))
         if all(_LETTER.fullmatch(str(key)) for key, _ in pairs):
@@ -86,8 +88,10 @@ def _split(text: str) -> list[str] | bool:
 
 def letter_of(answer: Any, options: Sequence[Option], answer_is: str | None) -> str | None:
     """Return the letter of the option that an answer names. None if, with no `answer_is`, it is other text."""
-    text, letters = str(answer).strip(), [option.letter for option in options]
-    letter, number = _LETTER.fullmatch(text), _NUMBER.fullmatch(text)
+    text = str(answer).strip()
+    letters = [option.letter for option in options]
+    letter = _LETTER.fullmatch(text)
+    number = _NUMBER.fullmatch(text)
     readings = {
         "letter": letter and letter[1].upper(),
         "text": next((option.letter for option in options if text in (option.text, option.line)), None),

@@ -16,7 +16,8 @@ _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 class _Absent(Undefined):
     """A field that the record lacks. A template may test for it, but not write it."""
 
-    __str__, __iter__ = StrictUndefined.__str__, StrictUndefined.__iter__
+    __str__ = StrictUndefined.__str__
+    __iter__ = StrictUndefined.__iter__
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -58,8 +59,9 @@ def _whole_number(value: Any) -> int:
 
 
 def _join(entries: Any, separator: str = "") -> str:
-    """Jinja's own would take a table's cell apart into its letters."""
-    if type(entries := parse_list(entries)) is str:
+    """Join a list, also one that a cell holds as text, which Jinja's filter would take apart into letters."""
+    entries = parse_list(entries)
+    if type(entries) is str:
         raise TypeError(f"{entries!r:.60} is not a list to join")
     return separator.join(str(_as_text(entry)) for entry in entries)
 

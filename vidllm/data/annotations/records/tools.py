@@ -44,7 +44,8 @@ def read_tool_calls(calls: Any, number: int) -> list[Any]:
     """Return a turn's calls with their arguments as objects, which chat templates take. OpenAI's format has text."""
     if calls is None:
         return []
-    if not are_objects(calls := parse_list(calls)):
+    calls = parse_list(calls)
+    if not are_objects(calls):
         raise BadSample(f"the tool_calls of turn {number} are not a list of objects.")
     for call in calls:
         function = call.get("function", call)

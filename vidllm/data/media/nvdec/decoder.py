@@ -33,7 +33,8 @@ WORKERS = 8
 """The default number of videos at a time. They need few cores, and an H100 has seven decoders."""
 MOST_FRAME_BYTES = 1 << 30
 """How much GPU memory the decoded frames of a rank may take. Further videos wait on the host."""
-PROCESS_BYTES, WORKER_BYTES = 1200 << 20, 200 << 20
+PROCESS_BYTES = 1200 << 20
+WORKER_BYTES = 200 << 20
 """About what the decoder's process takes on the GPU by itself, and for each video of 1080p that it reads at once.
 
 With eight videos of 720p it took 1.7 to 1.9 GiB on an H200.
@@ -47,10 +48,14 @@ class NvdecDecoder:
     def __init__(self, device: torch.device, timeout: float) -> None:
         on_gpu = device.type == "cuda"
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu and device.index is None else device
-        self._timeout, self._stream = timeout, torch.cuda.Stream(self.device) if on_gpu else None
-        self._starting, self._counting = threading.Lock(), threading.RLock()
+        self._timeout = timeout
+        self._stream = torch.cuda.Stream(self.device) if on_gpu else None
+        self._starting = threading.Lock()
+        self._counting = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
-        self.is_usable, self._frame_bytes, self._reasons = True, 0, set[str]()
+        self.is_usable = True
+        self._frame_bytes = 0
+        self._reasons = set[str]()
 
     def reader(self, on_cpu: Reader) -> Reader:
         """Return the reader for the calling thread, which leaves to `on_cpu` what NVDEC does not take."""

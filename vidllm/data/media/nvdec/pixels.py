@@ -34,7 +34,8 @@ def to_rgb(luma: torch.Tensor, chroma: torch.Tensor, matrix: int, is_full_range:
         rows = _filter(len(chroma), len(luma), Image.Resampling.BICUBIC, luma.device).T
         chroma = (rows @ chroma.flatten(1)).unflatten(1, (-1, 2))
     u, v = (chroma * (2 * gain * step) - 2 * gain * 128).unbind(-1)
-    of_red, of_blue = v * (1 - red), u * (1 - blue)
+    of_red = v * (1 - red)
+    of_blue = u * (1 - blue)
     colour = torch.stack([of_red, (of_red * red + of_blue * blue) / (red + blue - 1), of_blue]) - black * luma_gain
     blocks = luma.float().view(len(u), -1, u.shape[1], 2)
     return _as_bytes(colour[:, :, None, :, None].add(blocks, alpha=luma_gain * step)).view(3, *luma.shape)
@@ -61,7 +62,7 @@ def resized(frame: torch.Tensor, resize: Resize | TorchResize, shown_width: int)
 
 
 def _scaled(frame: torch.Tensor, height: int, width: int, resample: int) -> torch.Tensor:
-    """Pillow scales the rows, rounds to bytes, and then scales the columns."""
+    """Scale a frame as Pillow does: the rows, and after rounding to bytes the columns."""
     if width != frame.shape[2]:
         frame = _as_bytes(frame @ _filter(frame.shape[2], width, resample, frame.device))
     if height != frame.shape[1]:
