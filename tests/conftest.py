@@ -130,10 +130,15 @@ def plain(configure):
 
 
 def pytest_collection_modifyitems(items):
-    """Mark each test by what it starts."""
+    """Mark each test by what it starts. Of a test with `one_case`, all cases but the first are exhaustive."""
+    seen = set()
     for item in items:
         if item.path.parent.name in ("e2e", "gpu", "benchmarks"):
             item.add_marker(item.path.parent.name)
         if "ranks" in item.fixturenames:
             item.add_marker("distributed")
+        if item.get_closest_marker("one_case") and not item.get_closest_marker("exhaustive"):
+            if item.function in seen:
+                item.add_marker("exhaustive")
+            seen.add(item.function)
     gc.freeze()  # Each export makes full collections, which would walk all that the libraries imported.

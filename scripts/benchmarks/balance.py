@@ -17,6 +17,7 @@ from vidllm.data.batching.balancing import balance_across_ranks
 from vidllm.data.batching.packing import pack
 from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
 from vidllm.model.ops.sequence_parallel import head_shares
+from vidllm.types import AttentionLayout
 
 SAMPLES, PER_RANK, STEPS = 200_000, 8, 30
 FLOPS = workloads.flops("1.5b")
@@ -57,7 +58,7 @@ def lost(ranks: int, max_frames: int, max_tokens: int, balanced: bool, split: in
         numbers = np.array(sampler.indices(step))
         by_group = [dict.fromkeys(numbers[group::groups], 0) for group in range(groups)]
         if balanced:
-            costs = [FLOPS.count(frames[n], [guesses[n]], 0) for n in numbers]
+            costs = [FLOPS.of_layout(frames[n], AttentionLayout((guesses[n],)), 0) for n in numbers]
             plan = balance_across_ranks(costs, guesses[numbers].tolist(), groups, limit)
             by_group = [
                 {numbers[i]: batch for batch, batches in enumerate(plan) for i in batches[group]}
@@ -68,7 +69,9 @@ def lost(ranks: int, max_frames: int, max_tokens: int, balanced: bool, split: in
             examples = [SimpleNamespace(input_ids=range(lengths[n]), frames=frames[n]) for n in own]
             for number, batch in enumerate(pack(examples, limit, list(own.values()))):
                 seconds[group, number] = micro_batch_seconds(batch, split, random)
-        useful += FLOPS.count(frames[numbers].sum(), lengths[numbers].tolist(), 0) / RATE / ranks
+        useful += (
+            FLOPS.of_layout(frames[numbers].sum(), AttentionLayout(tuple(lengths[numbers].tolist())), 0) / RATE / ranks
+        )
         towers, llms = seconds[..., 0].max(0), (seconds[..., 1] + links * seconds[..., 2]).max(0)
         spent += towers.sum() + llms.sum() + links * sharding * np.count_nonzero(llms)
     return 1 - useful / spent

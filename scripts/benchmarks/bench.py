@@ -122,12 +122,8 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
     else:
         flops = workloads.flops(task["llm"], "model.lora={}" in task["options"])
         lengths = [workloads.length(frames) for step in steps for frames in step]
-        useful = (
-            flops.of_layout(
-                sum(map(sum, steps)), AttentionLayout(tuple(lengths)), workloads.ANSWER_TOKENS * len(lengths)
-            )
-            / 1e12
-        )
+        layout = AttentionLayout(tuple(lengths))
+        useful = flops.of_layout(sum(map(sum, steps)), layout, workloads.ANSWER_TOKENS * len(lengths)) / 1e12
     seconds = sum(row["seconds"] for row in timed)
     return {
         "run": task["name"],

@@ -63,6 +63,7 @@ def conversation(id_, *turns, videos=()):
     return {"id": id_, "videos": videos, "messages": [{"role": role, "content": text} for role, text in turns]}
 
 
+@pytest.mark.exhaustive
 def test_odd_conversations_train_and_evaluate_alike_on_any_ranks(train, configure, model, data, tmp_path):
     why, red = ("user", "why?"), ("assistant", "red")
     rows = [

@@ -55,6 +55,7 @@ def without_computing():
         ),
     ],
 )
+@pytest.mark.one_case
 def test_steps_equal_those_of_plain_torch(train, configure, pairs, count, settings):
     metrics = train(count, config := configure(*pairs, *settings))
     assert_as_in_plain_torch(metrics, config)
@@ -63,6 +64,7 @@ def test_steps_equal_those_of_plain_torch(train, configure, pairs, count, settin
 
 
 @pytest.mark.parametrize("name", some("qwen3_vl", "qwen3_5"))
+@pytest.mark.one_case
 def test_every_family_with_offload(train, released, data, tmp_path, name):
     config = released(name, source(tmp_path, PAIRS + PAIRS[:3], data), *DPO, "train.steps=3", *OFFLOAD)
     assert_as_in_plain_torch(train(2, config), config)
@@ -127,7 +129,7 @@ def test_new_pairs_are_refused_if_the_first_weights_have_changed(train, configur
     llm = shutil.copytree(model("llama"), tmp_path / "llm")
     train(1, first := configure(*pairs, f"model.llm={llm}", "train.steps=1"))
     shutil.copy(f"{model('qwen2')}/model.safetensors", llm)
-    with pytest.raises(VidllmError, match="has not scored yet, but the weights that the run began with have changed"):
+    with pytest.raises(VidllmError, match=r"has not scored yet\. The weights that the run began with have changed"):
         train(2, configure(*pairs, f"model.llm={llm}", f"output_dir={first.output_dir}"))
 
 

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.nccl
         (2, [0, 1, 5], ["zero.stage=2"]),
     ],
 )
+@pytest.mark.one_case
 def test_sharded_evaluation_equals_a_single_process(train, configure, model, data, tmp_path, count, rows, more):
     rows, more = [ROWS[number] for number in rows], [part.replace("BERT", model("bert")) for part in more]
     config = configure(

@@ -29,6 +29,7 @@ from vidllm.export.exporter import export_model
         ("llama", "open_clip-timm", ["model.tower_layer=1"]),
     ],
 )
+@pytest.mark.one_case
 def test_stock_transformers_gives_the_trainers_loss(train, configure, model, data, tmp_path, llm, tower, more):
     rows = [ROWS[0], ROWS[1], ROWS[5], ROWS[7]]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
@@ -59,6 +60,7 @@ def test_stock_transformers_gives_the_trainers_loss(train, configure, model, dat
         *exhaustive(("clip", ["model.connector={type: llama_vid, bert: BASES/instructblip}"], "bundle")),
     ],
 )
+@pytest.mark.one_case
 def test_an_export_stands_alone_and_continues_the_training(train, configure, model, data, tmp_path, tower, more, kind):
     weight_refs = tmp_path / "bases"
     for name in ("llama", tower, "bert", "instructblip"):

@@ -79,6 +79,7 @@ def test_the_report_compares_with_the_untrained_model_only_on_the_same_data(trai
         ({"red": "<think>a ball moves</think>red", "blue": "<think>it is two</think>blue"}, True),
     ],
 )
+@pytest.mark.one_case
 def test_the_likeliest_class_is_the_one_that_the_model_names(train, released, data, tmp_path, answers, is_thinking):
     videos = {"red": "1s.mp4", "blue": "3s.mp4"}
     rows = [llava_row(name, videos[name], "<video>\nwhy?", answer) for name, answer in answers.items()] * 2

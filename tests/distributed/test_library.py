@@ -69,6 +69,7 @@ def a_users_program(configs, own_group):
 
 
 @pytest.mark.parametrize("own_group", [pytest.param(False, marks=pytest.mark.smoke), True])
+@pytest.mark.one_case
 def test_two_runs_in_one_process_leave_it_as_it_was(configure, plain, own_group):
     configs = [configure("zero.config=null"), configure(*(OFFLOAD if own_group else ["zero.stage=2"]))]
     for config, (yielded, result) in zip(configs, in_new_process(a_users_program, configs, own_group), strict=True):

@@ -65,6 +65,7 @@ def memory_that_differs(log):
 
 
 @pytest.mark.parametrize("more", [OFFLOAD, [LORA], ["zero.stage=2"]], ids=["offload", "lora", "stage2"])
+@pytest.mark.one_case
 def test_ranks_that_recompute_different_layers(train, configure, model, tmp_path, more):
     config = configure(f"model.llm={model('deep')}", "train.batch_size=5", "train.max_tokens=100", *more)
     metrics = train(2, config, functools.partial(memory_that_differs, tmp_path / "log"))

@@ -44,6 +44,7 @@ def write_adapter(base, folder, kind):
         *exhaustive(("internvl", "everywhere"), ("smolvlm", "everywhere"), ("qwen3_5", "everywhere")),
     ],
 )
+@pytest.mark.one_case
 def test_it_evaluates_answers_trains_and_exports(train, released, model, data, tmp_path, name, kind):
     stock = write_adapter(model(name), adapter := tmp_path / "adapter", kind)
     with torch.no_grad():

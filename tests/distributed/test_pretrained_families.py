@@ -46,12 +46,13 @@ def test_two_ranks_with_offload_train_evaluate_and_export_as_the_stock_model(
     assert type(exported.model) is type(stock.model)
     with torch.no_grad():
         assert exported.loss(rows, data).item() == pytest.approx(metrics[-1]["eval_loss"], rel=1e-3)
-    answers = [chat.processor.chat.decode(exported.answer(row, data, 4)) for row in rows]
+    answers = [chat.loaded.processor.chat.decode(exported.answer(row, data, 4)) for row in rows]
     assert [line["prediction"] for line in read_lines(config.output_dir / "eval" / "step-4.jsonl")] == answers
     assert chat.chat(data / "9s.mp4", "what is in the video?", 4) == answers[0]
 
 
 @pytest.mark.parametrize("name", some("qwen2_5_vl", "smolvlm"))
+@pytest.mark.one_case
 def test_a_trained_tower_resumes_on_other_ranks_without_the_original(train, released, model, data, tmp_path, name):
     original = shutil.copytree(model(name), tmp_path / "original")
     settings = f"model.init_from={original}", ALL_PARTS, "video.fps=2", "video.max_frames=5"
@@ -80,6 +81,7 @@ def with_adapter(original, adapter):
 
 
 @pytest.mark.parametrize("name", some("qwen3_vl"))
+@pytest.mark.exhaustive
 def test_adapters_on_both_sides_and_new_tokens_train_as_in_plain_peft(train, released, model, data, tmp_path, name):
     """The first stage's adapter is the second's start, and the reference's too."""
     rows = source(tmp_path, WITH_TIMES, data), source(tmp_path, WITH_TIMES, data, "eval"), "eval.max_new_tokens=0"
@@ -122,6 +124,7 @@ def test_an_adapter_holds_only_what_has_changed(train, released, model, data, tm
 
 
 @pytest.mark.parametrize("name", some("qwen3_5"))
+@pytest.mark.exhaustive
 def test_new_tokens_start_as_the_mean_and_train_with_the_whole_llm(train, released, model, data, tmp_path, name):
     config = released(
         name, source(tmp_path, WITH_TIMES, data), f"model.add_tokens={json.dumps(TIME_TOKENS)}", "train.steps=2"
@@ -141,6 +144,7 @@ def test_new_tokens_start_as_the_mean_and_train_with_the_whole_llm(train, releas
 
 
 @pytest.mark.parametrize("name", some("qwen3_vl_moe"))
+@pytest.mark.exhaustive
 def test_bf16_trains_and_exports(train, released, model, tmp_path, name):
     balance = ["train.router_aux_loss=0.001"] if "moe" in name else []
     base = in_bf16(model(name), tmp_path / "base")

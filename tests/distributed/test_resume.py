@@ -67,6 +67,7 @@ def test_a_folder_with_pattern_characters_resumes_on_any_ranks(train, configure,
 
 
 @pytest.mark.parametrize("zero", [STAGE[0], STAGE[2], OFFLOAD])
+@pytest.mark.one_case
 def test_bf16_keeps_its_fp32_masters(train, configure, tmp_path, zero):
     """These betas' powers are exact. DeepSpeed's CPU Adam multiplies them up, but takes `pow` after a resume."""
     settings = "train.precision=bf16", "train.lr={connector: 1e-3, llm: 5e-4}", "train.betas=[0.875, 0.9375]"
@@ -161,6 +162,7 @@ def flip_a_bit(file):
         ("vidllm.json", lambda file: file.write_text("{")),
     ],
 )
+@pytest.mark.one_case
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(ranks, again, unbroken, pattern, spoil):
     from support import ranks as pool
 
@@ -184,6 +186,7 @@ def files_up_to(size):
 
 
 @pytest.mark.parametrize("size", [30_000, 130_000], ids=["in the weights", "in the optimizer"])
+@pytest.mark.one_case
 def test_a_full_disk_spoils_nothing(train, again, unbroken, size):
     from support.ranks import Job
 

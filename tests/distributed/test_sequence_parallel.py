@@ -19,8 +19,8 @@ from support.reference import Reference
 from support.runs import LORA, OFFLOAD, RUN, assert_same_run, exhaustive, read_lines
 from support.stock import Stock
 from vidllm.cli.pack import pack
-from vidllm.data.media.decoder_process import DecoderProcess
 from vidllm.data.media.planning import Correction, Timeline
+from vidllm.data.media.reader import LocalReader
 from vidllm.distributed import collectives
 from vidllm.errors import BadSample, VidllmError
 from vidllm.model.activations.policy import ActivationMemoryEstimator
@@ -44,6 +44,7 @@ COUNTS = "samples", "records", "skipped", "frames", "tokens", "visual_tokens", "
         *exhaustive((4, 4, ("zero.stage=2",)), (2, 2, ("model.connector={type: llama_vid, bert: BERT, queries: 3}",))),
     ],
 )
+@pytest.mark.one_case
 def test_steps_equal_those_of_plain_torch(train, configure, plain, model, count, split, settings):
     settings = [own.replace("BERT", model("bert")) for own in settings]
     assert_same_run(train(count, configure(*settings, f"train.sequence_parallel={split}")), plain(*settings))
@@ -65,6 +66,7 @@ def test_every_family_trains_and_evaluates_as_its_stock_class(train, released, m
 @pytest.mark.parametrize(
     "name", ["qwen3_vl", *exhaustive("qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "internvl", "smolvlm")]
 )
+@pytest.mark.exhaustive
 def test_shared_questions_and_dpo(train, released, model, data, tmp_path, name):
     settings = source(tmp_path, QUESTIONS, data), "train.steps=1"
     expected = Stock(model(name)).train(released(name, *settings, SEPARATE))
@@ -81,6 +83,7 @@ def evaluated(config):
     ("llm", "more"),
     [("mixtral", ("train.router_aux_loss=0.5",)), *exhaustive(("mistral", ()), ("gemma2", ()))],
 )
+@pytest.mark.exhaustive
 def test_other_llms_train_and_answer_as_without_it(ranks, train, configure, model, data, tmp_path, llm, more):
     settings = f"model.llm={model(llm)}", *more, "train.steps=2", source(tmp_path, ROWS[:7], data, "eval")
     whole, split = (configure(*settings, "eval={max_new_tokens: 5, batch_size: 3}", *own) for own in ([], [TWO]))
@@ -91,6 +94,7 @@ def test_other_llms_train_and_answer_as_without_it(ranks, train, configure, mode
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "count"), [(2, 1, 3), (9, 3, 2)])
+@pytest.mark.exhaustive
 def test_any_number_of_heads(train, configure, tmp_path, heads, key_heads, count):
     """With two heads one of three ranks has none. With nine, a rank has three of one key head and one of the next."""
     with mock.patch.dict(tiny.SIZES, hidden_size=36, num_attention_heads=heads, num_key_value_heads=key_heads):
@@ -110,7 +114,7 @@ def test_a_rope_that_depends_on_the_length(train, configure):
 @contextlib.contextmanager
 def watching(folder):
     """Record the frames that this rank decodes, and the tokens and logits of each of its forward passes."""
-    read, run, seen = DecoderProcess.decode, VideoLLM._run_llm, {"times": [], "tokens": [], "logits": []}
+    read, run, seen = LocalReader.decode, VideoLLM._run_llm, {"times": [], "tokens": [], "logits": []}
 
     def reading(decoder, media, plan):
         seen["times"] += plan.times
@@ -121,7 +125,7 @@ def watching(folder):
         seen["logits"].append(len((outputs := run(model, batch, embeds, *more, **options))[0]))
         return outputs
 
-    with mock.patch.object(DecoderProcess, "decode", reading), mock.patch.object(VideoLLM, "_run_llm", running):
+    with mock.patch.object(LocalReader, "decode", reading), mock.patch.object(VideoLLM, "_run_llm", running):
         yield
     (folder / f"{collectives.rank()}.json").write_text(json.dumps(seen))
 
@@ -144,7 +148,7 @@ def test_each_rank_has_only_its_part_also_from_the_cache(train, configure, data,
 @contextlib.contextmanager
 def on_rank_one(fault):
     """Rank 1 fails on one video, or finds it a second shorter unless it decodes all of it."""
-    read = DecoderProcess.decode
+    read = LocalReader.decode
 
     def faulty(decoder, media, plan):
         if collectives.rank() == 1 and "9s" in media.files[0].name:
@@ -154,7 +158,7 @@ def on_rank_one(fault):
                 raise Correction(timeline=Timeline.even(40, 5), media=media)
         return read(decoder, media, plan)
 
-    with mock.patch.object(DecoderProcess, "decode", faulty):
+    with mock.patch.object(LocalReader, "decode", faulty):
         yield
 
 
@@ -189,12 +193,14 @@ def with_little_memory_on_rank_one(log):
         yield
 
 
+@pytest.mark.exhaustive
 def test_the_ranks_of_a_group_agree_on_recomputation(train, configure, plain, tmp_path):
     metrics = train(4, configure(TWO), functools.partial(with_little_memory_on_rank_one, tmp_path / "log"))
     assert_same_run(metrics, plain())
     assert sorted((tmp_path / "log").read_text().split()) == ["0"] * 8 + ["2"] * 8
 
 
+@pytest.mark.exhaustive
 def test_a_run_resumes_with_another_split(train, configure, unbroken):
     first = configure(*RUN, THREE)
     train(3, first, functools.partial(stopping_after, 2))
@@ -203,6 +209,7 @@ def test_a_run_resumes_with_another_split(train, configure, unbroken):
 
 
 @pytest.mark.parametrize("name", [None, "qwen3_vl"])
+@pytest.mark.exhaustive
 def test_packed_frames_and_a_video_that_must_shrink(train, configure, released, data, tmp_path, name):
     build = functools.partial(released, name) if name else configure
     rows = source(tmp_path, [ROWS[0], llava_row(1, "5s.mp4", "why?", "a")], data)
@@ -244,6 +251,7 @@ def measuring_activations(folder):
         yield
 
 
+@pytest.mark.exhaustive
 def test_each_of_four_ranks_holds_about_a_quarter_of_the_activations(train, configure, model, data, tmp_path):
     long = [llava_row(0, "9s.mp4", "<video>\nwhy?", "a ball " * 50)]
     settings = source(tmp_path, long, data), f"model.llm={model('deep')}", "video={fps: 100, max_frames: 900}"

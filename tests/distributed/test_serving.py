@@ -31,7 +31,7 @@ SETTINGS = {
     "rate": ("video.fps=0.7", "video.max_frames=6", "video.max_tokens=40"),
     "short": ("data.max_sample_tokens=400",),
 }
-QUICK = [(name, list(SETTINGS)[number % 4]) for number, name in enumerate(FAMILIES)]
+QUICK = [("qwen3_vl", "rate"), ("smolvlm", "short")]
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +89,7 @@ def test_the_cards_example_gives_predicts_answers(train, released, model, clips,
 @pytest.mark.parametrize(
     ("tower", "setting"), [("siglip", "timestamps=true"), ("clip", "fps=1"), *exhaustive(("siglip", "num_frames=3"))]
 )
+@pytest.mark.one_case
 def test_so_does_that_of_a_composed_model(train, configure, model, clips, videos, tmp_path, tower, setting):
     train(1, config := configure(*clips, f"model.tower={model(tower)}", f"video.{setting}"))
     assert vidllm.export_model(config.output_dir, tmp_path / "out") == "onevision"
@@ -165,6 +166,7 @@ def test_the_default_adapter_is_plain_lora_and_finds_its_base_without_a_path(tra
 
 
 @pytest.mark.parametrize(("rate", "dtype"), [(2e-5, torch.float32), (3e-2, torch.bfloat16)])
+@pytest.mark.one_case
 def test_a_merge_keeps_updates_that_bf16_would_round_away(train, released, model, data, tmp_path, rate, dtype):
     base = in_bf16(model("qwen3_vl"), tmp_path / "base")
     settings = f"model={{init_from: {base}, lora: {{rank: 2}}}}", "train.precision=bf16", f"train.lr={{llm: {rate}}}"

@@ -48,12 +48,14 @@ def folder(tmp_path_factory, data):
 
 
 @pytest.mark.parametrize(("count", "pattern", "workers"), [(3, "all.tar", 0), (2, "part-{00..01}.tar", 3)])
+@pytest.mark.one_case
 def test_any_shards_ranks_and_workers(train, configure, expected, folder, count, pattern, workers):
     config = configure(f"data.train=[{{path: '{folder / pattern}'}}]", f"data.workers={workers}", TIMES, *OFFLOAD)
     assert_same_run(train(count, config), expected)
 
 
 @pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.one_case
 def test_remote_shards_with_dropped_connections(train, configure, expected, folder, ranges):
     with serving(folder, ranges, drop_every=3) as (url, answers):
         metrics = train(2, configure(f"data.train=[{{path: '{url}/part-{{00..01}}.tar'}}]", TIMES))

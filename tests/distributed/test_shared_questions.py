@@ -39,6 +39,7 @@ def questions(tmp_path_factory, data):
         *exhaustive((2, (TOWER, "zero.stage=1")), (2, ("model.connector={type: perceiver, clip_frames: 2}",))),
     ],
 )
+@pytest.mark.one_case
 def test_shared_questions_train_as_separate_records_in_plain_torch(train, configure, questions, count, settings):
     metrics = train(count, configure(*questions, *SHARED, *settings))
     assert_same_run(metrics, Reference(configure(*questions, SEPARATE, *settings)).train())
@@ -47,6 +48,7 @@ def test_shared_questions_train_as_separate_records_in_plain_torch(train, config
 
 
 @pytest.mark.parametrize("name", some("qwen3_vl", "qwen3_5"))
+@pytest.mark.one_case
 def test_every_family_gives_the_stock_losses(ranks, released, model, data, tmp_path, name):
     settings = source(tmp_path, QUESTIONS, data), "train.steps=1", "train.recompute=true"
     shared, separate = released(name, *settings, *SHARED), released(name, *settings, SEPARATE)
@@ -123,6 +125,7 @@ def test_a_shuffled_run_resumes_on_other_ranks_and_has_each_record_once_an_epoch
 
 
 @pytest.mark.parametrize("kernels", ["fast", "plain"])
+@pytest.mark.one_case
 def test_the_cache_and_encoding_ahead_serve_groups(train, configure, questions, tmp_path, kernels):
     settings = *questions, *SHARED, f"train.kernels={kernels}"
     config = configure(*settings, f"data.cache={tmp_path / 'cache'}")

@@ -61,6 +61,7 @@ def test_uneven_ranks_under_offload_equal_stock_onevision(train, configure, data
         ("siglip", ["train.lr={tower: 1e-2, connector: null}", "zero.stage=2"]),
     ],
 )
+@pytest.mark.one_case
 def test_any_tower_and_stage(train, configure, model, tower, more):
     name = f"model.tower={'open_clip:' * tower.startswith('open_clip')}{model(tower)}"
     config = configure(name, RATES, *UNEVEN, *more)
@@ -76,7 +77,7 @@ def comparing_replicas():
 
     def step(self, *arguments):
         result = real(self, *arguments)
-        weights = torch.nn.utils.parameters_to_vector(self.feature_source.encoder.tower.parameters()).detach().float()
+        weights = torch.nn.utils.parameters_to_vector(self.loaded.encoder.tower.parameters()).detach().float()
         assert weights.isfinite().all()
         assert len(set(collectives.all_gather_object(weights.cpu().numpy().tobytes(), "replicas"))) == 1
         return result

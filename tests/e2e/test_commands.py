@@ -104,6 +104,7 @@ def test_the_wheel_has_all_the_packages_files_and_its_version(site):
     assert (site / f"vidllm-{version}.dist-info").is_dir()
 
 
+@pytest.mark.exhaustive
 def test_a_program_under_a_launcher_trains_and_exports_from_the_wheel(config_file, expected, data, site, tmp_path):
     away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in run([sys.executable, "-c", "import vidllm; print(vidllm.__file__)"], **away).stdout

@@ -175,6 +175,7 @@ def test_deepspeeds_hostfile_launcher(two_hosts, ssh_between, config_file, expec
 
 
 @pytest.mark.parametrize(("own", "threads"), [({}, "8"), ({"OMP_NUM_THREADS": "1"}, "1")])
+@pytest.mark.one_case
 def test_torchrun_ranks_get_their_share_of_threads_unless_the_user_chose(own, threads):
     code = (
         "import os, psutil; os.sched_getaffinity = psutil.Process.cpu_affinity = lambda _: range(16)\n"

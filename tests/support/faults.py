@@ -100,7 +100,9 @@ def prefetching(frames, log):
         mock.patch.object(
             Strategy, "choose", lambda *a, **k: replace(choose(*a, **k), prefetch_bytes=frames * FRAME_BYTES)
         ),
-        mock.patch.object(PendingBatch, "is_ready", lambda self: bool(concurrent.futures.wait(self.futures))),
+        mock.patch.object(
+            PendingBatch, "is_ready", lambda self: bool(concurrent.futures.wait([task() for task in self.tasks]))
+        ),
         mock.patch.object(FeaturePrefetcher, "_encode", logged),
     ):
         yield

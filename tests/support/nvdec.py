@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from functools import partial
 from unittest import mock
 
@@ -15,6 +14,7 @@ import torch
 from PIL import Image
 
 from support.media import read_evenly, video_at
+from support.runs import exhaustive
 from vidllm.data.media.nvdec import decoder as nvdec
 from vidllm.data.media.planning import Sampling, with_corrections
 from vidllm.pipeline.workers import Dropped, WorkerPool, or_dropped
@@ -143,15 +143,13 @@ class Checks:
         del first
         assert torch.is_tensor(read(pool, media).result())
 
-    @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+    @pytest.mark.parametrize("fault", [signal.SIGKILL, *exhaustive(signal.SIGSTOP)])
     def test_a_crash_or_a_hang_loses_nothing(self, pool, tmp_path, fault, warnings):
-        media, together = write(tmp_path / "a.mp4"), threading.Barrier(3, lambda: os.kill(victim, fault))
+        media, together = write(tmp_path / "a.mp4"), threading.Barrier(3, lambda: os.kill(victim, signal.SIGSTOP))
 
         def meet():
-            if not together.broken:
-                together.wait()
-                time.sleep(0.2)
-                together.abort()
+            if together.wait() == 0:
+                threading.Timer(0.3, os.kill, (victim, fault)).start()
 
         assert torch.is_tensor(read(pool, media).result())
         victim = process().pid

@@ -24,6 +24,7 @@ from unittest import mock
 import psutil
 
 import vidllm
+from vidllm.config import VideoConfig
 from vidllm.errors import VidllmError
 from vidllm.pipeline.workers import WorkerPool
 from vidllm.runtime.console import Console
@@ -181,11 +182,15 @@ class LastingWorkers(WorkerPool):
 
 
 @contextlib.contextmanager
-def lasting_workers():
+def lasting_workers(in_process=False):
+    """With `in_process` the threads decode, which spares a tiny run the decoders' own import of torch."""
     kept = functools.cache(LastingWorkers)
 
-    def pool(*arguments):
-        return kept(*arguments) if len(arguments) < 4 else WorkerPool(*arguments)
+    def pool(count, backend, timeout, on_gpu=None):
+        if on_gpu:
+            return WorkerPool(count, backend, timeout, on_gpu)
+        is_default = (backend, timeout) == ("pyav", VideoConfig().timeout)
+        return kept(count, backend, None if in_process and is_default else timeout)
 
     with mock.patch("vidllm.pipeline.workers.WorkerPool", pool), mock.patch("vidllm.cli.inputs.WorkerPool", pool):
         yield
@@ -196,7 +201,7 @@ def _serve(pipe, rank, count, port):
     from vidllm.distributed.zero.setup import deepspeed_session
 
     _become(rank, count, port)
-    with lasting_workers(), deepspeed_session(COLLECTIVE_TIMEOUT, None):
+    with lasting_workers(in_process=count > 1), deepspeed_session(COLLECTIVE_TIMEOUT, None):
         while True:
             function, args, kwargs = pipe.recv()
             gc.freeze()  # Each new engine makes a full collection, which would walk all that the libraries imported.

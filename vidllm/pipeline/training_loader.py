@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from vidllm.data.batching.balancing import balance_across_ranks
 from vidllm.data.batching.prefix_sharing import GroupSize
 from vidllm.data.dataset import Group, GroupedDataset
+from vidllm.data.media.reader import Reader
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.pipeline.flops import frames_of_usual_size
@@ -22,6 +23,9 @@ from vidllm.pipeline.workers import Dropped, WorkerPool, read_ahead
 from vidllm.types import AttentionLayout, MicroBatch, Sample, count_frames
 
 T = TypeVar("T")
+_REMEMBERED_STEPS = 20
+Task = Callable[[], Future[T]]
+"""Gives the future of some work, which it starts unless that has been done."""
 
 
 @dataclass(frozen=True)
@@ -57,17 +61,21 @@ class PendingBatch(NamedTuple):
     """One rank's part of a step, while the workers still prepare it."""
 
     groups: Sequence[Group]
-    futures: Sequence[Future[PreparedGroup]]
+    tasks: Sequence[Task[PreparedGroup]]
     preferred: Sequence[int]
     """The micro-batch that load balancing chose for each group."""
 
     def is_ready(self) -> bool:
         """Say whether all samples are prepared. A worker's error is not raised here: it belongs to its own step."""
-        return all(future.done() and not future.exception() for future in self.futures)
+        return all(task().done() and not task().exception() for task in self.tasks)
 
 
 class TrainingLoader:
-    """Yields this rank's part of each of some global batches. Every rank reads equally far ahead."""
+    """Yields this rank's part of each of some global batches. Every rank reads equally far ahead.
+
+    Planning a sample holds the GIL, and at the start of a step the GPU waits for the host. So new work waits for
+    `start_reading`, unless the data has lately kept a step waiting.
+    """
 
     def __init__(
         self,
@@ -85,6 +93,9 @@ class TrainingLoader:
         self._preparer = replace(loaded.preparer, check=check)
         self._workers = workers
         self._heartbeat = heartbeat
+        self._unstarted: list[Task[Any]] = []
+        self._was_late: deque[bool] = deque(maxlen=_REMEMBERED_STEPS)
+        self._is_first = True
         # One step ahead, or enough to keep all workers busy. Headers are read one step before that.
         most_workers = collectives.all_reduce_max(workers.count)  # Machines may differ in their cores.
         self._depth = -(-2 * most_workers * self._loaded.dims.replicas // batch_size)
@@ -95,13 +106,24 @@ class TrainingLoader:
     def next_batch(self, title: str) -> RankBatch:
         """Collective. Return the next batch, and start on a later one. `title` is what a report of a stall calls it."""
         began = time.perf_counter()
+        self.start_reading()
         self._queue.extend(islice(self._assigned, self._depth + 1 - len(self._queue)))
         batch = self._queue.popleft()
+        self._was_late.append(isinstance(batch, PendingBatch) and not batch.is_ready() and not self._is_first)
+        self._is_first = False
         if isinstance(batch, PendingBatch):
-            for group, future in zip(batch.groups, batch.futures, strict=True):
-                self._wait(future, f"{title}: decoding", group)
+            for group, task in zip(batch.groups, batch.tasks, strict=True):
+                self._wait(task, f"{title}: decoding", group)
             batch = self._pack(batch)
+        if any(self._was_late):
+            self.start_reading()
         return replace(batch, stats=replace(batch.stats, data_wait=time.perf_counter() - began))
+
+    def start_reading(self) -> None:
+        """Not collective. Let the workers begin on the later batches. Call this once the GPU has work queued."""
+        for task in self._unstarted:
+            task()
+        self._unstarted.clear()
 
     def upcoming(self) -> Sequence[MicroBatch]:
         """Not collective. Return the micro-batches that `next_batch` will give, or none if that would mean waiting."""
@@ -111,7 +133,7 @@ class TrainingLoader:
             self._queue[0] = self._pack(self._queue[0])
         return self._queue[0].micro_batches if self._queue and isinstance(self._queue[0], RankBatch) else ()
 
-    def _estimate_sizes(self, indices: list[int]) -> tuple[list[int], list[tuple[Group, Future[GroupSize]]]]:
+    def _estimate_sizes(self, indices: list[int]) -> tuple[list[int], list[tuple[Group, Task[GroupSize]]]]:
         """Start reading this rank's share of a step's headers. Few annotations say how long their videos are."""
         ranks = collectives.world_size()
         estimate = self._preparer.estimate_size
@@ -120,14 +142,14 @@ class TrainingLoader:
             if self._loaded.dims.replicas > 1
             else []
         )
-        return indices, [(group, self._workers.start(partial(estimate, group))) for group in share]
+        return indices, [(group, self._task(partial(estimate, group))) for group in share]
 
-    def _assign(self, indices: list[int], share: list[tuple[Group, Future[GroupSize]]]) -> PendingBatch:
+    def _assign(self, indices: list[int], share: list[tuple[Group, Task[GroupSize]]]) -> PendingBatch:
         """Collective. Choose this rank's samples of a step, and start decoding them."""
         ranks = collectives.world_size()
         preferred = dict.fromkeys(range(len(indices)), 0)
         if self._loaded.dims.replicas > 1:
-            own_sizes = [self._wait(future, "reading a header", group) for group, future in share]
+            own_sizes = [self._wait(task, "reading a header", group) for group, task in share]
             by_rank = collectives.all_gather_object(own_sizes, "the sizes of a step's samples")
             sizes = [by_rank[number % ranks][number // ranks] for number in range(len(indices))]
             costs = [self._loaded.flops.of_layout(size.frames, size.attention, 0) for size in sizes]
@@ -140,13 +162,13 @@ class TrainingLoader:
                 for number in micro_step[self._loaded.dims.replica]
             }
         groups = [self._groups[indices[number]] for number in preferred]
-        futures = [self._workers.start(partial(self._preparer, group)) for group in groups]
-        return PendingBatch(groups, futures, list(preferred.values()))
+        tasks = [self._task(partial(self._preparer, group)) for group in groups]
+        return PendingBatch(groups, tasks, list(preferred.values()))
 
     def _pack(self, pending: PendingBatch) -> RankBatch:
         """Collective in a sequence group."""
         preparer = self._preparer
-        prepared = [future.result() for future in pending.futures]
+        prepared = [task().result() for task in pending.tasks]
         for number, group in enumerate(pending.groups):
             results = preparer.reconcile_across_ranks(group, prepared[number].results, self._workers)
             if any(map(operator.is_not, results, prepared[number].results)):
@@ -180,7 +202,13 @@ class TrainingLoader:
         )
         return RankBatch([sample for group in pending.groups for sample in group], parts, stats)
 
-    def _wait(self, future: Future[T], activity: str, group: Group) -> T:
-        if not future.done():
+    def _task(self, work: Callable[[Reader], T]) -> Task[T]:
+        task = cache(partial(self._workers.start, work))
+        self._unstarted.append(task)
+        return task
+
+    def _wait(self, task: Task[T], activity: str, group: Group) -> T:
+        if not task().done():
+            self.start_reading()
             self._heartbeat.set_activity(activity, group, shared=False)
-        return future.result()
+        return task().result()

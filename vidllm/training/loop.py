@@ -126,7 +126,7 @@ class TrainLoop:
         run = self._run
         began = time.perf_counter()
         rates = self._rates(step)
-        result = self._train_step(step, self._loader.next_batch(f"step {step}"), rates, self._loader.upcoming)
+        result = self._train_step(step, self._loader, rates)
         run.metrics = self._step_metrics.measure(step, result, rates, time.perf_counter() - began)
         run.metrics |= self._objective.step_metrics()
         run.state.step = step

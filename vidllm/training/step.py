@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,9 +14,8 @@ from vidllm.data.batching.packing import dummy_micro_batch
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.objectives.base import Objective, StepTotals
-from vidllm.pipeline.training_loader import RankBatch, RankBatchStats
+from vidllm.pipeline.training_loader import RankBatchStats, TrainingLoader
 from vidllm.training.build import TrainingModel
-from vidllm.types import MicroBatch
 from vidllm.vision.features import StepFeatures, first_uses
 
 PHASES = ("tower", "llm", "optimizer")
@@ -45,10 +44,9 @@ class TrainStep:
     seed: int
     device: torch.device
 
-    def __call__(
-        self, step: int, batch: RankBatch, rates: Mapping[str, float], upcoming: Callable[[], Sequence[MicroBatch]]
-    ) -> StepResult:
-        """Collective. Train on this rank's batch. `upcoming` gives the next step's micro-batches, if they are ready."""
+    def __call__(self, step: int, loader: TrainingLoader, rates: Mapping[str, float]) -> StepResult:
+        """Collective. Train on this rank's next batch."""
+        batch = loader.next_batch(f"step {step}")
         self.heartbeat.set_activity(f"step {step}: agreeing on its micro-batches", batch.samples)
         counts = list(map(self.objective.count, batch.micro_batches))
         gathered = collectives.all_gather_object((batch.stats, counts), f"the micro-batches of step {step}")
@@ -74,6 +72,7 @@ class TrainStep:
             features = step_features.of(number - 1)
             stopwatch.begin("llm")
             output = self.loaded.engine(micro_batch, features, self.loaded.choose_policy)
+            loader.start_reading()
             loss = self.objective.loss(output, micro_batch, totals)
             for name in loss.metrics:
                 parts[name].append(loss.metrics[name].detach())
@@ -85,7 +84,7 @@ class TrainStep:
 
         self.heartbeat.set_activity(f"step {step}: optimizer", batch.samples)
         stopwatch.begin("optimizer")
-        with self._prefetching(upcoming):
+        with self._prefetching(loader):
             grad_norm = self.loaded.engine.step()
             sums = {name: torch.stack(values).sum().item() for name, values in parts.items()}
             stopwatch.begin("tower")  # What is left of encoding ahead.
@@ -95,10 +94,10 @@ class TrainStep:
             losses, grad_norm, stats, {p: sum(rank[p] for _, rank in by_rank) / len(stats) for p in PHASES}
         )
 
-    def _prefetching(self, upcoming: Callable[[], Sequence[MicroBatch]]) -> AbstractContextManager[None]:
+    def _prefetching(self, loader: TrainingLoader) -> AbstractContextManager[None]:
         if not self.loaded.prefetcher:
             return nullcontext()
-        return self.loaded.prefetcher.prefetching(first_uses([batch.visual_inputs for batch in upcoming()]))
+        return self.loaded.prefetcher.prefetching(first_uses([batch.visual_inputs for batch in loader.upcoming()]))
 
     def zero_gradient_step(self) -> None:
         """Collective. Run a backward pass that gives every parameter a gradient of zero."""

@@ -34,7 +34,7 @@ from vidllm.objectives.base import Job
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.media_loader import load_alone
 from vidllm.pipeline.ordered_loader import SetActivity, batches_in_step
-from vidllm.pipeline.training_loader import RankBatch, TrainingLoader
+from vidllm.pipeline.training_loader import TrainingLoader
 from vidllm.pipeline.workers import Dropped, WorkerPool
 from vidllm.types import MicroBatch, Sample
 from vidllm.vision.features import StepFeatures
@@ -108,7 +108,7 @@ class ReferenceLogProbs:
         loader = TrainingLoader(loaded, job.groups, batches, size, job.workers, job.heartbeat)
         for number, indices in enumerate(batches, 1):
             title = f"the reference's batch {number} of {len(batches)}"
-            self._fill(indices, _score_batch(loaded, loader.next_batch(title), job.heartbeat, title))
+            self._fill(indices, _score_batch(loaded, loader, job.heartbeat, title))
             if pause := reason_to_pause():
                 break
             if time.monotonic() - saved > _SAVE_SECONDS:
@@ -219,8 +219,11 @@ def pair_log_probs(log_probs: torch.Tensor, batch: MicroBatch) -> tuple[list[int
 
 
 @torch.no_grad()
-def _score_batch(loaded: LoadedModel, batch: RankBatch, heartbeat: Heartbeat, title: str) -> dict[int, list[float]]:
-    """Collective. Return the log-probabilities of this rank's pairs, by their numbers."""
+def _score_batch(
+    loaded: LoadedModel, loader: TrainingLoader, heartbeat: Heartbeat, title: str
+) -> dict[int, list[float]]:
+    """Collective. Return the log-probabilities of this rank's next pairs, by their numbers."""
+    batch = loader.next_batch(title)
     micro_batches = list(collectives.pad_to_longest_rank(batch.micro_batches, dummy_micro_batch()))
     features = StepFeatures(loaded.features, [micro_batch.visual_inputs for micro_batch in micro_batches])
     results = []
@@ -228,6 +231,7 @@ def _score_batch(loaded: LoadedModel, batch: RankBatch, heartbeat: Heartbeat, ti
         for number, micro_batch in enumerate(micro_batches):
             heartbeat.set_activity(f"{title}: forward", micro_batch.samples)
             output = loaded.model(micro_batch, features.of(number), loaded.choose_policy)
+            loader.start_reading()
             results.append(pair_log_probs(output.log_probs, micro_batch))
             features.release(number)
     return {n: pair for numbers, values in results for n, pair in zip(numbers, values.tolist(), strict=True)}
