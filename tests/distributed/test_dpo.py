@@ -76,6 +76,7 @@ def test_without_packing_a_pair_is_two_padded_rows(train, released, pairs, name)
     assert_as_in_plain_torch(train(2, config), config)
 
 
+@pytest.mark.exhaustive
 def test_padded_rows_take_the_tiled_loss_and_the_routers(train, configure, model, pairs):
     rope = "model.llm_config={rope_parameters: {rope_type: dynamic, factor: 2.0, rope_theta: 10000.0}}"
     config = configure(*pairs, rope, "train.tile_tokens=3", "train.steps=2")
@@ -157,6 +158,7 @@ def test_a_replaced_video_gets_new_values_of_the_reference(train, configure, dat
     assert_same_run(train(1, config), plain_dpo(config).train())
 
 
+@pytest.mark.exhaustive
 def test_earlier_answers_count_after_their_own_prompts_under_a_thinking_template(train, released, data, tmp_path):
     """The two sides differ in their first answers, and share the second."""
     (template := tmp_path / "template.jinja").write_text(MAY_THINK)

@@ -102,6 +102,7 @@ def surviving_errors(bad, good):
         return vidllm.train(good), vidllm.train(good.output_dir / "config.yaml")
 
 
+@pytest.mark.exhaustive
 def test_errors_are_raised_and_the_process_can_go_on(configure, plain, data, tmp_path):
     bad = configure(source(tmp_path, [ROWS[5] | {"video": "train.json"}] * 2, data))
     resumed, again = in_new_process(surviving_errors, bad, good := configure())

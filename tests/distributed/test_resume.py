@@ -54,6 +54,7 @@ def compiling_nothing():
     assert not compiling.called
 
 
+@pytest.mark.exhaustive
 def test_a_conversion_is_announced_and_compiles_nothing(train, configure):
     train(2, config := configure(*RUN), functools.partial(stopping_after, 5))
     with contextlib.closing(ranks_module.Ranks(1)) as new:  # DeepSpeed remembers what a process has compiled.

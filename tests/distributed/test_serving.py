@@ -180,6 +180,7 @@ def test_a_merge_keeps_updates_that_bf16_would_round_away(train, released, model
     assert untrained - merged == pytest.approx(untrained - trained, rel=0.02)
 
 
+@pytest.mark.exhaustive
 def test_a_later_stage_inherits_its_frames_and_outlives_its_start(train, released, data, tmp_path):
     limits = "video.num_frames=4", "video.max_tokens=16"
     first = released("qwen3_vl", *limits, "checkpoint={every: 1, keep: 1}", "train.lr.tower=1e-3")

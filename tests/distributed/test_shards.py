@@ -140,6 +140,7 @@ def test_packing_keeps_every_part_of_a_sample_and_the_frames_of_one_that_loses_s
         assert len(found.pixels) < 8
 
 
+@pytest.mark.exhaustive
 def test_a_server_that_throttles_is_waited_for_and_a_proxy_is_used(tmp_path, monkeypatch):
     (tmp_path / "a").write_bytes(b"0123456789")
     with serving(tmp_path, throttle_seconds=6) as (url, answers):

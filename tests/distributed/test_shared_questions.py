@@ -114,6 +114,7 @@ def test_a_bad_record_costs_itself_and_a_bad_video_its_questions(train, configur
     )
 
 
+@pytest.mark.exhaustive
 def test_a_shuffled_run_resumes_on_other_ranks_and_has_each_record_once_an_epoch(train, configure, questions, tmp_path):
     settings = questions[0], SHARED[0], "data.shuffle=true", "train.steps=null", "train.epochs=2", "train.batch_size=2"
     unbroken = train(1, configure(*settings))

@@ -113,6 +113,7 @@ def test_an_adapter_export_brings_the_trained_tower(train, configure, data, tmp_
 
 
 @pytest.mark.parametrize("tower", ["siglip", *exhaustive("open_clip", "dinov2")])
+@pytest.mark.exhaustive
 def test_adapters_on_the_tower_and_new_tokens_resume_and_export(train, configure, model, data, tmp_path, tower):
     rows = [llava_row("when", "3s.mp4", "<video>\nwhen?", "<t0> and <t1>"), *ROWS[3:6]]
     settings = f"model.tower={model(tower)}", "model.lora={rank: 2, tower: true}", "model.add_tokens=[<t0>, <t1>]"

@@ -120,6 +120,7 @@ def warned_in_step_two():
         yield
 
 
+@pytest.mark.exhaustive
 def test_a_warning_signal_saves_a_checkpoint_and_stops(train, configure, expected):
     config = configure()
     job = Job(2, config, warned_in_step_two)
@@ -162,6 +163,7 @@ def an_earlier_failure_shows():
         yield
 
 
+@pytest.mark.exhaustive
 def test_an_earlier_jobs_failure_does_not_end_this_one(configure):
     config = configure()
     assert Job(2, config, an_earlier_failure_shows).wait() == [0, 0]
@@ -181,6 +183,7 @@ def full_disk_for_tensorboard():
         yield
 
 
+@pytest.mark.exhaustive
 def test_tensorboard_on_a_full_disk_costs_only_its_own_file(configure):
     job = Job(1, configure("log.tensorboard=true"), full_disk_for_tensorboard)
     assert job.wait() == [0] and job.errors().count("No space left on device") == 1 and "Traceback" not in job.errors()
@@ -210,6 +213,7 @@ def requiring_a_timeout_of_a_week():
     return before_each_step(check)
 
 
+@pytest.mark.exhaustive
 def test_deepspeeds_own_groups_leave_timeouts_to_the_watchdog(configure):
     job = Job(2, configure("train.steps=1"), requiring_a_timeout_of_a_week)
     assert job.wait() == [0, 0], job.errors()

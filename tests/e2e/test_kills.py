@@ -62,6 +62,7 @@ def test_ctrl_c_on_the_launcher_leaves_no_process(config_file, tmp_path):
     assert launcher.returncode and marked(mark) == []
 
 
+@pytest.mark.exhaustive
 def test_a_second_job_in_the_folder_is_refused(configure):
     from vidllm.distributed.heartbeat import Heartbeat
 
@@ -96,6 +97,7 @@ def test_sigterm_to_every_process_saves_the_step_and_loses_no_sample(train, conf
     assert (tmp_path / "eval/step-3.jsonl").exists() and not (tmp_path / "skipped.jsonl").read_text()
 
 
+@pytest.mark.exhaustive
 def test_a_second_sigterm_stops_at_once(configure, tmp_path):
     job = Job(1, configure(*RUN, "checkpoint.every=100", f"output_dir={tmp_path}"), terminated_twice)
     assert job.wait() == [128 + signal.SIGTERM] and "Stopped by SIGTERM" in job.errors()

@@ -91,7 +91,7 @@ def test_micro_batches_that_run_out_of_memory_are_left_to_their_own_step(encoder
 
 def test_a_workers_error_waits_for_its_own_step():
     future = concurrent.futures.Future()
-    batch = PendingBatch([None], [future], [0])
+    batch = PendingBatch([None], [lambda: future], [0])
     assert not batch.is_ready()
     future.set_exception(OSError())
     assert not batch.is_ready()

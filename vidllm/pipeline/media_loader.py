@@ -49,7 +49,7 @@ class MediaLoader:
     def _loaded(self, example: Example) -> Example:
         planned = zip(example.sample.media, example.visual_inputs, strict=True)
         inputs = (self._once(media, visual.plan, partial(self._input, media, visual.plan)) for media, visual in planned)
-        return replace(example, visual_inputs=tuple(inputs))
+        return self.processor.with_positions(replace(example, visual_inputs=tuple(inputs)))
 
     def _probe(self, media: Media) -> MediaInfo:
         probe = partial(self.cache.probe, media, self.reader) if self.cache else partial(self.reader.probe, media)

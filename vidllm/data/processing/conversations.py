@@ -52,7 +52,7 @@ def _with_media_of(processor: Processor, example: Example, other: Example) -> Ex
     is_same = [visual.plan for visual in example.visual_inputs] == [visual.plan for visual in inputs]
     if is_same or example.sample.is_earlier_answer:
         return example
-    return processor.within_limit(processor.encode(example.sample, inputs), example)
+    return processor.within_limit(processor.lay_out(example.sample, inputs), example)
 
 
 def prompt_warnings(chat: ChatFormat) -> Iterator[str]:

@@ -93,7 +93,7 @@ class PretrainedFormat(MediaFormat):
         self._video_limit = (format_2 and video.max_tokens) or UNLIMITED  # Otherwise that processor sees to it.
         self.packing = {"rule": self._describe_pixels(limits)}
         tokens = map(re.escape, {hf_processor.image_token, hf_processor.video_token})
-        self._runs = re.compile("|".join(f"(?:{token})+" for token in tokens))
+        self._runs = re.compile("|".join(f"(?:{token})++" for token in tokens))
         self._text_per_group = (self._text_length(4) - self._text_length(2)) // 2
         self._text_per_video = self._text_length(2) - 2 * self._text_per_group - self._prompt_length("")
 

@@ -35,7 +35,7 @@ class SizeEstimate(NamedTuple):
 class Processor:
     """The processor of every model. What differs between families is in the `MediaFormat` that it is given.
 
-    It decodes nothing: its examples have plans, whose pixels `vidllm.pipeline.media_loader` then loads.
+    It decodes nothing: its examples have plans, and `vidllm.pipeline.media_loader` adds pixels and positions.
     """
 
     def __init__(
@@ -103,7 +103,19 @@ class Processor:
         return examples
 
     def encode(self, sample: Sample, inputs: Sequence[VisualInput]) -> Example:
-        """Return the example for a sample whose media are planned. A prompt's ends where the answer begins."""
+        """Return the example for a sample whose media are loaded. A prompt's ends where the answer begins."""
+        return self.with_positions(self.lay_out(sample, inputs))
+
+    def with_positions(self, example: Example) -> Example:
+        """Return an example with its position ids. They can take long, so no attempt or estimate has them."""
+        inputs = np.repeat([group.input for group in example.frame_groups], example.group_sizes)
+        owners = np.full(len(example.input_ids) + 1, -1)
+        owners[example.visual_positions] = inputs  # Unused tokens go to the spare place at the end.
+        plans = [visual.plan for visual in example.visual_inputs[: owners.max() + 1]]
+        return replace(example, position_ids=self.format.position_ids(plans, owners[:-1]))
+
+    def lay_out(self, sample: Sample, inputs: Sequence[VisualInput]) -> Example:
+        """Return what `encode` does, without position ids."""
         messages, written = self._write_media(sample, inputs)
         enough = self.max_tokens if sample.has_answer else None
         prompts = []
@@ -114,19 +126,17 @@ class Processor:
         lengths = [length for medium in written for length in medium.run_lengths]
         input_ids, labels, is_visual = expand_placeholders(tokens, lengths, self.max_tokens)
 
-        owners = np.full(len(input_ids), -1)
         positions = [np.empty(0, np.int64)]
         remaining = np.flatnonzero(is_visual)
-        for number, medium in enumerate(written):
+        for medium in written:
             places, remaining = np.split(remaining, [sum(medium.run_lengths)])
-            owners[places] = number
             positions.append(np.where(medium.offsets < 0, -1, places[medium.offsets]))
         sizes = [len(medium.offsets) // len(medium.groups) for medium in written for _ in medium.groups]
         return Example(
             sample=sample,
             input_ids=input_ids,
             labels=labels,
-            position_ids=self.format.position_ids([inputs[medium.groups[0].input].plan for medium in written], owners),
+            position_ids=np.empty(0, np.int64),
             visual_inputs=tuple(inputs),
             frame_groups=tuple(group for medium in written for group in medium.groups),
             visual_positions=np.concatenate(positions),
@@ -211,7 +221,7 @@ class _Draft(Drafting):
         )
 
     def with_plans(self, plans: Iterable[FramePlan]) -> Example:
-        return self.processor.encode(self.sample, list(map(VisualInput, plans)))
+        return self.processor.lay_out(self.sample, list(map(VisualInput, plans)))
 
 
 def refuse_reserved(message: Message) -> None:
@@ -234,12 +244,7 @@ def expand_placeholders(
 
 def _truncated(example: Example, limit: int, is_allowed: bool) -> Example:
     """Return the example without the end of its text, as formats 1 and 2 allowed if its media and a label stayed."""
-    cut = replace(
-        example,
-        input_ids=example.input_ids[:limit],
-        labels=example.labels[:limit],
-        position_ids=example.position_ids[..., :limit],
-    )
+    cut = replace(example, input_ids=example.input_ids[:limit], labels=example.labels[:limit])
     if not is_allowed:
         lost = "the end of its answer"
     elif not cut.num_label_tokens:
