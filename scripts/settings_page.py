@@ -27,7 +27,7 @@ they say; only `null` and quotes are special. A leading zero does not make a num
 merged, except `train.lr` and `model.connector`, which are replaced as lists are. `${section.key}` refers to another
 setting, and `${oc.env:NAME}` to an environment variable.
 
-When a run [resumes](checkpoints.md#stopping-and-resuming), a *free* setting may change and a *fixed* one may not. One
+When a run [resumes](running.md#stopping-and-resuming), a *free* setting may change and a *fixed* one may not. One
 that is compared *by effect* may change if it gives the same weights, samples and schedule, as when a file has moved.
 """
 

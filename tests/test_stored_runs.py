@@ -8,9 +8,10 @@ import pytest
 
 import vidllm
 from support import ranks as ranks_module
-from support.faults import stopping_after
+from support.faults import stopping_after, with_another_parser
 from support.formats import FOLDER, starting_from, unpack
-from support.runs import assert_same_run, read_lines
+from support.runs import assert_same_run, exhaustive, read_lines
+from vidllm.artifacts.manifest import FORMAT
 from vidllm.config.loading import load_config
 from vidllm.errors import VidllmError
 
@@ -63,7 +64,7 @@ def test_a_released_familys_run_continues_and_its_exports_open(train, released, 
         assert_same_run(train(1, starting_from(tmp_path, export, tmp_path / f"new-{export}")), released[export])
 
 
-@pytest.fixture(params=[2, 3], ids="format-{}".format)
+@pytest.fixture(params=[2, 3, *exhaustive(FORMAT)], ids="format-{}".format)
 def features(request, tmp_path):
     return unpack(f"format-{request.param}-features", tmp_path)
 
@@ -75,6 +76,11 @@ def test_a_run_of_each_feature_continues_from_its_users_config(train, features, 
         config = load_config(tmp_path / "later.yaml", [f"model.llm={tmp_path / 'qwen2_5_vl'}"])
     train(1, config, partial(stopping_after, 3))  # The second job starts from a checkpoint of this release.
     assert_same_run(train(1, config), features[run])
+
+
+def test_a_run_whose_sources_have_their_own_settings_continues_from_its_index(train, tmp_path):
+    losses = unpack("format-4-features", tmp_path)
+    assert_same_run(train(1, load_config(tmp_path / "mixed.yaml"), with_another_parser), losses["mixed"])
 
 
 def test_a_new_run_takes_the_frames_of_stored_shards(train, features, tmp_path):

@@ -64,6 +64,9 @@ data: {train: [{path: ROOT/shards}], holdout: 0.3}""",
 model: {init_from: ROOT/qwen3_5, lora: {rank: 2}, chat_template: ROOT/data/thinking.jinja}
 data: {train: [{path: ROOT/data/unusual.json}], max_sample_tokens: 200, max_skipped: 1}
 train: {batch_size: 7}""",
+    "mixed": """
+model: {init_from: ROOT/qwen2_5_vl, lora: {rank: 2}}
+data: {train: [{path: ROOT/classes, video: {num_frames: 2}}, {path: ROOT/data/train.json, video: {fps: 0.5}}]}""",
     "later": """
 model: {init_from: ROOT/questions/checkpoint-2}
 data: {train: [{path: ROOT/data/train.json}]}""",

@@ -2,23 +2,14 @@
 
 import shutil
 from functools import partial
-from unittest import mock
 
 import pytest
 
 from support.data import ROWS, source, write_data
-from support.faults import stopping_after
+from support.faults import stopping_after, with_another_parser
 from support.runs import assert_same_run
-from vidllm.data.annotations.sources import Source
 from vidllm.data.splits import History, read_splits
 from vidllm.errors import VidllmError
-
-
-def with_another_parser():
-    """A later version, which has an empty cache and cannot read these records at all."""
-    return mock.patch.multiple(
-        "vidllm.data.index_cache", INDEX_VERSION=-1, _read_rows=mock.Mock(side_effect=AssertionError("It is parsed."))
-    )
 
 
 @pytest.mark.parametrize("has_moved", [False, True])
@@ -52,7 +43,7 @@ def test_a_lost_copy_is_made_again(configure, tmp_path, content):
     if content is not None:
         copy.write_bytes(content)
     read_splits(config, History(is_resuming=True, run=tmp_path)).keep_indexes(tmp_path)
-    with with_another_parser(), mock.patch.object(Source, "read"):
+    with with_another_parser():
         assert list(read_splits(config, History(is_resuming=True, run=tmp_path)).train) == list(first.train)
 
 

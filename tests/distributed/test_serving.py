@@ -5,6 +5,7 @@ import shlex
 import shutil
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,12 +16,13 @@ from safetensors.torch import load_file
 import vidllm
 from support import ffmpeg, tiny
 from support.data import ROWS, source, write_classes
-from support.families import FAMILIES, in_bf16
+from support.families import FAMILIES, in_bf16, some
 from support.faults import stopping_after
 from support.media import example_of, inputs_of, video_at
 from support.runs import exhaustive
 from support.stock import Stock, decode, run_the_cards_example
 from vidllm.data.batching.packing import collate
+from vidllm.data.media.reader import LocalReader
 from vidllm.scoring.tasks import as_trained
 from vidllm.types import Message, Sample
 
@@ -83,6 +85,22 @@ def test_the_cards_example_gives_predicts_answers(train, released, model, clips,
     exports = vidllm.predict(tmp_path / "out", videos, tmp_path / "answers.jsonl", max_new_tokens=2)
     for before, after in zip(checkpoints, exports, strict=True):
         assert after["probabilities"] == pytest.approx(before["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", some("qwen2_5_vl"))
+def test_a_task_is_served_with_its_sources_own_settings(train, released, model, clips, data, tmp_path, name):
+    settings = *clips, "data.train.0.video={num_frames: 2}", "model.lora={rank: 2}"
+    train(1, config := released(name, *settings))
+    vidllm.export_model(config.output_dir, tmp_path / "out")
+    (tmp_path / "new").mkdir()
+    shutil.copy(data / "9s.mp4", tmp_path / "new")
+    assert_the_card_agrees_with_predict(tmp_path / "out", model(name), tmp_path / "new", tmp_path / "answers.jsonl")
+    with mock.patch.object(LocalReader, "decode", autospec=True, side_effect=LocalReader.decode) as decoding:
+        assistant = vidllm.load(tmp_path / "out", "cpu")
+        assistant.chat_batch([data / "9s.mp4"] * 2, [QUESTION, "and then?"], 1)
+        assistant.chat(data / "9s.mp4", QUESTION, 1)
+    trained, other, *_, in_chat = (call.args[2].num_frames for call in decoding.call_args_list)
+    assert trained == in_chat == 2 < other
 
 
 @ffmpeg.needed

@@ -18,6 +18,7 @@ from support import tiny
 from support.attention import check_attention, check_kept_attention
 from support.data import ROWS
 from support.faults import prefetching
+from support.media import as_input
 from support.ranks import Job
 from support.reference import Reference
 from support.runs import OFFLOAD, assert_same_run, read_lines
@@ -194,7 +195,7 @@ def tower_memory(name, counts):
         features.grad = torch.ones_like(features)
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
-        encoder.backward(features, frames)
+        encoder.backward_each([features], [as_input(frames)])
         peaks.append(torch.cuda.max_memory_allocated() - held)
     return peaks
 

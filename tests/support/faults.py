@@ -133,3 +133,10 @@ def terminated_twice():
             time.sleep(60)
 
     return before_each_step(twice)
+
+
+def with_another_parser():
+    """A later version, which has an empty cache and cannot read these records at all."""
+    return mock.patch.multiple(
+        "vidllm.data.index_cache", INDEX_VERSION=-1, _read_rows=mock.Mock(side_effect=AssertionError("It is parsed."))
+    )

@@ -13,6 +13,35 @@ from vidllm.config.loading import _keys
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_readme_leads_to_every_page():
+    assert {*re.findall(r"docs/([\w-]+\.md)", PAGES[0].read_text())} == {page.name for page in PAGES[2:]}
+
+
+def test_the_commands_page_follows_the_commands():
+    assert (ROOT / "docs/commands.md").read_text() == run([sys.executable, ROOT / "scripts/commands_page.py"]).stdout
+
+
+def test_the_code_on_the_page_about_families_is_internvls():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(), re.DOTALL)
+    source = (ROOT / "vidllm/families/models/internvl.py").read_text()
+    assert blocks
+    assert [block for block in blocks if "".join(block.split()) not in "".join(source.split())] == []
+
+
+def test_the_messages_on_the_troubleshooting_page_are_vidllms():
+    source = "".join(file.read_text() for file in (ROOT / "vidllm").rglob("*.py"))
+    messages = re.findall(
+        r"^\| [^|`]*`(?:Rank N )?([^`]+)`", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE
+    )
+    assert messages
+    assert [message for message in messages if message not in source] == []
+
+
 def test_the_settings_page_follows_the_schema():
     page = (ROOT / "docs/settings.md").read_text()
     assert page == run([sys.executable, ROOT / "scripts/settings_page.py"]).stdout
@@ -23,7 +52,10 @@ def test_the_settings_page_follows_the_schema():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_settings_exist(page):
     text = page.read_text()
-    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
     named = re.findall(r"`((?:model|video|data|train|zero|checkpoint|eval|log)\.[a-z_.]+)[`=:]", text)
     files = r".*\.(json|log|py|yaml|mp4)"
     assert [key for key in named if key not in set(_keys(Config)) and not re.fullmatch(files, key)] == []

@@ -143,7 +143,7 @@ class StreamingEncoder:
     def _on_device(self, chunk: list[Any], device: torch.device) -> torch.Tensor:
         """Copy frames to the device as bytes, on a stream of their own, while it works on the chunk before."""
         if isinstance(chunk[0], torch.Tensor):
-            return torch.stack(chunk)
+            return torch.stack(chunk).to(device)
         staged = torch.empty(len(chunk), *chunk[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
         np.stack(chunk, out=staged.numpy())
         if device.type != "cuda":

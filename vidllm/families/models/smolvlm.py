@@ -1,5 +1,6 @@
 """SmolVLM2: square frames with their times in the prompt, and images in tiles."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,6 @@ import torch
 import transformers
 from PIL import Image
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.image_utils import SizeDict
 from transformers.utils import is_torchvision_greater_or_equal
 
 from vidllm.artifacts.manifest import ModelSpec
@@ -101,13 +101,16 @@ class SmolVlmFormat(PretrainedFormat):
         return {"pixel_values": np.empty((1, plan.num_frames, 0))}
 
     def _grid(self, size: tuple[int, int], side: int, edge: int) -> tuple[int, int]:
-        """Return the rows and columns of tiles, by resizing a batch of no images. The processor's own count differs."""
-        images = self.hf_images
-        batch = torch.empty(0, 3, *size, dtype=torch.uint8)
-        if images.do_resize:
-            batch = images.resize(batch, SizeDict(longest_edge=side))
-        height, width = images.resize_for_vision_encoder(batch, edge).shape[-2:]
-        return (height // edge, width // edge) if images.do_image_splitting and max(height, width) > edge else (0, 0)
+        """Return the rows and columns of tiles that the processor cuts. Its own method for counting them differs."""
+        from transformers.models.smolvlm.image_processing_smolvlm import get_resize_output_image_size
+
+        height, width = get_resize_output_image_size(torch.empty(0, *size), side) if self.hf_images.do_resize else size
+        aspect = width / height
+        longer = math.ceil(max(height, width) / edge)  # It fills whole tiles, and the shorter side follows.
+        shorter = math.ceil(int(longer * edge / aspect if width >= height else longer * edge * aspect) / edge)
+        if longer == 1 or not self.hf_images.do_image_splitting:
+            return 0, 0
+        return (shorter, longer) if width >= height else (longer, shorter)
 
 
 class SmolVlm(PretrainedFamily):
