@@ -1,5 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Packages are installed without bytecode. Unless it is kept, each process of a test compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup offload-code demo test test-fast test-exhaustive test-nvme test-gpu test-oldest bench lint
 
