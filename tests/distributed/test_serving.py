@@ -15,14 +15,18 @@ from safetensors.torch import load_file
 
 import vidllm
 from support import ffmpeg, tiny
-from support.data import ROWS, source, write_classes
+from support import ranks as ranks_module
+from support.data import ROWS, as_lines, source, write_classes
 from support.families import FAMILIES, in_bf16, some
 from support.faults import stopping_after
 from support.media import example_of, inputs_of, video_at
 from support.runs import exhaustive
 from support.stock import Stock, decode, run_the_cards_example
+from vidllm.cli import inputs
 from vidllm.data.batching.packing import collate
+from vidllm.data.dataset import Dataset
 from vidllm.data.media.reader import LocalReader
+from vidllm.inference.runner import Runner
 from vidllm.scoring.tasks import as_trained
 from vidllm.types import Message, Sample
 
@@ -101,6 +105,29 @@ def test_a_task_is_served_with_its_sources_own_settings(train, released, model, 
         assistant.chat(data / "9s.mp4", QUESTION, 1)
     trained, other, *_, in_chat = (call.args[2].num_frames for call in decoding.call_args_list)
     assert trained == in_chat == 2 < other
+
+
+def test_a_served_model_gets_the_frames_and_the_prompt_of_each_trained_record(ranks, configure, data, tmp_path):
+    rows = [{"video": "9s.mp4", "question": "why?\n<video>", "answer": "red", "rate": rate} for rate in (0.3, 2, 2)]
+    (tmp_path / "a.jsonl").write_text(as_lines(rows))
+    source = {"path": str(tmp_path / "a.jsonl"), "media_root": str(data), "fields": {"fps": "rate"}}
+
+    def served(**keys):
+        with mock.patch.object(Runner, "answers", autospec=True, side_effect=Runner.answers) as answering:
+            vidllm.predict(config.output_dir, source | keys, tmp_path / "out.jsonl", max_new_tokens=1)
+            vidllm.load(config.output_dir).chat(data / "9s.mp4", "why?", 1)
+        (tmp_path / "out.jsonl").unlink()
+        return [prompt.input_ids.tolist() for call in answering.call_args_list for prompt in call.args[1]]
+
+    for video, limit in [({"max_frames": 6}, 4096), ({"max_frames": 16}, 120)]:
+        listed = json.dumps([source | {"video": video}])
+        config = configure(f"data.train={listed}", f"data.max_sample_tokens={limit}", "train.steps=1")
+        assert "have different video settings" in ranks(1).run(ranks_module.train, config)[0]
+        processor = inputs.preparer(config).processor
+        trained = [example_of(processor, sample.as_prompt()) for sample in Dataset(config.data.train, 0, "data.train")]
+        assert trained[0].num_frames < trained[1].num_frames < 16
+        expected = [example.input_ids.tolist() for example in [*trained, trained[1]]]
+        assert served() == served(video=video) == expected
 
 
 @ffmpeg.needed

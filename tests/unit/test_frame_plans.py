@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from contextlib import closing
 from unittest import mock
 
@@ -16,7 +17,9 @@ from support.data import as_lines, read
 from support.families import some
 from support.media import example_of, inputs_of, read_evenly, video_at
 from vidllm.cli import inputs
+from vidllm.cli.check import check
 from vidllm.cli.pack import pack
+from vidllm.cli.plan import report
 from vidllm.data.media import packet_cache
 from vidllm.data.media.planning import MediaInfo, Sampling
 from vidllm.data.media.reader import LocalReader
@@ -71,9 +74,10 @@ def test_a_records_settings_come_before_its_sources_and_the_runs(configure, data
         return {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": "red"}]}
 
     rows = [ROW, ROW | {"rate": 0.5}, ROW | {"count": "7"}, typed(nframes=5), typed(fps=3, max_frames=20)]
+    rows.append(typed(num_frames=6))
     keys = {"video": {"num_frames": 3}, "fields": {"fps": "rate", "num_frames": "count"}}
     found = examples(configure(sources(tmp_path, data, (rows, keys), ([ROW], {})), "video.num_frames=2"))
-    assert [example.num_frames for example in found] == [3, 4, 7, 5, 20, 2]
+    assert [example.num_frames for example in found] == [3, 4, 7, 5, 20, 6, 2]
 
 
 @pytest.mark.parametrize("value", [0, -1, "fast", True, 1e9, [2]])
@@ -81,7 +85,7 @@ def test_a_records_bad_rate_costs_that_record(data, tmp_path, value):
     (tmp_path / "a.jsonl").write_text(as_lines([ROW | {"rate": 2}, ROW | {"rate": value}]))
     good, bad = read(tmp_path / "a.jsonl", media_root=str(data), fields={"fps": "rate"})
     assert good.error is None
-    assert bad.error.startswith("its fps is")
+    assert bad.error.startswith("its rate is")
 
 
 @pytest.mark.parametrize("frames", [False, True])
@@ -98,6 +102,31 @@ def test_shards_keep_each_samples_settings(any_model, data, tmp_path, name, fram
 def test_a_source_cannot_have_settings_that_its_model_refuses(released, data, tmp_path):
     with pytest.raises(VidllmError, match="has a prompt of its own"):
         examples(released("qwen3_vl", sources(tmp_path, data, ([ROW], {"video": {"timestamps": True}}))))
+
+
+def test_check_and_plan_say_what_becomes_of_own_settings(configure, data, tmp_path, capsys):
+    keys = {"video": {"num_frames": 2}, "fields": {"num_frames": "count"}}
+    listed = sources(tmp_path, data, ([ROW, ROW | {"count": 200}], keys), ([ROW], {"video": {"num_frames": 300}}))
+    config = configure(listed, "data.max_sample_tokens=400")
+    assert check(config) == 0
+    said = capsys.readouterr().out
+    assert "data.train.0.video: Each video gives 2 frames, evenly spaced.\n" in said
+    assert re.search(r"data.train.1.video: .* less than asked, to fit into data.max_sample_tokens \(400\)", said)
+    assert "lowers the own video settings of 2 samples" in said and "their video settings differ" in said
+    most = max(example.num_frames for example in examples(config))
+    config.data.train.pop()
+    report(config, 1, 1, 80)
+    assert 2 < most < 200 and f"has {most} frames" in capsys.readouterr().out
+
+
+def test_a_setting_that_the_model_refuses_names_its_source(released, data, tmp_path):
+    with pytest.raises(VidllmError, match=r"data\.train\.1: video\.timestamps is set"):
+        check(released("qwen3_vl", sources(tmp_path, data, ([ROW], {}), ([ROW], {"video": {"timestamps": True}}))))
+
+
+def test_a_sources_misplaced_setting_is_sent_to_its_own_video(configure):
+    with pytest.raises(VidllmError, match=r"Did you mean data\.train\.0\.video\.fps\?"):
+        configure("data.train.0.fps=2")
 
 
 def test_a_plan_is_plain_data_and_a_slice_of_it_gives_that_slice_of_the_frames(released, data):

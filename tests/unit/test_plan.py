@@ -79,7 +79,7 @@ def test_the_verdict_follows_from_the_figure_shown(plan, memory):
 
 def test_frames_that_a_sample_has_no_room_for_are_not_counted(plan):
     said = plan(8, 80, "video.max_frames=4096", "data.max_sample_tokens=4900")[1]
-    assert "at most 87 frames and not 4,096" in said
+    assert "up to 87 frames. That is less than asked, to fit into data.max_sample_tokens" in said
     assert gib(said, "  frames") == gib(plan(8, 80, "video.max_frames=87")[1], "  frames")
 
 

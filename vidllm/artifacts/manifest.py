@@ -136,6 +136,8 @@ class Manifest(BaseModel):
     kind: Literal["checkpoint", "bundle", "onevision", "transformers", "adapter"]
     model: ModelSpec
     video: SamplingConfig
+    max_sample_tokens: int | None = None
+    """The limit of its training, to which the `video` settings of a source or a record were lowered."""
     precision: Precision
     checksums: dict[str, str] = {}
     """Size and CRC-32 of each file of a checkpoint."""

@@ -45,6 +45,8 @@ class GroupReport(NamedTuple):
     removals: list[str]
     """A warning for each sample from which the chat template removes text."""
     shrunk: int
+    lowered: int
+    """How many have `video` settings of their own that the limit lowers."""
     is_hdr: bool
     shared_frames: int
     shared_tokens: int
@@ -56,6 +58,7 @@ def check(config: Config) -> int:
     splits = inputs.splits(config)
     datasets = splits.datasets()
     preparer = inputs.preparer(config, next(iter(datasets.values())))
+    print(*preparer.processor.describe(config.data), sep="\n")
     all_bad = 0
     for warning in prompt_warnings(preparer.processor.chat):
         log.warning(warning)
@@ -70,7 +73,9 @@ def check(config: Config) -> int:
             removal = ""
             shared = np.zeros(2)
             apart = Counter[str]()
-            shrunk = hdr = 0
+            shrunk = 0
+            lowered = 0
+            hdr = 0
             for report in inputs.with_progress(reports, len(groups), split):
                 for dropped in report.dropped:
                     tqdm.write(printable(f"{dropped.location}: id {dropped.id}: {dropped.reason}"))
@@ -79,6 +84,7 @@ def check(config: Config) -> int:
                 shortened = shortened + len(report.removals)
                 removal = removal or next(iter(report.removals), "")
                 shrunk += report.shrunk
+                lowered += report.lowered
                 hdr += report.is_hdr * len(report.sizes)
                 shared += report.shared_frames, report.shared_tokens
                 apart.update(filter(None, [report.why_apart]))
@@ -89,6 +95,8 @@ def check(config: Config) -> int:
             _print_spread(table)
             if shrunk:
                 print(f"Frames or resolution are lost to data.max_sample_tokens in {pluralize(shrunk, 'sample')}.")
+            if lowered:
+                print(f"data.max_sample_tokens lowers the own video settings of {pluralize(lowered, 'sample')}.")
             if hdr:
                 print(f"HDR video, which looks pale here as it does when served, is in {pluralize(hdr, 'sample')}.")
             if split == "train" and shared[0]:
@@ -103,6 +111,7 @@ def check(config: Config) -> int:
 def _measure(preparer: GroupPreparer, group: Group, reader: Reader) -> GroupReport:
     results = preparer.conversations(group, reader)
     sharing = preparer.sharing
+    is_lowered = preparer.processor.is_lowered
     good = [result for result in results if not isinstance(result, Dropped)]
     removed = [next((example for example in sample if example.removed), None) for sample in good]
     return GroupReport(
@@ -110,6 +119,7 @@ def _measure(preparer: GroupPreparer, group: Group, reader: Reader) -> GroupRepo
         dropped=[result for result in results if isinstance(result, Dropped)],
         removals=[removal_warning(example.sample.location, example.removed) for example in removed if example],
         shrunk=sum(sample[0].is_shrunk for sample in good),
+        lowered=sum(any(m.overrides and is_lowered(m.overrides) for m in sample[0].sample.media) for sample in good),
         is_hdr=bool(good) and any(info and info.is_hdr for info in map(reader.estimate, good[0][0].sample.media)),
         shared_frames=count_frames({visual for sample in good for e in sample for visual in e.visual_inputs}),
         shared_tokens=sum(len(sequence.input_ids) for sequence in sharing.sequences(good)),

@@ -44,10 +44,13 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
         _print_if_across_hosts(found[0].get("train.sequence_parallel", 1), gpus_per_host)
         _print(found[1], gpus_per_host)
     else:
+        has_own_video = any(source.video.overrides for source in config.data.train)
         lora = "model.lora or " if config.train.lr.llm is not None and not config.model.lora else ""
         print(
             f"{too_big}, and no setting that keeps the losses is enough. "
             f"Lower video.max_frames, video.max_tokens or data.max_sample_tokens, or use {lora}a smaller model."
+            + " A source's own `video` comes before the run's."
+            * has_own_video
         )
     return estimate.fits
 
@@ -56,20 +59,9 @@ def _print_run(config: Config, family: Family, video: VideoSize) -> None:
     """Say what the metrics rest on, where a config may not show it."""
     rates = [f"{part} {'frozen' if rate is None else rate}" for part, rate in config.train.lr]
     print(f"train.lr: {', '.join(rates)}.")
-    processor = family.processor(config.video, config.data.max_sample_tokens if family.has_own_processor else None)
-    most = processor.format.sampling.max_frames
-    if any(source.video.overrides for source in config.data.train + config.data.eval):
-        print(f"By the sources' settings, the largest video has {video.frames:,} frames and {video.tokens:,} tokens.")
-    elif family.has_own_processor:
-        print(
-            f"{processor.format.describe()}\nThe largest, from 1080p, has {pluralize(video.frames, 'frame')} of "
-            f"{video.width}x{video.height} and {video.tokens:,} tokens."
-        )
-    elif video.frames < most:
-        print(
-            f"data.max_sample_tokens is {config.data.max_sample_tokens:,}, so a video gets at most "
-            f"{pluralize(video.frames, 'frame')} and not {most:,}."
-        )
+    print(*family.processor(config.video, config.data.max_sample_tokens).describe(config.data), sep="\n")
+    size = f" of {video.width}x{video.height}" if family.has_own_processor else ""
+    print(f"The largest video, from 1080p, has {pluralize(video.frames, 'frame')}{size} and {video.tokens:,} tokens.")
 
 
 def _print_use_of_gpus(config: Config, family: Family, gpus: int, gpus_per_host: int) -> None:

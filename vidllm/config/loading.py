@@ -258,6 +258,8 @@ def _suggestion(key: str) -> str:
         return " If the connector is your own, give its type too."
     if guess := closest(name, siblings):
         return f" Did you mean {section}{'.' if section else ''}{guess}?"
+    if f"{general}.video.{name}" in known:  # The run's own key of that name would change every source.
+        return f" Did you mean {section}.video.{name}?"
     named = sorted(other for other in known if other.rpartition(".")[2] == name)
     elsewhere = [other for other in named if other.count(".") < 2] or named
     if elsewhere:

@@ -9,6 +9,8 @@ from vidllm.types import Overrides
 
 DEFAULT_FPS = 1
 DEFAULT_MAX_FRAMES = 32
+MOST_FPS = 1000
+MOST_FRAMES = 100_000
 
 
 class SamplingConfig(Section):
@@ -57,11 +59,11 @@ class VideoConfig(SamplingConfig):
 class SourceVideoConfig(Section):
     """Settings that replace those of the run's `video` for one source. What is not set stays as in the run."""
 
-    fps: Annotated[PositiveFloat, Field(le=1000)] | None = None
+    fps: Annotated[PositiveFloat, Field(le=MOST_FPS)] | None = None
     """Frames taken per second of video."""
-    max_frames: Annotated[PositiveInt, Field(le=100_000)] | None = None
+    max_frames: Annotated[PositiveInt, Field(le=MOST_FRAMES)] | None = None
     """Most frames taken from one video."""
-    num_frames: Annotated[PositiveInt, Field(le=100_000)] | None = None
+    num_frames: Annotated[PositiveInt, Field(le=MOST_FRAMES)] | None = None
     """Take this many frames from every video. A source's `fps` or `max_frames` turns the run's `num_frames` off."""
     max_tokens: PositiveInt | None = None
     """Most visual tokens for one video."""

@@ -68,18 +68,19 @@ class Family(ABC):
             tokenizer, spec.chat_template_kwargs, text.vocab_size, placeholders, spec.format_2_samples
         )
 
-    def processor(self, video: SamplingConfig, max_tokens: int | None = None) -> Processor:
+    def processor(self, video: SamplingConfig, max_tokens: int | None = None, trained: int | None = None) -> Processor:
         """Return what turns samples into this model's token ids, positions and pixels.
 
-        Its video settings are lowered until a video fits into `max_tokens`, so that a served model, which has no such
-        limit, gets the same frames.
+        Video settings are lowered until a video fits into `max_tokens`. A served model has no such limit, and lowers
+        them for the one that it was `trained` with, so that it gets the same frames.
         """
+        limit = None if self.spec.format_2_frames else max_tokens or trained
 
         def make_format(video: SamplingConfig) -> MediaFormat:
-            if max_tokens and not self.spec.format_2_frames:
+            if limit:
                 unlimited = self.media_format(video, None)
-                if unlimited.largest_video().tokens > max_tokens:
-                    video = unlimited.settings_within(max_tokens - min(max_tokens // 8, _MOST_TEXT_TOKENS))
+                if unlimited.largest_video().tokens > limit:
+                    video = unlimited.settings_within(limit - min(limit // 8, _MOST_TEXT_TOKENS))
             return self.media_format(video, max_tokens)
 
         return Processor(self.chat, make_format, video, max_tokens)

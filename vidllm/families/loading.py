@@ -27,7 +27,10 @@ def pretrained_families() -> dict[str, type[PretrainedFamily]]:
     """Return the families in `vidllm.families.models`, by the `model_type` in their config.json."""
     modules = (import_module(f"{models.__name__}.{found.name}") for found in pkgutil.iter_modules(models.__path__))
     classes = (member for module in modules for _, member in inspect.getmembers(module, inspect.isclass))
-    return {cls.model_type: cls for cls in classes if issubclass(cls, PretrainedFamily) and cls is not PretrainedFamily}
+    families = {cls for cls in classes if issubclass(cls, PretrainedFamily) and "model_type" in vars(cls)}
+    by_type = {cls.model_type: cls for cls in families}
+    assert len(by_type) == len(families), "Two families have the same model_type."
+    return by_type
 
 
 def family_class(spec: ModelSpec) -> type[PretrainedFamily | Composed]:

@@ -20,7 +20,7 @@ from vidllm.pipeline.loaded_model import LoadedModel, load_whole
 from vidllm.pipeline.media_loader import MediaLoader
 from vidllm.pipeline.ordered_loader import ordered_batches
 from vidllm.pipeline.workers import WorkerPool
-from vidllm.scoring.tasks import as_trained
+from vidllm.scoring.tasks import as_asked_in_training, as_trained
 from vidllm.types import FileRef, Media, Message, Role, Sample, place_media
 
 MAX_NEW_TOKENS = 256
@@ -78,7 +78,8 @@ class Assistant:
             raise VidllmError(f"Got {pluralize(len(videos), 'video')} but {pluralize(len(prompts), 'prompt')}.")
         by_video: dict[object, list[Sample]] = {}
         for number, (video, prompt) in enumerate(zip(videos, prompts, strict=True)):
-            sample = _as_prompt([Message("user", prompt)], _media(video, frame_rate), number)
+            question = as_asked_in_training(prompt, self.tasks) if video else prompt
+            sample = _as_prompt([Message("user", question)], _media(video, frame_rate), number)
             by_video.setdefault(video and str(video), []).append(as_trained(sample, self.tasks, system))
         decoding = Decoding(**sampling)
         runner = Runner(self.loaded)
@@ -124,9 +125,11 @@ class Conversation:
         **sampling: Any,
     ) -> str:
         """Return the answer. `on_text` gets it piece by piece as it is generated."""
-        turns = [*self.messages, Turn("user", prompt)]
+        is_first = not any(turn.role == "user" for turn in self.messages)
+        question = as_asked_in_training(prompt, self._tasks) if is_first and self._media else prompt
+        turns = [*self.messages, Turn("user", question)]
         sample = _as_prompt([Message(*turn, learn=False) for turn in turns], self._media)
-        if not any(turn.role == "user" for turn in self.messages):
+        if is_first:
             sample = as_trained(sample, self._tasks)
             if len(sample.messages) > len(turns):
                 turns.insert(0, Turn("system", sample.messages[0].content))

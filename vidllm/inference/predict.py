@@ -127,10 +127,10 @@ def _answer(
 
 
 def _possible_answers(
-    classes: Sequence[str], has_options: bool, tasks: Sequence[Task], sample: Sample
+    classes: Sequence[str], wants_options: bool, tasks: Sequence[Task], sample: Sample
 ) -> dict[str, str]:
     task = task_of(sample.question, tasks)
-    options = option_answers(sample.question, None) if has_options else {}
+    options = option_answers(sample.question, None) if wants_options else {}
     return options or {name: name for name in classes or (task.classes if task else [])}
 
 

@@ -94,7 +94,7 @@ def load_whole(
     with seeded(0):  # Modules draw their first weights, which must not move the caller's random numbers on.
         tower = load_tower_with_adapters(family, dtype).requires_grad_(False).to(device)
         parts = load_parts(family, device, dtype, config.seed)
-        processor = family.processor(manifest.video, limit)
+        processor = family.processor(manifest.video, limit, manifest.max_sample_tokens)
     like = torch.empty(0, device=device, dtype=dtype)
     model = assemble(family, *parts, fast_path, config.video.connector_frames, like, dims.sequence)
     encoder = StreamingEncoder(tower, config.video.chunk_frames)

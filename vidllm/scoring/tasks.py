@@ -1,18 +1,22 @@
 """Find what a data set asks: its recurring questions, their classes, and which sources pose the same task."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vidllm.artifacts.manifest import Task
+from vidllm.config import SamplingConfig
 from vidllm.data.dataset import Dataset
 from vidllm.data.processing.tokenization import without_tags
 from vidllm.scoring.answer_kinds import may_be_a_class, option_answers, reference_spans
 from vidllm.scoring.answers import final_answer
 from vidllm.scoring.multiple_choice import plain
 from vidllm.types import Message, Sample
+from vidllm.types.samples import ANY_TAG
 
+log = logging.getLogger(__name__)
 MOST_CLASSES = 20
 _MOST_SAMPLES = 20_000
 _LEAST_SHARE = 0.05
@@ -48,12 +52,24 @@ def find_tasks(dataset: Dataset) -> list[Task]:
             classes=_classes(list(map(Exchange.of, asked))),
             share=len(asked) / len(samples),
             has_images=all(sample.media[0].kind == "image" for sample in asked),
-            video=dict(Counter(sample.media[0].overrides for sample in asked).most_common(1)[0][0] or ()),
+            video=_commonest_settings(asked),
         )
         for (*system, prompt), asked in by_prompt.items()
         if len(asked) >= max(2, _LEAST_SHARE * len(samples))
     ]
     return sorted(tasks, key=lambda task: -task.share)
+
+
+def _commonest_settings(asked: Sequence[Sample]) -> dict[str, Any]:
+    """Return the `video` settings that most samples of a task have, and warn if many have others."""
+    [(overrides, count)] = Counter(sample.media[0].overrides for sample in asked).most_common(1)
+    if count < (1 - _LEAST_SHARE) * len(asked):
+        log.warning(
+            f"The samples that ask {without_tags(asked[0].question)!r:.60} have different video settings. The model "
+            f"keeps the commonest for that question: {dict(overrides or ()) or 'those of the run'}. To get others in "
+            "`predict`, give them in --source."
+        )
+    return dict(overrides or ())
 
 
 def task_names(exchanges: Sequence[Exchange]) -> list[tuple[str, str]]:
@@ -139,10 +155,17 @@ def as_trained(sample: Sample, tasks: Sequence[Task], system: str | None = None)
     system = system or (task.system if task else None)
     if system and sample.messages[0].role != "system":
         sample = replace(sample, messages=(Message("system", system), *sample.messages))
-    overrides = tuple(task.video.items()) if task and task.video else None
-    return replace(
-        sample, media=tuple(media._replace(overrides=media.overrides or overrides) for media in sample.media)
-    )
+    if not task or not task.video:
+        return sample
+    trained = SamplingConfig(**task.video)
+    each = (SamplingConfig(**dict(media.overrides or ())).over(trained).model_dump().items() for media in sample.media)
+    return replace(sample, media=tuple(m._replace(overrides=tuple(o)) for m, o in zip(sample.media, each, strict=True)))
+
+
+def as_asked_in_training(question: str, tasks: Sequence[Task]) -> str:
+    """Return a question about one medium with that where training had it, unless the question says where."""
+    task = None if ANY_TAG.search(question) else task_of(question, tasks)
+    return task.prompt if task else question
 
 
 def task_of(question: str, tasks: Sequence[Task]) -> Task | None:

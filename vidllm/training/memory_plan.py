@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vidllm.compat.torch import count_weights
-from vidllm.config import Config, SamplingConfig
+from vidllm.config import Config, SamplingConfig, SourceConfig
+from vidllm.config.video import MOST_FPS, MOST_FRAMES, SourceVideoConfig
 from vidllm.data.media.nvdec import decoder as nvdec
 from vidllm.data.processing.media_format import VideoSize
 from vidllm.distributed.launchers import MOST_WORKERS
@@ -15,6 +16,7 @@ from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
 from vidllm.model.ops import fp8
 from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
+from vidllm.types import Overrides
 from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
 
 _RANK_BYTES = 4 << 30
@@ -94,8 +96,10 @@ class MemoryPlanner:
         )
         if key not in self._videos:
             processor = self._family.processor(config.video, config.data.max_sample_tokens)
-            settings = {source.video.overrides for source in config.data.train + config.data.eval} or {()}
-            videos = (processor.format_with(overrides).largest_video() for overrides in sorted(settings))
+            settings = {
+                largest for source in config.data.train + config.data.eval for largest in _largest_settings(source)
+            }
+            videos = (processor.format_with(overrides).largest_video() for overrides in settings or [()])
             self._videos[key] = max(videos, key=lambda video: video.tokens)
         return self._videos[key]
 
@@ -234,6 +238,13 @@ class MemoryPlanner:
             host["gradients in fp32"] = 4 * self._trained / gpus
         gpu["ZeRO's buffers"] = element * (sharding.reduce_bucket + sharding.gathered_weights(self._weights))
         return gpu, host
+
+
+def _largest_settings(source: SourceConfig) -> list[Overrides]:
+    """Return a source's `video` settings, and the most that the fields which it names can ask for in their place."""
+    most = {"fps": SourceVideoConfig(fps=MOST_FPS), "num_frames": SourceVideoConfig(num_frames=MOST_FRAMES)}
+    named = (largest for key, largest in most.items() if getattr(source.fields, key))
+    return [source.video.overrides, *(source.video.under(largest).overrides for largest in named)]
 
 
 def _own_samples(config: Config, gpus: int) -> int:

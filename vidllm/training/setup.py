@@ -107,10 +107,8 @@ def _checked_processor(run: Run, family: Family, strategy: Strategy) -> Processo
             "Give it a rate, such as 1e-3, or null if that is meant."
         )
     processor = family.processor(config.video, config.data.max_sample_tokens)
-    if family.has_own_processor or processor.format.video.max_tokens != config.video.max_tokens:
-        log.info(processor.format.describe())
-    for overrides in dict.fromkeys(filter(None, (source.video.overrides for source in config.data.train))):
-        log.info(f"With a source's own video settings: {processor.format_with(overrides).describe()}")
+    for line in processor.describe(config.data):
+        log.info(line)
     _check_prompts(family, processor, run.data.groups.dataset, resuming=run.checkpoint is not None)
     _describe_sharing(config, run.data.groups, strategy.sharing)
     return processor

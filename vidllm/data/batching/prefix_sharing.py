@@ -62,6 +62,8 @@ class PrefixSharing:
         if self.why_never or len(examples) < 2:
             return ""
         if len({example.visual_inputs for example in examples}) > 1:
+            if not any(example.is_shrunk for example in examples):
+                return "their video settings differ"
             return "some lose more of the video than others to fit into data.max_sample_tokens"
         if any(_first_predicting(example) < example.media_end for example in examples):
             return "an answer comes before a video"

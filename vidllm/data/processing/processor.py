@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vidllm.config import SamplingConfig
+from vidllm.config import DataConfig, SamplingConfig
 from vidllm.data.media.file_names import lacks_times
 from vidllm.data.media.planning import USUAL_SIZE, MediaInfo, Probe
 from vidllm.data.processing.chat_template import RESERVED, SPAN, MediaPrompt
 from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, WrittenMedium
 from vidllm.data.processing.tokenization import ChatFormat, Tokens, without_tags
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import IGNORE_INDEX, TAG, Example, FramePlan, Media, Message, Sample, VisualInput
+from vidllm.types import IGNORE_INDEX, TAG, Example, FramePlan, Media, Message, Overrides, Sample, VisualInput
 
 _LEAST_KEPT = 1 / 8
 """Media that a long text leaves less of than this no longer show what the text is about."""
@@ -50,6 +50,7 @@ class Processor:
         """The limit for a training example, if there is one."""
         self.format = make_format(video)
         """For media that have no settings of their own."""
+        self._asked = video
         settings = self.format.video.kept()
         self.format_with = lru_cache(1024)(lambda pairs: make_format(SamplingConfig(**dict(pairs)).over(settings)))
         """Gives the format with some `Overrides`."""
@@ -60,6 +61,27 @@ class Processor:
             return self.format_with(media.overrides) if media.overrides else self.format
         except VidllmError as error:
             raise BadSample(f"with its own video settings, {error}") from None
+
+    def is_lowered(self, overrides: Overrides | None) -> bool:
+        """Say whether the run's settings, or these in their place, were lowered so that a video fits into the limit."""
+        if not overrides:
+            return self.format.video.max_tokens != self._asked.max_tokens
+        asked = dict(overrides).get("max_tokens", self.format.video.max_tokens)
+        return self.format_with(overrides).video.max_tokens != asked
+
+    def describe(self, data: DataConfig) -> list[str]:
+        """Say which frames the run takes, and each source that has its own settings. Raise for ones that it refuses."""
+        lowered = f" That is less than asked, to fit into data.max_sample_tokens ({self.max_tokens or 0:,})."
+        lines = [self.format.describe() + lowered * self.is_lowered(None)]
+        for split in ("train", "eval"):
+            for number, source in enumerate(getattr(data, split)):
+                if overrides := source.video.overrides:
+                    try:
+                        line = self.format_with(overrides).describe() + lowered * self.is_lowered(overrides)
+                    except VidllmError as error:
+                        raise VidllmError(f"data.{split}.{number}: {error}") from None
+                    lines.append(f"data.{split}.{number}.video: {line}")
+        return lines
 
     def check(self, sample: Sample) -> None:
         """Raise `BadSample` if a sample cannot be used, as far as that shows without reading its media."""

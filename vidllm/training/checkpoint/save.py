@@ -53,6 +53,7 @@ def save_checkpoint(
             kind="checkpoint",
             model=spec,
             video=loaded.processor.format.video.kept(),
+            max_sample_tokens=loaded.processor.max_tokens,
             precision=config.train.precision,
             checksums=checksums,
             tasks=[_with_all_settings(task, loaded.processor) for task in data.tasks],

@@ -159,7 +159,7 @@ def _with_own_sampling(medium: Media, beside: Record) -> Media:
     """Read how many frames to take, as Qwen's records say it beside a video."""
     if medium.kind == "image":
         return medium
-    settings = {"num_frames": beside.first(("nframes",)), "max_frames": beside.first(("max_frames",))}
+    settings = {"num_frames": beside.first(("nframes", "num_frames")), "max_frames": beside.first(("max_frames",))}
     settings["fps"] = beside.first(("fps",)) if medium.kind == "video" else None
     return medium._replace(overrides=_video_settings(settings).overrides or None)
 
@@ -169,7 +169,7 @@ def _with_video_settings(media: Sequence[Media], record: Record, options: Source
     named = options.mapping.fields
     shared = options.config.video
     if of_record := {key: record.get(named[key]) for key in ("fps", "num_frames") if key in named}:
-        shared = shared.under(_video_settings(of_record))
+        shared = shared.under(_video_settings(of_record, named))
     packed = record.first(("vidllm_video",))
     by_file = {options.members.get(name): packed[name] for name in packed} if isinstance(packed, dict) else {}
     found = []
@@ -180,12 +180,15 @@ def _with_video_settings(media: Sequence[Media], record: Record, options: Source
     return tuple(found)
 
 
-def _video_settings(values: Any) -> SourceVideoConfig:
+def _video_settings(values: Any, names: Mapping[str, Any] | None = None) -> SourceVideoConfig:
+    """Return checked settings. `names` has what the record calls them, where that differs."""
     try:
         return SourceVideoConfig(**{key: value for key, value in dict(values).items() if not is_blank(value)})
     except ValidationError as error:
         problem = error.errors()[0]
-        raise BadSample(f"its {problem['loc'][0]} is {problem['input']!r:.40}: {problem['msg']}.") from None
+        key = str(problem["loc"][0])
+        reason = problem["msg"].replace("Input", "it")
+        raise BadSample(f"its {(names or {}).get(key, key)} is {problem['input']!r:.40}, but {reason}.") from None
     except (TypeError, ValueError):
         raise BadSample(f"its video settings are {values!r:.40}, not an object.") from None
 
