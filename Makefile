@@ -10,8 +10,8 @@ setup: .venv/.ready
 # The versions of torch that the tests run on. To use others, install vidllm into an environment of your own.
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --no-compile torch==2.14.1 torchvision==0.29.1
-	.venv/bin/pip install --quiet --no-compile --editable '.[dev]'
+	.venv/bin/pip install --quiet uv
+	.venv/bin/uv pip install --quiet --python .venv/bin/python torch==2.14.1 torchvision==0.29.1 --editable '.[dev]'
 	touch $@
 
 # A run compiles this when it first needs it. Beforehand, it keeps no test waiting.
