@@ -156,7 +156,8 @@ def test_check_lists_every_bad_sample_and_loads_no_weights(config_file, model, m
         shutil.copytree(model(name), tmp_path / part, ignore=shutil.ignore_patterns("*.safetensors"))
     settings = source(tmp_path, ROWS + BAD, media), f"model={{llm: {tmp_path}/llm, tower: {tmp_path}/tower}}"
     done = CliRunner().invoke(app, ["check", "--config", str(config_file), *settings], catch_exceptions=False)
-    lines = done.stdout.splitlines()
+    sampling, *lines = done.stdout.splitlines()
+    assert sampling == "Videos are sampled at 1 fps, up to 8 frames."
     assert done.exit_code == 1 and "data.train: 14 samples, 6 bad (42.9%)" in lines
     assert all(
         f"id {name}: " in line and reason in line for (name, reason), line in zip(REASONS.items(), lines, strict=False)

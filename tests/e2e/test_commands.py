@@ -45,7 +45,7 @@ def test_deepspeed_launcher_and_what_it_records(config_file, expected, tmp_path)
     line = r"step 4/4  loss \d\.\d{4}  [\d,]+ tokens/s  00:00 left\n"
     log = (tmp_path / "train.log").read_text()
     assert len(re.findall(line, done.stdout)) == len(re.findall(line, log)) == 1
-    ours = ("step", "Saved", "Training", "Indexing", "Loading", "Preparing", "Of 50,984 weights")
+    ours = ("step", "Saved", "Training", "Indexing", "Loading", "Preparing", "Videos are sampled", "Of 50,984 weights")
     assert [
         text for text in done.stdout.splitlines() if not text.startswith(ours) and "real_accelerator" not in text
     ] == []
