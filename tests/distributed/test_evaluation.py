@@ -6,8 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from support.data import ROWS, llava_row, source
+from support.faults import refusing_fetches_in_evaluation, with_no_room_to_gather
 from support.reference import Reference
-from support.runs import LORA, OFFLOAD, assert_same_run, read_lines
+from support.runs import LORA, OFFLOAD, assert_same_run, exhaustive, read_lines
 from vidllm.cli import app
 from vidllm.export.exporter import export_model
 
@@ -35,6 +36,34 @@ def test_sharded_evaluation_equals_a_single_process(train, configure, model, dat
     expected = [(row["id"], reference.answer(row, data, 7), row["conversations"][-1]["value"]) for row in rows]
     found = read_lines(config.output_dir / "eval/step-2.jsonl")
     assert [(row["id"], row["prediction"], row["reference"]) for row in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "more"),
+    [
+        ("qwen3_5", 2, []),
+        *exhaustive(
+            ("qwen3_vl", 3, OFFLOAD),
+            ("qwen3_vl", 4, ["train.sequence_parallel=2"]),
+            ("smolvlm", 2, ["train.kernels=plain"]),
+        ),
+    ],
+)
+def test_weights_that_fit_are_gathered_once_and_others_stay_in_lockstep(
+    train, released, data, tmp_path, name, count, more
+):
+    rows = [ROWS[0], ROWS[2], llava_row("again", "9s.mp4", "<video>\nwhy?", "red"), ROWS[6], ROWS[5]]
+    settings = source(tmp_path, rows, data, "eval"), "eval={max_new_tokens: 5, batch_size: 2, classes: [red, a ball]}"
+    evaluations = []
+    for ranks, patch in [(1, None), (count, refusing_fetches_in_evaluation), (count, with_no_room_to_gather)]:
+        config = released(name, *settings, "train.steps=1", *(more if ranks > 1 else []))
+        train(ranks, config, patch)
+        evaluations.append(read_lines(config.output_dir / "eval/step-1.jsonl"))
+    for alone, *sharded in zip(*evaluations, strict=True):
+        for line in sharded:
+            assert line["prediction"] == alone["prediction"]
+            assert line["loss"] == pytest.approx(alone["loss"], rel=2e-3)
+            assert line["probabilities"] == pytest.approx(alone["probabilities"], abs=2e-3)
 
 
 def test_evaluating_changes_no_bit_of_a_run_with_dropout(train, configure, data):

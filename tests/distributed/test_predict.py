@@ -2,11 +2,9 @@
 
 import json
 import shutil
-from collections import Counter
 from unittest import mock
 
 import pytest
-import torch
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -18,7 +16,6 @@ from support.stock import Stock
 from vidllm.artifacts.atomic import exclusively
 from vidllm.cli import app
 from vidllm.inference.runner import Runner
-from vidllm.model.decoding import Decoding
 from vidllm.vision.streaming import StreamingEncoder
 
 NAMES = ["1s.mp4", "3s.mp4", "5s.mp4", "sub/9s.mp4"]
@@ -57,13 +54,14 @@ def test_it_goes_on_after_an_interruption_with_the_same_draws(model, clips, tmp_
     assert "0 cut.mp4" in warnings[-1]
     real, answered, out = Runner.answers, [], tmp_path / "out.jsonl"
 
-    def answers(self, examples, *more):
+    def answers(self, *more):
+        examples = self._questions
         if len(answered) == 2:
             answered.append("interrupted")
             raise KeyboardInterrupt
         answered.extend(example.sample.id for example in examples)
         assert all(example.sample.messages[0][:2] == ("system", "a ball") for example in examples)
-        return real(self, examples, *more)
+        return real(self, *more)
 
     monkeypatch.setattr(Runner, "answers", answers)
     with pytest.raises(KeyboardInterrupt):
@@ -129,7 +127,7 @@ def test_answers_about_other_videos_or_of_another_model_are_never_returned(model
     shutil.copy(data / "5s.mp4", tmp_path / "monday/added.mp4")
     with mock.patch.object(Runner, "answers", autospec=True, side_effect=Runner.answers) as answering:
         assert answers("monday")[1:] == [first[0] | {"number": 1}]
-    assert [example.sample.id for example in answering.call_args.args[1]] == ["added.mp4"]
+    assert [example.sample.id for example in answering.call_args.args[0]._questions] == ["added.mp4"]
     first = read_lines(out)
     shutil.copytree(model("qwen2_5_vl"), mine, dirs_exist_ok=True)
     assert_refused("monday")
@@ -145,23 +143,6 @@ def test_an_export_knows_its_question_and_classes_and_answers_each_still(train, 
     told = {"prompt": "why?", "classes": ["blue", "red"], "max_new_tokens": 2}
     assert len(lines) == 6 and lines == vidllm.predict(out, tmp_path / "stills", tmp_path / "told.jsonl", **told)
     assert all(line["probabilities"].keys() == {"red", "blue"} for line in lines)
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({"temperature": 1}, [0.6, 0.3, 0.1]),
-        ({"temperature": 0.5}, [36 / 46, 9 / 46, 1 / 46]),
-        ({"temperature": 1, "top_k": 2}, [2 / 3, 1 / 3, 0]),
-        ({"temperature": 1, "top_p": 0.5}, [1, 0, 0]),
-    ],
-)
-def test_tokens_are_drawn_from_the_right_distribution(settings, expected):
-    choose = Decoding(**settings, seed=0).options(range(4000))["logits_processor"]
-    drawn = Counter(
-        choose(torch.zeros(4000, 1), torch.tensor([0.6, 0.3, 0.1]).log().expand(4000, 3)).argmax(1).tolist()
-    )
-    assert [drawn[token] / 4000 for token in range(3)] == pytest.approx(expected, abs=0.025)
 
 
 def test_chat_samples_repeatably_with_a_seed(model, data):

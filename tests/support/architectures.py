@@ -1,9 +1,13 @@
 """A tiny model of any of transformers' causal architectures, and the check that packing leaves its outputs alone."""
 
+from itertools import pairwise
+
+import numpy as np
 import torch
 import transformers as tf
 
 from vidllm.model.ops.attention import PACKED
+from vidllm.model.ops.kv_cache import KVCache
 from vidllm.types import AttentionLayout
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "head_dim": 16}
@@ -47,3 +51,12 @@ def assert_packing_changes_nothing(config):
         inputs_embeds=embeds, position_ids=positions, attention_layout=AttentionLayout(LENGTHS), use_cache=False
     )
     assert (packed.logits - alone).norm() <= 1e-4 * alone.norm()
+
+    # The same tokens again, as generation takes them: each sequence's first, then its middle, then its last.
+    cache, starts = None, np.cumsum([0, *LENGTHS[:-1]])
+    for first, last in pairwise([starts, starts + 1, starts + LENGTHS - 1, starts + LENGTHS]):
+        cache = KVCache(last - first, embeds.device, cache, range(len(LENGTHS)))
+        own = np.concatenate([np.arange(*bounds) for bounds in zip(first, last, strict=True)])
+        options = {"attention_layout": AttentionLayout(tuple(cache.lengths)), "kv_cache": cache, "use_cache": False}
+        logits = llm(inputs_embeds=embeds[:, own], position_ids=positions[:, own], **options).logits
+        assert (logits - alone[:, own]).norm() <= 1e-4 * alone[:, own].norm()

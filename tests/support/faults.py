@@ -140,3 +140,20 @@ def with_another_parser():
     return mock.patch.multiple(
         "vidllm.data.index_cache", INDEX_VERSION=-1, _read_rows=mock.Mock(side_effect=AssertionError("It is parsed."))
     )
+
+
+def with_no_room_to_gather():
+    """The weights stay sharded in an evaluation, as those of a model that no card holds whole."""
+    return mock.patch("vidllm.training.build.GATHERED_SHARE", 0)
+
+
+def refusing_fetches_in_evaluation():
+    from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator as Coordinator
+
+    real = Coordinator.fetch_sub_module
+
+    def fetch(coordinator, module, forward):
+        assert module.training, "ZeRO-3 fetches a module in an evaluation."
+        real(coordinator, module, forward)
+
+    return mock.patch.object(Coordinator, "fetch_sub_module", fetch)

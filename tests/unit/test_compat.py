@@ -30,7 +30,12 @@ DEEPSPEED = {
     "runtime.reflow.reflow_stage3.ReflowOptimizer_Stage3": ["_reflow_checkpoint_visits"],
     "runtime.swap_tensor.optimizer_utils.OptimizerSwapper": ["swap_params_info"],
     "runtime.swap_tensor.optimizer_utils.OptimizerStateSwapInfo": ["get_swap_paths"],
-    "runtime.zero.parameter_offload.DeepSpeedZeRoOffload": ["get_param_coordinator"],
+    "runtime.zero.parameter_offload.DeepSpeedZeRoOffload": [
+        "get_param_coordinator",
+        "fwd_pre_hook",
+        "forward_hooks",
+        "backward_hooks",
+    ],
     "runtime.zero.partitioned_param_coordinator.PartitionedParameterCoordinator": [
         "__allgather_stream",
         "__max_ongoing_fetch_events",

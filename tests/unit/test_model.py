@@ -18,7 +18,7 @@ from vidllm.data.batching.packing import collate, dummy_micro_batch
 from vidllm.model.activations.policy import ActivationPolicy
 from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.ops import attention
-from vidllm.model.video_llm import greedy_decoding
+from vidllm.model.ops.kv_cache import KVCache
 from vidllm.types import FrameGroup
 
 
@@ -84,7 +84,7 @@ def test_other_forward_passes_may_come_before_a_backward_pass(configure):
             losses.append(ours.model(batch, features, lambda *_, policy=policy: policy).log_probs.sum())
             assert {module: vars(module) for module in before} == before
             if interleaved:
-                ours.model.generate(batch, features, greedy_decoding([1], 2))
+                ours.model.logits(batch, features, cache=KVCache(batch.attention.lengths, CPU))
             else:
                 losses.pop().backward()
         for loss in losses:

@@ -124,7 +124,7 @@ def chat(
     if video and not video.exists():
         raise VidllmError(f"--video: {video} does not exist.")
     from vidllm.inference.assistant import load
-    from vidllm.model.decoding import Decoding
+    from vidllm.model.generation.sampling import Decoding
 
     import_plugins(plugin or [])
     sampling = asdict(Decoding(temperature, top_p, top_k, seed))

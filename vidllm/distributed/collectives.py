@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -105,6 +105,28 @@ def pad_to_longest_rank(items: Sequence[T], filler: T) -> Iterator[T]:
 largest = all_reduce_max
 total = all_reduce_sum
 in_step = pad_to_longest_rank
+
+
+class Peers(NamedTuple):
+    """The ranks that must call a model as often as this one does, itself included. The default is a rank alone."""
+
+    size: int = 1
+    gather: Callable[[Any], list[Any]] = lambda value: [value]
+
+    @classmethod
+    def of(cls, dims: ParallelDims, is_sharded: bool) -> "Peers":
+        """Not collective. Return all ranks while ZeRO-3 shards the model, and else the sequence group."""
+        if is_sharded:
+            return cls(world_size(), partial(all_gather_object, about="calling the model"))
+        return cls(dims.sequence.size, dims.sequence.gather) if dims.sequence else cls()
+
+    def any(self, flag: bool) -> bool:
+        """Collective among them. Say whether the flag is set on some of them."""
+        return any(self.gather(flag))
+
+    def in_step(self, items: Sequence[T], filler: T) -> list[T]:
+        """Collective among them. Return the items, and `filler` until there are as many as any of them has."""
+        return [*items, *[filler] * (max(self.gather(len(items))) - len(items))]
 
 
 def run_on_rank0(work: Callable[[], T], about: str) -> T:

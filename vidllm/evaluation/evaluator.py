@@ -19,6 +19,7 @@ from vidllm.errors import VidllmError, pluralize
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.inference.runner import Runner
 from vidllm.objectives.base import Lines, Objective
+from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.ordered_loader import Question, SetActivity, batches_in_step
 from vidllm.pipeline.workers import Dropped, WorkerPool
 from vidllm.scoring.answer_kinds import OTHER, class_of, is_correct, option_answers, overlap_scores
@@ -45,7 +46,7 @@ class Evaluator:
     """What the model was trained on."""
     settings: EvalConfig
     max_skipped: float
-    runner: Runner
+    loaded: LoadedModel
     objective: Objective
 
     def __call__(self, workers: WorkerPool, set_activity: SetActivity, untrained: Lines | None = None) -> Evaluation:
@@ -56,7 +57,7 @@ class Evaluator:
         scored: dict[int, _Result | Dropped] = {}
         check = partial(self.objective.check, "eval")
         size = self.settings.batch_size
-        for batch in batches_in_step(self.runner.loaded, self.data.dataset, workers, size, set_activity, check):
+        for batch in batches_in_step(self.loaded, self.data.dataset, workers, size, set_activity, check):
             scored |= batch.dropped
             scored |= {result.prediction.sample.number: result for result in self._score(batch.questions)}
         by_rank = collectives.run_on_every_rank(
@@ -93,7 +94,8 @@ class Evaluator:
 
     def _score(self, questions: Sequence[Question]) -> list[_Result]:
         """Collective. Return a line of predictions.jsonl for each question."""
-        log_probs, batch = self.runner.log_probs(questions)
+        runner = Runner(self.loaded, questions)
+        log_probs, batch = runner.log_probs()
         labelled: dict[int, list[float]] = {}
         for sample, tokens in zip(batch.samples, log_probs.split(batch.label_counts), strict=False):
             if not sample.is_rejected:
@@ -103,13 +105,13 @@ class Evaluator:
             losses[number] |= metrics
         answers: Sequence[str | None] = [None] * len(questions)
         if self.settings.max_new_tokens:
-            answers = self.runner.answers([question.prompt for question in questions], self.settings.max_new_tokens)
+            answers = runner.answers(self.settings.max_new_tokens)
         samples = [question.sample for question in questions]
-        each = zip(samples, answers, self.runner.probabilities(questions, self._possible_answers, answers), strict=True)
+        each = zip(samples, answers, runner.probabilities(self._possible_answers, answers), strict=True)
         return [self._line(sample, losses[sample.number], answer, shares) for sample, answer, shares in each]
 
     def _line(self, sample: Sample, losses: dict[str, float], said: str | None, shares: dict[str, float]) -> _Result:
-        chat = self.runner.loaded.processor.chat
+        chat = self.loaded.processor.chat
         question = sample.question
         reference = sample.answer
         if sample.messages[sample.answer_turn].tool_use:  # A tool call has no text but what the template makes of it.

@@ -21,7 +21,6 @@ from vidllm.evaluation.metrics import Evaluation
 from vidllm.evaluation.results import first_predictions, require_free, write_results
 from vidllm.families.loading import open_model
 from vidllm.families.spec import first_spec
-from vidllm.inference.runner import Runner
 from vidllm.objectives.choice import build_objective
 from vidllm.pipeline.loaded_model import LoadedModel, launched_device, load_on_every_rank
 from vidllm.pipeline.workers import start_workers
@@ -56,7 +55,7 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
         objective.prepare_evaluation(data.dataset, first_model, workers, config.eval.batch_size)
         gc.collect()  # Two models are never in memory together.
         loaded = stack.enter_context(closing(load_on_every_rank(manifest, device, config, is_limited=True)))
-        evaluator = Evaluator(data, manifest.tasks, config.eval, config.data.max_skipped, Runner(loaded), objective)
+        evaluator = Evaluator(data, manifest.tasks, config.eval, config.data.max_skipped, loaded, objective)
         untrained = first_predictions(config.output_dir, data.dataset.fingerprint)
         share = len(data.dataset) // loaded.dims.replicas
         with tqdm(total=share, unit="sample", disable=True if collectives.rank() else None) as bar:

@@ -15,10 +15,10 @@ from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError, pluralize
 from vidllm.families.loading import open_model
 from vidllm.inference.runner import Runner
-from vidllm.model.decoding import Decoding
+from vidllm.model.generation.sampling import Decoding
 from vidllm.pipeline.loaded_model import LoadedModel, load_whole
 from vidllm.pipeline.media_loader import MediaLoader
-from vidllm.pipeline.ordered_loader import ordered_batches
+from vidllm.pipeline.ordered_loader import Question, ordered_batches
 from vidllm.pipeline.workers import WorkerPool
 from vidllm.scoring.tasks import as_asked_in_training, as_trained
 from vidllm.types import FileRef, Media, Message, Role, Sample, place_media
@@ -82,13 +82,12 @@ class Assistant:
             sample = _as_prompt([Message("user", question)], _media(video, frame_rate), number)
             by_video.setdefault(video and str(video), []).append(as_trained(sample, self.tasks, system))
         decoding = Decoding(**sampling)
-        runner = Runner(self.loaded)
         answers: dict[int, str] = {}
         with WorkerPool(0, "pyav", None) as workers:
             for batch in ordered_batches(by_video.values(), self.loaded.preparer, workers, batch_size, UNLIMITED):
                 for dropped in batch.dropped.values():
                     raise BadSample(dropped.reason)
-                texts = runner.answers([question.prompt for question in batch.questions], max_new_tokens, decoding)
+                texts = Runner(self.loaded, batch.questions).answers(max_new_tokens, decoding)
                 answers.update(zip((question.sample.number for question in batch.questions), texts, strict=True))
         return [answers[number].strip() for number in range(len(prompts))]
 
@@ -111,7 +110,7 @@ class Conversation:
 
     def __init__(self, assistant: Assistant, media: tuple[Media, ...], system: str | None) -> None:
         self._tasks = assistant.tasks
-        self._runner = Runner(assistant.loaded)
+        self._loaded = assistant.loaded
         self._loader = MediaLoader(assistant.loaded.processor, LocalReader())
         self._media = media
         self._loader.conversations(_as_prompt([Message("user", "?")], media))  # A bad file is found at once.
@@ -135,7 +134,10 @@ class Conversation:
                 turns.insert(0, Turn("system", sample.messages[0].content))
         streamer = _Streamer(self._loader.processor.chat, on_text) if on_text else None
         prompts = self._loader.conversations(replace(sample, number=len(turns)))
-        [answer] = self._runner.answers(prompts, max_new_tokens, Decoding(**sampling), streamer)
+        runner = Runner(self._loaded, [Question(sample, prompts, prompts[0])])
+        [answer] = runner.answers(max_new_tokens, Decoding(**sampling), streamer.add if streamer else None)
+        if streamer:
+            streamer.end()
         self._media = sample.media
         self.messages = [*turns, Turn("assistant", answer.strip())]
         return answer.strip()
@@ -154,6 +156,10 @@ class _Streamer(TextStreamer):
     def __init__(self, chat: ChatFormat, on_text: Callable[[str], None]) -> None:
         super().__init__(chat, strip=False)  # It needs only `decode`.
         self._on_text = on_text
+
+    def add(self, id_: int) -> None:
+        """Take the next token."""
+        self.put(torch.tensor([id_]))
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self._on_text(text)

@@ -23,8 +23,8 @@ from vidllm.errors import VidllmError, format_list, pluralize
 from vidllm.families.loading import open_model
 from vidllm.inference.assistant import MAX_NEW_TOKENS
 from vidllm.inference.runner import PossibleAnswers, Runner
-from vidllm.model.decoding import Decoding
-from vidllm.pipeline.loaded_model import launched_device, load_on_every_rank
+from vidllm.model.generation.sampling import Decoding
+from vidllm.pipeline.loaded_model import LoadedModel, launched_device, load_on_every_rank
 from vidllm.pipeline.ordered_loader import OrderedBatch, batches_in_step
 from vidllm.pipeline.workers import Dropped, start_workers
 from vidllm.scoring.answer_kinds import option_answers
@@ -87,7 +87,7 @@ def predict(
         if len(done) < len(dataset):
             loaded = stack.enter_context(closing(load_on_every_rank(manifest, device, defaults, is_limited=False)))
             workers = stack.enter_context(start_workers(defaults.video, None, device))
-            answer = partial(_answer, Runner(loaded), possible_answers, max_new_tokens, decoding)
+            answer = partial(_answer, loaded, possible_answers, max_new_tokens, decoding)
             for batch in batches_in_step(loaded, dataset, workers, batch_size, lambda *_: None, done=done):
                 by_rank = collectives.all_gather_object(answer(batch), "the answers")
                 new: list[Line] = [line | {"input": inputs[line["number"]]} for of_rank in by_rank for line in of_rank]
@@ -115,13 +115,12 @@ class _Prompts(Dataset):
 
 
 def _answer(
-    runner: Runner, possible_answers: PossibleAnswers, limit: int, decoding: Decoding, batch: OrderedBatch
+    loaded: LoadedModel, possible_answers: PossibleAnswers, limit: int, decoding: Decoding, batch: OrderedBatch
 ) -> list[Line]:
     """Collective. Return a line for each of a batch's records."""
-    answers = (
-        runner.answers([question.prompt for question in batch.questions], limit, decoding) if batch.questions else []
-    )
-    each = zip(batch.questions, answers, runner.probabilities(batch.questions, possible_answers, answers), strict=True)
+    runner = Runner(loaded, batch.questions)
+    answers = runner.answers(limit, decoding) if batch.questions else []
+    each = zip(batch.questions, answers, runner.probabilities(possible_answers, answers), strict=True)
     lines = [_line(question.sample, answer.strip(), shares) for question, answer, shares in each]
     return lines + list(map(_bad_line, batch.dropped.items()))
 

@@ -1,22 +1,22 @@
-"""Run a loaded model without training it: for log-probabilities, for answers, and for the odds of possible answers."""
+"""Run a loaded model on questions: for their labels' log-probabilities, for answers, and for possible answers' odds."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 import torch
-from transformers import TextStreamer
 
 from vidllm.data.batching.packing import collate, concatenate, dummy_micro_batch, pack
-from vidllm.distributed import collectives
-from vidllm.errors import BadSample
+from vidllm.errors import BadSample, VidllmError
 from vidllm.inference.alternatives import alternatives, shares
-from vidllm.inference.split_generation import generate_split
-from vidllm.model.decoding import Decoding
-from vidllm.model.video_llm import greedy_decoding
+from vidllm.inference.generator import Generator
+from vidllm.model.activations.policy import free_memory
+from vidllm.model.generation.completions import Stopping
+from vidllm.model.generation.sampling import Decoding
+from vidllm.model.llm import cached_elements
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.ordered_loader import Question
 from vidllm.types import Example, MicroBatch, Sample
-from vidllm.vision.features import RememberedFeatures
 
 PossibleAnswers = Callable[[Sample], Mapping[str, str]]
 """Gives by their names the few answers that a sample may have, or none."""
@@ -24,59 +24,75 @@ _GREEDY = Decoding()
 
 
 class Runner:
-    """Runs a model on batches of questions, and encodes each video once. Among ranks, every method is collective."""
+    """Runs a model on one batch of questions, with one prefill. Every method is collective among `loaded.peers`."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
-        self.loaded = loaded
-        self._features = RememberedFeatures(loaded.features)
+    def __init__(self, loaded: LoadedModel, questions: Sequence[Question]) -> None:
+        self._loaded = loaded
+        self._questions = questions
+        self._conversations = [e for one in questions if one.sample.has_answer for e in one.conversations]
+        prompts = [question.prompt for question in questions]
+        self._generator = Generator(loaded, prompts, self._conversations)
 
-    def log_probs(self, questions: Sequence[Question]) -> tuple[torch.Tensor, MicroBatch]:
-        """Return the log-probability of each label token, and the micro-batch that has them."""
-        return self._run(self.loaded.sharing.sequences([question.conversations for question in questions]))
+    def log_probs(self) -> tuple[torch.Tensor, MicroBatch]:
+        """Return the log-probability of each label token, on the CPU, and a micro-batch that has them in that order."""
+        found = self._score(self._conversations)
+        return (torch.cat(found), collate(self._conversations)) if found else (torch.zeros(1), dummy_micro_batch())
 
-    def probabilities(
-        self, questions: Sequence[Question], possible_answers: PossibleAnswers, answers: Sequence[str | None]
-    ) -> list[dict[str, float]]:
-        """Return how likely each possible answer to each question is, among those, given what `answers` gave."""
-        each = [
-            self._alternatives(question.prompt, possible_answers(question.sample), answer)
-            for question, answer in zip(questions, answers, strict=True)
-        ]
-        sequences = self.loaded.sharing.sequences([(example,) for found in each for example in found.values()])
-        sums: dict[int, float] = {}
-        for parts in collectives.pad_to_longest_rank(pack(sequences, self.loaded.preparer.max_tokens), []):
-            log_probs, batch = self._run(parts)
-            totals = torch.stack([tokens.sum() for tokens in log_probs.split(batch.label_counts)]).tolist()
-            sums.update(zip(map(id, batch.samples), totals, strict=False))
-        return [shares(found, [sums[id(example.sample)] for example in found.values()]) for found in each]
-
-    @torch.no_grad()
     def answers(
-        self, prompts: Sequence[Example], limit: int, decoding: Decoding = _GREEDY, streamer: TextStreamer | None = None
+        self, limit: int, decoding: Decoding = _GREEDY, on_token: Callable[[int], None] | None = None
     ) -> list[str]:
-        """Return an answer of up to `limit` tokens to each prompt, with any white space around it."""
-        batch = collate(prompts) if prompts else dummy_micro_batch()
-        chat = self.loaded.processor.chat
-        if self.loaded.dims.sequence:
-            generated = generate_split(self.loaded, batch, self._features, limit)
-        else:
-            generated = self.loaded.model.generate(
-                batch,
-                self._features(batch.visual_inputs),
-                greedy_decoding(chat.stop_ids, limit),
-                streamer=streamer,
-                # A rank whose answers have ended then keeps calling the model until all have.
-                synced_gpus=self.loaded.is_sharded and self.loaded.dims.replicas > 1,
-                **decoding.options([prompt.sample.number for prompt in prompts]),
-            )
-        return [chat.decode(ids, strip=False) for ids in generated[: len(prompts)]]
+        """Return an answer of up to `limit` tokens to each question, with any white space around it."""
+        if limit < 1:
+            raise VidllmError(f"max_new_tokens should be 1 or more, not {limit}.")
+        chat = self._loaded.processor.chat
+        completions = self._generator.generate(decoding, Stopping(chat.stop_ids, limit, on_token))
+        return [chat.decode(completion.text_ids, strip=False) for completion in completions]
+
+    def probabilities(self, possible_answers: PossibleAnswers, answers: Sequence[str | None]) -> list[dict[str, float]]:
+        """Return how likely each possible answer to each question is, among those, given what `answers` gave."""
+        by_question = [
+            self._alternatives(question.prompt, possible_answers(question.sample), answer)
+            for question, answer in zip(self._questions, answers, strict=True)
+        ]
+        log_probs = iter(self._score([example for found in by_question for example in found.values()]))
+        return [shares(found, [next(log_probs).sum().item() for _ in found]) for found in by_question]
+
+    @cached_property
+    def _scores_from_prefill(self) -> bool:
+        """Whether the prompts' keys may be kept for scoring. A long video's may fit only when none are."""
+        model = self._loaded.model
+        elements = self._generator.prefix_tokens * cached_elements(self._loaded.family.llm_config)
+        needed = elements * model.chunked.dummy_features.itemsize / self._loaded.dims.split
+        is_short = not self._loaded.peers.any(needed > free_memory(model.device) / 2)
+        return model.fast_path.packing and (is_short or self._generator.is_prefilled)
+
+    def _score(self, examples: Sequence[Example]) -> list[torch.Tensor]:
+        """Return the log-probabilities of each example's label tokens."""
+        if not self._loaded.peers.any(bool(examples)):
+            return []
+        found: dict[int, torch.Tensor] = {}
+        if self._scores_from_prefill:
+            continuing = list(filter(self._generator.continues_a_prefix, examples))
+            found.update(zip(map(id, continuing), self._generator.log_probs(continuing), strict=True))
+        others = [example for example in examples if id(example) not in found]
+        found.update(zip(map(id, others), self._score_whole(others), strict=True))
+        return [found[id(example)] for example in examples]
 
     @torch.no_grad()
-    def _run(self, sequences: Sequence[MicroBatch]) -> tuple[torch.Tensor, MicroBatch]:
-        batch = self.loaded.preparer.own_part(concatenate(sequences)) if sequences else dummy_micro_batch()
-        return self.loaded.model(batch, self._features(batch.visual_inputs), self.loaded.choose_policy).log_probs, batch
+    def _score_whole(self, examples: Sequence[Example]) -> list[torch.Tensor]:
+        """Score examples as training does, from their first token on."""
+        loaded = self._loaded
+        sequences = loaded.sharing.sequences([(example,) for example in examples])
+        by_sample: dict[int, torch.Tensor] = {}
+        for parts in loaded.peers.in_step(pack(sequences, loaded.preparer.max_tokens), []):
+            batch = loaded.preparer.own_part(concatenate(parts)) if parts else dummy_micro_batch()
+            output = loaded.model(batch, loaded.remembered_features(batch.visual_inputs), loaded.choose_policy)
+            by_sample.update(
+                zip(map(id, batch.samples), output.log_probs.cpu().split(batch.label_counts), strict=False)
+            )
+        return [by_sample[id(example.sample)] for example in examples]
 
     def _alternatives(self, prompt: Example, possible: Mapping[str, str], said: str | None) -> dict[str, Example]:
         with suppress(BadSample):  # The other ranks are about to run the model, so it is too late to drop the sample.
-            return alternatives(self.loaded.processor, prompt, possible, said)
+            return alternatives(self._loaded.processor, prompt, possible, said)
         return {}

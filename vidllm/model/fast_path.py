@@ -25,6 +25,8 @@ class FastPath:
     """Whether training also needs the load-balancing loss of a mixture of experts."""
     splits: bool = False
     """Whether several ranks split each sequence."""
+    replays: bool = False
+    """Whether its passes may be recorded as CUDA graphs."""
 
     @property
     def own_attention(self) -> bool:
@@ -69,4 +71,5 @@ class FastPath:
             fused_kernels=fast and gpu_kernels and bool(traits.liger_name) and find_spec("liger_kernel") is not None,
             router_loss=router_loss,
             splits=train.sequence_parallel > 1,
+            replays=fast and gpu_kernels and traits.can_replay and train.sequence_parallel == 1,
         )

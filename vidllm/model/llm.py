@@ -122,6 +122,13 @@ def head_dim(text_config: PreTrainedConfig) -> int:
     return getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
 
 
+def cached_elements(llm_config: PreTrainedConfig) -> int:
+    """Return about how many numbers a token's keys and values have in all layers."""
+    text = llm_config.get_text_config()
+    key_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    return 2 * key_heads * head_dim(text) * (text.num_hidden_layers - linear_attention_layers(text))
+
+
 def linear_attention_layers(text_config: PreTrainedConfig) -> int:
     """Return how many of the layers have linear attention, as three in four of Qwen3.5's do."""
     return list(getattr(text_config, "layer_types", None) or ()).count("linear_attention")

@@ -74,6 +74,11 @@ class LlmTraits:
         """Whether causal attention is all that joins tokens, so that the other layers may take any of them."""
         return self._has_plain_layers() and (self._kind == "gemma2" or self._takes_packed_attention())
 
+    @property
+    def can_replay(self) -> bool:
+        """Whether a pass never waits for the GPU, so that a CUDA graph can hold it. Some RoPEs read the positions."""
+        return bool(self.liger_name) and self.can_pack()
+
     def can_pack(self, longest: int | None = None) -> bool:
         """Say whether packed samples of up to `longest` tokens get exactly the outputs that they would get alone."""
         text = self.config.get_text_config()

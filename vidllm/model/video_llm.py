@@ -4,14 +4,13 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from vidllm.compat import patched
 from vidllm.compat.torch import to_device
@@ -23,12 +22,12 @@ from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.fast_path import FastPath
 from vidllm.model.llm import decoder_layers
 from vidllm.model.ops.attention import PACKED
-from vidllm.model.ops.kv_cache import KVCache
+from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.linear_attention import keep_linear_attention_apart
 from vidllm.model.ops.losses import chunked_log_probs, router_losses, token_log_probs
 from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.traits import AddExtras
-from vidllm.types import MicroBatch, SequenceGroup
+from vidllm.types import AttentionLayout, MicroBatch, SequenceGroup
 
 Features = Sequence[torch.Tensor]
 """The tower's output for each visual input of a micro-batch: [frames, patches, vision_dim]."""
@@ -93,7 +92,13 @@ class VideoLLM(nn.Module):
         """Return the modules that ZeRO-3 should fetch in one piece."""
         return [self.chunked, *self._layers]
 
-    def forward(self, batch: MicroBatch, features: Features, choose_policy: ChoosePolicy | None = None) -> ModelOutput:
+    def forward(
+        self,
+        batch: MicroBatch,
+        features: Features,
+        choose_policy: ChoosePolicy | None = None,
+        cache: KVCache | None = None,
+    ) -> ModelOutput:
         """Return the log-probability of each label token. Each rank with a part of a micro-batch gets the whole's.
 
         `choose_policy` is asked how to save activation memory, after the connector has run. By default all is kept.
@@ -101,7 +106,7 @@ class VideoLLM(nn.Module):
         embeds = self.embed(batch, features)
         exchange = self._exchange(batch)
         policy = choose_policy(batch, features) if choose_policy else ActivationPolicy()
-        run = partial(self._run_llm, batch, embeds, policy, exchange)
+        run = partial(self._run_llm, batch, embeds, policy, exchange, cache)
         target_ids = to_device(batch.target_ids, self.device)
         balance = None
         if self.fast_path.router_loss and self.training:
@@ -119,21 +124,30 @@ class VideoLLM(nn.Module):
             log_probs = token_log_probs(run()[0], target_ids)
         return ModelOutput(exchange.all_labels(log_probs, sum(batch.label_counts)) if exchange else log_probs, balance)
 
-    @torch.no_grad()
-    def next_tokens(
-        self, batch: MicroBatch, features: Features, cache: KVCache, choose_policy: ChoosePolicy
-    ) -> list[int]:
-        """Return the likeliest token after each label position of a split micro-batch, and extend the cache."""
+    def logits(
+        self,
+        batch: MicroBatch,
+        features: Features,
+        choose_policy: ChoosePolicy | None = None,
+        cache: KVCache | AnswerCache | None = None,
+    ) -> torch.Tensor:
+        """Return [label tokens, vocabulary]. The sequences go into the cache, and continue those of its parent."""
         embeds = self.embed(batch, features)
         exchange = self._exchange(batch)
-        options = {"kv_cache": cache} if exchange else {}
-        ids = self._run_llm(batch, embeds, choose_policy(batch, features), exchange, None, **options)[0].argmax(-1)
-        cache.has_prompts = True
-        return (exchange.all_labels(ids, sum(batch.label_counts)) if exchange else ids).tolist()
+        policy = choose_policy(batch, features) if choose_policy else ActivationPolicy()
+        logits = self._run_llm(batch, embeds, policy, exchange, cache)[0]
+        return exchange.all_labels(logits, sum(batch.label_counts)) if exchange else logits
 
-    def logits(self, batch: MicroBatch, features: Features) -> torch.Tensor:
-        """Return [len(batch.logit_positions), vocabulary]."""
-        return self._run_llm(batch, self.embed(batch, features), ActivationPolicy())[0]
+    def next_logits(self, ids: torch.Tensor, positions: torch.Tensor, cache: AnswerCache) -> torch.Tensor:
+        """Return [answers, vocabulary], after one more token of each answer. It copies nothing from the host."""
+        options = {"position_ids": positions[..., None, :]} if "position_ids" in self._llm_arguments else {}
+        return self.llm(
+            inputs_embeds=self.llm.get_input_embeddings()(ids[None]),
+            use_cache=False,
+            attention_layout=AttentionLayout((1,) * len(ids)),
+            kv_cache=cache,
+            **options,
+        ).logits[0]
 
     def embed(self, batch: MicroBatch, features: Features) -> Embeddings:
         """Return the text's embeddings, with the connector's tokens at their positions."""
@@ -145,16 +159,15 @@ class VideoLLM(nn.Module):
         positions = to_device(batch.visual_positions % len(embeds), self.device)
         return Embeddings(embeds.index_copy(0, positions, tokens)[:-1], extras)
 
-    @torch.no_grad()
-    def generate(
-        self, batch: MicroBatch, features: Features, config: GenerationConfig, **options: Any
-    ) -> list[list[int]]:
-        """Return the tokens of an answer to each prompt, without its stop token. `options` go to transformers."""
+    @contextmanager
+    def padded(self, batch: MicroBatch, features: Features) -> Iterator[dict[str, torch.Tensor]]:
+        """Yield the prompts as transformers' `generate` takes them, which may be called inside the block."""
         lengths = list(batch.attention.lengths)
         inputs, extras = self.embed(batch, features)
         prompts = inputs.split(lengths)
         padded = np.arange(len(inputs)) + np.repeat(np.cumsum(max(lengths) - np.array(lengths)), lengths)
         mask = _pad_left([prompt.new_ones(len(prompt), dtype=torch.long) for prompt in prompts])
+        options = {"inputs_embeds": _pad_left(prompts), "attention_mask": mask}
         if "position_ids" in self._llm_arguments:
             positions = to_device(batch.position_ids, self.device).movedim(-1, 0).split(lengths)
             options["position_ids"] = _pad_left(positions).movedim((0, 1), (-2, -1))  # [..., prompts, tokens]
@@ -162,17 +175,15 @@ class VideoLLM(nn.Module):
             generating(self.llm, self._unpacked_attention),
             self._adding(extras, padded[batch.visual_positions]),
         ):
-            answers = self.llm.generate(
-                inputs_embeds=_pad_left(prompts), attention_mask=mask, generation_config=config, **options
-            )
-        return [list(takewhile(lambda id_: id_ not in config.eos_token_id, ids)) for ids in answers.tolist()]
+            yield options
 
     def _run_llm(
         self,
         batch: MicroBatch,
         embeds: Embeddings,
         policy: ActivationPolicy,
-        exchange: HeadExchange | None = None,
+        exchange: HeadExchange | None,
+        cache: KVCache | AnswerCache | None,
         head: Callable[[torch.Tensor], torch.Tensor] | None = None,
         **options: Any,
     ) -> tuple[torch.Tensor, Any]:
@@ -198,6 +209,8 @@ class VideoLLM(nn.Module):
             options["head_groups"] = policy.head_groups
         if exchange:
             options["head_exchange"] = exchange
+        if cache:
+            options["kv_cache"] = cache
         used_positions = positions if self.fast_path.tiling else None
         with (
             apply_activation_checkpointing(self._layers, policy, self.device, used_positions),
@@ -246,13 +259,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.train(was_training)
-
-
-def greedy_decoding(stop_ids: list[int], max_new_tokens: int) -> GenerationConfig:
-    """Return the settings for always taking the likeliest token."""
-    return GenerationConfig(
-        do_sample=False, use_cache=True, max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=stop_ids[0]
-    )
 
 
 def _pad_left(sequences: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
+from vidllm.compat.liger import apply_liger_kernels
 from vidllm.config import Config, TrainableParts, TrainConfig
 from vidllm.data.batching.prefix_sharing import PrefixSharing
 from vidllm.data.processing.media_format import UNLIMITED
@@ -29,7 +30,7 @@ from vidllm.pipeline.cache import MediaCache
 from vidllm.pipeline.flops import Flops
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.types import ParallelDims
-from vidllm.vision.features import FeatureSource, TowerFeatures
+from vidllm.vision.features import FeatureSource, RememberedFeatures, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
 
 _FROZEN = TrainableParts("frozen", "frozen", "frozen")
@@ -50,8 +51,20 @@ class LoadedModel:
     cache: MediaCache | None
     dims: ParallelDims
     trainable: TrainableParts = _FROZEN
-    is_sharded: bool = False
-    """Whether ZeRO-3 shards the model, so that all ranks must call it equally often."""
+
+    @property
+    def peers(self) -> collectives.Peers:
+        """The ranks that must call the model equally often."""
+        return collectives.Peers.of(self.dims, is_sharded=False)
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Collective. Have all weights on this rank for the block, if they fit. It is for passes without a gradient."""
+        return nullcontext()
+
+    @cached_property
+    def remembered_features(self) -> RememberedFeatures:
+        """Gives features outside of training's steps, and encodes each input once."""
+        return RememberedFeatures(self.features)
 
     @cached_property
     def preparer(self) -> GroupPreparer:
@@ -90,13 +103,16 @@ def load_whole(
     manifest.model.check()
     family = family_of(manifest.model)
     limit = sample_limit(config.data, family) if is_limited else None
-    fast_path = FastPath.choose(family.llm_traits, TrainConfig(sequence_parallel=dims.split), False, limit)
+    how = TrainConfig(sequence_parallel=dims.split, kernels=config.train.kernels)
+    fast_path = FastPath.choose(family.llm_traits, how, device.type == "cuda", limit)
     with seeded(0):  # Modules draw their first weights, which must not move the caller's random numbers on.
         tower = load_tower_with_adapters(family, dtype).requires_grad_(False).to(device)
         parts = load_parts(family, device, dtype, config.seed)
         processor = family.processor(manifest.video, limit, manifest.max_sample_tokens)
     like = torch.empty(0, device=device, dtype=dtype)
     model = assemble(family, *parts, fast_path, config.video.connector_frames, like, dims.sequence)
+    if fast_path.fused_kernels:
+        apply_liger_kernels(model.llm, str(family.llm_traits.liger_name))
     encoder = StreamingEncoder(tower, config.video.chunk_frames)
     cache = MediaCache(config.data, config.video.decoder, tower, tower_trains=False) if config.data.cache else None
     estimator = ActivationMemoryEstimator.of(family.llm_config, fast_path, dtype.itemsize, head_trains=False)

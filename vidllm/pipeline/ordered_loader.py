@@ -70,7 +70,7 @@ def batches_in_step(
 ) -> Iterator[OrderedBatch]:
     """Collective. Yield this rank's share of a dataset, without the samples whose numbers are `done`.
 
-    All ranks get equally many batches, so some are empty. Meanwhile the model is in evaluation mode.
+    All ranks get equally many batches, so some are empty. Meanwhile the model is in evaluation mode, and gathered.
     """
     grouped = GroupedDataset(dataset, MOST_QUESTIONS)
     left = [index for index in range(len(grouped)) if not done.issuperset(grouped.numbers(index).tolist())]
@@ -78,7 +78,7 @@ def batches_in_step(
     groups = ([sample for sample in grouped[index] if sample.number not in done] for index in share)
     preparer = replace(loaded.preparer, check=check)
     batches = ordered_batches(groups, preparer, workers, batch_size, preparer.max_tokens or 0)
-    with evaluating(loaded.model):
+    with evaluating(loaded.model), loaded.gathered():
         while True:
             set_activity("evaluating: reading samples", [])
             batch = next(batches, OrderedBatch([], {}))

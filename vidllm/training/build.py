@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+import psutil
 import torch
 from transformers.initialization import no_init_weights
 
@@ -42,6 +43,9 @@ from vidllm.types import SequenceGroup
 from vidllm.vision.features import FeaturePrefetcher, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
 
+GATHERED_SHARE = 0.5
+"""How much of the free memory the gathered weights may take. The rest is for activations and keys."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingModel(LoadedModel):
@@ -50,6 +54,15 @@ class TrainingModel(LoadedModel):
     engine: Engine
     prefetcher: FeaturePrefetcher | None
     """The same object as `features`, if those are encoded ahead."""
+
+    @property
+    def peers(self) -> collectives.Peers:
+        return collectives.Peers.of(self.dims, self.engine.is_sharded)
+
+    def gathered(self) -> AbstractContextManager[None]:
+        on_host = psutil.virtual_memory().available / collectives.world_size()
+        free = free_memory(self.model.device) if self.model.device.type == "cuda" else on_host
+        return self.engine.gathered(free * GATHERED_SHARE)
 
 
 @contextmanager
@@ -98,7 +111,6 @@ def load_sharded(
             cache=cache,
             dims=dims,
             trainable=strategy.trainable,
-            is_sharded=config.zero.stage == 3,
             engine=engine,
             prefetcher=prefetcher,
             choose_policy=choose_policy,

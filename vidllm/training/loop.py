@@ -16,7 +16,6 @@ from vidllm.errors import VidllmError
 from vidllm.evaluation.evaluator import Evaluator
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.evaluation.results import first_predictions
-from vidllm.inference.runner import Runner
 from vidllm.model.llm import context_length
 from vidllm.pipeline.training_loader import TrainingLoader
 from vidllm.pipeline.workers import WorkerPool
@@ -114,8 +113,9 @@ class TrainLoop:
         data = self._run.data
         config = self._run.config
         assert data.splits.eval is not None
-        runner = Runner(self._loaded)
-        return Evaluator(data.splits.eval, data.tasks, config.eval, config.data.max_skipped, runner, self._objective)
+        return Evaluator(
+            data.splits.eval, data.tasks, config.eval, config.data.max_skipped, self._loaded, self._objective
+        )
 
     def _prepare(self, reason_to_pause: Callable[[], str | None]) -> str | None:
         """Let the objective use the model before the first step. Return why that paused, if it did."""

@@ -1,6 +1,7 @@
 """Sequence packing: group examples, and lay each group end to end as one micro-batch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import TypeVar
 
@@ -93,18 +94,32 @@ def concatenate(batches: Sequence[MicroBatch]) -> MicroBatch:
     )
 
 
-def dummy_micro_batch() -> MicroBatch:
-    """Return a micro-batch for a rank that has no samples left. It enters every module, and its loss is exactly 0."""
-    return MicroBatch(
+def text_micro_batch(input_ids: np.ndarray, position_ids: np.ndarray, lengths: Sequence[int]) -> MicroBatch:
+    """Return sequences of tokens that belong to no sample, with logits at the end of each."""
+    empty = np.empty(0, np.int64)
+    batch = MicroBatch(
         samples=(),
-        input_ids=np.zeros(2, np.int64),
-        position_ids=np.arange(2),
-        attention=AttentionLayout((2,)),
-        logit_positions=np.zeros(1, np.int64),
-        target_ids=np.full(1, IGNORE_INDEX),
-        label_counts=(1,),
+        input_ids=input_ids,
+        position_ids=position_ids,
+        attention=AttentionLayout(tuple(lengths)),
+        logit_positions=empty,
+        target_ids=empty,
+        label_counts=(),
         visual_inputs=(),
         frame_groups=(),
-        visual_positions=np.empty(0, np.int64),
-        group_sizes=np.empty(0, np.int64),
+        visual_positions=empty,
+        group_sizes=empty,
     )
+    return predicting_at_ends(batch)
+
+
+def predicting_at_ends(batch: MicroBatch) -> MicroBatch:
+    """Return the micro-batch with logits at the last token of each sequence that has one, and with no target."""
+    ends = np.unique(np.cumsum([0, *batch.attention.lengths]))[1:] - 1
+    targets = np.full(len(ends), IGNORE_INDEX)
+    return replace(batch, logit_positions=ends, target_ids=targets, label_counts=(1,) * len(ends))
+
+
+def dummy_micro_batch() -> MicroBatch:
+    """Return a micro-batch for a rank that has no samples left. It enters every module, and its loss is exactly 0."""
+    return text_micro_batch(np.zeros(2, np.int64), np.arange(2), [2])

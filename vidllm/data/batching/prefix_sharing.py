@@ -65,7 +65,7 @@ class PrefixSharing:
             if not any(example.is_shrunk for example in examples):
                 return "their video settings differ"
             return "some lose more of the video than others to fit into data.max_sample_tokens"
-        if any(_first_predicting(example) < example.media_end for example in examples):
+        if any(first_predicting(example) < example.media_end for example in examples):
             return "an answer comes before a video"
         if len(set(map(self._key, examples))) > 1:
             return "their text before the video differs"
@@ -92,14 +92,16 @@ class PrefixSharing:
             alike.setdefault(key, []).append(size)
         return GroupSize(sum(frames.values()), AttentionLayout.joined(map(_estimated_layout, alike.values())), known)
 
-    def _key(self, example: Example) -> object:
-        """Return what is equal in the examples that can share all up to their last visual token."""
+    def opening(self, example: Example) -> object:
+        """Return what is equal in the examples that are the same up to their last visual token."""
         end = example.media_end
-        if self.obstacle or _first_predicting(example) < end:
-            return id(example)
         groups = tuple(g if self.reads_question else g._replace(question="") for g in example.frame_groups)
         arrays = example.input_ids[:end], example.position_ids[..., :end], example.visual_positions
         return example.visual_inputs, groups, *(array.tobytes() for array in arrays)
+
+    def _key(self, example: Example) -> object:
+        """Return what is equal in the examples that can be branches of their opening."""
+        return id(example) if self.obstacle or first_predicting(example) < example.media_end else self.opening(example)
 
     def _within_limit(self, samples: Sequence[Conversations]) -> list[list[Conversations]]:
         runs: list[list[Conversations]] = []
@@ -114,19 +116,23 @@ class PrefixSharing:
         return runs
 
 
+def common_length(first: Example, other: Example) -> int:
+    """Return for how many tokens two examples have the same ids and positions."""
+    length = min(len(first.input_ids), len(other.input_ids))
+    differs = first.input_ids[:length] != other.input_ids[:length]
+    differs |= np.atleast_2d(first.position_ids[..., :length] != other.position_ids[..., :length]).any(0)
+    return int(np.append(differs, True).argmax())
+
+
+def first_predicting(example: Example) -> int:
+    """Return the first position whose next token has a label."""
+    return int((example.labels[1:] != IGNORE_INDEX).argmax())
+
+
 def _branched(examples: Sequence[Example]) -> list[MicroBatch]:
     """Return examples as branches of their prefix. Each keeps its prompt's last token, which has its target."""
-    first = examples[0]
-    prefix = min(map(_first_predicting, examples))
-    for other in examples[1:]:
-        differs = first.input_ids[:prefix] != other.input_ids[:prefix]
-        differs |= np.atleast_2d(first.position_ids[..., :prefix] != other.position_ids[..., :prefix]).any(0)
-        prefix = int(np.append(differs, True).argmax())
+    prefix = min(min(first_predicting(example), common_length(examples[0], example)) for example in examples)
     return [as_sequence(examples, prefix)] if prefix else [as_sequence([example]) for example in examples]
-
-
-def _first_predicting(example: Example) -> int:
-    return int((example.labels[1:] != IGNORE_INDEX).argmax())
 
 
 def _estimated_layout(sizes: Sequence[SizeEstimate]) -> AttentionLayout:

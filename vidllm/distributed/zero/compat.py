@@ -1,9 +1,10 @@
 """Every patch and private attribute of DeepSpeed that vidllm relies on. They are why its minor version is pinned."""
 
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -115,6 +116,23 @@ def remove_waits(optimizer: Any, sharding: dict[str, Any], gathers: bool) -> Non
     stream = optimizer.reduce_and_partition_stream
     if "offload_optimizer" not in sharding and stream == torch.cuda.current_stream():
         stream.synchronize = lambda: None
+
+
+@contextmanager
+def gathered_without_hooks(engine: Any) -> Iterator[None]:
+    """Collective. Gather all weights for the block, and take off the hooks that would fetch and release them."""
+    offload = engine.optimizer.parameter_offload
+    hooks = {hook.id for hook in (offload.fwd_pre_hook, *offload.forward_hooks, *offload.backward_hooks)}
+    engine.empty_partition_cache()
+    with ExitStack() as stack:
+        stack.callback(engine.empty_partition_cache)
+        for weight in engine.module.parameters():  # One by one, since a joint gather needs their size twice.
+            weight.all_gather_coalesced([weight]).wait()
+        for module, name in product(engine.module.modules(), ("_forward_pre_hooks", "_forward_hooks")):
+            if hooks & getattr(module, name).keys():
+                others = OrderedDict(item for item in getattr(module, name).items() if item[0] not in hooks)
+                stack.enter_context(patched(module, name, others))
+        yield
 
 
 def skip_speculative_step(optimizer: Any) -> None:

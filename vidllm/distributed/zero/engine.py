@@ -3,8 +3,8 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
 from vidllm.artifacts.checkpoints import OPTIMIZER_FOLDER
+from vidllm.compat import patched
+from vidllm.compat.torch import full_shape
 from vidllm.distributed import collectives
 from vidllm.distributed.replicated_optimizer import ReplicatedOptimizer
 from vidllm.distributed.zero import compat, optimizer_state
@@ -75,6 +77,8 @@ class Engine:
         """
         self.model = model
         self.stage = settings.options.stage
+        self.is_sharded = self.stage == 3
+        """Whether calling a module is collective."""
         self._tower = tower
         self._settings = settings
         self._steps = 0
@@ -141,6 +145,20 @@ class Engine:
             self._tower.step(self._rates["tower"], min(clip / (norm + 1e-6), 1))
         self._tower.zero_grad()
         return norm
+
+    @contextmanager
+    def gathered(self, room: float) -> Iterator[None]:
+        """Have all weights on every rank for the block, if each has so many bytes for them. No gradient may be taken.
+
+        A weight from NVMe would hold one of the few swap buffers meanwhile.
+        """
+        needed = sum(math.prod(full_shape(weight)) * weight.itemsize for weight in self.model.parameters())
+        is_swapped = self._settings.options.offload_params == "nvme"
+        if not self.is_sharded or is_swapped or collectives.any_rank(self._settings.gathers and needed > room):
+            yield
+            return
+        with compat.gathered_without_hooks(self._engine), patched(self, "is_sharded", False):
+            yield
 
     def save(self, folder: Path) -> None:
         """Write the optimizer's state into a checkpoint."""

@@ -19,7 +19,8 @@ from transformers import AttentionInterface
 from vidllm.compat.torch import to_device
 from vidllm.errors import VidllmError
 from vidllm.model.ops.attention_shapes import LONG, branch_mask, equal_head_groups, mask_shape, padded_length
-from vidllm.model.ops.kv_cache import KVCache, plain_attention
+from vidllm.model.ops.kv_cache import AnswerCache, KVCache
+from vidllm.model.ops.range_attention import range_attention
 from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.types import AttentionLayout
 
@@ -60,7 +61,7 @@ def packed_attention(
     kept_attention: KeptAttention | None = None,
     head_groups: int = 1,
     head_exchange: HeadExchange | None = None,
-    kv_cache: KVCache | None = None,
+    kv_cache: KVCache | AnswerCache | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
@@ -83,11 +84,12 @@ def packed_attention(
     parts = head_exchange.to_heads(*parts) if head_exchange else parts
     if not parts[0].shape[1]:  # This rank has no head, but must take part in the exchanges' backward pass.
         output = parts[2] + parts[0].sum() + parts[1].sum()
-    elif kv_cache and kv_cache.has_prompts:
-        output = kv_cache.attend(parts, scaling, softcap, sliding_window)
+    elif kv_cache and kv_cache.parent:
+        pools = kv_cache.add_keys(*parts[1:])
+        output = range_attention(parts[0], pools, kv_cache.ranges, scaling, softcap, sliding_window)
     else:
         if kv_cache:
-            kv_cache.add_prompts(*parts[1:])
+            kv_cache.add_keys(*parts[1:])
         window = sliding_window if sliding_window and sliding_window < attention_layout.longest_conversation else None
         kernels = _Kernels(scaling, dropout, window, softcap, has_flash(query, value) and not softcap)
         outputs = [
@@ -202,7 +204,7 @@ def _sdpa(parts: Sequence[torch.Tensor], mask: torch.Tensor | None, kernels: _Ke
     """Attend causally, or by a mask. Inputs and output are [tokens, heads, head width]."""
     if kernels.softcap:  # No kernel has it. Such an LLM comes here only under sequence parallelism.
         causal = torch.ones(len(parts[0]), len(parts[1]), dtype=torch.bool, device=parts[0].device).tril()
-        return plain_attention(parts, causal if mask is None else mask, kernels.scaling, kernels.softcap)
+        return _capped_attention(parts, causal if mask is None else mask, kernels.scaling, kernels.softcap)
     q, k, v = (part[None].transpose(1, 2) for part in parts)
     mask = None if mask is None else mask[None, None]
     group = q.shape[1] // k.shape[1]
@@ -219,6 +221,18 @@ def _sdpa(parts: Sequence[torch.Tensor], mask: torch.Tensor | None, kernels: _Ke
         enable_gqa=q.shape[1] != k.shape[1],
     )
     return _ContiguousGradient.apply(output.transpose(1, 2).squeeze(0))
+
+
+def _capped_attention(
+    parts: Sequence[torch.Tensor], mask: torch.Tensor, scaling: float | None, softcap: float
+) -> torch.Tensor:
+    """Attend with all scores in memory."""
+    query, key, value = parts
+    scores = torch.einsum("qhgw,khw->hgqk", query.unflatten(1, (key.shape[1], -1)), key)
+    scores = scores.float() * (scaling or query.shape[-1] ** -0.5)
+    scores = (scores / softcap).tanh() * softcap
+    scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return torch.einsum("hgqk,khw->qhgw", scores.softmax(-1).to(value.dtype), value).flatten(1, 2)
 
 
 def _takes_grouped_keys(

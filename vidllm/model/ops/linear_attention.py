@@ -7,7 +7,7 @@ small product each, which hands the state on.
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,10 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import ACT2FN
 
 from vidllm.compat.transformers import delta_rule_function
+from vidllm.model.ops.kv_cache import AnswerCache, KVCache, RecurrentState
 from vidllm.types import AttentionLayout
 
+_HAS_KERNELS = find_spec("fla") is not None
 _CHUNK = 128
 _SEGMENT = 16384
 """How many tokens' intermediate values are in memory at a time."""
@@ -32,9 +35,15 @@ def keep_linear_attention_apart(layers: Sequence[nn.Module]) -> None:
 
 
 def gated_delta_rule(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **_: Any
-) -> tuple[torch.Tensor, None]:
-    """Stand in for transformers' function on one sequence that starts with no state, and normalise queries and keys.
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    initial_state: torch.Tensor | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stand in for transformers' function on one sequence, normalise queries and keys, and return the last state too.
 
     The first three are [1, tokens, heads, width]. `g`, the logarithm of the decay, and `beta` are [1, tokens, heads].
     """
@@ -42,34 +51,93 @@ def gated_delta_rule(
     if group > 1:
         query = query.repeat_interleave(group, 2)
         key = key.repeat_interleave(group, 2)
-    state = value.new_zeros(value.shape[2], key.shape[3], value.shape[3], dtype=torch.float32)
+    zeros = value.new_zeros(value.shape[2], key.shape[3], value.shape[3], dtype=torch.float32)
+    state = zeros if initial_state is None else initial_state[0]
     run: Any = partial(checkpoint, _segment, use_reentrant=False) if torch.is_grad_enabled() else _segment
     outputs = []
     for parts in zip(*(tensor.squeeze(0).split(_SEGMENT) for tensor in (query, key, value, g, beta)), strict=True):
         output, state = run(*parts, state)
         outputs.append(output)
-    return torch.cat(outputs)[None], None
+    return torch.cat(outputs)[None], state[None]
 
 
 def _sample_by_sample(
     module: nn.Module,
     forward: Callable[..., torch.Tensor],
     hidden_states: torch.Tensor,
-    attention_layout: AttentionLayout | None = None,
+    attention_layout: AttentionLayout,
     kept_attention: object = None,
     head_groups: int = 1,
+    kv_cache: KVCache | AnswerCache | None = None,
     **options: Any,
 ) -> torch.Tensor:
-    if attention_layout is None:  # In generation.
-        return forward(hidden_states, **options)
-    with nullcontext() if hidden_states.is_cuda and _has_kernels() else delta_rule_function(module, gated_delta_rule):
+    if kv_cache:
+        return _with_cache(module, hidden_states[0], kv_cache)[None]
+    with nullcontext() if hidden_states.is_cuda and _HAS_KERNELS else delta_rule_function(module, gated_delta_rule):
         outputs = [forward(sample, **options) for sample in hidden_states.split(list(attention_layout.lengths), 1)]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
-@cache
-def _has_kernels() -> bool:
-    return find_spec("fla") is not None
+def _with_cache(module: Any, hidden: torch.Tensor, cache: KVCache | AnswerCache) -> torch.Tensor:
+    """Run the whole layer on [tokens, hidden], from the cache's states, and leave the new ones there."""
+    mixed = module.in_proj_qkv(hidden)
+    g = -module.A_log.float().exp() * F.softplus(module.in_proj_a(hidden).float() + module.dt_bias)
+    beta = module.in_proj_b(hidden).sigmoid()
+    if isinstance(cache, AnswerCache):
+        output = _one_token_each(module, mixed, g, beta, cache.next_state())
+    else:
+        outputs = []
+        states = []
+        for *parts, first in zip(
+            *(t.split(cache.lengths) for t in (mixed, g, beta)), cache.first_states(), strict=True
+        ):
+            of_sequence, state = _sequence(module, parts, first)
+            outputs.append(of_sequence)
+            if cache.is_kept:
+                states.append(state)
+        if states:
+            cache.states.append(RecurrentState(*map(torch.stack, zip(*states, strict=True))))
+        output = torch.cat(outputs)
+    gate = module.in_proj_z(hidden).view(-1, module.head_v_dim)
+    return module.out_proj(module.norm(output.flatten(0, 1), gate).view(len(hidden), -1))
+
+
+def _sequence(
+    module: Any, parts: Sequence[torch.Tensor], first: RecurrentState | None
+) -> tuple[torch.Tensor, RecurrentState]:
+    """Return one sequence's outputs [tokens, heads, width], and its last state."""
+    mixed, g, beta = parts
+    if first and not len(mixed):
+        return mixed.new_empty(0, module.num_v_heads, module.head_v_dim), first
+    earlier = first.inputs if first else mixed.new_zeros(module.conv_kernel_size - 1, mixed.shape[1])
+    inputs = torch.cat([earlier, mixed])
+    convolved = F.conv1d(inputs.T[None], module.conv1d.weight, groups=module.conv_dim)[0].T
+    query, key, value = (tensor[None] for tensor in _heads(module, convolved))
+    output, matrices = gated_delta_rule(query, key, value, g[None], beta[None], first.matrices[None] if first else None)
+    return output[0], RecurrentState(inputs[len(mixed) :].clone(), matrices[0])
+
+
+def _one_token_each(
+    module: Any, mixed: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, state: RecurrentState
+) -> torch.Tensor:
+    """Return the outputs [sequences, heads, width] of a token in each sequence, and move their states on in place."""
+    inputs = torch.cat([state.inputs, mixed[:, None]], 1)
+    state.inputs.copy_(inputs[:, 1:])
+    convolved = (inputs.float() * module.conv1d.weight[:, 0].T).sum(1).to(mixed.dtype)
+    query, key, value = (tensor.float()[:, :, None] for tensor in _heads(module, convolved))
+    group = module.num_v_heads // module.num_k_heads
+    query = _normalised(query, module.head_k_dim**-0.5).repeat_interleave(group, 1)
+    key = _normalised(key, 1).repeat_interleave(group, 1)
+    matrices = state.matrices.mul_(g.exp()[..., None, None])
+    matrices.addcmul_(key.mT, (value - key @ matrices) * beta[..., None, None])
+    return (query @ matrices).squeeze(2).to(mixed.dtype)
+
+
+def _heads(module: Any, convolved: torch.Tensor) -> list[torch.Tensor]:
+    """Return the queries, keys and values [tokens, heads, width] in the convolution's output."""
+    parts = ACT2FN[module.activation](convolved).split([module.key_dim, module.key_dim, module.value_dim], 1)
+    widths = module.head_k_dim, module.head_k_dim, module.head_v_dim
+    return [part.unflatten(1, (-1, width)) for part, width in zip(parts, widths, strict=True)]
 
 
 def _segment(

@@ -187,10 +187,9 @@ def score_in_order(
     loaded: LoadedModel, dataset: Dataset, workers: WorkerPool, batch_size: int, set_activity: SetActivity
 ) -> np.ndarray:
     """Collective. Return the values [samples, 2] of an evaluation's pairs. A sample that is no pair gets 0."""
-    runner = Runner(loaded)
     scored: dict[int, Any] = {}
     for batch in batches_in_step(loaded, dataset, workers, batch_size, set_activity):
-        numbers, sums = pair_log_probs(*runner.log_probs(batch.questions))
+        numbers, sums = pair_log_probs(*Runner(loaded, batch.questions).log_probs())
         scored |= dict.fromkeys(batch.dropped, _UNREADABLE) | dict(zip(numbers, sums.tolist(), strict=True))
     values = np.zeros((len(dataset), 2), np.float32)
     for number, result in ChainMap(*collectives.all_gather_object(scored, "the reference on data.eval")).items():

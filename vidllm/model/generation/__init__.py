@@ -1,0 +1,1 @@
+"""Generating answers: how tokens are drawn, and the loop that draws them."""
