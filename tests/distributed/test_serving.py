@@ -117,7 +117,7 @@ def test_a_served_model_gets_the_frames_and_the_prompt_of_each_trained_record(ra
             vidllm.predict(config.output_dir, source | keys, tmp_path / "out.jsonl", max_new_tokens=1)
             vidllm.load(config.output_dir).chat(data / "9s.mp4", "why?", 1)
         (tmp_path / "out.jsonl").unlink()
-        return [prompt.input_ids.tolist() for call in answering.call_args_list for prompt in call.args[1]]
+        return [one.prompt.input_ids.tolist() for call in answering.call_args_list for one in call.args[0]._questions]
 
     for video, limit in [({"max_frames": 6}, 4096), ({"max_frames": 16}, 120)]:
         listed = json.dumps([source | {"video": video}])

@@ -46,9 +46,8 @@ def test_deepspeed_launcher_and_what_it_records(config_file, expected, tmp_path)
     log = (tmp_path / "train.log").read_text()
     assert len(re.findall(line, done.stdout)) == len(re.findall(line, log)) == 1
     ours = ("step", "Saved", "Training", "Indexing", "Loading", "Preparing", "Videos are sampled", "Of 50,984 weights")
-    assert [
-        text for text in done.stdout.splitlines() if not text.startswith(ours) and "real_accelerator" not in text
-    ] == []
+    others = [text for text in done.stdout.splitlines() if not text.startswith(ours)]
+    assert [text for text in others if not re.search(r"real_accelerator|\.\.\. \d+ s$", text)] == []
     assert not done.stderr and "wandb" in log and "\r" not in done.stdout
 
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import math
 import os
+import pkgutil
 import re
 import signal
 import time
@@ -25,11 +26,11 @@ def stopping_after(last):
 
 
 @contextlib.contextmanager
-def poisoned(calls):
+def poisoned(calls, engine="vidllm.distributed.zero.engine.Engine"):
     """On rank 1 alone, these backward passes get a NaN."""
     from vidllm.distributed import collectives
-    from vidllm.distributed.zero.engine import Engine
 
+    Engine = pkgutil.resolve_name(engine)
     real, made = Engine.backward, []
 
     def backward(self, loss, last):
@@ -157,3 +158,28 @@ def refusing_fetches_in_evaluation():
         real(coordinator, module, forward)
 
     return mock.patch.object(Coordinator, "fetch_sub_module", fetch)
+
+
+@contextlib.contextmanager
+def replaying(log):
+    """Replay small micro-batches, also on a CPU. `log` gets a `g` for each that is a graph's, and else a `p`."""
+    import torch
+
+    from support.graphs import emulated_graphs
+    from vidllm.model.replayed_decoder import ReplayedDecoder
+    from vidllm.training.strategy import Strategy
+
+    real = ReplayedDecoder.__call__
+
+    def logged(decoder, *arguments):
+        hidden = real(decoder, *arguments)
+        with log.open("a") as stream:
+            stream.write("g" if decoder._graphs else "p")
+        return hidden
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(ReplayedDecoder, "__call__", logged))
+        if not torch.cuda.is_available():
+            stack.enter_context(emulated_graphs())
+            stack.enter_context(mock.patch.object(Strategy, "replayed_tokens", return_value=4096))
+        yield

@@ -1,39 +1,43 @@
 """Checks of the generator and of its attention, which run on the CPU and on a GPU."""
 
+import json
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import torch
 
-from support.media import video_at
+from support.data import llava_row, read
 from vidllm.artifacts.manifest import Manifest
 from vidllm.data.media.reader import LocalReader
-from vidllm.families.spec import resolve_model_spec
+from vidllm.families.defaults import resolve_run
 from vidllm.model.ops.range_attention import Pool, range_attention
 from vidllm.pipeline.loaded_model import load_whole
 from vidllm.pipeline.media_loader import MediaLoader
-from vidllm.types import Message, Sample
 
 ASKED = [
-    ("3s.mp4", "<video>what is in the video?"),
-    ("3s.mp4", "<video>what is"),
+    ("3s.mp4", "<video>\nwhat is in the video?"),
+    ("3s.mp4", "<video>\nwhat is"),
     ("", "why?"),
-    ("9s.mp4", "what is it? <video>"),
-    ("3s.mp4", "<video>how many red ball moves, and then a blue ball moves?"),
-    ("3s.mp4", "<video>what is"),
+    ("9s.mp4", "what is it?\n<video>"),
+    ("3s.mp4", "<video>\nhow many red ball moves, and then a blue ball moves?"),
+    ("3s.mp4", "<video>\nwhat is"),
 ]
 
 
 def loaded_from(config, device="cpu", dtype=None):
-    spec = resolve_model_spec(config.model, True)
-    manifest = Manifest(kind="checkpoint", model=spec, video=config.video.kept(), precision="fp32")
+    config, family = resolve_run(config)
+    manifest = Manifest(kind="checkpoint", model=family.spec, video=config.video.kept(), precision="fp32")
     return load_whole(manifest, torch.device(device), dtype, config)
 
 
 def prompts_of(loaded, data, asked=ASKED):
-    loader, prompts = MediaLoader(loaded.processor, LocalReader()), []
-    for number, (name, text) in enumerate(asked):
-        media = (video_at(data / name),) if name else ()
-        prompts += loader.conversations(Sample(number, "", "", (Message("user", text),), media, number=number))
-    return prompts
+    """Return the prompts of these questions. Those on one video have the same visual input."""
+    (file := Path(tempfile.mkdtemp()) / "asked.json").write_text(
+        json.dumps([llava_row(0, *one, "red") for one in asked])
+    )
+    loader = MediaLoader(loaded.processor, LocalReader())
+    return [loader.conversations(sample.as_prompt())[0] for sample in read(file, media_root=str(data))]
 
 
 def check_range_attention(seed, device="cpu", dtype=torch.float32, tolerance=1e-5, longest=400):

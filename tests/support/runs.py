@@ -21,6 +21,10 @@ LORA = "model.lora={rank: 4, alpha: 8}"
 OFFLOAD = ("zero.offload_optimizer=cpu", "zero.offload_params=cpu")
 
 
+WHOLE = "zero={}"
+"""In place of the tests' DeepSpeed file. A frozen LLM, or one with LoRA, then stays whole."""
+
+
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 

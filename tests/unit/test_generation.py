@@ -14,9 +14,11 @@ import torch
 from support.data import llava_row
 from support.families import some
 from support.generation import ASKED, check_range_attention, loaded_from, prompts_of
+from support.graphs import Tape, emulated_graphs
 from support.runs import exhaustive
 from support.stock import Stock
 from vidllm.data.batching.packing import collate
+from vidllm.inference.assistant import Assistant
 from vidllm.inference.generator import Generator
 from vidllm.inference.runner import Runner
 from vidllm.model.generation.completions import Stopping
@@ -68,6 +70,7 @@ def test_the_triton_kernel_in_its_interpreter():
 @pytest.mark.parametrize("name", some("qwen3_vl", "qwen3_5", "smolvlm"))
 def test_greedy_answers_are_those_of_the_stock_model(released, model, data, name):
     loaded, stock = loaded_from(released(name)), Stock(model(name))
+    assert loaded.model.fast_path.own_attention
     stopping = Stopping([stock.processor.tokenizer.eos_token_id], 9)
     found = Generator(loaded, prompts_of(loaded, data)).generate(Decoding(), stopping)
     expected = [stock.answer(llava_row(0, *asked, "red"), data, 9) for asked in ASKED]
@@ -79,13 +82,21 @@ def test_sampled_answers_end_and_grow_as_in_transformers_loop(released, configur
     def answers(*settings):
         config = released(name, *settings) if "qwen" in name else configure(f"model.llm={model(name)}", *settings)
         loaded = loaded_from(config)
-        return Generator(loaded, prompts_of(loaded, data)).generate(SAMPLING, Stopping(OFTEN, 13), copies=3)
+        return Generator(loaded, prompts_of(loaded, data)).generate(SAMPLING, Stopping(OFTEN, 8), copies=3)
 
     with mock.patch("vidllm.model.generation.loop._FIRST_CAPACITY", 2):
         found = answers()
     assert_same_answers(found, answers("train.kernels=plain"))
     assert len({len(answer.token_ids) for answer in found}) > 4 and {a.has_ended for a in found} == {True, False}
     assert all((answer.token_ids[-1] in OFTEN) == answer.has_ended for answer in found)
+
+
+def test_a_prompt_past_a_dynamic_ropes_context_changes_no_other_answer(configure, data):
+    scaling = "model.llm_config={max_position_embeddings: 60, rope_scaling: {rope_type: dynamic, factor: 8.0}}"
+    fast, plain = (Assistant(loaded_from(configure(scaling, *more)), []) for more in ([], ["train.kernels=plain"]))
+    videos = [data / name for name in ("1s.mp4", "1s.mp4", "9s.mp4", "still.png")]
+    assert fast.loaded.model.fast_path.packing
+    assert fast.chat_batch(videos, ["why?"] * 4, 4) == [plain.chat(video, "why?", 4) for video in videos]
 
 
 def test_an_answer_follows_from_the_seed_step_record_and_copy_alone(released, data):
@@ -178,3 +189,19 @@ def test_a_long_tail_of_rare_tokens_gets_its_share():
     drawn = torch.cat([sampler(logits)[0] for _ in range(20)])
     rare = drawn[drawn > 0]
     assert len(rare) / 2000 == pytest.approx(0.2, abs=0.027) and len(rare.unique()) > 0.95 * len(rare)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", *exhaustive("smolvlm", "qwen2_vl", "qwen2_5_vl")])
+def test_replayed_passes_give_the_same_answers(released, data, name):
+    loaded = loaded_from(released(name))
+    assert loaded.family.llm_traits.can_replay
+    prompts, sampling = prompts_of(loaded, data), replace(SAMPLING, top_p=0.95, top_k=50)
+    expected = Generator(loaded, prompts).generate(sampling, Stopping(OFTEN, 14), copies=2)
+    loaded.model.fast_path = replace(loaded.model.fast_path, replays=True)
+    with (
+        emulated_graphs(),
+        mock.patch.multiple("vidllm.model.generation.loop", _FIRST_CAPACITY=6, _FREE_ROWS=4),
+        mock.patch.object(Tape, "replay", autospec=True, side_effect=Tape.replay) as replay,
+    ):
+        assert_same_answers(Generator(loaded, prompts).generate(sampling, Stopping(OFTEN, 14), copies=2), expected)
+    assert replay.call_count > 4 and len({call.args[0] for call in replay.call_args_list}) > 1

@@ -1,10 +1,13 @@
 """The `vidllm` command. Each command imports what it needs, so that help and config errors are instant."""
 
+import gc
 import json
 import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -18,6 +21,7 @@ from vidllm.config.yaml_files import parse_yaml
 from vidllm.distributed.launchers import adopt_ranks
 from vidllm.errors import VidllmError, pluralize, printable_lines
 from vidllm.plugins import import_plugins
+from vidllm.progress import current_activity, working_on
 from vidllm.runtime.console import Console
 
 app = typer.Typer(
@@ -46,6 +50,18 @@ TopK = Annotated[int | None, typer.Option(help="Sample among this many of the li
 Seed = Annotated[int | None, typer.Option(help="Makes the sampling repeatable.")]
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Import a command's libraries inside this. Looking for garbage among their objects would take seconds."""
+    gc.disable()
+    try:
+        with working_on("loading libraries"):
+            yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _print_version(is_asked: bool) -> None:
     if is_asked:
         print(f"vidllm {__version__}")
@@ -71,7 +87,8 @@ def init_command(
     out: Annotated[Path, typer.Option(help="The file to write.")] = Path("run.yaml"),
 ) -> None:
     """Write a config for your data."""
-    from vidllm.cli.init import init
+    with _importing():
+        from vidllm.cli.init import init
 
     source = {"path": data, "media_root": media_root, "question": question}
     print(
@@ -98,7 +115,8 @@ def export(
 ) -> None:
     """Write the model in transformers' format where that fits, and otherwise as a vidllm bundle."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Saving makes transformers import DeepSpeed, which would warn.
-    from vidllm.export.exporter import export_model
+    with _importing():
+        from vidllm.export.exporter import export_model
 
     import_plugins(plugin or [])
     kind = export_model(source, out, adapter)
@@ -123,8 +141,9 @@ def chat(
     """Ask a model about a video."""
     if video and not video.exists():
         raise VidllmError(f"--video: {video} does not exist.")
-    from vidllm.inference.assistant import load
-    from vidllm.model.generation.sampling import Decoding
+    with _importing():
+        from vidllm.inference.assistant import load
+        from vidllm.model.generation.sampling import Decoding
 
     import_plugins(plugin or [])
     sampling = asdict(Decoding(temperature, top_p, top_k, seed))
@@ -173,7 +192,8 @@ def predict_command(
     keys = parse_yaml(source, "--source", lambda key: is_text_setting(("data", "eval", *key)))
     if not isinstance(keys, dict):
         raise VidllmError("--source should be a mapping, such as '{fields: {video: clip}}'.")
-    from vidllm.inference.predict import predict
+    with _importing():
+        from vidllm.inference.predict import predict
 
     import_plugins(plugin or [])
     lines = predict(
@@ -203,7 +223,8 @@ def report_command(
     mistakes: Annotated[int, typer.Option(min=0, max=200, help="How many of each run's mistakes to show.")] = 12,
 ) -> None:
     """Write one page about one or several runs: curves, time, dropped samples and the worst mistakes."""
-    from vidllm.report.page import write_report
+    with _importing():
+        from vidllm.report.page import write_report
 
     page = write_report(runs, out or runs[0] / "report.html", mistakes)
     has_frames = b"<img " in page.read_bytes() if page.is_file() else False
@@ -223,7 +244,8 @@ def evaluate(
     overrides = list(arguments or [])
     model = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).exists()) else None
     run_config = load_config(config, overrides)
-    from vidllm.evaluation import offline
+    with _importing():
+        from vidllm.evaluation import offline
 
     predictions = predictions or run_config.output_dir / "eval" / "predictions.jsonl"
     evaluation = offline.evaluate(model or run_config.output_dir, run_config, predictions)
@@ -236,7 +258,8 @@ def evaluate(
 def check_command(config: ConfigFile, overrides: Overrides = None) -> None:
     """Read every sample as training would. Lists the bad ones, and exits with 1 if there are any."""
     run_config = load_config(config, overrides or [])
-    from vidllm.cli.check import check
+    with _importing():
+        from vidllm.cli.check import check
 
     raise typer.Exit(1 if check(run_config) else 0)
 
@@ -252,7 +275,8 @@ def plan_command(
     """Estimate the run's memory, with no GPU and no weights. Exits with 1 if it does not fit as it is."""
     run_config = load_config(config, overrides or [])
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    from vidllm.cli.plan import report
+    with _importing():
+        from vidllm.cli.plan import report
 
     raise typer.Exit(0 if report(run_config, gpus, gpus_per_host, gpu_memory) else 1)
 
@@ -266,7 +290,8 @@ def preview_command(
 ) -> None:
     """Write a page of samples as the model will see them."""
     run_config = load_config(config, overrides or [])
-    from vidllm.cli.preview import preview
+    with _importing():
+        from vidllm.cli.preview import preview
 
     print(f"Wrote {preview(run_config, out, samples)}.")
 
@@ -281,7 +306,8 @@ def pack_command(
 ) -> None:
     """Write the data as WebDataset shards. If it is interrupted, the same command continues."""
     run_config = load_config(config, overrides or [])
-    from vidllm.cli.pack import pack
+    with _importing():
+        from vidllm.cli.pack import pack
 
     print(pack(run_config, out, frames, shard_size))
 
@@ -297,12 +323,15 @@ def main(arguments: list[str] | None = None) -> None:
     adopt_ranks()
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     logger = logging.getLogger("vidllm")
-    logger.handlers = [Console(sys.stderr, sys.stderr, speaks)]
+    console = Console(sys.stderr, sys.stderr, speaks)
+    logger.handlers = [console]
     logger.propagate = False
     logger.setLevel(logging.INFO)
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0].startswith("--local_rank="):  # `deepspeed --module vidllm` puts it first.
         arguments = arguments[1:]
+    if arguments[:1] != ["train"]:  # That has a console of its own, and takes signals in certain threads only.
+        console.watch(current_activity)
     try:
         app(arguments, prog_name="vidllm")
     except VidllmError as error:
@@ -312,3 +341,6 @@ def main(arguments: list[str] | None = None) -> None:
         else:
             time.sleep(3)
         sys.exit(1)
+    finally:
+        console.end_progress()
+        gc.freeze()  # The process ends next, and need not look for garbage first.

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Iterable
 from typing import TypeVar
 
-from tqdm import tqdm
-
 from vidllm.config import Config
 from vidllm.data.dataset import Dataset
 from vidllm.data.history import has_format_2_frames, local_history
@@ -14,6 +12,7 @@ from vidllm.distributed.launchers import machine_cores
 from vidllm.errors import VidllmError
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import WorkerPool
+from vidllm.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -52,5 +51,5 @@ def workers(config: Config) -> WorkerPool:
 
 
 def with_progress(items: Iterable[T], total: int, title: str) -> Iterable[T]:
-    """Return the items, with a progress bar on a terminal."""
-    return tqdm(items, title, total, unit=" samples", disable=None)
+    """Return the items, with a progress bar."""
+    return progress_bar(items, title, total, unit=" samples")

@@ -1,7 +1,7 @@
 """Patches and private attributes of torch, and helpers for its tensors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +18,12 @@ from vidllm.compat import patched
 def linear_gelu(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     """Return a linear layer's output after GELU. On a GPU that is the tanh form, inside the product's kernel."""
     return torch._addmm_activation(bias, inputs, weight.T, use_gelu=True)
+
+
+def add_each(totals: Sequence[torch.Tensor | None], terms: Sequence[torch.Tensor]) -> None:
+    """Add each term to its total in place, in a few kernels for all."""
+    if terms:
+        torch._foreach_add_(list(totals), list(terms))  # type: ignore[arg-type]
 
 
 def collectives_begun(group: Any) -> int:

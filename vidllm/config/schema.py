@@ -210,8 +210,9 @@ class TrainConfig(Section):
 class ZeroConfig(Section):
     """What DeepSpeed shards and offloads."""
 
-    stage: Annotated[NonNegativeInt, Field(le=3)] = 3
-    """ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also parameters."""
+    stage: Annotated[NonNegativeInt, Field(le=3)] | Literal["auto"] = "auto"
+    """ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also parameters. `auto` is 3, but keeps an LLM that is
+    frozen or has LoRA whole on every rank, if it fits and there is no offload and no DeepSpeed file."""
     offload_optimizer: Offload = "none"
     """Where optimizer state lives. `cpu` needs stage 1 or more, `nvme` stage 3."""
     offload_params: Offload = "none"
@@ -222,6 +223,16 @@ class ZeroConfig(Section):
     """A folder on a fast local disk, for `nvme`. Default: `swap` in `output_dir`."""
     config: LocalPath | None = None
     """A DeepSpeed JSON file with further settings."""
+
+    @property
+    def allows_replication(self) -> bool:
+        """Whether nothing here asks for DeepSpeed's engine."""
+        return self.stage == "auto" and self.offload_optimizer == self.offload_params == "none" and not self.config
+
+    @property
+    def sharded_stage(self) -> int:
+        """The stage of a run that DeepSpeed shards."""
+        return 3 if self.stage == "auto" else self.stage
 
 
 class CheckpointConfig(Section):

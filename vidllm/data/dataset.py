@@ -11,7 +11,6 @@ from itertools import accumulate, compress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from tqdm import tqdm
 
 from vidllm.config import SourceConfig
 from vidllm.config.objectives import PAIRS_SETTING
@@ -27,6 +26,7 @@ from vidllm.data.media.file_names import find_file
 from vidllm.data.media.planning import evenly
 from vidllm.data.storage import is_url
 from vidllm.errors import VidllmError, without_secrets
+from vidllm.progress import progress_bar
 from vidllm.types import Sample
 
 _PROBES = 50
@@ -167,7 +167,7 @@ class _Selection:
         if self.known_identities is None:
             remembered = Identities((str(Path(self.source.config.path).absolute()), self.source.config.media_root))
             found = remembered.of_samples(map(self.sample, range(self.part.size)))
-            self.known_identities = list(tqdm(found, "Identifying videos", self.part.size, delay=2, disable=None))
+            self.known_identities = list(progress_bar(found, "Identifying videos", self.part.size))
         return self.known_identities
 
     def sample(self, index: int, number: int = -1) -> Sample:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from tqdm import tqdm
 
 from vidllm.artifacts.atomic import atomic_file, locked
 from vidllm.artifacts.places import cache_folder
@@ -18,6 +17,7 @@ from vidllm.data.annotations.audit import Audit, Findings
 from vidllm.data.annotations.sources import Source
 from vidllm.data.storage import is_url, remote_version, stamp_of
 from vidllm.errors import VidllmError, without_secrets
+from vidllm.progress import progress_bar
 from vidllm.types import FileRef, Media, Message, Sample
 
 INDEX_VERSION = 5
@@ -115,7 +115,7 @@ def _read_rows(source: Source) -> Iterator[Row]:
     audit = Audit(source.mapping)
     samples = format_1.read(source) if source.options.format == 1 and not source.folder else source.read(audit)
     title = f"Indexing {without_secrets(source.config.path)}"
-    for file, sample in tqdm(samples, title, unit=" samples", delay=2, disable=None):
+    for file, sample in progress_bar(samples, title, unit=" samples"):
         yield sample_row(sample, file)
     yield findings_row(audit.findings)
 

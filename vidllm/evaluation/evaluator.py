@@ -22,6 +22,7 @@ from vidllm.objectives.base import Lines, Objective
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.ordered_loader import Question, SetActivity, batches_in_step
 from vidllm.pipeline.workers import Dropped, WorkerPool
+from vidllm.progress import progress_bar
 from vidllm.scoring.answer_kinds import OTHER, class_of, is_correct, option_answers, overlap_scores
 from vidllm.scoring.answers import final_answer
 from vidllm.scoring.tasks import Expectations
@@ -57,9 +58,12 @@ class Evaluator:
         scored: dict[int, _Result | Dropped] = {}
         check = partial(self.objective.check, "eval")
         size = self.settings.batch_size
-        for batch in batches_in_step(self.loaded, self.data.dataset, workers, size, set_activity, check):
-            scored |= batch.dropped
-            scored |= {result.prediction.sample.number: result for result in self._score(batch.questions)}
+        share = -(-len(self.data.dataset) // self.loaded.dims.replicas)
+        with progress_bar(None, "Evaluating", share, unit=" samples", disable=collectives.rank() > 0) as bar:
+            for batch in batches_in_step(self.loaded, self.data.dataset, workers, size, set_activity, check):
+                scored |= batch.dropped
+                scored |= {result.prediction.sample.number: result for result in self._score(batch.questions)}
+                bar.update(min(len(scored), share) - bar.n)
         by_rank = collectives.run_on_every_rank(
             lambda: {number: self._with_scores(result) for number, result in scored.items()}, "scoring the answers"
         )

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.config import Config
@@ -19,7 +18,7 @@ from vidllm.errors import VidllmError
 from vidllm.evaluation.evaluator import Evaluator
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.evaluation.results import first_predictions, require_free, write_results
-from vidllm.families.loading import open_model
+from vidllm.families.loading import family_class, open_model
 from vidllm.families.spec import first_spec
 from vidllm.objectives.choice import build_objective
 from vidllm.pipeline.loaded_model import LoadedModel, launched_device, load_on_every_rank
@@ -46,6 +45,7 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
         manifest = _with_settings(open_model(model), config)
         data = _read_data(config, manifest)
         workers = stack.enter_context(start_workers(config.video, config.data.workers, device))
+        workers.warm_up(family_class(manifest.model).has_own_processor, len(data.dataset))
 
         def first_model() -> AbstractContextManager[LoadedModel]:
             first = manifest.model_copy(update={"model": first_spec(config, manifest.model)})
@@ -57,9 +57,7 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
         loaded = stack.enter_context(closing(load_on_every_rank(manifest, device, config, is_limited=True)))
         evaluator = Evaluator(data, manifest.tasks, config.eval, config.data.max_skipped, loaded, objective)
         untrained = first_predictions(config.output_dir, data.dataset.fingerprint)
-        share = len(data.dataset) // loaded.dims.replicas
-        with tqdm(total=share, unit="sample", disable=True if collectives.rank() else None) as bar:
-            evaluation = evaluator(workers, lambda _, samples: bar.update(len(samples)), untrained)
+        evaluation = evaluator(workers, lambda *_: None, untrained)
         if predictions and collectives.rank() == 0:
             write_results(Path(predictions), evaluation, config, data.dataset, model=model_name(model, manifest))
     return evaluation

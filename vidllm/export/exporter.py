@@ -25,6 +25,7 @@ from vidllm.families.base import Family
 from vidllm.families.building import seeded
 from vidllm.families.loading import family_class, family_of, open_model
 from vidllm.families.pretrained import PretrainedFamily
+from vidllm.progress import working_on
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ def export_model(source: str | Path, out: str | Path, adapter: bool = False) -> 
     return run_once(partial(_export, source, out, adapter), f"exporting to {out.absolute()}")
 
 
+@working_on("writing the export")
 def _export(source: str | Path, out: Path, adapter: bool) -> str:
     remove_abandoned_folders(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):

@@ -18,6 +18,7 @@ from vidllm.data.processing.tokenization import without_tags
 from vidllm.errors import VidllmError, format_list
 from vidllm.families.base import Family
 from vidllm.pipeline.loaded_model import load_whole
+from vidllm.progress import working_on
 from vidllm.types import Media, Message, Sample, place_media
 
 _CHECKED_POSITIONS = 8
@@ -41,6 +42,7 @@ def merging_keeps_adapters(manifest: Manifest, trained: torch.Tensor) -> bool:
     return _difference(merged, trained) < _MOST_LOST * _difference(without, trained)
 
 
+@working_on("checking the export's logits")
 @torch.no_grad()
 def vidllm_logits(manifest: Manifest) -> torch.Tensor:
     """Return the logits of the prompt's last positions."""
@@ -56,6 +58,7 @@ def vidllm_logits(manifest: Manifest) -> torch.Tensor:
     return logits.float()
 
 
+@working_on("checking the export's logits")
 @torch.no_grad()
 def transformers_logits(family: Family, export: Manifest, folder: Path) -> torch.Tensor:
     """Return what `vidllm_logits` does, from an export's files by transformers and peft alone."""

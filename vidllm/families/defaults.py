@@ -72,7 +72,7 @@ def _for_quantized(config: Config) -> ZeroConfig:
             "model.quantize keeps the weights on the GPU, so it goes with neither zero.offload_params nor NVMe. "
             "Set zero.offload_params=none, and zero.offload_optimizer to none or cpu."
         )
-    return zero.model_copy(update={"stage": min(zero.stage, 2)})
+    return zero if zero.allows_replication else zero.model_copy(update={"stage": min(zero.sharded_stage, 2)})
 
 
 def _resolved_model(config: ModelConfig, spec: ModelSpec) -> ModelConfig:

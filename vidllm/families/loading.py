@@ -18,6 +18,7 @@ from vidllm.families import models, peft_adapter
 from vidllm.families.base import Family
 from vidllm.families.composed import ONEVISION, Composed, describe_onevision, tower_source
 from vidllm.families.pretrained import PretrainedFamily
+from vidllm.progress import working_on
 from vidllm.vision.loading import read_tower
 from vidllm.vision.tower import Tower
 
@@ -45,6 +46,7 @@ def family_of(spec: ModelSpec) -> Family:
     return family_class(spec)(spec)
 
 
+@working_on("finding the model")
 def open_model(name: str | Path, key: str = "The model", base: str | None = None) -> Manifest:
     """Return the manifest of a run's newest checkpoint, a checkpoint, an export, a pretrained model or a peft adapter.
 

@@ -82,9 +82,10 @@ class Assistant:
             sample = _as_prompt([Message("user", question)], _media(video, frame_rate), number)
             by_video.setdefault(video and str(video), []).append(as_trained(sample, self.tasks, system))
         decoding = Decoding(**sampling)
+        most_tokens = self.loaded.family.llm_traits.dynamic_rope_from or UNLIMITED
         answers: dict[int, str] = {}
         with WorkerPool(0, "pyav", None) as workers:
-            for batch in ordered_batches(by_video.values(), self.loaded.preparer, workers, batch_size, UNLIMITED):
+            for batch in ordered_batches(by_video.values(), self.loaded.preparer, workers, batch_size, most_tokens):
                 for dropped in batch.dropped.values():
                     raise BadSample(dropped.reason)
                 texts = Runner(self.loaded, batch.questions).answers(max_new_tokens, decoding)

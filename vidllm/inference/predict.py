@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from tqdm import tqdm
 
 from vidllm.artifacts.atomic import append_lines, exclusively, is_stream, json_line, write_lines, writing
 from vidllm.artifacts.manifest import Task
@@ -20,13 +19,14 @@ from vidllm.data.dataset import Dataset
 from vidllm.data.identity import digest_of
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, format_list, pluralize
-from vidllm.families.loading import open_model
+from vidllm.families.loading import family_class, open_model
 from vidllm.inference.assistant import MAX_NEW_TOKENS
 from vidllm.inference.runner import PossibleAnswers, Runner
 from vidllm.model.generation.sampling import Decoding
 from vidllm.pipeline.loaded_model import LoadedModel, launched_device, load_on_every_rank
 from vidllm.pipeline.ordered_loader import OrderedBatch, batches_in_step
 from vidllm.pipeline.workers import Dropped, start_workers
+from vidllm.progress import progress_bar
 from vidllm.scoring.answer_kinds import option_answers
 from vidllm.scoring.tasks import as_trained, task_of
 from vidllm.types import Sample
@@ -81,12 +81,12 @@ def predict(
         lines = collectives.run_on_rank0(claim, "reading the earlier answers")
         is_first = collectives.rank() == 0
         done = frozenset(lines)
-        bar = stack.enter_context(
-            tqdm(total=len(dataset), initial=len(done), unit="record", disable=None if is_first else True)
-        )
         if len(done) < len(dataset):
-            loaded = stack.enter_context(closing(load_on_every_rank(manifest, device, defaults, is_limited=False)))
             workers = stack.enter_context(start_workers(defaults.video, None, device))
+            workers.warm_up(family_class(manifest.model).has_own_processor, len(dataset) - len(done))
+            loaded = stack.enter_context(closing(load_on_every_rank(manifest, device, defaults, is_limited=False)))
+            counts = {"total": len(dataset), "initial": len(done)}
+            bar = stack.enter_context(progress_bar(None, "Answering", **counts, unit=" records", disable=not is_first))
             answer = partial(_answer, loaded, possible_answers, max_new_tokens, decoding)
             for batch in batches_in_step(loaded, dataset, workers, batch_size, lambda *_: None, done=done):
                 by_rank = collectives.all_gather_object(answer(batch), "the answers")

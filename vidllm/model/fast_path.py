@@ -62,6 +62,9 @@ class FastPath:
             )
         # The host's work for a micro-batch is the same at any length, so a narrow LLM needs long ones to fill a GPU.
         max_tokens = train.max_tokens or (32768 if text.hidden_size <= 2048 else 16384)
+        if longest is None and traits.dynamic_rope_from:
+            longest = traits.dynamic_rope_from
+            max_tokens = min(max_tokens, longest)  # A longer sample is then alone in its micro-batch.
         loss_tile = min(train.tile_tokens or TILE_ELEMENTS, TILE_ELEMENTS // text.vocab_size)
         # The routers' loss needs each router to see the whole micro-batch in one call. Their jitter works in place.
         tiles = fast and traits.can_tile and not router_loss and not getattr(text, "router_jitter_noise", 0)

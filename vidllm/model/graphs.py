@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+
+_memory = WeakKeyDictionary[torch.cuda.CUDAGraph, int]()
 
 
 @contextmanager
@@ -27,6 +30,7 @@ def recording(pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
     """
     graph = torch.cuda.CUDAGraph()
     torch.cuda.empty_cache()  # A graph has memory of its own, and none can be given back while it is recorded.
+    reserved = torch.cuda.memory_reserved()
     collects = gc.isenabled()
     gc.disable()  # Freeing another graph would end the recording.
     try:
@@ -39,6 +43,12 @@ def recording(pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
     finally:
         if collects:
             gc.enable()
+    _memory[graph] = max(torch.cuda.memory_reserved() - reserved, 0)
+
+
+def graph_memory() -> int:
+    """Return about how many bytes the graphs keep for themselves. torch counts them as cached, and so as free."""
+    return sum(_memory.values())
 
 
 @cache

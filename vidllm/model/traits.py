@@ -75,6 +75,12 @@ class LlmTraits:
         return self._has_plain_layers() and (self._kind == "gemma2" or self._takes_packed_attention())
 
     @property
+    def dynamic_rope_from(self) -> int | None:
+        """The length past which RoPE's frequencies follow the longest position in a call, if they ever do."""
+        text = self.config.get_text_config()
+        return text.max_position_embeddings if "dynamic" in str(getattr(text, "rope_parameters", None)) else None
+
+    @property
     def can_replay(self) -> bool:
         """Whether a pass never waits for the GPU, so that a CUDA graph can hold it. Some RoPEs read the positions."""
         return bool(self.liger_name) and self.can_pack()
@@ -91,7 +97,7 @@ class LlmTraits:
             is_known
             and not getattr(text, "attn_logit_softcapping", None)
             # These choose their frequencies by the longest position in the call, which would be another sample's.
-            and ("dynamic" not in rope or (longest is not None and longest <= text.max_position_embeddings))
+            and (not self.dynamic_rope_from or (longest is not None and longest <= self.dynamic_rope_from))
             and "longrope" not in rope
         )
 

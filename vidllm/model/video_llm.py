@@ -26,6 +26,7 @@ from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.linear_attention import keep_linear_attention_apart
 from vidllm.model.ops.losses import chunked_log_probs, router_losses, token_log_probs
 from vidllm.model.ops.sequence_parallel import HeadExchange
+from vidllm.model.replayed_decoder import ReplayedDecoder
 from vidllm.model.traits import AddExtras
 from vidllm.types import AttentionLayout, MicroBatch, SequenceGroup
 
@@ -69,6 +70,8 @@ class VideoLLM(nn.Module):
         self.fast_path = fast_path
         self.sequence_group = sequence_group
         """The ranks that have the other parts of a micro-batch that is split."""
+        self.replay: ReplayedDecoder | None = None
+        """Takes the decoder's place for small micro-batches in training, if it is set."""
         self._layers = decoder_layers(llm)
         self._llm_arguments = set(inspect.signature(llm.forward).parameters)
         # transformers' SDPA leaves out the cap on attention scores.
@@ -104,22 +107,20 @@ class VideoLLM(nn.Module):
         `choose_policy` is asked how to save activation memory, after the connector has run. By default all is kept.
         """
         embeds = self.embed(batch, features)
-        exchange = self._exchange(batch)
-        policy = choose_policy(batch, features) if choose_policy else ActivationPolicy()
-        run = partial(self._run_llm, batch, embeds, policy, exchange, cache)
         target_ids = to_device(batch.target_ids, self.device)
+        if self.replay and self.training and torch.is_grad_enabled() and self.replay.takes(batch):
+            return ModelOutput(self._tiled_head(target_ids, cache)(self.replay(batch, *embeds)))
+        exchange = self._exchange(batch)
+        run = partial(self._run_llm, batch, embeds, self._policy(batch, features, choose_policy), exchange, cache)
         balance = None
         if self.fast_path.router_loss and self.training:
             logits, outputs = run(output_router_logits=True)
             log_probs = token_log_probs(logits, target_ids)
             balance = self._router_losses(batch, outputs, exchange)
-        elif tile := self.fast_path.loss_tile_tokens:
+        elif self.fast_path.tiling:
             # For this pass the head returns log-probabilities in place of logits. Its tiles are then inside its one
             # call, so their number makes no collective call and may differ between ranks.
-            head = self.llm.get_output_embeddings().forward
-            compiled = self.fast_path.fused_kernels
-            tiled = partial(chunked_log_probs, head, target_ids=target_ids, tile_tokens=tile, compiled=compiled)
-            log_probs = run(tiled)[0]
+            log_probs = run(self._tiled_head(target_ids, cache))[0]
         else:
             log_probs = token_log_probs(run()[0], target_ids)
         return ModelOutput(exchange.all_labels(log_probs, sum(batch.label_counts)) if exchange else log_probs, balance)
@@ -134,8 +135,7 @@ class VideoLLM(nn.Module):
         """Return [label tokens, vocabulary]. The sequences go into the cache, and continue those of its parent."""
         embeds = self.embed(batch, features)
         exchange = self._exchange(batch)
-        policy = choose_policy(batch, features) if choose_policy else ActivationPolicy()
-        logits = self._run_llm(batch, embeds, policy, exchange, cache)[0]
+        logits = self._run_llm(batch, embeds, self._policy(batch, features, choose_policy), exchange, cache)[0]
         return exchange.all_labels(logits, sum(batch.label_counts)) if exchange else logits
 
     def next_logits(self, ids: torch.Tensor, positions: torch.Tensor, cache: AnswerCache) -> torch.Tensor:
@@ -176,6 +176,24 @@ class VideoLLM(nn.Module):
             self._adding(extras, padded[batch.visual_positions]),
         ):
             yield options
+
+    def _policy(self, batch: MicroBatch, features: Features, choose_policy: ChoosePolicy | None) -> ActivationPolicy:
+        policy = choose_policy(batch, features) if choose_policy else ActivationPolicy()
+        if self.replay and self.training and policy != ActivationPolicy():  # The run needs the graphs' memory.
+            self.replay = None
+            return self._policy(batch, features, choose_policy)
+        return policy
+
+    def _tiled_head(self, target_ids: torch.Tensor, cache: KVCache | None) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Return what maps hidden states to the targets' log-probabilities. Scoring from a cache compiles nothing."""
+        assert self.fast_path.loss_tile_tokens
+        return partial(
+            chunked_log_probs,
+            self.llm.get_output_embeddings().forward,
+            target_ids=target_ids,
+            tile_tokens=self.fast_path.loss_tile_tokens,
+            compiled=self.fast_path.fused_kernels and not cache,
+        )
 
     def _run_llm(
         self,

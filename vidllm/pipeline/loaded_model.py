@@ -29,6 +29,7 @@ from vidllm.model.video_llm import ChoosePolicy, VideoLLM
 from vidllm.pipeline.cache import MediaCache
 from vidllm.pipeline.flops import Flops
 from vidllm.pipeline.preparer import GroupPreparer
+from vidllm.progress import working_on
 from vidllm.types import ParallelDims
 from vidllm.vision.features import FeatureSource, RememberedFeatures, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
@@ -85,6 +86,7 @@ class LoadedModel:
             self.cache.close()
 
 
+@working_on("loading the model")
 def load_whole(
     manifest: Manifest,
     device: torch.device,

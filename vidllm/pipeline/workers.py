@@ -54,6 +54,16 @@ class WorkerPool:
 
         self._threads = ThreadPoolExecutor(max(count, 1), "vidllm-worker", open_reader)
 
+    def warm_up(self, resizes_with_torch: bool, videos: int) -> None:
+        """Start the decoder processes for so many videos now, so that they import libraries while a model loads."""
+
+        def get_ready(reader: Reader) -> None:
+            if isinstance(reader, DecoderProcess):
+                reader.get_ready(resizes_with_torch)
+
+        for _ in range(min(self.count, videos)):
+            self.start(get_ready)  # A process that fails here fails again on its first sample, which reports that.
+
     def start(self, work: Callable[[Reader], T]) -> Future[T]:
         """Start some work, which gets its thread's reader."""
         return self._threads.submit(lambda: work(self._thread.reader))

@@ -3,14 +3,19 @@
 import logging
 import os
 import sys
+import threading
+import time
 import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
 from tqdm import tqdm
 
-from vidllm.errors import printable_lines
+from vidllm.errors import printable, printable_lines
+from vidllm.progress import QUIET_SECONDS
 
 
 class EscapingFormatter(logging.Formatter):
@@ -39,6 +44,10 @@ class Console(logging.Handler):
         self.err = err
         self._speaks = speaks
         self._bar: tqdm | None = None
+        self._spoke = time.monotonic()
+        self._usual_silence = 0.0
+        """How long the last step took. So much silence is no news."""
+        self._is_watching = False
 
     @classmethod
     def capture(cls, log_file: Path, speaks: bool) -> "Console":
@@ -58,14 +67,39 @@ class Console(logging.Handler):
         logger.setLevel(logging.DEBUG)
         return console
 
+    def watch(self, activity: Callable[[], str]) -> None:
+        """Show the present activity whenever the console falls silent, ever more seldom, until `end_progress`."""
+        self._is_watching = True
+        if self._speaks:
+            threading.Thread(target=self._show_activity, args=[activity], name="vidllm-console", daemon=True).start()
+
+    def _show_activity(self, activity: Callable[[], str]) -> None:
+        shown = 0.0
+        while True:
+            time.sleep(QUIET_SECONDS / 16)
+            now = time.monotonic()
+            silence = now - self._spoke
+            is_due = now - max(shown, self._spoke) > max(QUIET_SECONDS, 2 * self._usual_silence, silence / 8)
+            with self.lock or nullcontext():
+                if not self._is_watching:
+                    return
+                if not (text := printable(activity())):
+                    self._spoke = now
+                elif is_due:
+                    self._write(f"{text[0].upper()}{text[1:]}... {silence:.0f} s", self.out)
+                    shown = now
+
     def emit(self, record: logging.LogRecord) -> None:
         """Show a record. One that has `progress`, as the trainer logs after each step, moves the bar on a terminal."""
         if not self._speaks:
             return
         text = printable_lines(record.getMessage())
+        progress = getattr(record, "progress", None)
+        self._usual_silence = time.monotonic() - self._spoke if progress else 0
+        self._spoke = time.monotonic()
         if record.levelno >= logging.WARNING:
             self._write(f"Warning: {text}", self.err)
-        elif (progress := getattr(record, "progress", None)) and self.err.isatty():
+        elif progress and self.err.isatty():
             self._show_bar(*progress)
         else:
             self._write(text, self.out)
@@ -87,7 +121,8 @@ class Console(logging.Handler):
         self._bar.set_description_str(metrics)
 
     def end_progress(self) -> None:
-        """Close the progress bar, if there is one."""
+        """Close the progress bar, if there is one, and show no more activities."""
+        self._is_watching = False
         if self._bar:
             self._bar.close()
         self._bar = None

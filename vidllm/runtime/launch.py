@@ -27,6 +27,7 @@ def launch(config: Config) -> None:
     heartbeat.timeout = max(config.train.timeout, START_TIMEOUT)
     log_file = config.output_dir / "train.log" if rank == 0 else heartbeat.folder / f"{rank}.log"
     console = Console.capture(log_file, speaks=rank == 0)
+    console.watch(lambda: heartbeat.status.activity)
     watchdog = Watchdog(heartbeat, ranks, console)
     try:
         was_terminated = _train(config, heartbeat, watchdog)

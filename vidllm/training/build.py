@@ -15,6 +15,7 @@ from vidllm.config import Config
 from vidllm.config.connectors import PluginConnectorConfig
 from vidllm.data.processing.processor import Processor
 from vidllm.distributed import collectives
+from vidllm.distributed.replicated_engine import ReplicatedEngine
 from vidllm.distributed.zero.engine import Engine, partitioning, size_swap_buffers
 from vidllm.distributed.zero.setup import memory_limit
 from vidllm.distributed.zero.weights import load_weights
@@ -34,10 +35,11 @@ from vidllm.model.llm import decoder_layers
 from vidllm.model.ops import fp8
 from vidllm.model.ops.fp8 import fp8_layers
 from vidllm.model.ops.linear import fuse_adapters
+from vidllm.model.replayed_decoder import ReplayedDecoder
 from vidllm.model.video_llm import VideoLLM
 from vidllm.pipeline.cache import MediaCache
 from vidllm.pipeline.loaded_model import LoadedModel
-from vidllm.training.optim import adam_settings, freeze, parameter_groups, tower_optimizer
+from vidllm.training.optim import adam_settings, freeze, parameter_groups, replicated_optimizers, tower_optimizer
 from vidllm.training.strategy import Strategy
 from vidllm.types import SequenceGroup
 from vidllm.vision.features import FeaturePrefetcher, TowerFeatures
@@ -49,9 +51,9 @@ GATHERED_SHARE = 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingModel(LoadedModel):
-    """A model inside DeepSpeed's engine."""
+    """A model inside its engine."""
 
-    engine: Engine
+    engine: Engine | ReplicatedEngine
     prefetcher: FeaturePrefetcher | None
     """The same object as `features`, if those are encoded ahead."""
 
@@ -69,7 +71,7 @@ class TrainingModel(LoadedModel):
 def load_sharded(
     config: Config, family: Family, processor: Processor, strategy: Strategy, device: torch.device
 ) -> Iterator[TrainingModel]:
-    """Collective. Load the model and start DeepSpeed's engine, for the length of the block."""
+    """Collective. Load the model and start its engine, for the length of the block."""
     train = config.train
     sharding = strategy.zero
     if strategy.fp8:
@@ -87,8 +89,15 @@ def load_sharded(
         choose_policy = PolicyChooser(
             strategy.activations, train, device, gathered, list(model.parameters()), dims.sequence
         )
-        groups = parameter_groups(parts, train.weight_decay)
-        engine = Engine(model, parts, model.leaves(), groups, adam_settings(train), sharding, replicated)
+        engine: Engine | ReplicatedEngine
+        if strategy.is_replicated:
+            model.to(device)
+            engine = ReplicatedEngine(model, parts, replicated_optimizers(parts, train), sharding, replicated)
+            tokens = strategy.replayed_tokens(device)
+            model.replay = ReplayedDecoder(model.llm, family.llm_traits, tokens) if tokens else None
+        else:
+            groups = parameter_groups(parts, train.weight_decay)
+            engine = Engine(model, parts, model.leaves(), groups, adam_settings(train), sharding, replicated)
         stack.callback(engine.close)
         cache = None
         prefetcher = None
@@ -160,7 +169,7 @@ def build_model(
         with no_init_weights():
             connector = family.new_connector()
         llm = None if spec.quantize else family.llm_traits.empty_llm(dtype)
-    if sharding.options.stage < 3:
+    if sharding.stage < 3:
         connector.to(dtype)
 
     first_rows: dict[str, torch.Tensor] = {}

@@ -43,6 +43,7 @@ class MemoryEstimate:
     tokens: int
     policy: ActivationPolicy
     fits: bool
+    is_replicated: bool
 
 
 class MemoryPlanner:
@@ -78,6 +79,23 @@ class MemoryPlanner:
 
         Shorter samples can fill a micro-batch further. If only such a one does not fit, the metrics are for that.
         """
+        return self._estimate(self.with_stage(config, gpus, memory), gpus, memory)
+
+    def with_stage(self, config: Config, gpus: int, memory: float) -> Config:
+        """Return the config with stage 3 in place of `auto`, if the LLM's frozen weights do not fit whole.
+
+        They fit if they take at most half of a GPU, and send no more activations to the host than sharded ones would.
+        """
+        strategy = self._strategy(config, gpus)
+        if gpus == 1 or self._quantized or not strategy.is_replicated:  # Sharding would save next to nothing.
+            return config
+        sharded = _changed(config, {"zero.stage": 3})
+        whole = self._estimate(config, gpus, memory)
+        is_small = 2 * whole.gpu["weights"] <= _usable(config, memory)
+        offloads_more = whole.policy.offloaded_layers > self._estimate(sharded, gpus, memory).policy.offloaded_layers
+        return config if whole.fits and is_small and not offloads_more else sharded
+
+    def _estimate(self, config: Config, gpus: int, memory: float) -> MemoryEstimate:
         strategy = self._strategy(config, gpus)
         longest, _, parts = self._part(config, strategy)
         parts_on_rank = parts * _own_samples(config, gpus)
@@ -152,7 +170,7 @@ class MemoryPlanner:
         train = config.train
         family = self._family
         element = strategy.dtype.itemsize
-        memory = min(memory, (train.gpu_memory or memory) * GIB)
+        memory = _usable(config, memory)
         tower_trains = strategy.trainable.tower != "frozen"
         gpu, host = self._model_states(strategy, gpus)
 
@@ -207,12 +225,15 @@ class MemoryPlanner:
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
         sharding = strategy.zero
         stepping = 4 * min(self._trained / gpus, sharding.stepped_weights) if sharding.offloaded_fraction < 1 else 0
+        stepping *= not strategy.is_replicated
         chunk_frames = frames_per_chunk(config.video.chunk_frames, area, unit, tower_trains)
         chunk = chunk_frames * area * self._tower.hidden_elements * element
         encoding = chunk * LAYER_WORK * (self._tower.layers if tower_trains else 2)
         others = stepping + encoding if prefetched else max(stepping, encoding), connecting - gpu["connector"]
         gpu["other work"] = max(max(others) - gpu["activations"], 0)
-        return MemoryEstimate(gpu, host, tokens, policy, fits=sum(gpu.values()) <= MEMORY_FRACTION * memory)
+        return MemoryEstimate(
+            gpu, host, tokens, policy, sum(gpu.values()) <= MEMORY_FRACTION * memory, strategy.is_replicated
+        )
 
     def _model_states(self, strategy: Strategy, gpus: int) -> tuple[dict[str, float], dict[str, float]]:
         """Return the bytes of weights, gradients and optimizer state, on each GPU and on the host for each rank."""
@@ -222,11 +243,12 @@ class MemoryPlanner:
         gpu: dict[str, float] = {"tower": self._tower.weights * element + 16 * self._tower_trained}
         gpu["4-bit weights"] = self._quantized * quantization.BYTES_PER_WEIGHT
         host: dict[str, float] = {"loading" if self._quantized else "loading, on rank 0": self._llm_weights * element}
-        gradients = self._trained * element / (gpus if zero.stage >= 2 else 1)
-        optimizer = self._trained * (12 if element == 2 or zero.stage else 8) / (gpus if zero.stage else 1)
+        stage = sharding.stage
+        gradients = self._trained * (element + 4 * strategy.is_replicated) / (gpus if stage >= 2 else 1)
+        optimizer = self._trained * (12 if element == 2 or stage else 8) / (gpus if stage else 1)
         for part, size, offload in [
-            ("weights", self._weights * element / (gpus if zero.stage == 3 else 1), zero.offload_params),
-            ("gradients", gradients, "cpu" if zero.stage >= 2 and zero.offload_optimizer != "none" else "none"),
+            ("weights", self._weights * element / (gpus if stage == 3 else 1), zero.offload_params),
+            ("gradients", gradients, "cpu" if stage >= 2 and zero.offload_optimizer != "none" else "none"),
             ("optimizer", optimizer, zero.offload_optimizer),
         ]:
             if offload != "nvme":
@@ -247,6 +269,10 @@ def _largest_settings(source: SourceConfig) -> list[Overrides]:
     return [source.video.overrides, *(source.video.under(largest).overrides for largest in named)]
 
 
+def _usable(config: Config, memory: float) -> float:
+    return min(memory, (config.train.gpu_memory or memory) * GIB)
+
+
 def _own_samples(config: Config, gpus: int) -> int:
     return -(-config.train.batch_size * config.train.sequence_parallel // gpus)
 
@@ -258,7 +284,7 @@ def savings(config: Config, pieces: tuple[int, int, int] = _PIECES[0]) -> dict[s
     tokens, connected, encoded = pieces
     steps: list[tuple[str, Any, bool]] = [
         ("train.kernels", "fast", train.kernels != "fast"),
-        ("zero.stage", 3, zero.stage != 3 and not config.model.quantize),
+        ("zero.stage", 3, zero.sharded_stage != 3 and not config.model.quantize),
         ("train.recompute", "auto", train.recompute is False),
         ("train.offload_activations", "auto", train.offload_activations is False),
         ("train.max_tokens", tokens, train.max_tokens is None or train.max_tokens > tokens),

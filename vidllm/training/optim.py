@@ -27,7 +27,7 @@ def parameter_groups(parts: Mapping[str, nn.Module], weight_decay: float) -> lis
     """Return the optimizer's groups: for each part that trains, one with weight decay and one without."""
     groups = []
     for part, module in parts.items():
-        trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+        trained = _trained(module)
         for decays in (True, False):
             if members := [parameter for name, parameter in trained.items() if _decays(name, parameter) == decays]:
                 groups.append({"params": members, "part": part, "weight_decay": weight_decay if decays else 0.0})
@@ -36,9 +36,23 @@ def parameter_groups(parts: Mapping[str, nn.Module], weight_decay: float) -> lis
 
 def tower_optimizer(encoder: StreamingEncoder, train: TrainConfig) -> ReplicatedOptimizer:
     """Let the tower train, or only its adapters if it has any, and return its optimizer."""
-    parameters = encoder.unfreeze(adapter_names(encoder.tower) or None)
+    # Each of its chunks has a backward pass of its own.
+    return _replicated(encoder.unfreeze(adapter_names(encoder.tower) or None), train, in_hooks=True)
+
+
+def replicated_optimizers(parts: Mapping[str, nn.Module], train: TrainConfig) -> dict[str, ReplicatedOptimizer]:
+    """Return an optimizer for each unsharded part that trains."""
+    trained = {part: _trained(module) for part, module in parts.items()}
+    return {part: _replicated(weights, train, in_hooks=False) for part, weights in trained.items() if weights}
+
+
+def _replicated(parameters: Mapping[str, nn.Parameter], train: TrainConfig, in_hooks: bool) -> ReplicatedOptimizer:
     decay = {name: train.weight_decay if _decays(name, weight) else 0.0 for name, weight in parameters.items()}
-    return ReplicatedOptimizer(parameters, decay, adam_settings(train))
+    return ReplicatedOptimizer(parameters, decay, adam_settings(train), in_hooks)
+
+
+def _trained(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
 def adam_settings(train: TrainConfig) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -29,6 +30,7 @@ from vidllm.pipeline.workers import start_workers
 from vidllm.training.build import TrainingModel, describe_weights, load_sharded
 from vidllm.training.checkpoint.resume import first_model
 from vidllm.training.loop import TrainLoop
+from vidllm.training.memory_plan import MemoryPlanner
 from vidllm.training.metrics.logger import MetricsLogger, Trackers
 from vidllm.training.run import Run, announce
 from vidllm.training.step import TrainStep
@@ -41,7 +43,7 @@ def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitSt
     """Collective. Return the loop that takes the run's remaining steps. `cleanup` gets what must be closed."""
     config = run.config
     family = family_of(run.spec)
-    strategy = Strategy.choose(config, run.user_file, family, collectives.world_size(), gpu=device.type == "cuda")
+    strategy = _strategy(run, family, device)
     resumed = None if run.is_finished else run.checkpoint
     if resumed:
         check_loadable(resumed, strategy.zero)
@@ -55,6 +57,7 @@ def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitSt
         build_ops(strategy.zero)
     cleanup.push(partial(_remove_swap_files, strategy.zero.swap_folder, heartbeat))
     workers = cleanup.enter_context(start_workers(config.video, config.data.workers, device))
+    workers.warm_up(family.has_own_processor, len(run.data.groups))
 
     def load(family: Family, what: str) -> AbstractContextManager[TrainingModel]:
         announce(heartbeat, f"loading {what}", config.output_dir)
@@ -90,11 +93,24 @@ def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitSt
     is_first = collectives.rank() == 0
     logger = MetricsLogger(config, strategy.zero.deepspeed, run.state.step, trackers) if is_first else None
     loop = TrainLoop(run, train_step, workers, logger)
-    log.info(_describe(run, device))
+    log.info(_describe(run, strategy, device))
     log.info(describe_weights(loaded))
     gc.freeze()  # Else each full collection walks all that the libraries imported, while the GPU idles.
     cleanup.callback(gc.unfreeze)
     return loop
+
+
+def _strategy(run: Run, family: Family, device: torch.device) -> Strategy:
+    """Collective. Return the strategy for these ranks, and for the least memory that one of them has."""
+    ranks = collectives.world_size()
+    on_gpu = device.type == "cuda"
+    strategy = Strategy.choose(run.config, run.user_file, family, ranks, on_gpu)
+    if ranks == 1 or not strategy.is_replicated:
+        return strategy
+    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total / ranks
+    least = min(collectives.all_gather_object(memory, "the devices' memory"))
+    config = MemoryPlanner(family, run.config, run.user_file).with_stage(run.config, ranks, least)
+    return Strategy.choose(config, run.user_file, family, ranks, on_gpu)
 
 
 def _checked_processor(run: Run, family: Family, strategy: Strategy) -> Processor:
@@ -114,14 +130,15 @@ def _checked_processor(run: Run, family: Family, strategy: Strategy) -> Processo
     return processor
 
 
-def _describe(run: Run, device: torch.device) -> str:
+def _describe(run: Run, strategy: Strategy, device: torch.device) -> str:
     train = run.config.train
     ranks = pluralize(collectives.world_size(), "GPU rank" if device.type == "cuda" else "CPU rank")
     split = f", each sample split over {train.sequence_parallel} ranks" if train.sequence_parallel > 1 else ""
+    sharding = "no sharding" if strategy.is_replicated else f"ZeRO-{strategy.zero.stage}"
     return (
         f"Training the {' and '.join(train.lr.model_dump(exclude_none=True))} for {pluralize(run.state.steps, 'step')} "
         f"on {pluralize(len(run.data.groups), 'sample')}: {ranks}, "
-        f"ZeRO-{run.config.zero.stage}, {train.precision}{split}"
+        f"{sharding}, {train.precision}{split}"
     )
 
 

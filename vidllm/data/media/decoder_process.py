@@ -16,11 +16,12 @@ import numpy as np
 from vidllm.data.media.planning import Correction, MediaInfo
 from vidllm.data.media.reader import LocalReader, Reader
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import FramePlan, Media, Pixels, TorchResize
+from vidllm.types import FileRef, FramePlan, Media, Pixels, TorchResize
 
 START_SECONDS = 300
 _EXIT_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
+_NO_MEDIA = Media("video", (FileRef(""),))
 
 
 class DecoderProcess(Reader):
@@ -40,8 +41,12 @@ class DecoderProcess(Reader):
 
     def decode(self, media: Media, plan: FramePlan) -> Pixels:
         if isinstance(plan.resize, TorchResize):
-            self._call("import_torch", media, seconds=START_SECONDS)  # That does not count as decoding.
+            self._call("get_ready", media, True, seconds=START_SECONDS)  # That does not count as decoding.
         return self._call("decode", media, plan)
+
+    def get_ready(self, imports_torch: bool) -> None:
+        """Start the process ahead of its first medium."""
+        self._call("get_ready", _NO_MEDIA, imports_torch, seconds=START_SECONDS)
 
     def close(self) -> str:
         """End the process, and say how it ended."""
@@ -97,8 +102,9 @@ class DecoderProcess(Reader):
 
 
 class _ServedReader(LocalReader):
-    def import_torch(self, _: Media) -> None:
-        importlib.import_module("torch")
+    def get_ready(self, _: Media, imports_torch: bool) -> None:
+        if imports_torch:
+            importlib.import_module("torch")
 
 
 def start_python(code: str, theirs: socket.socket, **variables: str) -> subprocess.Popen[bytes]:

@@ -42,6 +42,11 @@ class ZeroSettings:
         return self.deepspeed["zero_optimization"]
 
     @property
+    def stage(self) -> int:
+        """The stage that the run has."""
+        return self.sharding["stage"]
+
+    @property
     def overlaps_optimizer(self) -> bool:
         """Whether the CPU optimizer runs during backward, which DeepSpeed calls Reflow."""
         return "reflow" in self.sharding
@@ -49,7 +54,7 @@ class ZeroSettings:
     @property
     def reduce_bucket(self) -> int:
         """How many gradients are held for one reduction."""
-        return self.sharding["reduce_bucket_size"] if self.options.stage else 0
+        return self.sharding["reduce_bucket_size"] if self.stage else 0
 
     @property
     def stepped_weights(self) -> int:
@@ -61,12 +66,12 @@ class ZeroSettings:
         """How much of the optimizer's state is off the GPU. Only stage 3 can split it."""
         if self.options.offload_optimizer == "none":
             return 0
-        return self.sharding["offload_optimizer"].get("ratio", 1) if self.options.stage == 3 else 1
+        return self.sharding["offload_optimizer"].get("ratio", 1) if self.stage == 3 else 1
 
     def gathered_weights(self, weights: int) -> int:
         """Return how many of a model's weights ZeRO-3 holds unsharded at a time, beside their shards."""
         limit = self.sharding.get("stage3_max_live_parameters", _LIVE) + self.sharding["stage3_prefetch_bucket_size"]
-        return min(weights, limit) if self.options.stage == 3 and self.gathers else 0
+        return min(weights, limit) if self.stage == 3 and self.gathers else 0
 
 
 def with_user_file(config: Config) -> tuple[Config, dict[str, Any]]:
@@ -80,6 +85,7 @@ def zero_settings(
 ) -> ZeroSettings:
     """Return DeepSpeed's settings for this hardware. `config` and `user` are what `with_user_file` returns."""
     zero = config.zero
+    stage = min(zero.sharded_stage, 2 if config.model.quantize else 3)
     swap_folder = _swap_folder(config.zero, config.output_dir)
     bucket = _BUCKET if gpu else 5_000_000  # A CPU gains nothing from large ones, and has page faults in each.
     bucket = min(bucket, _SMALL_BUCKET) if config.model.quantize else bucket
@@ -107,7 +113,7 @@ def zero_settings(
         "gradient_clipping": config.train.clip,
         "bf16": {"enabled": config.train.precision == "bf16", "check_grad_overflow": True},
         "fp16": {"enabled": config.train.precision == "fp16"},
-        "zero_optimization": {"stage": zero.stage},
+        "zero_optimization": {"stage": stage},
     }
     for ours, theirs in _OFFLOAD_KEYS.items():
         block: dict[str, Any] = {"device": getattr(zero, ours)}
@@ -152,7 +158,7 @@ def _can_overlap(config: Config, trainable: TrainableParts, settings: dict[str, 
     offload = settings["zero_optimization"].get("offload_optimizer", {})
     return (
         zero.overlap_optimizer
-        and (zero.stage, zero.offload_optimizer, config.train.precision) == (3, "cpu", "bf16")
+        and (zero.sharded_stage, zero.offload_optimizer, config.train.precision) == (3, "cpu", "bf16")
         and zero.offload_params != "nvme"
         and (trainable.llm, trainable.tower) == ("full", "frozen")
         and offload.get("ratio", 1) == 1
@@ -170,7 +176,8 @@ def _cpu_supports_reflow() -> bool:
 def _with_file(zero: ZeroConfig, file: dict[str, Any]) -> ZeroConfig:
     """Return the settings with the file's stage and offload, unless the experiment sets those."""
     given = zero.model_dump(exclude_unset=True, exclude_none=True)
-    held = {"stage": given.get("stage", file.get("stage", zero.stage))}
+    given = {key: value for key, value in given.items() if (key, value) != ("stage", "auto")}
+    held = {"stage": given.get("stage", file.get("stage", zero.sharded_stage if zero.config else "auto"))}
     for ours, theirs in _OFFLOAD_KEYS.items():
         block = file.get(theirs, {})
         if ours in given or (device := block.get("device", "none")) == "none":
@@ -189,7 +196,7 @@ def _stage_needed(key: str, device: str) -> int:
 def _checked(zero: ZeroConfig) -> ZeroConfig:
     for key in _OFFLOAD_KEYS:
         stage = _stage_needed(key, getattr(zero, key))
-        if zero.stage < stage:
+        if zero.sharded_stage < stage:
             raise VidllmError(
                 f"zero.{key}: {getattr(zero, key)} needs zero.stage {stage}, but the stage is {zero.stage}. "
                 f"Raise the stage, or set zero.{key}=none."

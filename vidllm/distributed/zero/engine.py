@@ -17,11 +17,10 @@ from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
-from vidllm.artifacts.checkpoints import OPTIMIZER_FOLDER
 from vidllm.compat import patched
 from vidllm.compat.torch import full_shape
 from vidllm.distributed import collectives
-from vidllm.distributed.replicated_optimizer import ReplicatedOptimizer
+from vidllm.distributed.replicated_optimizer import TOWER_FOLDER, ReplicatedOptimizer
 from vidllm.distributed.zero import compat, optimizer_state
 from vidllm.distributed.zero.config import ZeroSettings, on_gpu
 
@@ -30,7 +29,7 @@ _SWAPPED_FROM_BYTES = 1 << 20
 
 def partitioning(settings: ZeroSettings, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Collective. At stage 3, modules built in this context are sharded as they are built."""
-    if settings.options.stage < 3:
+    if settings.stage < 3:
         return nullcontext()
     offload = settings.sharding.get("offload_param", {})
     compat.restart_parameter_ids()
@@ -76,7 +75,7 @@ class Engine:
         `groups` are the optimizer's, each with the name of one of the `parts`. Checkpoints rely on their order.
         """
         self.model = model
-        self.stage = settings.options.stage
+        self.stage = settings.stage
         self.is_sharded = self.stage == 3
         """Whether calling a module is collective."""
         self._tower = tower
@@ -94,8 +93,7 @@ class Engine:
             model.tower_proxy = nn.ParameterList([self._proxy])
             parts = {**parts, "tower": model.tower_proxy}
             groups = [*groups, {"params": [self._proxy], "part": "tower", "weight_decay": 0.0}]
-        paths = {module: path for path, module in model.named_modules()}
-        self._prefixes = {part: f"{paths[module]}." for part, module in parts.items()}
+        self._prefixes = optimizer_state.prefixes_of(model, parts)
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._names = {names[parameter]: parameter for group in groups for parameter in group["params"]}
         self._parts = [group.pop("part") for group in groups]
@@ -164,7 +162,7 @@ class Engine:
         """Write the optimizer's state into a checkpoint."""
         optimizer_state.save(self._engine, self._names, self._metadata(), folder)
         if self._tower:
-            self._tower.save(folder / OPTIMIZER_FOLDER / "tower")
+            self._tower.save(folder / TOWER_FOLDER)
 
     def load(self, folder: Path, zero_gradient_step: Callable[[], None]) -> None:
         """Restore the optimizer. `zero_gradient_step` must run a backward pass of zero gradients."""
@@ -174,12 +172,14 @@ class Engine:
             zero_gradient_step()
             self.step()
 
-        saved = optimizer_state.load(self._engine, self._names, self._metadata(), folder, create_state)
+        # The proxy's own state is of no use, and a replicated engine has none.
+        names = {name: weight for name, weight in self._names.items() if not self._tower or weight is not self._proxy}
+        saved = optimizer_state.load(self._engine, names, self._metadata(), folder, create_state)
         self._steps = saved.steps
         if self._engine.fp16_enabled():
             compat.loss_scaler(self._engine).cur_scale = saved.loss_scale
         if self._tower:
-            self._tower.load(folder / OPTIMIZER_FOLDER / "tower", saved.steps)
+            self._tower.load(folder / TOWER_FOLDER, saved.steps)
 
     def close(self) -> None:
         """Remove DeepSpeed's hooks, and free its buffers."""

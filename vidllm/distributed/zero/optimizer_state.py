@@ -24,12 +24,13 @@ from deepspeed.utils import (
     safe_set_local_optimizer_state,
 )
 from pydantic import BaseModel
+from torch import nn
 
 from vidllm.artifacts.checkpoints import OPTIMIZER_FOLDER
 from vidllm.artifacts.tensors import read_tensors, write_tensors
 from vidllm.compat.torch import full_shape
 from vidllm.distributed import collectives
-from vidllm.distributed.replicated_optimizer import MOMENTS, named_adam_state
+from vidllm.distributed.replicated_optimizer import MOMENTS, Read
 from vidllm.distributed.zero import compat
 from vidllm.distributed.zero.config import ZeroSettings
 from vidllm.errors import VidllmError
@@ -40,7 +41,6 @@ log = logging.getLogger(__name__)
 _DECISIVE = ("stage", "sub_group_size", "round_robin_gradients", "parameter_alignment", "zero_hpz_partition_size")
 
 Parameters = Mapping[str, Any]
-Read = Callable[[str, str], torch.Tensor]
 
 
 class OptimizerStateMetadata(BaseModel):
@@ -67,6 +67,10 @@ class OptimizerStateMetadata(BaseModel):
     def read(cls, checkpoint: Path) -> "OptimizerStateMetadata":
         """Return a checkpoint's metadata."""
         return cls.model_validate_json((checkpoint / OPTIMIZER_FOLDER / "layout.json").read_bytes())
+
+    def write(self, checkpoint: Path) -> None:
+        """Put it into a checkpoint."""
+        (checkpoint / OPTIMIZER_FOLDER / "layout.json").write_text(self.model_dump_json())
 
     def matches(self, other: "OptimizerStateMetadata") -> bool:
         """Say whether every rank holds the same numbers in both."""
@@ -118,10 +122,10 @@ def save(engine: Any, parameters: Parameters, metadata: OptimizerStateMetadata, 
         with compat.without_module_state(engine):
             engine.save_checkpoint(str(checkpoint), OPTIMIZER_FOLDER, save_latest=False, exclude_frozen_parameters=True)
     elif collectives.rank() == 0:
-        state = named_adam_state(engine.basic_optimizer, _masters(engine.basic_optimizer, parameters))
+        state = _named_state(engine.basic_optimizer, _masters(engine.basic_optimizer, parameters))
         write_tensors(checkpoint / OPTIMIZER_FOLDER, ((name, tensor.cpu()) for name, tensor in state))
     if collectives.rank() == 0:
-        (checkpoint / OPTIMIZER_FOLDER / "layout.json").write_text(metadata.model_dump_json())
+        metadata.write(checkpoint)
 
 
 @compat.loading_no_code()
@@ -144,21 +148,39 @@ def load(
             engine.load_checkpoint(str(link), OPTIMIZER_FOLDER, load_module_strict=False)
             if now.on_nvme:
                 compat.load_unswapped_groups(engine, link / OPTIMIZER_FOLDER)
-    elif saved.sharding["stage"] == 0:
-        tensors = read_tensors(checkpoint / OPTIMIZER_FOLDER)
-        _set(engine, parameters, lambda name, key: tensors[f"{name}/{key}"])
     else:
-        # DeepSpeed's own loader of this format would give all groups the first one's rate and decay, and knows
-        # neither stage 0 nor a change of stage. So only its files are used.
-        work = collectives.run_on_rank0(lambda: _to_universal(checkpoint / OPTIMIZER_FOLDER), "converting a checkpoint")
-        _set(engine, parameters, lambda name, key: _read_universal(work / "state" / "zero" / name / f"{key}.pt"))
-        collectives.all_gather_object(None, "reading a converted checkpoint")
-        if collectives.rank() == 0:
-            shutil.rmtree(work, ignore_errors=True)
+        with by_parameter(checkpoint, saved) as read:
+            _set(engine, parameters, read)
     for state in engine.basic_optimizer.state.values():
         if "step" in state:
             state["step"] = state["step"] * 0 + saved.steps  # It is a tensor or an int, by the optimizer.
     return saved
+
+
+@contextmanager
+def by_parameter(checkpoint: Path, saved: OptimizerStateMetadata) -> Iterator[Read]:
+    """Collective. Yield what reads a parameter's `fp32` weight or a moment by their saved names, from any layout.
+
+    The tensors may be flat, with padding at their ends.
+    """
+    if saved.sharding["stage"] == 0:
+        tensors = read_tensors(checkpoint / OPTIMIZER_FOLDER)
+        yield lambda name, key: tensors[f"{name}/{key}"]
+        return
+    # DeepSpeed's own loader of this format would give all groups the first one's rate and decay, and knows
+    # neither stage 0 nor a change of stage. So only its files are used.
+    with compat.loading_no_code():
+        work = collectives.run_on_rank0(lambda: _to_universal(checkpoint / OPTIMIZER_FOLDER), "converting a checkpoint")
+        yield lambda name, key: _read_universal(work / "state" / "zero" / name / f"{key}.pt")
+    collectives.all_gather_object(None, "reading a converted checkpoint")
+    if collectives.rank() == 0:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def prefixes_of(model: nn.Module, parts: Mapping[str, nn.Module]) -> dict[str, str]:
+    """Return how the names of each part's parameters begin in the model."""
+    paths = {module: path for path, module in model.named_modules()}
+    return {part: f"{paths[module]}." for part, module in parts.items()}
 
 
 @compat.loading_no_code()
@@ -190,10 +212,20 @@ def _check_swap_files(engine: Any, folder: Path) -> None:
 
 
 def _masters(optimizer: torch.optim.Optimizer, parameters: Parameters) -> dict[str, torch.Tensor]:
-    """Return each parameter's fp32 copy at stage 0, which the optimizer holds in the order given to it."""
-    return dict(
-        zip(parameters, (master for group in optimizer.param_groups for master in group["params"]), strict=True)
-    )
+    """Return each parameter's fp32 copy at stage 0, which the optimizer holds in their order. The proxy comes last."""
+    held = (master for group in optimizer.param_groups for master in group["params"])
+    return dict(zip(parameters, held, strict=False))
+
+
+def _named_state(
+    optimizer: torch.optim.Optimizer, masters: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each fp32 master weight as `NAME/fp32`, and its moments likewise. Before the first step they are zeros."""
+    for name, master in masters.items():
+        state = optimizer.state.get(master, {})
+        yield f"{name}/fp32", master.detach()
+        for key in MOMENTS:
+            yield f"{name}/{key}", state[key] if key in state else torch.zeros_like(master)
 
 
 @torch.no_grad()

@@ -11,8 +11,10 @@ from transformers import PreTrainedConfig
 
 from vidllm.config import TrainConfig
 from vidllm.model.fast_path import TILE_ELEMENTS, FastPath
+from vidllm.model.graphs import graph_memory
 from vidllm.model.llm import head_dim
 from vidllm.model.ops.attention_shapes import equal_head_groups, mask_elements
+from vidllm.model.ops.losses import COMPILED_LOGITS
 from vidllm.model.ops.sequence_parallel import head_shares
 from vidllm.types import MicroBatch, SequenceGroup
 
@@ -121,7 +123,8 @@ class ActivationMemoryEstimator:
         held = inputs * state + outputs + kept * attention + (kept * tokens - skipped) * mlp
 
         logits = min(label_tokens, TILE_ELEMENTS // self.vocabulary) if self.tiling else label_tokens
-        peaks = [held + 3 * state + logits * self.vocabulary * (2.2 if fused else 7)]
+        logits *= self.vocabulary
+        peaks = [held + 3 * state + logits * (2.2 if fused and logits >= COMPILED_LOGITS else 7)]
         tile = min(policy.mlp_tile_tokens or tokens, tokens)
         attending = (2 + 4 / policy.head_groups) * state + tokens * self.exchanged_dim
         joined = tokens * self.query_dim if policy.head_groups > 1 else 0  # A copy of the groups' outputs.
@@ -207,4 +210,4 @@ def free_memory(device: torch.device) -> float:
         return math.inf
     cap = torch.cuda.get_per_process_memory_fraction() * torch.cuda.get_device_properties().total_memory
     available = min(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved(), cap)
-    return MEMORY_FRACTION * available - torch.cuda.memory_allocated()
+    return MEMORY_FRACTION * available - torch.cuda.memory_allocated() - graph_memory()

@@ -29,7 +29,11 @@ def generate_padded(
 
     stop_ids = list(stopping.stop_ids)
     greedy = GenerationConfig(
-        do_sample=False, use_cache=True, max_new_tokens=stopping.limit, eos_token_id=stop_ids, pad_token_id=stop_ids[0]
+        do_sample=False,
+        use_cache=True,
+        max_new_tokens=stopping.limit,
+        eos_token_id=stop_ids or None,
+        pad_token_id=min(stop_ids, default=0),
     )
     with model.padded(prompts, features) as inputs:
         model.llm.generate(

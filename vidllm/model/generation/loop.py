@@ -64,7 +64,7 @@ class DecodingLoop:
             is_sparse = 2 * len(kept) <= len(answers) and (len(answers) > _FREE_ROWS or not self._replays)
             if is_sparse or length > self._cache.capacity:
                 self._keep(kept, length)
-                answers = [answers[index] for index in kept]
+                answers = [answers[index] for index in kept.tolist()]
                 skipped = 0
             elif has_ended.sum() > skipped:
                 self._cache.skip(to_device(has_ended, self._ids.device))

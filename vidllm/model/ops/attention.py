@@ -25,6 +25,7 @@ from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.types import AttentionLayout
 
 PACKED = "vidllm_packed"
+_LONG_PROMPT = 8192  # A shorter prefill would not repay the time that cuDNN takes over each new length.
 _UNSUPPORTED = ("s_aux", "position_bias")
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -62,6 +63,7 @@ def packed_attention(
     head_groups: int = 1,
     head_exchange: HeadExchange | None = None,
     kv_cache: KVCache | AnswerCache | None = None,
+    sequence_ends: torch.Tensor | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
@@ -72,6 +74,7 @@ def packed_attention(
 
     The LLM passes `attention_layout` on to each layer. What the layout cannot express is refused, never ignored.
     The heads run in `head_groups` calls, which divides the working memory of the kernels' backward pass.
+    A CUDA graph gives the layout as `sequence_ends` too, which may hold others when it is replayed.
     """
     is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
     if attention_mask is not None or not is_causal or any(options.get(name) is not None for name in _UNSUPPORTED):
@@ -90,8 +93,12 @@ def packed_attention(
     else:
         if kv_cache:
             kv_cache.add_keys(*parts[1:])
-        window = sliding_window if sliding_window and sliding_window < attention_layout.longest_conversation else None
-        kernels = _Kernels(scaling, dropout, window, softcap, has_flash(query, value) and not softcap)
+        longest = attention_layout.longest_conversation if sequence_ends is None else len(parts[0])
+        window = sliding_window if sliding_window and sliding_window < longest else None
+        flash = has_flash(query, value) and not softcap
+        kernels = _Kernels(scaling, dropout, window, softcap, flash, _LONG_PROMPT if kv_cache else LONG)
+        if sequence_ends is not None:
+            return _causal(parts, _Call((longest,), longest, sequence_ends), kernels)[None], None
         outputs = [
             _attend_all(heads, attention_layout, kernels, kept_attention) for heads in _by_heads(parts, head_groups)
         ]
@@ -124,9 +131,11 @@ class _Kernels(NamedTuple):
     window: int | None
     softcap: float | None
     flash: bool
+    long: int
+    """From this length on, a sequence gets a call of its own."""
 
     def take_varlen(self, length: int) -> bool:
-        return self.flash and not self.dropout and (self.window is not None or length < LONG)
+        return self.flash and not self.dropout and (self.window is not None or length < self.long)
 
 
 class _Call(NamedTuple):

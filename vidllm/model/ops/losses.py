@@ -11,6 +11,9 @@ from transformers import PreTrainedModel
 
 from vidllm.types import IGNORE_INDEX
 
+COMPILED_LOGITS = 1 << 25
+"""From so many logits on, the loss is compiled. For fewer, that would save less memory than it takes time."""
+
 
 def token_log_probs(logits: torch.Tensor, target_ids: torch.Tensor) -> torch.Tensor:
     """Return [tokens] in fp32, from logits [tokens, vocabulary]. A target of IGNORE_INDEX gives 0."""
@@ -26,10 +29,11 @@ def chunked_log_probs(
     compiled: bool,
 ) -> torch.Tensor:
     """Return [tokens] from hidden states [tokens, hidden], with the logits of `tile_tokens` at a time."""
-    log_probs = _compiled_log_probs() if compiled else token_log_probs
 
     def one_tile(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return log_probs(head(states), targets)
+        logits = head(states)
+        is_compiled = compiled and logits.numel() >= COMPILED_LOGITS
+        return (_compiled_log_probs() if is_compiled else token_log_probs)(logits, targets)
 
     tiles = list(zip(hidden.split(tile_tokens), target_ids.split(tile_tokens), strict=True))
     recompute = len(tiles) > 1 and torch.is_grad_enabled()

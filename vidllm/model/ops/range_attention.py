@@ -38,7 +38,7 @@ def range_attention(
 
         outputs, sums = attend_in_parts(query, pools, ranges, scaling, softcap)
     else:
-        each = [_attend(query, pool, *bounds, scaling, softcap) for pool, bounds in zip(pools, ranges, strict=True)]
+        each = [_attend(query, pool, bounds, scaling, softcap) for pool, bounds in zip(pools, ranges, strict=True)]
         outputs, sums = (torch.stack(parts, 2) for parts in zip(*each, strict=True))
     return (sums.softmax(-1)[:, :, None] @ outputs).squeeze(2).to(query.dtype)
 
@@ -57,9 +57,10 @@ def _within(ranges: torch.Tensor, window: int) -> torch.Tensor:
 
 
 def _attend(
-    query: torch.Tensor, pool: Pool, starts: torch.Tensor, ends: torch.Tensor, scaling: float, softcap: float | None
+    query: torch.Tensor, pool: Pool, bounds: torch.Tensor, scaling: float, softcap: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the output from one pool alone and its log-sum-exp, in fp32."""
+    starts, ends = bounds
     key_heads = pool.keys.shape[1]
     grouped = (
         query.unflatten(1, (key_heads, -1)).transpose(0, 1).float() * scaling

@@ -114,7 +114,7 @@ def _attend(
         k = tl.load(keys + stored * width + columns, is_read & (columns < width), 0.0)
         v = tl.load(values + stored * value_width + value_columns, is_read & (value_columns < value_width), 0.0)
         scores = tl.dot(q, tl.trans(k)) * scaling
-        if softcap:
+        if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # That is tanh.
         is_seen = (places[None, :] >= starts[:, None]) & (places[None, :] < ends[:, None])
         scores = tl.where(is_seen, scores, float("-inf"))
