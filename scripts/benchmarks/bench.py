@@ -25,8 +25,10 @@ import videos
 import workloads
 from runs import RUNS, WEB_CORES, Run
 
+from vidllm.cli.init import init
 from vidllm.types import AttentionLayout
 
+DIGITS = {"seconds": 3, "tokens/s": 0, "TFLOP/s": 0}
 PHASES = "data_wait", "tower_seconds", "llm_seconds", "optimizer_seconds"
 
 
@@ -34,8 +36,13 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
     folder = work / "runs" / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    is_released = run.llm in pretrained_workloads.MODELS
-    if is_released or not run.peer:
+    is_released = run.llm in pretrained_workloads.NAMES
+    if run.clips:
+        source = {"path": str(videos.make_clips(work, 10 if toy else videos.CLIPS)), "question": videos.CLIP_QUESTION}
+        settings = [f"output_dir={folder}", f"data.cache={folder / 'cache'}"]
+        model = str(pretrained_workloads.make_model(work, run.llm, toy))
+        init(folder / "run.yaml", "clips", model, source, toy, settings)
+    elif is_released or not run.peer:
         # Two steps more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
         lengths = [frames for step in [*run.steps, *run.steps[:2]] for frames in step]
         path = videos.make_data(work, name, lengths, run.web, run.questions, run.dpo)
@@ -115,7 +122,7 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
     planned = Path(task["folder"], "planned.json")
     first = len(task["steps"]) - task["measured"]
     timed, steps = metrics[first:], task["steps"][first : len(metrics)]
-    if task["llm"] in pretrained_workloads.MODELS:  # Only visual tokens count, and both trainers must see the same.
+    if task["llm"] in pretrained_workloads.NAMES:  # Only visual tokens count, and both trainers must see the same.
         lengths, useful = [row["visual_tokens"] for row in timed], sum(r.get("tflops", 0) * r["seconds"] for r in timed)
     elif task["questions"] > 1:
         lengths, useful = [row["tokens"] for row in timed], sum(row["tflops"] * row["seconds"] for row in timed)
@@ -186,7 +193,10 @@ def main() -> None:
     for name, *overrides in map(str.split, args.runs):
         run = RUNS[name]
         steps = [[min(frames, 9) for frames in step[:2]] for step in run.steps] if args.toy else run.steps
-        llm = "toy" if args.toy and run.llm not in pretrained_workloads.MODELS else run.llm
+        if args.toy and run.clips:
+            steps = steps[:4]
+            run = replace(run, measured=3)
+        llm = "toy" if args.toy and run.llm not in pretrained_workloads.NAMES else run.llm
         run = replace(run, llm=llm, steps=steps, options=" ".join([run.options, *overrides]))
         tasks.append(
             prepare(" ".join([name, *overrides]), run, args.work, args.profile and not (args.toy or run.peer), args.toy)
@@ -207,8 +217,7 @@ def main() -> None:
         result = summarise(task, finish_job(running, task, args.timeout))
         complete &= result["complete"] or (task["may_end"] and result["seconds"] is not None)
         figures = " | ".join(
-            "" if result[column] is None else f"{result[column]:,.{0 if column in ('tokens/s', 'TFLOP/s') else 2}f}"
-            for column in columns
+            "" if result[column] is None else f"{result[column]:,.{DIGITS.get(column, 2)}f}" for column in columns
         )
         print(
             f"| {task['name']} | {figures} |" + ("" if result["complete"] else f" ended early: {logs[number]}"),

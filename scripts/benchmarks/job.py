@@ -17,6 +17,7 @@ from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import peer
+import peft_peer
 import torch
 from pretrained_workloads import TOKENS_A_SECOND
 
@@ -103,7 +104,11 @@ def train(task: dict[str, Any], settings: list[str]) -> None:
 
 task = json.loads(sys.stdin.readline() or sys.exit())
 run_folder = Path(task["folder"])
-if task["peer"]:
+if task["clips"] and task["peer"]:
+    peft_peer.train(run_folder, len(task["steps"]))
+elif task["clips"]:
+    train(task, task["options"])
+elif task["peer"]:
     peer.train(run_folder, task["llm"], task["steps"], task["options"])
 else:
     settings = [option for option in task["options"] if "=" in option]

@@ -69,7 +69,7 @@ def train(folder: Path, llm: str, steps: list[list[int]], options: list[str]) ->
         disable_tqdm=True,
         use_cpu=not on_gpu,
     )
-    clock = _Clock(folder / "metrics.jsonl")
+    clock = Clock(folder / "metrics.jsonl")
     tf.Trainer(model, arguments, sample, train_dataset=list(range(len(counts))), callbacks=[clock]).train()
 
 
@@ -96,9 +96,13 @@ def _deepspeed(options: list[str], on_gpu: bool) -> dict[str, Any]:
     return settings
 
 
-class _Clock(tf.TrainerCallback):
-    def __init__(self, file: Path) -> None:
-        self._file, self._last = file, time.perf_counter()
+class Clock(tf.TrainerCallback):
+    """Writes a line for each step, with its time, its memory and any `constants`."""
+
+    def __init__(self, file: Path, **constants: float) -> None:
+        self._file = file
+        self._constants = constants
+        self._last = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         peak = 0.0
@@ -107,5 +111,6 @@ class _Clock(tf.TrainerCallback):
             peak = torch.cuda.max_memory_allocated() / 2**30
             torch.cuda.reset_peak_memory_stats()
         with self._file.open("a") as stream:
-            print(json.dumps({"seconds": time.perf_counter() - self._last, "peak_memory_gib": peak}), file=stream)
+            line = {"seconds": time.perf_counter() - self._last, "peak_memory_gib": peak}
+            print(json.dumps(line | self._constants), file=stream)
         self._last = time.perf_counter()

@@ -1,10 +1,12 @@
-"""Qwen's released video models with random weights, in their real shapes and formats."""
+"""Pretrained video models with random weights, in their real shapes and formats."""
 
 import copy
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers as tf
+import videos
 import workloads
 from tokenizers.pre_tokenizers import ByteLevel
 
@@ -44,6 +46,8 @@ MODELS: dict[str, tuple[str, bool, dict[str, Any], dict[str, Any]]] = {
         _VISION_2B,
     ),
 }
+SMOLVLM = "smolvlm2-256m"
+NAMES = {*MODELS, SMOLVLM}
 TOKENS_A_SECOND = {"qwen3-vl-2b": 220, "qwen2.5-vl-7b": 299, "qwen3.5-2b": 220}
 """Of 360p video at full size and two frames a second."""
 # In the order of Qwen's vocabulary, where they follow 151,643 ordinary tokens.
@@ -56,11 +60,19 @@ _TEMPLATE = workloads.CHATML.replace(
     "{% endfor %}{% endif %}",
 )
 
+_SMOLVLM_TEMPLATE = (
+    "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}: "
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else '<' + part.type + '>' }}{% endfor %}"
+    "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
 
 def make_model(root: Path, name: str, toy: bool) -> Path:
     folder = root / (f"{name}-toy" if toy else name)
     if (folder / "tokenizer.json").exists():
         return folder
+    if name == SMOLVLM:
+        return _make_smolvlm(folder, toy)
     kind, tied, text, vision = copy.deepcopy(MODELS[name])
     if toy:
         text |= {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 4}
@@ -84,5 +96,48 @@ def make_model(root: Path, name: str, toy: bool) -> Path:
     else:
         processor = tf.Qwen3VLProcessor(tf.Qwen2VLImageProcessor(patch_size=16), tokenizer, tf.Qwen3VLVideoProcessor())
     processor.chat_template = _TEMPLATE
+    processor.save_pretrained(folder)
+    return folder
+
+
+def _make_smolvlm(folder: Path, toy: bool) -> Path:
+    """Its tokenizer has a token for each word of the prompt, and for each digit, as the real one has."""
+    text = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 2 if toy else 30}
+    text |= {"num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192}
+    vision = {"hidden_size": 24 if toy else 768, "intermediate_size": 24 if toy else 3072, "num_attention_heads": 12}
+    vision |= {"num_hidden_layers": 1 if toy else 12, "image_size": 512, "patch_size": 16}
+    named = {"end_of_utterance_token": "<end_of_utterance>", "image_token": "<image>"}
+    named |= {"fake_image_token": "<fake_token_around_image>", "global_image_token": "<global-img>"}
+    words = tokenizers.Tokenizer(tokenizers.models.BPE())
+    pieces = [tokenizers.pre_tokenizers.Digits(individual_digits=True), ByteLevel(add_prefix_space=False)]
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(pieces)
+    words.decoder = tokenizers.decoders.ByteLevel()
+    marks = ["<|im_start|>", *named.values()]
+    trainer = tokenizers.trainers.BpeTrainer(
+        special_tokens=marks, initial_alphabet=ByteLevel.alphabet(), show_progress=False
+    )
+    prompt = (
+        "User: You are provided the following series of eight frames from a [H:MM:SS] video.\nFrame from\nAssistant"
+    )
+    words.train_from_iterator([prompt, videos.CLIP_QUESTION], trainer)
+    tokenizer = tf.TokenizersBackend(
+        tokenizer_object=words, eos_token=marks[1], pad_token=marks[0], extra_special_tokens=named
+    )
+    config = tf.SmolVLMConfig(
+        text_config=tf.LlamaConfig(vocab_size=49280, **text),
+        vision_config=vision,
+        image_token_id=marks.index("<image>"),
+        pad_token_id=0,
+        scale_factor=4,
+        tie_word_embeddings=False,
+    )
+    workloads.save_random(tf.AutoModelForImageTextToText, config, folder)
+    sizes = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
+    frames = tf.SmolVLMVideoProcessor(
+        **sizes, video_sampling={"fps": 1, "max_frames": 64, "video_size": sizes["max_image_size"]}
+    )
+    frames.size = sizes["size"]
+    processor = tf.SmolVLMProcessor(tf.SmolVLMImageProcessor(**sizes), tokenizer, frames, image_seq_len=64)
+    processor.chat_template = _SMOLVLM_TEMPLATE
     processor.save_pretrained(folder)
     return folder

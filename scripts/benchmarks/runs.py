@@ -29,6 +29,8 @@ class Run:
     questions: int = 1
     """The records on each video."""
     dpo: bool = False
+    clips: bool = False
+    """Whether it is what `vidllm init` writes for a folder of short clips. `steps` then gives only their numbers."""
     ranks: int = 1
     """How many ranks share the one card. Such a run measures memory, not speed."""
 
@@ -39,6 +41,11 @@ def one_video(*frames: int) -> list[list[int]]:
 
 # vidllm meets new lengths in every step. The peer is timed on the same last steps, after a rehearsal of them.
 RUNS = {
+    # Five epochs of 60 steps. Only the first step is left out, so compiling and the uncached epoch count.
+    "clips-smol": Run("smolvlm2-256m", [[2] * 4] * 300, 299, clips=True),
+    "clips-smol-peer": Run("smolvlm2-256m", [[2] * 4] * 60, 40, peer=True, clips=True),
+    "clips-qwen3-vl": Run("qwen3-vl-2b", [[2] * 4] * 300, 299, clips=True),
+    "clips-qwen3-vl-swift": Run("qwen3-vl-2b", [[2] * 4] * 60, 40, "tuned", peer=True, clips=True),
     "short": Run("1.5b", MIXED, 4),
     "short-peer": Run("1.5b", MIXED[-4:] * 2, 4, "tuned", peer=True),
     "short-peer-whole": Run("1.5b", MIXED[-4:] * 2, 4, "tuned whole", peer=True),

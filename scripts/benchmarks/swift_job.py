@@ -12,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import yaml
 from swift.pipelines import rlhf_main, sft_main
 from transformers import Qwen3VLVisionModel
 from transformers.trainer_callback import CallbackHandler
@@ -20,13 +21,26 @@ TUNED = {"deepspeed": "zero1", "gradient_checkpointing": False, "use_liger_kerne
 AS_ITS_RECIPE = {"deepspeed": "zero3"}
 
 
-def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
-    folder, annotations = Path(task["folder"]), Path(config["data"]["train"][0]["path"])
+def rows_of(annotations: Path) -> list[dict[str, Any]]:
     rows = json.loads(annotations.read_text())
     for row in rows:
         row["videos"] = [str(annotations.parent / name) for name in row["videos"]]
         row["messages"][0]["content"] = row["messages"][0]["content"].replace("\n", "")  # As vidllm writes the prompt.
-    (folder / "data.json").write_text(json.dumps(rows))
+    return rows
+
+
+def clip_rows(source: dict[str, str]) -> list[dict[str, Any]]:
+    asked = {"role": "user", "content": f"<video>{source['question']}"}
+    return [
+        {"messages": [asked, {"role": "assistant", "content": clip.parent.name}], "videos": [str(clip)]}
+        for clip in sorted(Path(source["path"]).glob("*/*.mp4"), key=lambda clip: clip.name)
+    ]
+
+
+def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
+    folder = Path(task["folder"])
+    [source] = config["data"]["train"]
+    (folder / "data.json").write_text(json.dumps(clip_rows(source) if task["clips"] else rows_of(Path(source["path"]))))
     settings = {
         **{"model": config["model"]["init_from"], "model_type": "qwen3_vl", "template": "qwen3_vl"},
         **{"dataset": folder / "data.json", "dataset_shuffle": False, "train_dataloader_shuffle": False},
@@ -52,6 +66,16 @@ def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
             "fp16": False,
             "dataloader_num_workers": 0,
         }
+    if task["clips"]:  # The whole step is one batch, and one GPU needs no DeepSpeed.
+        lora = config["model"]["lora"]
+        settings |= {"tuner_type": "lora", "lora_rank": lora["rank"], "lora_alpha": lora["alpha"], "lora_dropout": 0}
+        settings |= {"lora_dtype": settings["torch_dtype"], "freeze_aligner": True, "gradient_accumulation_steps": 1}
+        settings |= {"per_device_train_batch_size": len(task["steps"][0])}
+        settings.pop("deepspeed", None)
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            os.environ.pop(name, None)
+        os.environ.update(dict.fromkeys(["FPS_MIN_FRAMES", "FPS_MAX_FRAMES"], str(config["video"]["num_frames"])))
+        os.environ["VIDEO_MIN_TOKEN_NUM"] = "1"  # Else it enlarges these frames.
     return [text for key, value in settings.items() for text in (f"--{key}", str(value))]
 
 
@@ -81,7 +105,7 @@ def main() -> None:
         return end_step(*given, **options)
 
     with patch.object(Qwen3VLVisionModel, "forward", counting), patch.object(CallbackHandler, "on_step_end", timing):
-        (rlhf_main if task["dpo"] else sft_main)(arguments(task, json.loads((folder / "run.yaml").read_text())))
+        (rlhf_main if task["dpo"] else sft_main)(arguments(task, yaml.safe_load((folder / "run.yaml").read_text())))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from PIL import Image
 WIDTH, HEIGHT, RATE = 640, 360, 10
 WEB = [30, 31] * 4
 """The seconds of the eight web videos of a step. They give as many frames as a step of `mixed_steps`."""
+CLIPS = 300
+CLIP_QUESTION = "Does the picture move left or right?"
 _LETTERS = 30, 99  # Of a question and of an answer: one token each, and the template adds the rest.
 
 
@@ -82,3 +84,24 @@ def make_data(root: Path, name: str, seconds: Sequence[int], web: bool, question
             rows[-1]["rejected_response"] = "".join(chance.choices("abcdefgh", k=len(answer)))
     (root / f"{name}.json").write_text(json.dumps(rows))
     return root / f"{name}.json"
+
+
+def make_clips(root: Path, count: int) -> Path:
+    """Write a folder for each of two classes, with clips of 41 frames of 360 x 288 in which a texture pans."""
+    folder = root / f"clips-{count}"
+
+    def write(number: int) -> None:
+        path = folder / ("left", "right")[number % 2] / f"{number:03}.mp4"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        texture = np.random.default_rng(number).integers(16, 235, (54, 60), np.uint8).repeat(8, 0).repeat(8, 1)
+        with av.open(str(path), "w") as video:
+            stream = video.add_stream("libx264", rate=25, width=360, height=288, options={"preset": "veryfast"})
+            for left in range(0, 82, 2)[:: -1 if number % 2 else 1]:
+                planes = np.ascontiguousarray(texture[:, left : left + 360])
+                video.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")))
+            video.mux(stream.encode())
+
+    if not folder.exists():
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(write, range(count)))
+    return folder
