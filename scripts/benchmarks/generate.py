@@ -1,7 +1,8 @@
 """The `generate` workload: vidllm's generator and transformers', on Qwen3-VL-2B's shapes with random weights.
 
 Eight videos each get eight sampled answers of 256 tokens. Both sides start from decoded frames, and each is timed after
-a rehearsal. A decoding step is the whole time less that of a single token, over the other 255.
+a rehearsal. A decoding step is the whole time less that of a single token, over the other 255. transformers copies a
+video's keys for each answer, so it takes the videos in the fewest calls that fit, with those of like lengths together.
 """
 
 import argparse
@@ -83,15 +84,31 @@ def peer_inputs(folder: Path, prompts: list[Example], device: torch.device) -> A
     return inputs.to(device)
 
 
-def peer(model: Any, inputs: Any, options: dict[str, Any], tokens: int) -> None:
+def peer(model: Any, batches: list[Any], options: dict[str, Any], tokens: int) -> None:
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    model.generate(**inputs, **lengths, **options, do_sample=True, top_k=0, num_return_sequences=COPIES)
+    for inputs in batches:
+        model.generate(**inputs, **lengths, **options, do_sample=True, top_k=0, num_return_sequences=COPIES)
+
+
+def report_peer(name: str, model: Any, folder: Path, prompts: list[Example], sizes: list[int], tokens: int) -> None:
+    by_length = sorted(prompts, key=lambda prompt: -len(prompt.input_ids))
+    for size in sizes:
+        title = f"transformers, {name} cache, {size} videos a call"
+        batches = [peer_inputs(folder, by_length[i : i + size], model.device) for i in range(0, len(prompts), size)]
+        visual_tokens = sum((inputs["input_ids"] == model.config.video_token_id).sum() for inputs in batches)
+        assert visual_tokens == sum(prompt.num_visual_tokens for prompt in prompts)
+        try:
+            return report(title, partial(peer, model, batches, PEERS[name]), tokens, rehearsed=tokens)
+        except torch.OutOfMemoryError:
+            print(f"| {title} | Out of memory | | |", flush=True)
+    return None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "vidllm-bench")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="transformers' caches to time")
+    parser.add_argument("--videos", nargs="+", type=int, default=[8, 4, 2, 1], help="its videos a call, until one fits")
     parser.add_argument("--toy", action="store_true", help="try the benchmark itself on a tiny model, with no GPU")
     args = parser.parse_args()
     if not args.toy and not torch.cuda.is_available():
@@ -114,13 +131,8 @@ def main() -> None:
     if not args.peers:
         return
     model = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.bfloat16).to(device)
-    inputs = peer_inputs(folder, prompts, device)
-    assert (inputs["input_ids"] == model.config.video_token_id).sum() == sum(p.num_visual_tokens for p in prompts)
     for name in args.peers:
-        try:
-            report(f"transformers, {name} cache", partial(peer, model, inputs, PEERS[name]), tokens, rehearsed=tokens)
-        except torch.OutOfMemoryError:
-            print(f"| transformers, {name} cache | Out of memory | | |")
+        report_peer(name, model, folder, prompts, args.videos, tokens)
 
 
 if __name__ == "__main__":

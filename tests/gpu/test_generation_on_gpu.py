@@ -42,7 +42,7 @@ def plain_log_probs(plain, prompt, ids):
 
 def assert_replays_what_the_plain_path_computes(load, data, replays=True):
     fast, plain = load(torch.bfloat16), load(torch.float32, "train.kernels=plain")
-    prompts, stopping = prompts_of(fast, data), Stopping(range(0, 10**4, 17), 24)
+    prompts, stopping = prompts_of(fast, data), Stopping(range(0, 10**4, 41), 24)
     replay = mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay)
     with replay as replayed, mock.patch("vidllm.model.generation.loop._FIRST_CAPACITY", 12):
         answers = Generator(fast, prompts).generate(SAMPLING, stopping, copies=4)

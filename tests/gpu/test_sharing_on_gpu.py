@@ -12,7 +12,7 @@ from support.runs import OFFLOAD, assert_same_run
 from support.stock import Stock
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
-MIXED = [[2100, 160, 1, 130], 40, [300, 20, 9], 1030, 7, 2]
+MIXED = [[2100, 160, 1, 130], 40, [300, 20, 9], 1030, 7, 2, [1100, 900, 800, 700, 5]]
 
 
 @pytest.mark.parametrize("window", [None, 300])

@@ -12,7 +12,7 @@ from support.attention import check_attention, check_kept_attention, conversatio
 from support.runs import exhaustive
 from vidllm.errors import VidllmError
 from vidllm.model.ops import attention
-from vidllm.model.ops.attention_shapes import mask_shape, padded_length
+from vidllm.model.ops.attention_shapes import mask_elements, mask_shapes, padded_length
 from vidllm.model.traits import PACKABLE, LlmTraits
 
 
@@ -70,14 +70,26 @@ def test_attention_with_dropout_is_recomputed_with_the_same_random_numbers():
 BRANCHED = st.lists(st.integers(2, 30) | st.lists(st.integers(1, 30), min_size=3, max_size=5), min_size=1, max_size=4)
 
 
-@given(BRANCHED, st.none() | st.integers(2, 50), st.sampled_from([1, 10, 1024]), st.booleans())
-def test_a_branch_attends_to_its_prefix_and_itself(sequences, window, long, padded):
+@given(
+    BRANCHED,
+    st.none() | st.integers(2, 50),
+    st.sampled_from([1, 10, 1024]),
+    st.sampled_from([1, 30, 2048]),
+    st.booleans(),
+)
+def test_a_branch_attends_to_its_prefix_and_itself(sequences, window, long, masked, padded):
     with (
-        mock.patch("vidllm.model.ops.attention_shapes.LONG", long),
-        mock.patch("vidllm.model.ops.attention.mask_shape", lambda *own: mask_shape(*own[:2], padded)),
+        mock.patch.multiple("vidllm.model.ops.attention_shapes", LONG=long, _MASKED_TOKENS=masked),
+        mock.patch("vidllm.model.ops.attention.mask_shapes", lambda *own: mask_shapes(*own[:2], padded)),
     ):
         attention._plan_calls.cache_clear()
         check_attention(sequences, window)
+
+
+@pytest.mark.parametrize("prefix", [80, 7000])
+def test_the_masks_grow_in_step_with_the_questions(prefix):
+    fewer, more = (mask_elements(layout_of([[prefix, *[20] * count]])) for count in (2000, 8000))
+    assert more < 4.2 * fewer
 
 
 @given(BRANCHED)

@@ -1,5 +1,6 @@
 """Apply Liger's fused kernels to one model. Its own functions patch transformers for the whole process."""
 
+import logging
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,7 @@ def apply_liger_kernels(llm: PreTrainedModel, architecture: str) -> None:
     """Give this LLM fused norms, rotary embeddings and gated activations, and leave every other model as it is."""
     from liger_kernel import transformers as liger  # Needs Triton, and so a GPU.
 
+    logging.getLogger("liger_kernel.backends.registry").setLevel(logging.ERROR)  # It warns of other makers' chips.
     modeling = sys.modules[type(llm).__module__]
     originals = dict(vars(modeling))
     apply = getattr(liger, f"apply_liger_kernel_to_{architecture}")

@@ -18,7 +18,14 @@ from transformers import AttentionInterface
 
 from vidllm.compat.torch import to_device
 from vidllm.errors import VidllmError
-from vidllm.model.ops.attention_shapes import LONG, branch_mask, equal_head_groups, mask_shape, padded_length
+from vidllm.model.ops.attention_shapes import (
+    LONG,
+    MaskShape,
+    branch_mask,
+    equal_head_groups,
+    mask_shapes,
+    padded_length,
+)
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.range_attention import range_attention
 from vidllm.model.ops.sequence_parallel import HeadExchange
@@ -145,8 +152,8 @@ class _Call(NamedTuple):
     causal_tokens: int
     """How many of the tokens need no mask: all, or a prefix before its branches."""
     cu_seqlens: torch.Tensor | None
-    mask: torch.Tensor | None = None
-    """[the other tokens, all tokens], to add to the scores."""
+    masks: tuple[tuple[MaskShape, torch.Tensor], ...] = ()
+    """For the other tokens, in their order."""
 
 
 @lru_cache(maxsize=2)  # Layers with and without a window may alternate.
@@ -168,23 +175,36 @@ def _plan_calls(layout: AttentionLayout, kernels: _Kernels, device: torch.device
             if not branches:
                 calls.append(_Call((length,), length, None))
                 continue
-            causal, *shape = mask_shape(length, branches, kernels.flash)
-            mask = branch_mask(length, branches, causal, shape, kernels.window, device).to(dtype)
-            calls.append(_Call((length,), causal, cu_seqlens([causal]) if kernels.take_varlen(causal) else None, mask))
+            shapes = mask_shapes(length, branches, kernels.flash)
+            masks = tuple((shape, branch_mask(shape, kernels.window, device).to(dtype)) for shape in shapes)
+            causal = shapes[0].first
+            calls.append(_Call((length,), causal, cu_seqlens([causal]) if kernels.take_varlen(causal) else None, masks))
     return calls
 
 
 def _attend(call: _Call, parts: Sequence[torch.Tensor], kernels: _Kernels) -> list[torch.Tensor]:
     """Take query, key and value, and return the output in pieces, all as [tokens, heads, head width]."""
-    if call.mask is None:
+    if not call.masks:
         return [_causal(parts, call, kernels)]
-    query, key, value = parts
-    of_prefix, of_rest = query.split([call.causal_tokens, len(query) - call.causal_tokens])
-    rest = [_padded(of_rest, len(call.mask)), *(_padded(part, call.mask.shape[1]) for part in (key, value))]
-    masked = _sdpa(rest, call.mask, kernels)[: len(of_rest)]
+    query, *whole = parts
+    rows = [shape.prefix + sum(shape.branches) - shape.first for shape, _ in call.masks]
+    of_prefix, *of_masks = query.split([call.causal_tokens, *rows])
+    keys = [_with_each_run(tensor, [shape for shape, _ in call.masks]) for tensor in whole]
+    outputs = []
+    for (shape, mask), own, *read in zip(call.masks, of_masks, *keys, strict=True):
+        padded = [_padded(own, shape.rows), *(_padded(tensor, shape.columns) for tensor in read)]
+        outputs.append(_sdpa(padded, mask, kernels)[: len(own)])
     if not call.causal_tokens:
-        return [masked]
-    return [_causal([of_prefix, key[: call.causal_tokens], value[: call.causal_tokens]], call, kernels), masked]
+        return outputs
+    return [_causal([of_prefix, *(tensor[: call.causal_tokens] for tensor in whole)], call, kernels), *outputs]
+
+
+def _with_each_run(tensor: torch.Tensor, shapes: Sequence[MaskShape]) -> list[torch.Tensor]:
+    """Return the keys or values that each masked call reads: the prefix's, and those of its own branches."""
+    if len(shapes) == 1:
+        return [tensor]
+    prefix, *runs = tensor.split([shapes[0].prefix, *(sum(shape.branches) for shape in shapes)])
+    return [torch.cat([prefix, run]) for run in runs]
 
 
 def _causal(parts: Sequence[torch.Tensor], call: _Call, kernels: _Kernels) -> torch.Tensor:
