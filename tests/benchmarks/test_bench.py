@@ -19,7 +19,7 @@ def test_a_mistyped_run_is_refused_with_the_names(bench, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["bench.py", "short train.max_tokens=9", "shrot"])
     with pytest.raises(SystemExit):
         bench.main()
-    assert "no run 'shrot'. The runs are short, " in capsys.readouterr().err
+    assert "no run 'shrot'. The runs are clips-smol, " in capsys.readouterr().err
 
 
 def test_only_the_last_updates_count_and_a_run_that_died_has_no_figures(bench, tmp_path):

@@ -122,7 +122,8 @@ def test_the_chat_command_prints_only_the_answer(train, configure, data):
     said = run(
         ["vidllm", "chat", config.output_dir, "--video", data / "3s.mp4", "--prompt", "why?", "--max-new-tokens", 9]
     )
-    assert (said.stdout, said.stderr) == (vidllm.load(config.output_dir).chat(data / "3s.mp4", "why?", 9) + "\n", "")
+    assert said.stdout == vidllm.load(config.output_dir).chat(data / "3s.mp4", "why?", 9) + "\n"
+    assert re.fullmatch(r"(Loading .*\.\.\. \d+ s\n)*", said.stderr)
 
 
 @pytest.mark.exhaustive

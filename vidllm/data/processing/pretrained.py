@@ -24,7 +24,7 @@ from vidllm.data.media.resizing import check_size, resize_with_torch
 from vidllm.data.processing.chat_template import SPAN, MediaPrompt
 from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, VideoSize, WrittenMedium
 from vidllm.data.processing.tokenization import ChatFormat, with_spans
-from vidllm.errors import BadSample
+from vidllm.errors import BadSample, pluralize
 from vidllm.types import (
     Example,
     FrameGroup,
@@ -193,12 +193,13 @@ class PretrainedFormat(MediaFormat):
         tokens = f" and {self.video.max_tokens:,} tokens" if self.video.max_tokens else ""
         chooser = "the model's own processor" if self.picks_frames else "vidllm"
         most = self.sampling.max_frames
-        return f"Videos are sampled {amount} to {most:,} frames{tokens}. The frames are picked by {chooser}."
+        return f"Videos are sampled {amount} to {pluralize(most, 'frame')}{tokens}. The frames are picked by {chooser}."
 
     def noise_video(self) -> tuple[np.ndarray, VisualInput]:
-        frames = np.random.default_rng(0).integers(0, 256, (4, 90, 120, 3), np.uint8)
-        resize = self.frame_resize(4, 90, 120, UNLIMITED)  # An export's processor knows nothing of budgets.
-        plan = MediaInfo.guess(len(frames) / NOISE_FPS, rate=NOISE_FPS).plan_all(Media("video", ()), 4, resize)
+        count = 2 * self.frames_per_group
+        frames = np.random.default_rng(0).integers(0, 256, (count, 90, 120, 3), np.uint8)
+        resize = self.frame_resize(count, 90, 120, UNLIMITED)  # An export's processor knows nothing of budgets.
+        plan = MediaInfo.guess(count / NOISE_FPS, rate=NOISE_FPS).plan_all(Media("video", ()), count, resize)
         return frames, VisualInput(plan, np.stack([resize_with_torch(frame, resize) for frame in frames]))
 
     def count_groups(self, frames: int) -> int:
