@@ -24,8 +24,8 @@ A setting that takes text or a path keeps what was typed, so `output_dir=0123` a
 they say; only `null` and quotes are special. A leading zero does not make a number octal.
 
 `base: other.yaml` starts from another config, by its path from this file's folder, up to 16 files deep. Mappings are
-merged, except `train.lr` and `model.connector`, which are replaced as lists are. `${section.key}` refers to another
-setting, and `${oc.env:NAME}` to an environment variable.
+merged, except `train.lr`, `model.connector` and `train.objective.rewards`, which are replaced as lists are.
+`${section.key}` refers to another setting, and `${oc.env:NAME}` to an environment variable.
 
 When a run [resumes](running.md#stopping-and-resuming), a *free* setting may change and a *fixed* one may not. One
 that is compared *by effect* may change if it gives the same weights, samples and schedule, as when a file has moved.

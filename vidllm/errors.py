@@ -18,6 +18,10 @@ class VidllmError(Exception):
         return without_secrets(super().__str__())
 
 
+class StepRefused(VidllmError):
+    """All ranks refuse a step before it has changed anything, so the run can save the step before."""
+
+
 class BadSample(VidllmError):
     """An error in one sample. Training drops the sample, lists it and goes on."""
 

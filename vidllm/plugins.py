@@ -30,7 +30,7 @@ RecordReader = Callable[[Path], Iterable[Mapping[str, Any]]]
 
 
 Scorer = Callable[[Prediction], float]
-"""Judges a generated answer. Evaluation reports the mean."""
+"""Judges a generated answer. Evaluation reports the mean, and training may take it as a reward."""
 
 
 class RegisteredReader(NamedTuple):
@@ -67,10 +67,13 @@ class Registry(Generic[T]):
         """Register an entry."""
         self._entries[name] = entry
 
-    def get(self, name: str, key: str) -> T:
-        """Return the entry that the setting `key` names."""
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def get(self, name: str, key: str, others: Iterable[str] = ()) -> T:
+        """Return the entry that the setting `key` names. `others` are further names that the setting takes."""
         if name not in self._entries:
-            known = [*self.built_in, *self._entries]
+            known = [*self.built_in, *others, *self._entries]
             listed = f" The known ones are {', '.join(known)}." if known else ""
             raise VidllmError(
                 f"{key}: there is no {self._kind} {name!r}.{did_you_mean(name, known)}{listed} If it is your own, name "
@@ -101,7 +104,7 @@ def register_reader(name: str, version: int = 1) -> Callable[[RecordReader], Rec
 
 
 def register_scorer(name: str) -> Callable[[Scorer], Scorer]:
-    """Return a decorator that makes a `Scorer` available as `eval.scorers: [NAME]`."""
+    """Return a decorator that makes a `Scorer` available as `eval.scorers: [NAME]`, and as a reward."""
     SCORERS.check_name(name)
 
     def register(scorer: Scorer) -> Scorer:

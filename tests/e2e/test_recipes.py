@@ -1,17 +1,22 @@
 """Every shipped recipe runs, with tiny models and data put in by override."""
 
+import json
+
 import open_clip
 import peft
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from support.data import source
 from support.families import FAMILIES
 from support.launching import ROOT
 from support.questions import PAIRS, QUESTIONS, plain_dpo
 from support.reference import Reference
-from support.runs import assert_same_run, exhaustive
+from support.rollouts import TIME_R1, VIDEO_R1
+from support.runs import assert_same_run, exhaustive, read_lines
 from support.stock import Stock
+from vidllm.cli import app
 from vidllm.config.loading import load_config
 from vidllm.export.exporter import export_model
 
@@ -109,6 +114,30 @@ def test_the_recipes_that_share_a_video_start_at_the_reference_loss(train, model
     assert train(2, config)[0]["loss"] == pytest.approx(reference.loss(rows, data).item(), rel=1e-4)
 
 
+RL_RECORDS = {"video_r1": VIDEO_R1, "time_r1": TIME_R1, "grpo": {"video": "3s.mp4", "question": "Why?", "answer": "so"}}
+
+
+@pytest.mark.parametrize("name", ["time_r1", *exhaustive("video_r1", "grpo", "distill")])
+def test_the_recipes_that_sample_read_their_records_and_take_steps(train, model, data, tmp_path, name):
+    (tmp_path / "records.json").write_text(json.dumps([RL_RECORDS.get(name, {"video": "3s.mp4"})] * 4))
+    overrides = [f"output_dir={tmp_path / 'run'}", *SMALL, *IN_ORDER, "data.workers=1", "log.rollouts_every=1"]
+    overrides += [f"data.train.0.path={tmp_path / 'records.json'}", f"data.train.0.media_root={data}", "video={}"]
+    overrides += [f"model.init_from={model('qwen2_5_vl')}", "train.objective.max_new_tokens=4", "train.epochs=null"]
+    overrides += ["data.holdout=null", "data.cache=null"]
+    overrides += [f"train.objective.teacher={model('qwen2_5_vl')}"] * (name == "distill")
+    config = load_config(ROOT / f"configs/{name}.yaml", overrides)
+    assert [(row["records"], row["skipped"]) for row in train(1, config)] == [(4, 0)] * 2
+    lines = read_lines(config.output_dir / "rollouts/step-1.jsonl")
+    assert len(lines) == 4 * config.train.objective.answers_each
+    if "_r1" in name:
+        assert lines[0]["question"].endswith("</answer>.") and lines[0]["format_reward"] == 0
+        assert ("B. blue" if name == "video_r1" else "A ball rolls.") in lines[0]["question"]
+        assert (
+            "format: 1 in 4 records"
+            in CliRunner().invoke(app, ["check", "--config", str(config.output_dir / "config.yaml")]).stdout
+        )
+
+
 def test_no_recipe_is_left_out():
     names = {file.stem for file in (ROOT / "configs").glob("*.yaml")}
     assert names == {
@@ -118,7 +147,7 @@ def test_no_recipe_is_left_out():
         "released_lora",
         "released_full",
         "shared_questions",
-        "dpo",
+        *("dpo", "distill", *RL_RECORDS),
         *FAMILY_RECIPES,
         *(name for chain in CHAINS for name in chain),
     }

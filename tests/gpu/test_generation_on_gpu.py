@@ -1,6 +1,5 @@
 """The generator's kernel and CUDA graphs against plain torch in fp32. Run with `make test-gpu`."""
 
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -30,13 +29,7 @@ def test_a_gpu_draws_what_the_cpu_does():
 
 
 def plain_log_probs(plain, prompt, ids):
-    example = replace(
-        prompt,
-        input_ids=np.append(prompt.input_ids, ids),
-        labels=np.append(prompt.labels, ids),
-        position_ids=np.append(prompt.position_ids, prompt.position_ids[..., -1:] + np.arange(1, len(ids) + 1), -1),
-    )
-    batch = collate([example])
+    batch = collate([prompt.with_answer(ids)])
     return plain.model(batch, plain.remembered_features(batch.visual_inputs)).log_probs.cpu()
 
 

@@ -176,11 +176,12 @@ def test_no_pass_grows_with_the_number_of_classes(released, data):
 def test_tokens_are_drawn_independently_from_the_right_distribution(settings, expected):
     sampler = Sampler(Decoding(**settings, seed=0), [AnswerKey(0, n, 0) for n in range(8000)], torch.device("cpu"))
     logits = torch.tensor([0.6, 0.3, 0.1]).log() + 2
-    (first, log_probs), (second, _) = (sampler(logits.expand(8000, 3)) for _ in range(2))
+    (first, odds), (second, _) = (sampler(logits.expand(8000, 3)) for _ in range(2))
     pairs = Counter(zip(first.tolist(), second.tolist(), strict=True))
     found = [pairs[one, other] / 8000 for one in range(3) for other in range(3)]
     assert found == pytest.approx(np.outer(expected, expected).flatten(), abs=0.017)
-    torch.testing.assert_close(log_probs, (logits / settings["temperature"]).log_softmax(0)[first])
+    unfiltered = torch.distributions.Categorical(logits=logits / settings["temperature"])
+    torch.testing.assert_close(odds, torch.stack([unfiltered.log_prob(first), unfiltered.entropy().expand(8000)], 1))
 
 
 def test_a_long_tail_of_rare_tokens_gets_its_share():

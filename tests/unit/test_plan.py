@@ -64,6 +64,16 @@ def test_the_advice_fits_and_none_of_it_is_spare(plan, gpus, memory, settings, n
         assert plan(gpus, memory, *settings, *set(advice.split()) - {left_out})[0] == 1
 
 
+def test_sampling_and_a_second_model_are_counted(plan):
+    lora, long = "model.lora={}", "train.objective={type: grpo, group_size: 256, max_new_tokens: 4096}"
+    keys = 256 * 4096 * 28 * 2 * 4 * 128 * 2 / 2**30
+    status, said = plan(1, 60, lora, long, "train.kernels=plain")
+    assert status == 1 and gib(said, "Per GPU")[0] > keys + gib(said, "weights")[0]
+    with_kl = "train.objective={type: grpo, beta: 0.04}"
+    assert gib(plan(8, 80, with_kl)[1], "teacher or reference") == pytest.approx([14.2], abs=0.1)
+    assert not gib(plan(8, 80, with_kl, lora, "train.lr={llm: 1e-5}")[1], "teacher or reference")
+
+
 def test_when_nothing_is_enough_it_names_only_what_is_left_to_try(plan):
     assert re.search("no setting that keeps the losses.*model.lora", plan(1, 4)[1])
     said = plan(1, 2, "model.lora={}")[1]

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import vidllm
 from support.families import FIXTURES
 from vidllm.families.loading import pretrained_families
@@ -15,8 +17,10 @@ def files_that_name(pattern):
     return {str(file.relative_to(SOURCE)) for file in files if re.search(pattern, file.read_text())}
 
 
-def test_only_the_objectives_and_their_settings_name_dpo():
-    others = {name for name in files_that_name(r"DPO|Dpo|(?<![A-Za-z])dpo") if not name.startswith("objectives/")}
+@pytest.mark.parametrize("objective", ["dpo", "grpo", "distill"])
+def test_only_the_objectives_and_their_settings_name_one(objective):
+    pattern = rf"{objective.upper()}|{objective.title()}|(?<![A-Za-z]){objective}"
+    others = {name for name in files_that_name(pattern) if not name.startswith("objectives/")}
     assert others == {"config/objectives.py", "config/__init__.py"}
 
 

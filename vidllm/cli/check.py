@@ -59,6 +59,9 @@ def check(config: Config) -> int:
     datasets = splits.datasets()
     preparer = inputs.preparer(config, next(iter(datasets.values())))
     print(*preparer.processor.describe(config.data), sep="\n")
+    objective = inputs.objective(config, preparer)
+    for line in objective.review(splits.train) if splits.train else ():
+        print(printable(line))
     all_bad = 0
     for warning in prompt_warnings(preparer.processor.chat):
         log.warning(warning)
@@ -66,7 +69,8 @@ def check(config: Config) -> int:
     with inputs.workers(config) as workers:
         for split, dataset in datasets.items():
             groups = GroupedDataset(dataset, limit if limit > 1 else _SUGGESTED_QUESTIONS)
-            reports = workers.in_order(partial(_measure, preparer, group) for group in groups)
+            of_split = objective.preparer(preparer, split)
+            reports = workers.in_order(partial(_measure, of_split, group) for group in groups)
             sizes = array("d")
             bad = 0
             shortened = 0

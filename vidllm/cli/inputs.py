@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from vidllm.config import Config
 from vidllm.data.dataset import Dataset
@@ -13,6 +13,9 @@ from vidllm.errors import VidllmError
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import WorkerPool
 from vidllm.progress import progress_bar
+
+if TYPE_CHECKING:
+    from vidllm.objectives.base import Objective
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,15 @@ def preparer(config: Config, dataset: Dataset | None = None) -> GroupPreparer:
     processor = family.processor(config.video, limit)
     fast_path = FastPath.choose(family.llm_traits, config.train, False, limit)
     return GroupPreparer(processor, sharing_of(family, fast_path, limit), fast_path.max_tokens)
+
+
+def objective(config: Config, preparer: GroupPreparer) -> "Objective":
+    """Return the run's objective, which has met the model that `preparer` is for."""
+    from vidllm.objectives.choice import build_objective  # It imports torch.
+
+    found = build_objective(config.train)
+    found.meet(config, preparer.processor.chat)
+    return found
 
 
 def workers(config: Config) -> WorkerPool:

@@ -12,6 +12,7 @@ from vidllm.families.base import Family
 from vidllm.families.building import check_vocabulary
 from vidllm.families.defaults import resolve_run
 from vidllm.model.activations.policy import MEMORY_FRACTION
+from vidllm.objectives.choice import build_objective
 from vidllm.training.memory_plan import GIB, MemoryEstimate, MemoryPlanner
 
 
@@ -25,6 +26,7 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
         print(f"train.gpu_memory limits each GPU to {gib:g} GiB.")
     config, family = resolve_run(config)
     check_vocabulary(family)
+    build_objective(config.train).meet(config, family.chat)
     planner = MemoryPlanner(family, config, user_file)
     estimate = planner.estimate(config, gpus, gib * GIB)
     _print_run(config, family, planner.largest_video(config))

@@ -12,7 +12,6 @@ from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.processing.conversations import Conversations
 from vidllm.errors import pluralize
-from vidllm.pipeline.media_loader import load_alone
 from vidllm.pipeline.workers import Dropped
 from vidllm.report.html import require_own_page, thumbnail, write_page
 from vidllm.types import IGNORE_INDEX, Example, VisualInput
@@ -24,13 +23,15 @@ def preview(config: Config, out: Path, count: int) -> Path:
     """Show `count` samples, spread evenly over the data. Return the page's path."""
     page = out / "preview.html" if out.is_dir() else out
     require_own_page(page, "preview")
-    dataset = next(iter(inputs.splits(config).datasets().values()))
-    processor = inputs.preparer(config, dataset).processor
+    split, dataset = next(iter(inputs.splits(config).datasets().items()))
+    plain = inputs.preparer(config, dataset)
+    preparer = inputs.objective(config, plain).preparer(plain, split)
     numbers = np.unique(np.linspace(0, len(dataset) - 1, count).round().astype(int)).tolist()
     with inputs.workers(config) as workers:
-        prepared = workers.map(partial(load_alone, processor), (dataset[number] for number in numbers))
+        prepared = workers.in_order(partial(preparer.conversations, [dataset[number]]) for number in numbers)
         results = inputs.with_progress(prepared, len(numbers), "preview")
-        return write_page(page, "preview", samples=(_sample(result, processor.chat.tokenizer) for result in results))
+        tokenizer = preparer.processor.chat.tokenizer
+        return write_page(page, "preview", samples=(_sample(result, tokenizer) for [result] in results))
 
 
 def _sample(result: Conversations | Dropped, tokenizer: Any) -> dict[str, Any]:

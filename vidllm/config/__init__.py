@@ -2,7 +2,7 @@
 
 from vidllm.config.checks import TrainableParts
 from vidllm.config.connectors import AnyConnectorConfig, ConnectorConfig, LlamaVidConfig, MlpConfig, PerceiverConfig
-from vidllm.config.objectives import DpoConfig
+from vidllm.config.objectives import DistillConfig, DpoConfig, GrpoConfig, RolloutSettings
 from vidllm.config.schema import (
     CheckpointConfig,
     Config,

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from vidllm import plugins
 from vidllm.config.connectors import validated_connector
+from vidllm.config.objectives import BUILT_IN_REWARDS
 from vidllm.config.schema import Config, TrainConfig
 from vidllm.config.yaml_files import Key, parse_yaml
 from vidllm.errors import VidllmError, closest, without_secrets
@@ -23,8 +24,8 @@ log = logging.getLogger(__name__)
 
 MAX_BYTES = 1_000_000
 MAX_BASES = 16
-# Merging these would train a part, or keep a connector's setting, that the file does not name.
-_REPLACED = ("train.lr", "model.connector")
+# Merging these would train a part, or keep a connector's setting or a reward, that the file does not name.
+_REPLACED = ("train.lr", "model.connector", "train.objective.rewards")
 CONNECTOR = ("model", "connector")
 
 
@@ -132,6 +133,8 @@ def _load_plugins(config: Config) -> None:
         plugins.SCORERS.get(name, "eval.scorers")
         if name in config.train.objective.metrics:
             raise VidllmError(f"eval.scorers: {name} is one of the objective's metrics. Give the scorer a new name.")
+    for name in config.train.objective.scorers:
+        plugins.SCORERS.get(name, "train.objective.rewards", BUILT_IN_REWARDS)
 
 
 def _warn_of_dropped_rates(train: TrainConfig) -> None:

@@ -2,12 +2,15 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Field, Tag
 
-from vidllm.config.fields import NonNegativeFloat, PositiveFloat, Section
+from vidllm.config.fields import ByEffect, NonNegativeFloat, PositiveFloat, PositiveInt, Section
+from vidllm.config.video import SourceVideoConfig
 
 PAIRS_SETTING = "`train.objective: {type: dpo}`"
 """What messages advise to a user whose records have rejected answers."""
+BUILT_IN_REWARDS = ("accuracy", "format", "iou", "number", "regression", "rouge_l", "length")
+Share = Annotated[NonNegativeFloat, Field(le=1)]
 
 
 class ObjectiveSettings(Section):
@@ -19,6 +22,18 @@ class ObjectiveSettings(Section):
     """The default learning rate of weights and of adapters, if it is only for a model that is trained already."""
     metrics: ClassVar[dict[str, str]] = {}
     """The metrics that it adds. Those with a title are shares, which summaries and reports show."""
+    has_rewards: ClassVar[bool] = False
+    """Whether a record's answer is only a reference, which rewards read along with the record's other fields."""
+
+    @property
+    def answers_each(self) -> int:
+        """How many answers to a record's prompt it trains on."""
+        return 2 if self.reads_pairs else 1
+
+    @property
+    def scorers(self) -> list[str]:
+        """The plug-ins' scorers that it needs."""
+        return []
 
 
 class SftConfig(ObjectiveSettings):
@@ -42,7 +57,76 @@ class DpoConfig(ObjectiveSettings):
     """Add the mean cross-entropy over the chosen answers' tokens, times this."""
 
 
+class RolloutSettings(ObjectiveSettings):
+    """The base class of the objectives that train on the model's own answers. Their records need none."""
+
+    max_new_tokens: Annotated[PositiveInt, Field(le=65536)] = 256
+    """The longest sampled answer. It comes on top of `data.max_sample_tokens`."""
+    temperature: PositiveFloat = 1
+    """The logits are divided by it, in sampling and in the loss."""
+    top_p: Annotated[PositiveFloat, Field(le=1)] = 1
+    """Sample among the likeliest tokens that have this probability in all. The loss takes all tokens."""
+    top_k: PositiveInt | None = None
+    """Sample among this many of the likeliest tokens."""
+
+
+class GrpoConfig(RolloutSettings):
+    """Group relative policy optimisation: make the answers likelier that earn more than others to the same prompt."""
+
+    has_rewards = True
+    rates = (1e-6, 1e-5)
+    metrics = {"reward": ""}
+
+    type: Literal["grpo"] = "grpo"
+    rewards: Annotated[dict[str, Annotated[float, Field(allow_inf_nan=False)]], Field(min_length=1)] = {"accuracy": 1}
+    """The weight of each reward: a built-in one, or a plug-in's scorer."""
+    group_size: Annotated[PositiveInt, Field(ge=2, le=1024)] = 8
+    """How many answers are sampled for each prompt."""
+    loss: Literal["dapo", "grpo", "dr_grpo", "gspo"] = "dapo"
+    """How the tokens' losses are weighted."""
+    beta: NonNegativeFloat = 0
+    """The weight of the KL divergence from the model at step 0."""
+    updates: Annotated[PositiveInt, Field(le=64)] = 1
+    """Optimizer updates on each step's answers."""
+    clip: tuple[Share, NonNegativeFloat] | None = None
+    """How far a probability ratio counts below and above 1, from the second update on. Default: the loss's own."""
+
+    @property
+    def answers_each(self) -> int:
+        return self.group_size
+
+    @property
+    def scorers(self) -> list[str]:
+        return [name for name in self.rewards if name not in BUILT_IN_REWARDS]
+
+
+class DistillConfig(RolloutSettings):
+    """Distillation: the mean Jensen-Shannon divergence from a teacher, over a step's answer tokens."""
+
+    type: Literal["distill"] = "distill"
+    teacher: ByEffect[str]
+    """A pretrained model, run, checkpoint, export or peft adapter that knows all of the student's tokens."""
+    teacher_video: SourceVideoConfig = SourceVideoConfig()
+    """Settings in place of the teacher's own `video` settings."""
+    beta: Share = 0.5
+    """The teacher's weight in the mixture. 0 gives KL(teacher, student), and 1 gives KL(student, teacher)."""
+    on_policy: Share = 0.5
+    """The share of records that get a sampled answer in place of their own. One that has none always does."""
+
+
 HEADLINE_METRICS = {name: title for name, title in DpoConfig.metrics.items() if title}
+ROLLOUT_METRICS = {
+    "reward": "Reward",
+    "answer_length": "Tokens in an answer",
+    "cut_answers": "Share of answers that are cut off",
+    "flat_groups": "Share of groups with no signal",
+    "entropy": "Entropy",
+    "kl": "KL divergence from step 0",
+    "clipped": "Share of clipped tokens",
+}
+"""The metrics of a step with sampled answers, with the titles of their charts."""
+REWARD_SUFFIX = "_reward"
+"""Follows a reward's name in its metric."""
 
 
 def _tag(value: Any) -> Any:
@@ -50,6 +134,11 @@ def _tag(value: Any) -> Any:
 
 
 ObjectiveConfig = Annotated[
-    Annotated[SftConfig, Tag("sft")] | Annotated[DpoConfig, Tag("dpo")],
-    Discriminator(_tag, custom_error_type="objective", custom_error_message="should be {type: sft} or {type: dpo}"),
+    Annotated[SftConfig, Tag("sft")]
+    | Annotated[DpoConfig, Tag("dpo")]
+    | Annotated[GrpoConfig, Tag("grpo")]
+    | Annotated[DistillConfig, Tag("distill")],
+    Discriminator(
+        _tag, custom_error_type="objective", custom_error_message="should have the type sft, dpo, grpo or distill"
+    ),
 ]

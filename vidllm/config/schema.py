@@ -19,7 +19,7 @@ from vidllm.config.fields import (
     Section,
     _not_a_flag,
 )
-from vidllm.config.objectives import ObjectiveConfig, SftConfig
+from vidllm.config.objectives import ObjectiveConfig, RolloutSettings, SftConfig
 from vidllm.config.sources import SourceConfig
 from vidllm.config.video import VideoConfig
 
@@ -252,7 +252,7 @@ class EvalConfig(Section):
     before_training: bool = True
     """Evaluate the model before the first step too, to compare with."""
     max_new_tokens: NonNegativeInt = 64
-    """Longest generated answer; 0 computes the loss alone."""
+    """Longest generated answer; 0 computes the loss alone. An objective that samples answers gives its own limit."""
     batch_size: PositiveInt = 8
     """Most samples that a rank generates for at once."""
     scorers: FieldNames = []
@@ -284,6 +284,8 @@ class LogConfig(Section):
     """Write TensorBoard events to `tensorboard` in `output_dir`."""
     wandb: str | None = None
     """A Weights & Biases project to log to. Needs the `wandb` extra."""
+    rollouts_every: NonNegativeInt = 10
+    """Steps between those whose sampled answers are written to `rollouts`; 0 writes none."""
 
     @model_validator(mode="after")
     def _names_a_project(self) -> Self:
@@ -309,3 +311,10 @@ class Config(Section):
     checkpoint: MayChange[CheckpointConfig] = CheckpointConfig()
     eval: MayChange[EvalConfig] = EvalConfig()
     log: MayChange[LogConfig] = LogConfig()
+
+    @model_validator(mode="after")
+    def _evaluates_whole_answers(self) -> Self:
+        objective = self.train.objective
+        if isinstance(objective, RolloutSettings) and "max_new_tokens" not in self.eval.model_fields_set:
+            self.eval = self.eval.model_copy(update={"max_new_tokens": objective.max_new_tokens})
+        return self

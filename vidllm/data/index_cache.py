@@ -87,12 +87,13 @@ def decode(text: str, number: int) -> Sample:
 
 
 def _from_values(values: list[Any], number: int, is_rejected: bool) -> Sample:
-    id_, location, source, messages, media, error, tools, rejected, fields = values
+    id_, location, source, messages, media, error, tools, rejected, fields, *record = values
     messages = tuple(Message(*message) for message in messages)
     media = tuple(_medium(Media(*values)) for values in media)
     rejected = rejected and _from_values(rejected, number, is_rejected=True)
     fields = tuple(map(tuple, fields))
-    return Sample(id_, location, source, messages, media, error, tools, rejected, is_rejected, fields, number=number)
+    known = id_, location, source, messages, media, error, tools, rejected, is_rejected, fields
+    return Sample(*known, record="".join(record), number=number)
 
 
 def _medium(stored: Any) -> Media:
@@ -103,7 +104,8 @@ def _medium(stored: Any) -> Media:
 def _values(sample: Sample) -> list[Any]:
     about = [sample.id, sample.location, sample.source]
     rejected = sample.rejected and _values(sample.rejected)
-    return [*about, _stored(sample.messages), sample.media, sample.error, sample.tools, rejected, sample.fields]
+    values = [*about, _stored(sample.messages), sample.media, sample.error, sample.tools, rejected, sample.fields]
+    return [*values, sample.record] if sample.record else values
 
 
 def _stored(messages: tuple[Message, ...]) -> list[tuple[Any, ...]]:
@@ -140,6 +142,8 @@ def _digest(sample: Sample) -> int:
     rest = [*([sample.tools] if sample.tools else []), *([_digest(sample.rejected)] if sample.rejected else [])]
     if any(medium.overrides for medium in sample.media):
         rest.append([medium.overrides for medium in sample.media])
+    if sample.record:
+        rest.append(sample.record)
     return _hash([_stored(sample.messages), media, *rest])
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vidllm.config import Config, SourceConfig
+from vidllm.config import Config, RolloutSettings, SourceConfig
 from vidllm.data import format_2_holdout
 from vidllm.data.annotations.records.field_mapping import Pairs, ReadOptions
 from vidllm.data.dataset import Dataset
@@ -87,6 +87,8 @@ def read_split(config: Config, split: str, history: History, once: Once = alone)
         kept_fields=kept,
         format=1 if split in history.format_1_splits else history.format,
         question=history.question if split == "eval" and history.format != 2 else None,
+        may_lack_answers=isinstance(config.train.objective, RolloutSettings),
+        has_rewards=config.train.objective.has_rewards,
     )
     beside = _sources(config, "eval" if split == "train" else "train") if holdout else []
     return Dataset(sources, config.seed, f"data.{split}", options, once, beside, history.is_resuming, history.run)
@@ -132,7 +134,7 @@ def read_splits(config: Config, history: History, once: Once = alone, to_train: 
 def _class_folders(dataset: Dataset | None) -> Iterator[tuple[str | None, set[str]]]:
     """Yield the question and the classes of each source that is a folder of classes."""
     for source in (selection.source for selection in dataset.selections) if dataset is not None else ():
-        if source.folder and (records := source.folder.records):
+        if source.folder and (records := source.folder.records) and "label" in records[0]:
             yield records[0].get("question", source.config.question), {record["label"] for record in records}
 
 

@@ -143,13 +143,15 @@ class Evaluator:
         if fields := {name: value for name, value in sample.fields if name in self.settings.report_by}:
             line["fields"] = fields
         line |= {"question": without_tags(question), "media": [media.to_json() for media in sample.media]}
-        return _Result(line, Prediction(prediction or "", reference, without_tags(question), sample, answer))
+        length = min(len(chat.token_ids(said or "")) + 1, self.settings.max_new_tokens)
+        return _Result(line, Prediction(prediction or "", reference, without_tags(question), sample, answer, length))
 
     def _with_scores(self, result: _Result | Dropped) -> dict[str, Any] | Dropped:
         if isinstance(result, Dropped):
             return result
         scores = {name: _run_scorer(name, result.prediction) for name in self.settings.scorers}
-        return result.line | ({"scores": scores} if scores else {})
+        own = self.objective.answer_metrics(result.prediction) if self.settings.max_new_tokens else {}
+        return result.line | own | ({"scores": scores} if scores else {})
 
 
 def _run_scorer(name: str, prediction: Prediction) -> float:

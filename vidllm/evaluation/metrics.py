@@ -87,7 +87,7 @@ def summary(metrics: Mapping[str, float], scorers: list[str]) -> str:
         parts.append(f"accuracy {metrics['eval_accuracy']:.1%} ({low:.1%} to {high:.1%})  baseline {baseline:.1%}")
     if "eval_likeliest_accuracy" in metrics:
         parts.append(f"by the likeliest class {metrics['eval_likeliest_accuracy']:.1%}")
-    named = {"ROUGE-L": "rouge_l", "IoU": "iou"} | {name: name for name in scorers}
+    named = {"reward": "reward", "ROUGE-L": "rouge_l", "IoU": "iou"} | {name: name for name in scorers}
     return "  ".join(
         parts + [f"{title} {metrics[f'eval_{key}']:.4g}" for title, key in named.items() if f"eval_{key}" in metrics]
     )

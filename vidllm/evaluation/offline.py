@@ -55,6 +55,7 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
         objective.prepare_evaluation(data.dataset, first_model, workers, config.eval.batch_size)
         gc.collect()  # Two models are never in memory together.
         loaded = stack.enter_context(closing(load_on_every_rank(manifest, device, config, is_limited=True)))
+        objective.meet(config, loaded.processor.chat)
         evaluator = Evaluator(data, manifest.tasks, config.eval, config.data.max_skipped, loaded, objective)
         untrained = first_predictions(config.output_dir, data.dataset.fingerprint)
         evaluation = evaluator(workers, lambda *_: None, untrained)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from vidllm.compat.torch import count_weights
 from vidllm.config.connectors import PluginConnectorConfig
 from vidllm.data.batching.prefix_sharing import PrefixSharing
 from vidllm.errors import VidllmError, format_list
@@ -31,6 +32,11 @@ def build_on_meta(family: Family) -> tuple[Connector, PreTrainedModel]:
         llm = family.llm_traits.empty_llm(torch.float32)
         add_llm_adapters(family, llm)
     return connector, llm
+
+
+def count_all_weights(family: Family, with_tower: bool) -> int:
+    """Return how many weights the connector and the LLM have, and the tower if that is asked for."""
+    return sum(map(count_weights, build_on_meta(family))) + with_tower * family.tower_size().weights
 
 
 def add_llm_adapters(family: Family, llm: PreTrainedModel) -> None:

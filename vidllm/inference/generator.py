@@ -4,7 +4,7 @@ Prompts on the same video share a *prefix*, which goes through the LLM once and 
 text, which reads the prefix's keys from the cache.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.range_attention import has_range_kernel
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.types import IGNORE_INDEX, Example, MicroBatch
+from vidllm.vision.features import Inputs
 
 _SCORED_LOGITS = 1 << 26
 """How many logits one pass of scoring may make, unless a single answer has more."""
@@ -37,10 +38,16 @@ class _Prefill(NamedTuple):
 class Generator:
     """Generates and scores answers to a batch of prompts. Its methods are collective among `loaded.peers`."""
 
-    def __init__(self, loaded: LoadedModel, prompts: Sequence[Example], scored: Sequence[Example] = ()) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        prompts: Sequence[Example],
+        scored: Sequence[Example] = (),
+        features: Callable[[Inputs], list[torch.Tensor]] | None = None,
+    ) -> None:
         """`scored` are labelled examples that will be scored. The prefixes end where those can go on from them."""
         self._loaded = loaded
-        self._features = loaded.remembered_features
+        self._features = features or loaded.remembered_features
         self._prompts = prompts
         self._prefixes: dict[object, Example] = {}
         for prompt in prompts:

@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import peft
 import torch
 import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -70,6 +72,19 @@ def add_tower_adapters(tower: nn.Module, blocks: Sequence[nn.Module], config: Lo
     names = [name for name, module in tower.named_modules() if module in inside]
     peft.inject_adapter_in_model(peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=names), tower)
     tower.eval()
+
+
+@contextmanager
+def switched_off(module: nn.Module) -> Iterator[None]:
+    """Let the adapters add nothing inside the block. peft's own switch would also change which weights train."""
+    scalings = [(layer.scaling, dict(layer.scaling)) for layer in module.modules() if isinstance(layer, LoraLayer)]
+    for scaling, _ in scalings:
+        scaling.update(dict.fromkeys(scaling, 0.0))
+    try:
+        yield
+    finally:
+        for scaling, values in scalings:
+            scaling.update(values)
 
 
 def is_adapter(name: str) -> bool:

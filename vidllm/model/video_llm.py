@@ -24,7 +24,7 @@ from vidllm.model.llm import decoder_layers
 from vidllm.model.ops.attention import PACKED
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.linear_attention import keep_linear_attention_apart
-from vidllm.model.ops.losses import chunked_log_probs, router_losses, token_log_probs
+from vidllm.model.ops.losses import Score, chunked_log_probs, in_tiles, router_losses, token_log_probs, token_scores
 from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.replayed_decoder import ReplayedDecoder
 from vidllm.model.traits import AddExtras
@@ -38,7 +38,7 @@ ChoosePolicy = Callable[[MicroBatch, Features], ActivationPolicy]
 class ModelOutput(NamedTuple):
     """What an objective computes its loss from."""
 
-    log_probs: torch.Tensor  # [label tokens], in fp32
+    log_probs: torch.Tensor  # [label tokens], in fp32; or what the objective's own `Score` gives
     router_losses: torch.Tensor | None = None  # [conversations]; only in training, and with train.router_aux_loss
 
 
@@ -101,28 +101,29 @@ class VideoLLM(nn.Module):
         features: Features,
         choose_policy: ChoosePolicy | None = None,
         cache: KVCache | None = None,
+        score: Score | None = None,
     ) -> ModelOutput:
         """Return the log-probability of each label token. Each rank with a part of a micro-batch gets the whole's.
 
         `choose_policy` is asked how to save activation memory, after the connector has run. By default all is kept.
+        `score` takes the place of the log-probability.
         """
         embeds = self.embed(batch, features)
-        target_ids = to_device(batch.target_ids, self.device)
         if self.replay and self.training and torch.is_grad_enabled() and self.replay.takes(batch):
-            return ModelOutput(self._tiled_head(target_ids, cache)(self.replay(batch, *embeds)))
+            return ModelOutput(self._tiled_head(batch, cache, score)(self.replay(batch, *embeds)))
         exchange = self._exchange(batch)
         run = partial(self._run_llm, batch, embeds, self._policy(batch, features, choose_policy), exchange, cache)
         balance = None
         if self.fast_path.router_loss and self.training:
             logits, outputs = run(output_router_logits=True)
-            log_probs = token_log_probs(logits, target_ids)
+            log_probs = self._of_logits(batch, score, logits)
             balance = self._router_losses(batch, outputs, exchange)
         elif self.fast_path.tiling:
             # For this pass the head returns log-probabilities in place of logits. Its tiles are then inside its one
             # call, so their number makes no collective call and may differ between ranks.
-            log_probs = run(self._tiled_head(target_ids, cache))[0]
+            log_probs = run(self._tiled_head(batch, cache, score))[0]
         else:
-            log_probs = token_log_probs(run()[0], target_ids)
+            log_probs = self._of_logits(batch, score, run()[0])
         return ModelOutput(exchange.all_labels(log_probs, sum(batch.label_counts)) if exchange else log_probs, balance)
 
     def logits(
@@ -137,6 +138,20 @@ class VideoLLM(nn.Module):
         exchange = self._exchange(batch)
         logits = self._run_llm(batch, embeds, self._policy(batch, features, choose_policy), exchange, cache)[0]
         return exchange.all_labels(logits, sum(batch.label_counts)) if exchange else logits
+
+    def head_inputs(self, batch: MicroBatch, features: Features, choose_policy: ChoosePolicy) -> torch.Tensor:
+        """Return a row for each label token, of which `head` makes its logits."""
+        if not self.fast_path.tiling:  # Such an LLM may change what its head gives.
+            return self.logits(batch, features, choose_policy)
+        embeds = self.embed(batch, features)
+        exchange = self._exchange(batch)
+        policy = self._policy(batch, features, choose_policy)
+        states = self._run_llm(batch, embeds, policy, exchange, None, lambda hidden: hidden)[0]
+        return exchange.all_labels(states, sum(batch.label_counts)) if exchange else states
+
+    def head(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Return the logits for some of the rows that `head_inputs` gave."""
+        return self.llm.get_output_embeddings()(inputs) if self.fast_path.tiling else inputs
 
     def next_logits(self, ids: torch.Tensor, positions: torch.Tensor, cache: AnswerCache) -> torch.Tensor:
         """Return [answers, vocabulary], after one more token of each answer. It copies nothing from the host."""
@@ -184,16 +199,33 @@ class VideoLLM(nn.Module):
             return self._policy(batch, features, choose_policy)
         return policy
 
-    def _tiled_head(self, target_ids: torch.Tensor, cache: KVCache | None) -> Callable[[torch.Tensor], torch.Tensor]:
+    def _tiled_head(
+        self, batch: MicroBatch, cache: KVCache | None, score: Score | None
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
         """Return what maps hidden states to the targets' log-probabilities. Scoring from a cache compiles nothing."""
-        assert self.fast_path.loss_tile_tokens
-        return partial(
-            chunked_log_probs,
-            self.llm.get_output_embeddings().forward,
-            target_ids=target_ids,
-            tile_tokens=self.fast_path.loss_tile_tokens,
-            compiled=self.fast_path.fused_kernels and not cache,
-        )
+        tile_tokens = self.fast_path.loss_tile_tokens
+        assert tile_tokens
+        head = self.llm.get_output_embeddings().forward
+        target_ids = to_device(batch.target_ids, self.device)
+        if not score:
+            compiled = self.fast_path.fused_kernels and not cache
+            return partial(chunked_log_probs, head, target_ids=target_ids, tile_tokens=tile_tokens, compiled=compiled)
+
+        def one_tile(states: torch.Tensor, targets: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+            return token_scores(score, head(states), targets, indices)
+
+        return lambda hidden: in_tiles(one_tile, tile_tokens, hidden, target_ids, self._label_indices(batch))
+
+    def _of_logits(self, batch: MicroBatch, score: Score | None, logits: torch.Tensor) -> torch.Tensor:
+        target_ids = to_device(batch.target_ids, self.device)
+        if score:
+            return token_scores(score, logits, target_ids, self._label_indices(batch))
+        return token_log_probs(logits, target_ids)
+
+    def _label_indices(self, batch: MicroBatch) -> torch.Tensor:
+        """Return which of the whole's label tokens this rank predicts. Its padding stands for the first."""
+        indices = np.append(batch.split.own_labels, 0) if batch.split else np.arange(len(batch.target_ids))
+        return to_device(indices, self.device)
 
     def _run_llm(
         self,

@@ -1,22 +1,30 @@
 """The interface of an objective, which with its defaults is supervised fine-tuning."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from vidllm.artifacts.manifest import ModelSpec
 from vidllm.config import Config, TrainConfig
 from vidllm.data.batching.sampler import GlobalBatchSampler
 from vidllm.data.dataset import Dataset, GroupedDataset
 from vidllm.data.processing.processor import Processor
+from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.distributed.heartbeat import Heartbeat
+from vidllm.families.base import Family
+from vidllm.model.ops.losses import Score
 from vidllm.model.video_llm import ModelOutput
 from vidllm.pipeline.loaded_model import LoadedModel
+from vidllm.pipeline.preparer import GroupPreparer
+from vidllm.pipeline.rank_batch import RankBatch
 from vidllm.pipeline.workers import WorkerPool
-from vidllm.types import MicroBatch, Sample
+from vidllm.types import MicroBatch, Prediction, Sample
+from vidllm.vision.features import FeatureSource
 
 Lines = list[dict[str, Any]]
 """An evaluation's predictions."""
@@ -28,6 +36,32 @@ class StepTotals(NamedTuple):
 
     samples: int
     label_tokens: int
+
+    @classmethod
+    def sum(cls, parts: Iterable["StepTotals"]) -> "StepTotals":
+        """Return the totals of these parts."""
+        return cls(*map(sum, zip((0, 0), *parts, strict=True)))
+
+
+class StepWork(NamedTuple):
+    """What a rank trains on in a step."""
+
+    batch: RankBatch
+    totals: StepTotals
+    """This rank's part, which may count more than its micro-batches have."""
+    features: FeatureSource
+    updates: int = 1
+    """How often it goes through the micro-batches, each time with an optimizer update."""
+
+
+class Step(NamedTuple):
+    """What an objective may use before a step's first update."""
+
+    number: int
+    batch: RankBatch
+    loaded: LoadedModel
+    begin: Callable[[str, str], None]
+    """Takes the phase whose seconds the metrics count from now on, and what a report of a stall should call it."""
 
 
 class Loss(NamedTuple):
@@ -59,14 +93,18 @@ class Job:
     eval_dataset: Dataset | None
     step: int
     """How many steps the run has taken before this job."""
+    is_finished: bool
     checkpoint: Path | None
+    device: torch.device
     start: object
     """Plain values that identify the weights and the template with which the run began."""
     processor: Processor
     workers: WorkerPool
     heartbeat: Heartbeat
-    find_first_model: Callable[[], LoadModel]
-    """Collective. Gives what loads a resumed run's model of step 0, or raises a `VidllmError` if that is gone."""
+    find_first_model: Callable[[], ModelSpec]
+    """Collective. Gives the model of step 0, or raises a `VidllmError` if a resumed run's is gone."""
+    load_to_train: Callable[[ModelSpec], AbstractContextManager[LoadedModel]]
+    """Collective. Loads a model as the one that trains is loaded."""
 
 
 class Objective:
@@ -82,6 +120,14 @@ class Objective:
         """Return what a micro-batch adds to its step's totals."""
         return StepTotals(sum(not sample.is_earlier_answer for sample in batch.samples), sum(batch.label_counts))
 
+    def prepare_step(self, step: Step) -> StepWork:
+        """Collective. Return what the step trains on, before the ranks agree on their counts."""
+        return StepWork(step.batch, StepTotals.sum(map(self.count, step.batch.micro_batches)), step.loaded.features)
+
+    def score(self, batch: MicroBatch) -> Score | None:
+        """Collective in a sequence group. Return what `loss` needs of the logits, if not the log-probabilities."""
+        return None
+
     def loss(self, output: ModelOutput, batch: MicroBatch, totals: StepTotals) -> Loss:
         """Return this micro-batch's part of the loss. For a dummy micro-batch it is 0, but depends on all outputs."""
         value = -output.log_probs.sum() / totals.label_tokens
@@ -90,7 +136,22 @@ class Objective:
     def check(self, split: str, sample: Sample) -> None:
         """Raise `BadSample` for a good sample of `train` or `eval` that it cannot use."""
 
+    def preparer(self, plain: GroupPreparer, split: str) -> GroupPreparer:
+        """Return what loads the samples of `train` or `eval` for it, given what would load them as they are."""
+        return replace(plain, check=partial(self.check, split))
+
     # Its preparation and its state.
+
+    def meet(self, config: Config, chat: ChatFormat) -> None:
+        """Learn of the model's tokenizer and template, and raise a `VidllmError` if it cannot use them."""
+
+    def review(self, dataset: Dataset) -> list[str]:
+        """Return what `vidllm check` says of the training data. Raise a `VidllmError` if it could teach nothing."""
+        return []
+
+    def other_weights(self, config: Config, family: Family) -> int:
+        """Return how many weights each rank holds of other models than the one that trains."""
+        return 0
 
     def start(self, job: Job) -> None:
         """Collective. Take up its state, before the model is loaded."""
@@ -110,6 +171,9 @@ class Objective:
     def note_saved(self) -> None:
         """Learn, on rank 0, that a checkpoint with its state is safe."""
 
+    def close(self) -> None:
+        """Let go of what `start` has opened."""
+
     # Its metrics.
 
     def step_metrics(self) -> dict[str, float]:
@@ -118,6 +182,10 @@ class Objective:
 
     def sample_metrics(self, log_probs: torch.Tensor, batch: MicroBatch) -> dict[int, dict[str, float]]:
         """Return what the evaluated samples' lines get, by their numbers."""
+        return {}
+
+    def answer_metrics(self, prediction: Prediction) -> dict[str, float]:
+        """Return what an evaluated sample's line gets for its generated answer."""
         return {}
 
     def eval_metrics(self, lines: Lines) -> dict[str, float]:

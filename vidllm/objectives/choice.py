@@ -1,10 +1,19 @@
 """Build the objective that a config names."""
 
-from vidllm.config import DpoConfig, TrainConfig
+from vidllm.config import DistillConfig, DpoConfig, GrpoConfig, TrainConfig
 from vidllm.objectives.base import Objective
+from vidllm.objectives.distill.objective import Distillation
 from vidllm.objectives.dpo import Dpo
+from vidllm.objectives.grpo.objective import Grpo
 
 
 def build_objective(train: TrainConfig) -> Objective:
     """Return the objective of `train.objective`."""
-    return Dpo(train, train.objective) if isinstance(train.objective, DpoConfig) else Objective(train)
+    match train.objective:
+        case DpoConfig():
+            return Dpo(train, train.objective)
+        case GrpoConfig():
+            return Grpo(train, train.objective)
+        case DistillConfig():
+            return Distillation(train, train.objective)
+    return Objective(train)

@@ -145,10 +145,12 @@ def launched_device(folder: Path, timeout: float) -> Iterator[torch.device]:
         yield device
 
 
-def load_on_every_rank(manifest: Manifest, device: torch.device, config: Config, is_limited: bool) -> LoadedModel:
+def load_on_every_rank(
+    manifest: Manifest, device: torch.device, config: Config, is_limited: bool, dtype: torch.dtype | None = None
+) -> LoadedModel:
     """Collective. Return what `load_whole` does, for ranks that share the samples."""
     # There may be fewer ranks than in training.
     dims = collectives.parallel_dims(math.gcd(config.train.sequence_parallel, collectives.world_size()))
-    load = partial(load_whole, manifest, device, None, config, dims, is_limited)
+    load = partial(load_whole, manifest, device, dtype, config, dims, is_limited)
     # The weights pass through the host's memory, which may have no room for those of all its GPUs at once.
     return collectives.run_in_turns(load, "loading the model") if device.type == "cuda" else load()

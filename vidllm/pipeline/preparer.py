@@ -1,7 +1,7 @@
 """Turn a group of samples with the same media into parts of micro-batches. A worker does this for each group."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,9 +11,10 @@ from vidllm.data.batching.splitting import part_of
 from vidllm.data.media.reader import Reader
 from vidllm.data.processing.conversations import Conversations, removal_warning
 from vidllm.data.processing.processor import Processor
+from vidllm.errors import BadSample
 from vidllm.pipeline.media_loader import MediaLoader
 from vidllm.pipeline.workers import Dropped, WorkerPool, or_dropped
-from vidllm.types import FramePlan, MicroBatch, Sample, SequenceGroup
+from vidllm.types import IGNORE_INDEX, Example, FramePlan, MicroBatch, Sample, SequenceGroup
 
 if TYPE_CHECKING:
     from vidllm.pipeline.cache import MediaCache  # It imports torch.
@@ -33,6 +34,11 @@ class PreparedGroup:
     unshared_warning: str
 
     @property
+    def good(self) -> list[Conversations]:
+        """The examples of its other samples."""
+        return [result for result in self.results if not isinstance(result, Dropped)]
+
+    @property
     def dropped(self) -> list[Dropped]:
         """Its bad samples."""
         return [result for result in self.results if isinstance(result, Dropped)]
@@ -40,7 +46,7 @@ class PreparedGroup:
     @property
     def shrunk(self) -> int:
         """How many of its samples have lost frames or resolution."""
-        return sum(not isinstance(result, Dropped) and result[0].is_shrunk for result in self.results)
+        return sum(examples[0].is_shrunk for examples in self.good)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,10 @@ class GroupPreparer:
     ranks: SequenceGroup | None = None
     check: Callable[[Sample], None] = lambda _: None
     """Raises `BadSample` for a sample that is good in itself, but that the objective cannot use."""
+    form: Callable[[Sample], Sample] = lambda sample: sample
+    """Gives what is loaded of a sample, such as its prompt alone."""
+    teacher: "GroupPreparer | None" = None
+    """Prepares each example's `twin`."""
 
     def __call__(self, group: Sequence[Sample], reader: Reader) -> PreparedGroup:
         """Return the group as training takes it."""
@@ -65,11 +75,18 @@ class GroupPreparer:
         loader = MediaLoader(self.processor, reader, self.cache, self.ranks, decodes_all)
 
         def load(sample: Sample) -> Conversations:
-            examples = loader.conversations(sample)
+            examples = loader.conversations(sample if sample.error else self.form(sample))
             self.check(sample)
             return examples
 
-        return [or_dropped(load, sample) for sample in group]
+        results = [or_dropped(load, sample) for sample in group]
+        if not self.teacher:
+            return results
+        good = {index: result for index, result in enumerate(results) if not isinstance(result, Dropped)}
+        twins = self.teacher.conversations([self.form(group[index]) for index in good], reader, decodes_all)
+        for (index, examples), of_teacher in zip(good.items(), twins, strict=True):
+            results[index] = or_dropped(_with_twins, group[index], examples, of_teacher)
+        return results
 
     def assemble(self, results: list[Result]) -> PreparedGroup:
         """Return the group whose samples gave these results."""
@@ -124,6 +141,18 @@ def pack_groups(groups: Sequence[PreparedGroup], preferred: Sequence[int], max_t
     return [concatenate(batch) for batch in packed]
 
 
+def _with_twins(_: Sample, examples: Conversations, twins: Result) -> Conversations:
+    if isinstance(twins, Dropped):
+        raise BadSample(f"for the teacher, {twins.reason}")
+    if list(map(_label_ids, examples)) != list(map(_label_ids, twins)):
+        raise BadSample("the teacher's chat template writes its answers with other tokens than the student's.")
+    return tuple(replace(example, twin=twin) for example, twin in zip(examples, twins, strict=True))
+
+
+def _label_ids(example: Example) -> list[int]:
+    return example.labels[example.labels != IGNORE_INDEX].tolist()
+
+
 def _compare(ranks: SequenceGroup, results: list[Result]) -> tuple[list[Result], list[int]]:
     """Collective in the group. Return the results with any rank's drops, and the numbers of those that differ."""
     agreed = []
@@ -139,4 +168,5 @@ def _compare(ranks: SequenceGroup, results: list[Result]) -> tuple[list[Result],
 def _plans(result: Result) -> Dropped | tuple[FramePlan, ...]:
     if isinstance(result, Dropped):
         return result
-    return tuple(visual.plan for example in result for visual in example.visual_inputs)
+    examples = *result, *(example.twin for example in result if example.twin)
+    return tuple(visual.plan for example in examples for visual in example.visual_inputs)

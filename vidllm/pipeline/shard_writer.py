@@ -61,6 +61,7 @@ def members_of(processor: Processor | None, sample: Sample, reader: Reader) -> M
     record: dict[str, Any] = {"id": sample.id, "vidllm_source": sample.source, "messages": _turns(sample, archives)}
     record |= {"tools": json.loads(sample.tools)} if sample.tools else {}
     record |= {"vidllm_fields": dict(sample.fields)} if sample.fields else {}
+    record |= {"vidllm_record": json.loads(sample.record)} if sample.record else {}
     record |= _add_media(members, record, "", sample, archives)
     if rejected := sample.rejected:
         record["rejected_messages"] = _turns(rejected, archives)

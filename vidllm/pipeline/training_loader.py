@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -16,45 +16,16 @@ from vidllm.data.dataset import Group, GroupedDataset
 from vidllm.data.media.reader import Reader
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
-from vidllm.pipeline.flops import frames_of_usual_size
 from vidllm.pipeline.loaded_model import LoadedModel
-from vidllm.pipeline.preparer import PreparedGroup, pack_groups
-from vidllm.pipeline.workers import Dropped, WorkerPool, read_ahead
-from vidllm.types import AttentionLayout, MicroBatch, Sample, count_frames
+from vidllm.pipeline.preparer import GroupPreparer, PreparedGroup, pack_groups
+from vidllm.pipeline.rank_batch import RankBatch
+from vidllm.pipeline.workers import WorkerPool, read_ahead
+from vidllm.types import MicroBatch
 
 T = TypeVar("T")
 _REMEMBERED_STEPS = 20
 Task = Callable[[], Future[T]]
 """Gives the future of some work, which it starts unless that has been done."""
-
-
-@dataclass(frozen=True)
-class RankBatchStats:
-    """What the other ranks need to know of one rank's part of a step. What is shared counts once."""
-
-    micro_batches: int
-    drawn: int
-    """The samples of `train.batch_size`, each of which is a group of records."""
-    counts: dict[str, int]
-    """By their keys in metrics.jsonl, which has their sums over the ranks."""
-    attention: AttentionLayout
-    tower_work: float
-    """In frames of the tower's usual size."""
-    dropped: list[list[Dropped]]
-    """The bad records of each sample that has some."""
-    removed_text_warning: str
-    unshared_warning: str
-    data_wait: float = 0
-    """Seconds that the trainer waited for the batch."""
-
-
-@dataclass(frozen=True)
-class RankBatch:
-    """One rank's part of a step, ready for the model."""
-
-    samples: Sequence[Sample]
-    micro_batches: Sequence[MicroBatch]
-    stats: RankBatchStats
 
 
 class PendingBatch(NamedTuple):
@@ -85,12 +56,12 @@ class TrainingLoader:
         batch_size: int,
         workers: WorkerPool,
         heartbeat: Heartbeat,
-        check: Callable[[Sample], None] = lambda _: None,
+        preparer: GroupPreparer | None = None,
     ) -> None:
-        """Collective. `batches` hold indices into `groups`."""
+        """Collective. `batches` hold indices into `groups`. `preparer` takes the place of the model's own."""
         self._loaded = loaded
         self._groups = groups
-        self._preparer = replace(loaded.preparer, check=check)
+        self._preparer = preparer or loaded.preparer
         self._workers = workers
         self._heartbeat = heartbeat
         self._unstarted: list[Task[Any]] = []
@@ -173,34 +144,10 @@ class TrainingLoader:
             results = preparer.reconcile_across_ranks(group, prepared[number].results, self._workers)
             if any(map(operator.is_not, results, prepared[number].results)):
                 prepared[number] = preparer.assemble(results)
-        batches = pack_groups(prepared, pending.preferred, preparer.max_tokens)
-        parts = list(map(preparer.own_part, batches))
-        inputs = dict.fromkeys(visual for part in parts for visual in part.visual_inputs)
-        if preparer.ranks and preparer.ranks.rank:  # The group's first rank counts what all its ranks have.
-            prepared = []
-            batches = []
-        counts = {
-            "samples": sum(1 for group in prepared if group.parts),
-            "records": sum(len(group.results) - len(group.dropped) for group in prepared),
-            "skipped": sum(len(group.dropped) for group in prepared),
-            "shrunk": sum(group.shrunk for group in prepared),
-            "frames": count_frames(inputs),
-            "cached_frames": count_frames(visual for visual in inputs if visual.is_cached),
-            "tokens": sum(len(batch.input_ids) for batch in batches),
-            "visual_tokens": sum(int((batch.visual_positions >= 0).sum()) for batch in batches),
-            "labelled_tokens": sum(sum(batch.label_counts) for batch in batches),
-        }
-        stats = RankBatchStats(
-            micro_batches=len(parts),
-            drawn=len(prepared),
-            counts=counts,
-            attention=AttentionLayout.joined(batch.attention for batch in batches),
-            tower_work=frames_of_usual_size(self._loaded.encoder.tower, (v for v in inputs if v.features is None)),
-            dropped=[group.dropped for group in prepared if group.dropped],
-            removed_text_warning=next(filter(None, (group.removed_text_warning for group in prepared)), ""),
-            unshared_warning=next(filter(None, (group.unshared_warning for group in prepared)), ""),
+        samples = [sample for group in pending.groups for sample in group]
+        return RankBatch.of(
+            self._loaded, samples, prepared, pack_groups(prepared, pending.preferred, preparer.max_tokens)
         )
-        return RankBatch([sample for group in pending.groups for sample in group], parts, stats)
 
     def _task(self, work: Callable[[Reader], T]) -> Task[T]:
         task = cache(partial(self._workers.start, work))

@@ -3,24 +3,15 @@
 from functools import partial
 from typing import Any
 
-from vidllm.data.media.planning import MediaInfo, Sampling
-from vidllm.data.media.reader import Reader, read_planned
-from vidllm.errors import VidllmError
-from vidllm.pipeline.workers import WorkerPool
-from vidllm.report.html import thumbnail
+from vidllm.data.media.reader import Reader
+from vidllm.report.pictures import picture_workers, pictures_of
 from vidllm.report.runs import Line
-from vidllm.types import FramePlan, Media, Resize
-
-_FRAMES = 4
-_MOST_MEDIA = 3
-_EDGE = 200
-_TIMEOUT = 60
 
 
 def worst_mistakes(predictions: list[Line], count: int) -> list[dict[str, Any]]:
     """Return the wrong answers that were furthest from the reference."""
     wrong = sorted((line for line in predictions if not line.get("correct")), key=_closeness)[:count]
-    with WorkerPool(2, "pyav", _TIMEOUT) as workers:
+    with picture_workers() as workers:
         return list(workers.in_order(partial(_card, line) for line in wrong))
 
 
@@ -37,20 +28,4 @@ def _card(line: Line, reader: Reader) -> dict[str, Any]:
         "Answer": line["prediction"],
         "Probabilities": ", ".join(f"{name} {share:.0%}" for name, share in likeliest) or None,
     } | {title: f"{line[key]:.2f}" for title, key in (("ROUGE-L", "rouge_l"), ("IoU", "iou")) if key in line}
-    media = [_pictures(Media.from_json(values), reader) for values in line.get("media", [])[:_MOST_MEDIA]]
-    return {"id": str(line["id"]), "facts": facts, "media": media}
-
-
-def _pictures(media: Media, reader: Reader) -> list[tuple[str, str]] | str:
-    """Return a few of a medium's frames with their times, or why there are none."""
-
-    def make_plan(info: MediaInfo) -> FramePlan:
-        if info.kind == "archive":
-            return info.plan_all(media, _FRAMES)
-        return info.plan_evenly(media, Sampling(max_frames=_FRAMES, is_fixed=True), Resize(_EDGE, _EDGE, "longest"))
-
-    try:
-        video = read_planned(reader, media, make_plan)
-    except (VidllmError, OSError) as error:
-        return str(error)
-    return [(thumbnail(frame, _EDGE), f"{time:.1f} s") for frame, time in zip(video.frames, video.times, strict=True)]
+    return {"id": str(line["id"]), "facts": facts, "media": pictures_of(line, reader)}

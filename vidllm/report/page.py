@@ -8,10 +8,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vidllm.config.objectives import HEADLINE_METRICS
+from vidllm.config.objectives import HEADLINE_METRICS, REWARD_SUFFIX, ROLLOUT_METRICS
 from vidllm.errors import VidllmError
 from vidllm.evaluation.metrics import class_table
 from vidllm.report.charts import COLOURS, Curve, Points, chart, thinned
+from vidllm.report.groups import sampled_groups
 from vidllm.report.html import require_own_page, write_page
 from vidllm.report.mistakes import worst_mistakes
 from vidllm.report.runs import Line, RunRecord, read_runs
@@ -19,10 +20,12 @@ from vidllm.report.runs import Line, RunRecord, read_runs
 _PHASES = {
     "data_wait": ("Waiting for data", "#c44e52"),
     "tower_seconds": ("Tower", "#55a868"),
+    "rollout_seconds": ("Sampling and rewards", "#8172b3"),
     "llm_seconds": ("Connector and LLM", "#4c72b0"),
     "optimizer_seconds": ("Optimizer", "#ccb974"),
 }
-_SCORES = {"rouge_l": "ROUGE-L", "iou": "IoU"} | {name: title.capitalize() for name, title in HEADLINE_METRICS.items()}
+_SCORES = {"reward": "Evaluation reward", "rouge_l": "ROUGE-L", "iou": "IoU"}
+_SCORES |= {name: title.capitalize() for name, title in HEADLINE_METRICS.items()}
 Table = list[list[str]]
 """Rows of text under a header."""
 
@@ -47,6 +50,7 @@ def write_report(folders: Sequence[Path], out: Path, mistakes: int) -> Path:
         breakdowns=list(map(_breakdown, runs)),
         times=list(map(_time, runs)),
         dropped=list(map(_dropped, runs)),
+        groups=[sampled_groups(run.rollouts) for run in runs],
         mistakes=[
             mistakes and run.predictions and {"cards": worst_mistakes(run.predictions, mistakes)} for run in runs
         ],
@@ -122,10 +126,13 @@ def _charts(runs: Sequence[RunRecord]) -> dict[str, str]:
         for run, colour in coloured
     ]
     accuracy = [*intervals, *of_evaluations("baseline", is_dashed=True), *of_evaluations("accuracy")]
+    keys = dict.fromkeys(key for run in runs for entry in run.metrics for key in entry if not key.startswith("eval_"))
+    parts = {key: f"Reward: {key.removesuffix(REWARD_SUFFIX)}" for key in keys if key.endswith(REWARD_SUFFIX)}
     return {
         "Accuracy, with the baseline dashed": chart(accuracy, is_share=True),
         **{title: chart(of_evaluations(name)) for name, title in _scores(runs).items()},
         "Evaluation loss": chart(of_evaluations("loss")),
+        **{title: chart(of_steps(name)) for name, title in ({"reward": ""} | parts | ROLLOUT_METRICS).items()},
         "Training loss": chart(of_steps("loss")),
         "Gradient norm": chart(of_steps("grad_norm")),
         "Seconds a step": chart(of_steps("seconds")),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vidllm.artifacts.checkpoints import BEST
+from vidllm.artifacts.rollout_files import rollout_file, rollout_steps
 from vidllm.config.loading import is_text_setting
 from vidllm.config.yaml_files import parse_yaml
 from vidllm.errors import VidllmError, suggest_path
@@ -31,6 +32,8 @@ class RunRecord:
     """The evaluation that is shown in detail: the best, or else the last."""
     predictions: list[Line]
     skipped: list[Line]
+    rollouts: dict[int, list[Line]]
+    """The sampled answers of the last step that has some, and of the first."""
 
     @property
     def shown(self) -> Line:
@@ -56,6 +59,7 @@ def _read(folder: Path, name: str) -> RunRecord:
     settings = dict(_flattened(parse_yaml(config.read_bytes(), str(config), is_text_setting), ""))
     best = (folder / BEST).resolve().name.removeprefix("checkpoint-") if settings.get("eval.best") else ""
     shown = int(best) if best.isdecimal() and int(best) in results else max(results, default=None)
+    sampled = rollout_steps(folder)
     return RunRecord(
         name=name,
         settings=settings,
@@ -64,6 +68,7 @@ def _read(folder: Path, name: str) -> RunRecord:
         shown_step=shown,
         predictions=[] if shown is None else list(_lines(step_file(folder, shown))),
         skipped=list(_lines(folder / "skipped.jsonl")),
+        rollouts={step: list(_lines(rollout_file(folder, step))) for step in sampled[-1:] + sampled[:1]},
     )
 
 

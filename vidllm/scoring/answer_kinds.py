@@ -100,16 +100,21 @@ def overlap_scores(prediction: str, reference: str, question: str, among_spans: 
     said = final_answer(prediction)
     right = final_answer(reference)
     if spans := reference_spans(right, question):
-        return {"iou": _iou(time_spans(said), spans)}
+        return {"iou": span_iou(time_spans(said), spans)}
     if _NO_SPAN.fullmatch(plain(right)) and (among_spans or _ABOUT_TIME.search(question) or reference_spans(said, "")):
         return {"iou": float(bool(said) and not time_spans(said))}
     words = _WORD.findall(right)
     if len(words) < _CAPTION_WORDS or all(map(str.isdigit, words)):
         return {}
-    return {"rouge_l": _rouge().score(right, said)["rougeL"].fmeasure}
+    return {"rouge_l": rouge_l(said, right)}
 
 
-def _iou(spans: Sequence[Span], others: Sequence[Span]) -> float:
+def rouge_l(answer: str, reference: str) -> float:
+    """Return the F-measure of the longest sequence of words that both texts have."""
+    return _rouge().score(reference, answer)["rougeL"].fmeasure
+
+
+def span_iou(spans: Sequence[Span], others: Sequence[Span]) -> float:
     """Return the time that both sets of spans cover, as a share of the time that either does."""
     union = _covered([*spans, *others])
     return max(_covered(spans) + _covered(others) - union, 0) / union

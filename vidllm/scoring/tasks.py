@@ -42,9 +42,9 @@ def find_tasks(dataset: Dataset) -> list[Task]:
     samples = [sample for sample in dataset.up_to(_MOST_SAMPLES) if not sample.error]
     by_prompt: dict[tuple[str, ...], list[Sample]] = {}
     for sample in samples:
-        roles = [message.role for message in sample.messages]
-        if len(sample.media) == 1 and roles in (["user", "assistant"], ["system", "user", "assistant"]):
-            by_prompt.setdefault(tuple(message.content for message in sample.messages[:-1]), []).append(sample)
+        turns = sample.messages[:-1] if sample.has_answer else sample.messages
+        if len(sample.media) == 1 and [message.role for message in turns] in (["user"], ["system", "user"]):
+            by_prompt.setdefault(tuple(message.content for message in turns), []).append(sample)
     tasks = [
         Task(
             prompt=prompt,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from vidllm.errors import pluralize
-from vidllm.pipeline.training_loader import RankBatchStats
+from vidllm.pipeline.rank_batch import RankBatchStats
 from vidllm.pipeline.workers import Dropped
 
 log = logging.getLogger(__name__)

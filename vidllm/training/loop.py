@@ -12,7 +12,7 @@ from typing import Any
 from vidllm.config import Config
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
-from vidllm.errors import VidllmError
+from vidllm.errors import StepRefused, VidllmError
 from vidllm.evaluation.evaluator import Evaluator
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.evaluation.results import first_predictions
@@ -49,9 +49,9 @@ class TrainLoop:
         self._workers = workers
         self._logger = logger
         batches = map(run.sampler.indices, range(run.state.step + 1, run.state.steps + 1))
-        check = partial(self._objective.check, "train")
+        preparer = self._objective.preparer(self._loaded.preparer, "train")
         self._loader = TrainingLoader(
-            self._loaded, run.data.groups, batches, config.train.batch_size, workers, self._heartbeat, check
+            self._loaded, run.data.groups, batches, config.train.batch_size, workers, self._heartbeat, preparer
         )
         self._rates = LRSchedule(config.train, run.state.steps)
         self._step_metrics = StepMetrics(self._loaded.flops, train_step.device)
@@ -68,7 +68,12 @@ class TrainLoop:
             return
         while not self._run.is_finished:
             self._heartbeat.is_training = True
-            bad_data, bad_gradients = self._take_step(state.step + 1)
+            try:
+                bad_data, bad_gradients = self._take_step(state.step + 1)
+            except StepRefused:
+                if state.step:
+                    self.save()
+                raise
             pause = self._reason_to_pause()
             if bad_gradients:
                 raise VidllmError(bad_gradients)

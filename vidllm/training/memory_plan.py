@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vidllm.compat.torch import count_weights
-from vidllm.config import Config, SamplingConfig, SourceConfig
+from vidllm.config import Config, RolloutSettings, SamplingConfig, SourceConfig
 from vidllm.config.video import MOST_FPS, MOST_FRAMES, SourceVideoConfig
 from vidllm.data.media.nvdec import decoder as nvdec
 from vidllm.data.processing.media_format import VideoSize
@@ -13,7 +13,10 @@ from vidllm.families.base import Family
 from vidllm.families.building import build_on_meta
 from vidllm.model import quantization
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
+from vidllm.model.generation.memory import generation_bytes
 from vidllm.model.ops import fp8
+from vidllm.objectives.choice import build_objective
+from vidllm.objectives.rollouts import HELD_SHARE
 from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
 from vidllm.types import Overrides
@@ -72,6 +75,7 @@ class MemoryPlanner:
             quantization.check_llm(llm)
             self._quantized = sum(linear.weight.numel() for linear in quantization.quantizable_layers(llm))
             self._weights -= self._quantized
+        self._other_weights = build_objective(config.train).other_weights(config, family)
         self._trained = sum(p.numel() for p in [*connector.parameters(), *llm.parameters()] if p.requires_grad)
 
     def estimate(self, config: Config, gpus: int, memory: float) -> MemoryEstimate:
@@ -158,8 +162,15 @@ class MemoryPlanner:
         video = self.largest_video(config).tokens
         limit = config.data.max_sample_tokens
         questions = config.data.questions_per_video
-        answers = 2 if config.train.objective.reads_pairs else 1
+        objective = config.train.objective
+        answers = objective.answers_each
         alone = min(video + TEXT_TOKENS, limit)
+        if isinstance(objective, RolloutSettings):
+            sampled = objective.max_new_tokens
+            if strategy.sharing.obstacle:
+                return alone + sampled, sampled, questions * answers
+            together = max(min(questions, (limit - video) // (answers * sampled + TEXT_TOKENS)), 1)
+            return alone + together * answers * sampled, together * answers * sampled, -(-questions // together)
         text = answers * TEXT_TOKENS
         if strategy.sharing.obstacle:
             return answers * alone, text, questions
@@ -192,6 +203,16 @@ class MemoryPlanner:
         prefetched = min(own_frames * frame_bytes, strategy.prefetch_bytes)
         kept = video_frames if parts > 1 else 0  # Of a video whose questions take several micro-batches.
         gpu["features"] = max((frames + kept) * frame_bytes * (3 if tower_trains else 1), prefetched)
+        sampling = 0.0
+        if isinstance(train.objective, RolloutSettings):
+            held = min(own_frames * frame_bytes, HELD_SHARE * max(memory - sum(gpu.values()), 0))
+            gpu["features"] = max(gpu["features"], held + (held < own_frames * frame_bytes) * gpu["features"])
+            host["features"] = own_frames * frame_bytes - held
+            sizes = min(video.tokens + TEXT_TOKENS, config.data.max_sample_tokens), train.objective.answers_each
+            shares = strategy.fast_path.own_attention
+            sampling = (
+                generation_bytes(family.llm_config, element, *sizes, train.objective.max_new_tokens, shares) / split
+            )
         at_once = config.video.connector_frames * unit
         connecting = min(frames, at_once) * frame_bytes * family.connector_growth()
         gpu["connector"] = connecting if frames <= at_once else 0  # Several calls are recomputed.
@@ -199,8 +220,8 @@ class MemoryPlanner:
         on_gpu = config.video.decoder == "nvdec"
         workers = config.data.workers
         workers = (nvdec.WORKERS if on_gpu else MOST_WORKERS) if workers is None else workers
-        held = max(3 * own_frames, own_frames + 2 * workers * video_frames)  # This step's, and what is read ahead.
-        host["frames"] = held * video.height * video.width * 3
+        read = max(3 * own_frames, own_frames + 2 * workers * video_frames)  # This step's, and what is read ahead.
+        host["frames"] = read * video.height * video.width * 3
         # With NVDEC, a CPU decoder starts only for a file that NVDEC does not take.
         decoders = 1 if on_gpu else max(workers, 1)
         host["processes"] = _RANK_BYTES + decoders * (
@@ -211,7 +232,7 @@ class MemoryPlanner:
             gpu["NVDEC"] = nvdec.PROCESS_BYTES + max(workers, 1) * nvdec.WORKER_BYTES
             gpu["frames"] = min(host["frames"], nvdec.MOST_FRAME_BYTES)
         if config.data.cache and config.data.cache_features and not tower_trains:
-            host["frames"] = max(host["frames"], held * frame_bytes)
+            host["frames"] = max(host["frames"], read * frame_bytes)
 
         label_tokens = min(tokens * text // longest, tokens)
         activations = strategy.activations
@@ -231,6 +252,7 @@ class MemoryPlanner:
         encoding = chunk * LAYER_WORK * (self._tower.layers if tower_trains else 2)
         others = stepping + encoding if prefetched else max(stepping, encoding), connecting - gpu["connector"]
         gpu["other work"] = max(max(others) - gpu["activations"], 0)
+        gpu["sampling answers"] = max(sampling - gpu["activations"] - gpu["other work"], 0)
         return MemoryEstimate(
             gpu, host, tokens, policy, sum(gpu.values()) <= MEMORY_FRACTION * memory, strategy.is_replicated
         )
@@ -241,6 +263,7 @@ class MemoryPlanner:
         zero = strategy.zero.options
         element = strategy.dtype.itemsize
         gpu: dict[str, float] = {"tower": self._tower.weights * element + 16 * self._tower_trained}
+        gpu["teacher or reference"] = self._other_weights * element
         gpu["4-bit weights"] = self._quantized * quantization.BYTES_PER_WEIGHT
         host: dict[str, float] = {"loading" if self._quantized else "loading, on rank 0": self._llm_weights * element}
         stage = sharding.stage

@@ -3,6 +3,7 @@
 import gc
 import logging
 import shutil
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -11,9 +12,10 @@ import psutil
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from vidllm.artifacts.manifest import ModelSpec
 from vidllm.config import Config
 from vidllm.data.batching.prefix_sharing import PrefixSharing
-from vidllm.data.dataset import Dataset, GroupedDataset
+from vidllm.data.dataset import GroupedDataset
 from vidllm.data.processing.conversations import prompt_warnings, require_trainable
 from vidllm.data.processing.processor import Processor
 from vidllm.distributed import collectives
@@ -24,8 +26,9 @@ from vidllm.errors import VidllmError, pluralize
 from vidllm.families.base import Family
 from vidllm.families.building import check_vocabulary
 from vidllm.families.loading import family_of
-from vidllm.objectives.base import Job, LoadModel
+from vidllm.objectives.base import Job, Objective
 from vidllm.objectives.choice import build_objective
+from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import start_workers
 from vidllm.training.build import TrainingModel, describe_weights, load_sharded
 from vidllm.training.checkpoint.resume import first_model
@@ -35,6 +38,7 @@ from vidllm.training.metrics.logger import MetricsLogger, Trackers
 from vidllm.training.run import Run, announce
 from vidllm.training.step import TrainStep
 from vidllm.training.strategy import Strategy
+from vidllm.types import Sample
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +51,10 @@ def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitSt
     resumed = None if run.is_finished else run.checkpoint
     if resumed:
         check_loadable(resumed, strategy.zero)
-    processor = _checked_processor(run, family, strategy)
+    objective = build_objective(config.train)
+    heartbeat.transferring("reading the models' settings", Path(HF_HUB_CACHE))
+    objective.meet(config, family.chat)
+    processor = _checked_processor(run, family, strategy, objective)
     heartbeat.transferring("keeping a copy of the data's index", config.output_dir)
     collectives.run_on_rank0(partial(run.data.splits.keep_indexes, config.output_dir), "keeping the index")
     trackers = cleanup.enter_context(closing(Trackers()))
@@ -63,11 +70,12 @@ def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitSt
         announce(heartbeat, f"loading {what}", config.output_dir)
         return load_sharded(config, family, processor, strategy, device)
 
-    def find_first_model() -> LoadModel:
+    def find_first_model() -> ModelSpec:
         heartbeat.transferring("finding the model of step 0", Path(HF_HUB_CACHE))
-        return partial(load, family_of(first_model(config, run.state, run.spec)), "the model of step 0")
+        return first_model(config, run.state, run.spec) if run.checkpoint else run.spec
 
-    objective = build_objective(config.train)
+    heartbeat.transferring("preparing the objective", Path(HF_HUB_CACHE))
+    cleanup.callback(objective.close)
     objective.start(
         Job(
             config=config,
@@ -75,12 +83,15 @@ def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitSt
             sampler=run.sampler,
             eval_dataset=run.eval_dataset,
             step=run.state.step,
+            is_finished=run.is_finished,
             checkpoint=run.checkpoint,
+            device=device,
             start=[run.state.start, run.state.chat_template],
             processor=processor,
             workers=workers,
             heartbeat=heartbeat,
             find_first_model=find_first_model,
+            load_to_train=lambda spec: load(family_of(spec), "the model of step 0"),
         )
     )
     if run.checkpoint:
@@ -113,7 +124,7 @@ def _strategy(run: Run, family: Family, device: torch.device) -> Strategy:
     return Strategy.choose(config, run.user_file, family, ranks, on_gpu)
 
 
-def _checked_processor(run: Run, family: Family, strategy: Strategy) -> Processor:
+def _checked_processor(run: Run, family: Family, strategy: Strategy, objective: Objective) -> Processor:
     """Return the run's processor, once its data and its model are seen to go together."""
     config = run.config
     is_frozen_new = run.spec.connector_weights is None and strategy.trainable.connector == "frozen"
@@ -125,7 +136,9 @@ def _checked_processor(run: Run, family: Family, strategy: Strategy) -> Processo
     processor = family.processor(config.video, config.data.max_sample_tokens)
     for line in processor.describe(config.data):
         log.info(line)
-    _check_prompts(family, processor, run.data.groups.dataset, resuming=run.checkpoint is not None)
+    form = objective.preparer(GroupPreparer(processor, strategy.sharing, None), "train").form
+    probes = (sample if sample.error else form(sample) for sample in run.data.groups.dataset.spread())
+    _check_prompts(family, processor, probes, resuming=run.checkpoint is not None)
     _describe_sharing(config, run.data.groups, strategy.sharing)
     return processor
 
@@ -150,7 +163,7 @@ def _remove_swap_files(folder: Path | None, heartbeat: Heartbeat, error_type: ob
 
 
 def _describe_sharing(config: Config, groups: GroupedDataset, sharing: PrefixSharing) -> None:
-    """Say what the questions on one video, or the answers of a pair, share in this run."""
+    """Say what the questions on one video, or the answers to one prompt, share in this run."""
     limit = config.data.questions_per_video
     if limit > 1 and len(groups) == len(groups.dataset):
         log.warning(
@@ -163,13 +176,13 @@ def _describe_sharing(config: Config, groups: GroupedDataset, sharing: PrefixSha
         log.warning(
             f"The questions on a video share its decoding and the tower, but not the LLM's pass: {sharing.why_never}."
         )
-    elif config.train.objective.reads_pairs and sharing.obstacle:
+    elif config.train.objective.answers_each > 1 and sharing.obstacle:
         log.warning(
-            f"The answers of a pair share the decoding and the tower, but not the LLM's pass: {sharing.obstacle}."
+            f"The answers to a prompt share the decoding and the tower, but not the LLM's pass: {sharing.obstacle}."
         )
 
 
-def _check_prompts(family: Family, processor: Processor, dataset: Dataset, resuming: bool) -> None:
+def _check_prompts(family: Family, processor: Processor, probes: Iterable[Sample], resuming: bool) -> None:
     """Refuse a tokenizer that the LLM cannot embed, and data that the model's prompt cannot express."""
     try:
         check_vocabulary(family)
@@ -178,6 +191,6 @@ def _check_prompts(family: Family, processor: Processor, dataset: Dataset, resum
             raise
         log.warning(f"{error} This run goes on, and drops the samples that have such a token.")
     if not resuming:
-        require_trainable(processor, dataset.spread())
+        require_trainable(processor, probes)
     for warning in prompt_warnings(family.chat):
         log.warning(warning)

@@ -2,10 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ import torch
 from vidllm.data.batching.packing import dummy_micro_batch
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
-from vidllm.objectives.base import Objective, StepTotals
-from vidllm.pipeline.training_loader import RankBatchStats, TrainingLoader
+from vidllm.objectives.base import Objective, Step, StepTotals
+from vidllm.pipeline.rank_batch import RankBatchStats
+from vidllm.pipeline.training_loader import TrainingLoader
 from vidllm.training.build import TrainingModel
-from vidllm.vision.features import StepFeatures, first_uses
+from vidllm.types import MicroBatch
+from vidllm.vision.features import FeatureSource, StepFeatures, first_uses
 
 PHASES = ("tower", "llm", "optimizer")
 
@@ -26,7 +29,7 @@ class StepResult:
     """What a step gave. It is the same on every rank."""
 
     losses: dict[str, float]
-    """The objective's metrics, such as `loss`. Empty if no sample could be used."""
+    """The objective's metrics, such as `loss`, as means over the updates. Empty if no sample could be used."""
     grad_norm: float | None
     stats: list[RankBatchStats]
     """For each rank."""
@@ -47,52 +50,73 @@ class TrainStep:
     def __call__(self, step: int, loader: TrainingLoader, rates: Mapping[str, float]) -> StepResult:
         """Collective. Train on this rank's next batch."""
         batch = loader.next_batch(f"step {step}")
+        stopwatch = Stopwatch(self.device)
+
+        def begin(phase: str, activity: str) -> None:
+            loader.start_reading()
+            stopwatch.begin(phase)
+            self.heartbeat.set_activity(f"step {step}: {activity}", batch.samples, shared=False)
+
+        work = self.objective.prepare_step(Step(step, batch, self.loaded, begin))
         self.heartbeat.set_activity(f"step {step}: agreeing on its micro-batches", batch.samples)
-        counts = list(map(self.objective.count, batch.micro_batches))
-        gathered = collectives.all_gather_object((batch.stats, counts), f"the micro-batches of step {step}")
+        gathered = collectives.all_gather_object((work.batch.stats, work.totals), f"the micro-batches of step {step}")
         stats = [rank for rank, _ in gathered]
-        count = max(rank.micro_batches for rank in stats)
         split = self.loaded.dims.split  # So many ranks have each micro-batch, and compute the same loss for it.
-        counted = [StepTotals(0, 0), *(part for _, of_rank in gathered[::split] for part in of_rank)]
-        totals = StepTotals(*map(sum, zip(*counted, strict=True)))
+        totals = StepTotals.sum(of_rank for _, of_rank in gathered[::split])
         if not totals.label_tokens:
             return StepResult({}, None, stats, dict.fromkeys(PHASES, 0.0))
 
         # Dropout then depends on no history, so a resumed run draws what the unbroken one would have.
         _seed_this_rank(hash((self.seed, step, collectives.rank())))
-        self.loaded.engine.begin(rates)
-        stopwatch = Stopwatch(self.device)
+        count = max(1, *(rank.micro_batches for rank in stats))
+        own = work.batch.micro_batches
+        micro_batches = [*own, *[dummy_micro_batch()] * (count - len(own))]
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)
-        micro_batches = [*batch.micro_batches, *[dummy_micro_batch()] * (count - len(batch.micro_batches))]
-        step_features = StepFeatures(self.loaded.features, [micro_batch.visual_inputs for micro_batch in micro_batches])
+        norms = []
+        for update in range(1, work.updates + 1):
+            self.loaded.engine.begin(rates)
+            for metrics in self._passes(step, micro_batches, work.features, totals, loader, stopwatch):
+                for name, value in metrics.items():
+                    parts[name].append(value)
+            self.heartbeat.set_activity(f"step {step}: optimizer", batch.samples)
+            stopwatch.begin("optimizer")
+            with self._prefetching(loader) if update == work.updates else nullcontext():
+                norms.append(self.loaded.engine.step())
+                sums = {name: torch.stack(values).sum().item() / update for name, values in parts.items()}
+                stopwatch.begin("tower")  # What is left of encoding ahead.
+        by_rank = collectives.all_gather_object((sums, stopwatch.stop()), f"the loss of step {step}")
+        losses = {name: sum(rank[name] for rank, _ in by_rank) / split for name in sums}
+        seconds = {phase: fmean(rank.get(phase, 0) for _, rank in by_rank) for phase in by_rank[0][1]}
+        return StepResult(losses, fmean(norms), stats, seconds)
+
+    def _passes(
+        self,
+        step: int,
+        micro_batches: Sequence[MicroBatch],
+        source: FeatureSource,
+        totals: StepTotals,
+        loader: TrainingLoader,
+        stopwatch: "Stopwatch",
+    ) -> Iterator[dict[str, torch.Tensor]]:
+        """Collective. Run forward and backward on each micro-batch, and yield its part of the metrics."""
+        step_features = StepFeatures(source, [micro_batch.visual_inputs for micro_batch in micro_batches])
         for number, micro_batch in enumerate(micro_batches, 1):
-            where = f"micro-batch {number} of {count}, {len(micro_batch.input_ids):,} tokens"
+            where = f"micro-batch {number} of {len(micro_batches)}, {len(micro_batch.input_ids):,} tokens"
             self.heartbeat.set_activity(f"step {step}: forward, {where}", micro_batch.samples)
             stopwatch.begin("tower")
             features = step_features.of(number - 1)
             stopwatch.begin("llm")
-            output = self.loaded.engine(micro_batch, features, self.loaded.choose_policy)
+            score = self.objective.score(micro_batch)
+            output = self.loaded.engine(micro_batch, features, self.loaded.choose_policy, score=score)
             loader.start_reading()
             loss = self.objective.loss(output, micro_batch, totals)
-            for name in loss.metrics:
-                parts[name].append(loss.metrics[name].detach())
+            metrics = {name: value.detach() for name, value in loss.metrics.items()}
             self.heartbeat.set_activity(f"step {step}: backward, {where}", micro_batch.samples)
-            self.loaded.engine.backward(loss.value, last=number == count)
+            self.loaded.engine.backward(loss.value, last=number == len(micro_batches))
             stopwatch.begin("tower")
             step_features.release(number - 1)
-            del features, output, loss  # Else they would stay through the next tower and the optimizer's step.
-
-        self.heartbeat.set_activity(f"step {step}: optimizer", batch.samples)
-        stopwatch.begin("optimizer")
-        with self._prefetching(loader):
-            grad_norm = self.loaded.engine.step()
-            sums = {name: torch.stack(values).sum().item() for name, values in parts.items()}
-            stopwatch.begin("tower")  # What is left of encoding ahead.
-        by_rank = collectives.all_gather_object((sums, stopwatch.stop()), f"the loss of step {step}")
-        losses = {name: sum(rank[name] for rank, _ in by_rank) / split for name in sums}
-        return StepResult(
-            losses, grad_norm, stats, {p: sum(rank[p] for _, rank in by_rank) / len(stats) for p in PHASES}
-        )
+            del features, score, output, loss  # Else they would stay through the next tower and the optimizer's step.
+            yield metrics
 
     def _prefetching(self, loader: TrainingLoader) -> AbstractContextManager[None]:
         if not self.loaded.prefetcher:
@@ -134,5 +158,5 @@ class Stopwatch:
             self._starts[-1][1].synchronize()
         seconds = dict.fromkeys(PHASES, 0.0)
         for (phase, start), (_, end) in pairwise(self._starts):
-            seconds[phase] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+            seconds[phase] = seconds.get(phase, 0) + (start.elapsed_time(end) / 1000 if self._on_gpu else end - start)
         return seconds

@@ -1,7 +1,7 @@
 """A conversation as the model takes it: alone, and packed with others."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -57,6 +57,7 @@ class Example:
     group_sizes: np.ndarray  # [frame groups]; how many of the visual positions each has
     removed: str = ""  # some of the sample's text that the chat template leaves out
     is_shrunk: bool = False  # whether its media have lost frames or resolution to data.max_sample_tokens
+    twin: "Example | None" = None  # the same conversation as a second model takes it, such as a teacher
 
     @property
     def num_label_tokens(self) -> int:
@@ -77,6 +78,18 @@ class Example:
     def num_frames(self) -> int:
         """The number of frames that the tower encodes."""
         return count_frames(self.visual_inputs)
+
+    def with_answer(self, token_ids: Sequence[int]) -> "Example":
+        """Return a prompt with these label tokens after it. They are text, even one that is a medium's placeholder."""
+        positions = self.position_ids[..., -1:] + np.arange(1, len(token_ids) + 1)
+        return replace(
+            self,
+            sample=replace(self.sample),  # A micro-batch tells its conversations apart by these objects.
+            input_ids=np.append(self.input_ids, token_ids),
+            labels=np.append(self.labels, token_ids),
+            position_ids=np.append(self.position_ids, positions, -1),
+            twin=self.twin and self.twin.with_answer(token_ids),
+        )
 
 
 @dataclass(frozen=True)
@@ -150,6 +163,11 @@ class ParallelDims(NamedTuple):
     def split(self) -> int:
         """How many ranks share each sample."""
         return self.sequence.size if self.sequence else 1
+
+    @property
+    def is_first_of_replica(self) -> bool:
+        """Whether it is the rank that counts, and speaks for, what all the ranks of its replica have."""
+        return not (self.sequence and self.sequence.rank)
 
 
 @dataclass(frozen=True)

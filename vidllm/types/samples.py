@@ -1,9 +1,10 @@
 """A conversation, whatever file it came from, and how its tags stand for its media."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from vidllm.errors import BadSample, NoMedia, pluralize
 from vidllm.types.media import Media
@@ -55,6 +56,8 @@ class Sample:
     """Those of the record's fields that the run holds out by or reports by, as text."""
     is_earlier_answer: bool = False
     """Whether this is the start of a conversation, up to an answer that cannot be trained along with the last one."""
+    record: str = ""
+    """In a run with rewards, all of its record's fields, as a JSON object."""
     number: int = field(default=-1, compare=False)
     """Its index in its dataset. Both conversations of a pair have the same."""
 
@@ -76,8 +79,8 @@ class Sample:
 
     @property
     def answer(self) -> str:
-        """The text of its last answer."""
-        return self.messages[self.answer_turn].content.strip()
+        """The text of its last answer, which in a prompt is empty."""
+        return self.messages[self.answer_turn].content.strip() if self.has_answer else ""
 
     def as_prompt(self) -> "Sample":
         """Return the conversation up to its last answer, with the earlier ones as context."""
@@ -96,6 +99,13 @@ class Prediction:
     sample: Sample
     answer: str = ""
     """The text without its reasoning and markup, as the built-in scores read it. Empty if the reasoning was cut off."""
+    length: int = 0
+    """How many tokens it has, with its end of turn."""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """In a run with rewards, the fields of the record, with the names and the values that its file has."""
+        return json.loads(self.sample.record or "{}")
 
 
 def place_media(

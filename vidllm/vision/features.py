@@ -83,6 +83,33 @@ class RememberedFeatures:
         return [self._known[visual] for visual in inputs]
 
 
+class HeldFeatures(FeatureSource):
+    """Keeps a step's features for all its passes: sampling, a reference's, and each update's."""
+
+    def __init__(self, source: FeatureSource, trains: bool, budget_bytes: float) -> None:
+        """Beyond `budget_bytes`, they wait on the host. If the tower `trains`, they last until its first update."""
+        self._source = source
+        self._trains = trains
+        self._room = budget_bytes
+        self._held: dict[VisualInput, tuple[torch.Tensor, torch.device]] = {}
+
+    def features(self, inputs: Inputs) -> list[torch.Tensor]:
+        if new := tuple(visual for visual in inputs if visual not in self._held):
+            with torch.no_grad():
+                encoded = self._source.features(new)
+            self._room -= sum(features.nbytes for features in encoded)
+            for visual, features in zip(new, encoded, strict=True):
+                self._held[visual] = features if self._room >= 0 else features.cpu(), features.device
+        learns = self._trains and torch.is_grad_enabled()
+        held = (self._held[visual] for visual in inputs)
+        return [features.to(device).detach().requires_grad_(learns) for features, device in held]
+
+    def backward(self, features: Sequence[torch.Tensor], inputs: Inputs) -> None:
+        self._source.backward(features, inputs)
+        for visual in inputs if self._trains else ():
+            del self._held[visual]
+
+
 class FeaturePrefetcher(FeatureSource):
     """Encodes the next step's frames while the optimizer steps, which is mostly work for the host.
 

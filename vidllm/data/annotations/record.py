@@ -86,6 +86,14 @@ class Record:
         self._read.add(path)
         return value
 
+    def pass_over(self, names: Iterable[str]) -> None:
+        """Count these fields as read. No sample needs them."""
+        self._read.update(names)
+
+    def as_json(self) -> str:
+        """Return all of its fields as the file names them. A value that JSON cannot hold becomes text."""
+        return json.dumps(self._raw, default=lambda value: None if isinstance(value, Repeated) else str(value))
+
     def peek(self, path: str) -> Any:
         """Return what `get` would, without counting the field as read."""
         if path in self.fields or "." not in path:

@@ -1,5 +1,6 @@
 """Turn one record into a Sample, or into a preference pair in any of the forms in which those are published."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +11,7 @@ from vidllm.data.annotations.record import MAX_RECORD_CHARACTERS, Record, field_
 from vidllm.data.annotations.records.field_mapping import FieldMapping, Pairs
 from vidllm.data.annotations.records.media import SourceOptions, named_media, read_media
 from vidllm.data.annotations.records.messages import is_conversation, read_turns, which_field
+from vidllm.data.annotations.records.rl_forms import add_usual_fields
 from vidllm.data.annotations.records.tools import read_tools
 from vidllm.errors import BadSample, NoMedia
 from vidllm.types import TAG, Media, Message, Sample, place_media
@@ -46,10 +48,15 @@ def to_sample(
     id_ = default_id
     source = source_options.source
     try:
+        if source_options.run.has_rewards:
+            source_options = replace(source_options, mapping=add_usual_fields(record, source_options.mapping))
         if (given := source_options.mapping.read(record, "id")) is not None:
             id_ = given if isinstance(given, str | int) else str(given)
         source = str(record.first(("vidllm_source",)) or source)
         sample = _read_pair(record, source_options, Sample(id_, location, source))
+        original = record.first(("vidllm_record",))
+        if source_options.run.has_rewards:
+            sample = replace(sample, record=json.dumps(original) if isinstance(original, dict) else record.as_json())
         packed = record.first(("vidllm_fields",))
         if kept := source_options.run.kept_fields:
             known = packed if isinstance(packed, dict) else {}

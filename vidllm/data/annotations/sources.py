@@ -11,7 +11,7 @@ from vidllm import plugins
 from vidllm.config import SourceConfig
 from vidllm.data.annotations.audit import Audit
 from vidllm.data.annotations.readers.files import Join, read_records, read_with_plugin
-from vidllm.data.annotations.readers.folders import Folder, class_question, read_folder
+from vidllm.data.annotations.readers.folders import Folder, class_question, has_media_in_folders, read_folder
 from vidllm.data.annotations.readers.shards import by_key, read_members, shard_samples
 from vidllm.data.annotations.records.field_mapping import FieldMapping, ReadOptions
 from vidllm.data.annotations.records.media import SourceOptions
@@ -42,8 +42,9 @@ class Source:
         if is_url(self.files[0]) or not (path := Path(self.files[0])).is_dir():
             return None
         options = self.options
-        folder = read_folder(path, not options.is_unlabelled, options.has_stills, options.format_2)
-        if self.config.question or self.config.templates.prompt or options.is_unlabelled:
+        has_classes = not options.is_unlabelled and (not options.may_lack_answers or has_media_in_folders(path))
+        folder = read_folder(path, has_classes, options.has_stills, options.format_2)
+        if self.config.question or self.config.templates.prompt or not has_classes:
             return folder
         labels = [record["label"] for record in folder.records]
         if len(set(labels)) == 1 and not options.format_2 and not options.question:

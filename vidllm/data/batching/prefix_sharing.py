@@ -125,8 +125,8 @@ def common_length(first: Example, other: Example) -> int:
 
 
 def first_predicting(example: Example) -> int:
-    """Return the first position whose next token has a label."""
-    return int((example.labels[1:] != IGNORE_INDEX).argmax())
+    """Return the first position whose next token has a label. In a prompt, that is the last."""
+    return int(np.append(example.labels[1:] != IGNORE_INDEX, True).argmax())
 
 
 def _branched(examples: Sequence[Example]) -> list[MicroBatch]:

@@ -69,7 +69,7 @@ def require_trainable(processor: Processor, samples: Iterable[Sample]) -> None:
         try:
             processor.check(sample)
             for messages in processor.chat.split(sample.messages, sample.tools)[:1]:
-                processor.chat.encode(messages, tools=sample.tools, enough=processor.max_tokens)
+                processor.chat.encode(messages, not sample.has_answer, sample.tools, processor.max_tokens)
             return
         except BadSample as error:
             reasons.append(f"{sample.location}: {error}")

@@ -23,8 +23,8 @@ def generate_padded(
     """Extend an answer to each prompt. `in_lockstep`, this is collective, and goes on until all ranks are done."""
 
     def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        ids, log_probs = sampler(logits)
-        stopping.extend(answers, ids.tolist(), log_probs.tolist())
+        ids, odds = sampler(logits)
+        stopping.extend(answers, ids.tolist(), odds.tolist())
         return torch.zeros_like(logits).scatter_(1, ids[:, None], 1)
 
     stop_ids = list(stopping.stop_ids)

@@ -44,7 +44,7 @@ class DecodingLoop:
         self._replays = replays
         self._graph: torch.cuda.CUDAGraph | None = None
         self._plain_passes = 0
-        self._ids, self._log_probs = sampler(prompts.logits)
+        self._ids, self._odds = sampler(prompts.logits)
         self._positions = to_device(prompts.positions.copy(), self._ids.device)
         self._cache = AnswerCache(prompts.cache, prompts.sequences, min(stopping.limit - 1, _FIRST_CAPACITY))
 
@@ -56,7 +56,7 @@ class DecodingLoop:
         """
         skipped = 0
         for length in range(1, self._stopping.limit + 1):
-            self._stopping.extend(answers, self._ids.tolist(), self._log_probs.tolist())
+            self._stopping.extend(answers, self._ids.tolist(), self._odds.tolist())
             has_ended = np.array([answer.has_ended for answer in answers])
             if length == self._stopping.limit or not any_open(not has_ended.all()):
                 return
@@ -80,7 +80,7 @@ class DecodingLoop:
         self._cache.resize(index, capacity if length <= capacity else min(2 * capacity, self._stopping.limit - 1))
         self._sampler.keep(index)
         self._ids = self._ids[index]
-        self._log_probs = self._log_probs[index]
+        self._odds = self._odds[index]
         self._positions = self._positions[..., index]
 
     def _advance(self) -> None:
@@ -97,6 +97,6 @@ class DecodingLoop:
     def _pass(self) -> None:
         self._cache.begin_pass()
         self._positions += 1
-        ids, log_probs = self._sampler(self._next_logits(self._ids, self._positions, self._cache))
+        ids, odds = self._sampler(self._next_logits(self._ids, self._positions, self._cache))
         self._ids.copy_(ids)
-        self._log_probs.copy_(log_probs)
+        self._odds.copy_(odds)

@@ -61,11 +61,15 @@ class Sampler:
         self._counters = to_device(np.stack(seeds).view(np.int64), device)
 
     def __call__(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return each answer's token, and its log-probability at the temperature but without top-k and top-p."""
+        """Return each answer's token, and [answers, 2] with its log-probability and the entropy.
+
+        Those are at the temperature, but without top-k and top-p.
+        """
         log_probs = (logits.float() / (self._temperature or 1)).log_softmax(-1)
         scores = self._filters(None, log_probs) + self._noise(logits.shape[1]) if self._temperature else logits
         ids = scores.argmax(-1)
-        return ids, log_probs.gather(1, ids[:, None]).squeeze(1)
+        entropies = torch.special.entr(log_probs.exp()).sum(1, keepdim=True)
+        return ids, torch.cat([log_probs.gather(1, ids[:, None]), entropies], 1)
 
     def keep(self, kept: torch.Tensor) -> None:
         """Go on with only the answers that have these indices."""

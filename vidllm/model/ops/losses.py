@@ -13,6 +13,10 @@ from vidllm.types import IGNORE_INDEX
 
 COMPILED_LOGITS = 1 << 25
 """From so many logits on, the loss is compiled. For fewer, that would save less memory than it takes time."""
+_SCORED_LOGITS = 1 << 24
+"""How many logits a `Score` gets at a time. It may keep a dozen copies of them in fp32."""
+Score = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""Maps logits [tokens, vocabulary], their targets and their indices among the label tokens to a value for each."""
 
 
 def token_log_probs(logits: torch.Tensor, target_ids: torch.Tensor) -> torch.Tensor:
@@ -35,9 +39,19 @@ def chunked_log_probs(
         is_compiled = compiled and logits.numel() >= COMPILED_LOGITS
         return (_compiled_log_probs() if is_compiled else token_log_probs)(logits, targets)
 
-    tiles = list(zip(hidden.split(tile_tokens), target_ids.split(tile_tokens), strict=True))
+    return in_tiles(one_tile, tile_tokens, hidden, target_ids)
+
+
+def token_scores(score: Score, logits: torch.Tensor, target_ids: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Return what `score` gives, a few tokens at a time."""
+    return in_tiles(score, max(_SCORED_LOGITS // logits.shape[1], 1), logits, target_ids, indices)
+
+
+def in_tiles(function: Callable[..., torch.Tensor], tile_tokens: int, *tensors: torch.Tensor) -> torch.Tensor:
+    """Apply a function to so many rows of the tensors at a time. With several tiles, backward computes each again."""
+    tiles = list(zip(*(tensor.split(tile_tokens) for tensor in tensors), strict=True))
     recompute = len(tiles) > 1 and torch.is_grad_enabled()
-    run = partial(checkpoint, one_tile, use_reentrant=False) if recompute else one_tile
+    run = partial(checkpoint, function, use_reentrant=False) if recompute else function
     return torch.cat([run(*tile) for tile in tiles])
 
 

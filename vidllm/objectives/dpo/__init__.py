@@ -47,7 +47,7 @@ class Dpo(Objective):
         return with_router_loss(loss, output, batch, 2 * totals.samples, self.router_weight)
 
     def check(self, split: str, sample: Sample) -> None:
-        if sample.rejected and not np.isfinite(self._values[split][sample.number]).all():
+        if sample.rejected and split in self._values and not np.isfinite(self._values[split][sample.number]).all():
             raise BadSample("it could not be used when DPO's reference was computed. The next job tries that again.")
 
     def start(self, job: Job) -> None:

@@ -87,7 +87,7 @@ class ReferenceLogProbs:
         for split, numbers in repaired.items():
             self.values[split][numbers] = np.nan
         if first_model and not self.is_complete:
-            with first_model() as loaded:
+            with job.load_to_train(first_model) as loaded:
                 self.compute(loaded, lambda: None)
 
     def compute(self, loaded: LoadedModel, reason_to_pause: Callable[[], str | None]) -> str | None:

@@ -68,6 +68,7 @@ class StepMetrics:
         typical = sorted(self._recent)[(len(self._recent) - 1) // 2]
         left = tqdm.format_interval(typical * (steps - values["step"]))
         loss += "".join(f"  {title} {values[name]:.0%}" for name, title in HEADLINE_METRICS.items() if name in values)
+        loss += f"  reward {values['reward']:.3f}" if "reward" in values else ""
         return f"loss {loss}  {values['tokens_per_second']:,.0f} tokens/s  {left} left"
 
     def _peak_memory(self) -> int:

@@ -52,6 +52,10 @@ class ReadOptions(NamedTuple):
     """For a run that began by format 3 and so kept no index: the format whose reading of records it needs."""
     question: str | None = None
     """For a folder of classes that has no question of its own: the one that the model is trained on."""
+    may_lack_answers: bool = False
+    """Whether a record without an answer is a prompt, and not a bad sample."""
+    has_rewards: bool = False
+    """Whether its records may have the forms that are published for reinforcement learning, and keep all fields."""
 
     @property
     def format_2(self) -> bool:
@@ -67,6 +71,8 @@ class FieldMapping:
         self.fields = {role: field_name(name) for role, name in config.fields if isinstance(name, str)}
         self.question = config.question
         self.is_unlabelled = options.is_unlabelled
+        self.may_lack_answers = options.may_lack_answers
+        self.has_rewards = options.has_rewards
         self.options = [field_name(name) for name in config.fields.options]
         self.answer_is = config.answer_is
         self.templates = {role: Template(text, f"{key}.templates.{role}") for role, text in config.templates if text}
@@ -76,7 +82,9 @@ class FieldMapping:
         """The fields that the records should have."""
         in_templates = set(chain.from_iterable(template.fields for template in self.templates.values()))
         self.columns = self.named | in_templates | {*self.for_each}
-        if self.question or self.is_unlabelled:  # The media may then be a table's only usual column.
+        if (
+            self.question or self.is_unlabelled or self.may_lack_answers
+        ):  # The media may then be a table's only usual column.
             self.columns |= {*DEFAULT_FIELDS["video"], *DEFAULT_FIELDS["file"], *DEFAULT_FIELDS["image"]}
         """The fields by which a table's header can be told."""
         self.hidden = {*map(field_name, config.ignore), *(self.named - {self.fields.get("id")})}

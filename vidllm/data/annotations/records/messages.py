@@ -49,9 +49,13 @@ def read_turns(record: Record, mapping: FieldMapping, caption_prompt: str | None
             elif messages and messages[-1].role == "assistant":
                 raise BadSample(f"its {name} ends with an answer already, so the source's answer has no place.")
             messages += reader.answer(answer, mapping.fields.get("answer", "answer"))
+        elif mapping.has_rewards and (reference := _reference_beside(messages, record)):
+            messages = _without_answer(messages, whole_round=False) + reader.answer(record.get(reference), reference)
     else:
         messages += reader.question_and_answer(caption_prompt)
-    if mapping.is_unlabelled:  # An answer that a record has is not shown to the model.
+    is_answered = any(message.is_trained_on for message in messages) and messages[-1].role == "assistant"
+    is_prompt = mapping.may_lack_answers and not is_answered
+    if mapping.is_unlabelled or is_prompt:  # An answer that a record has is not shown to the model.
         messages = [message._replace(learn=False) for message in _without_answer(messages, whole_round=False)]
         if not any(message.role == "user" for message in messages):
             raise BadSample("it has no user turn to answer. Check the roles of its turns.")
@@ -76,6 +80,12 @@ def is_conversation(value: Any) -> bool:
     if not _are_turns(turns):
         return False
     return _ROLES.get(str(Record(turns[0]).first(("role", "from"))).strip().lower()) in ("system", "user")
+
+
+def _reference_beside(messages: list[Message], record: Record) -> str | None:
+    """Return the field that has the right answer to a conversation's last question, if its turns do not."""
+    is_answered = bool(messages) and messages[-1].role == "assistant"
+    return record.find(("solution",) if is_answered else ("solution", "answer"))
 
 
 def _without_answer(messages: list[Message], whole_round: bool) -> list[Message]:
@@ -149,7 +159,7 @@ class _TurnReader:
                 f"have a list written as text as their answer, which is trained on as it is. If that is right, say: "
                 f"`fields: {{answer: {said}}}`. For a sample of each entry, add `for_each: {said}`."
             )
-        if is_blank(answer) and not mapping.is_unlabelled:
+        if is_blank(answer) and not (mapping.is_unlabelled or mapping.may_lack_answers):
             return []
 
         question = value_of("question") if asked and "prompt" not in mapping.templates else None
@@ -162,7 +172,7 @@ class _TurnReader:
                 raise NoMedia(f"it has no video or image to ask about. {which_field(record, 'video')}")
             question = mapping.question
         if is_blank(question):
-            if mapping.is_unlabelled or (said in DEFAULT_FIELDS["label"] and not mapping.sets("answer")):
+            if is_blank(answer) or (said in DEFAULT_FIELDS["label"] and not mapping.sets("answer")):
                 way = "--prompt" if mapping.is_unlabelled else "`question: TEXT` in the source"
                 raise BadSample(f"it has no question. Give one for all records, with {way}.")
             is_caption = said in DEFAULT_FIELDS["caption"] or mapping.sets("answer")
@@ -182,7 +192,9 @@ class _TurnReader:
         mapping = self._mapping
         roles = [message.role for message in messages]
         said = max((turn for turn, role in enumerate(roles) if role == "assistant"), default=0)
-        said = len(messages) if mapping.is_unlabelled else said
+        is_prompt = not any(message.is_trained_on for message in messages)
+        is_prompt = mapping.is_unlabelled or (is_prompt and mapping.may_lack_answers)
+        said = len(messages) if is_prompt else said
         asked = max((turn for turn in range(said) if roles[turn] == "user"), default=None)
         if not self._options or asked is None:
             return messages
@@ -190,7 +202,7 @@ class _TurnReader:
         is_written = "prompt" in mapping.templates and "options" in mapping.templates["prompt"].fields
         if not is_written and not all(option.line in question for option in self._options):
             messages[asked] = messages[asked]._replace(content=f"{question}\n{self._listing}")
-        answer = "" if mapping.is_unlabelled else messages[said].content
+        answer = "" if is_prompt else messages[said].content
         if "answer" not in mapping.templates and answer.strip():
             messages[said] = messages[said]._replace(
                 content=letter_of(answer, self._options, mapping.answer_is) or answer

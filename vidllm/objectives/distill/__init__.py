@@ -1,0 +1,1 @@
+"""Distillation from a teacher, on the data's answers or on the student's own."""

@@ -1,0 +1,1 @@
+"""Group relative policy optimisation, and its relatives DAPO, Dr. GRPO and GSPO."""

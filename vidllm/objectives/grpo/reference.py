@@ -1,0 +1,73 @@
+"""The model of step 0, which GRPO's KL term keeps the training near."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from vidllm.artifacts.manifest import Manifest, ModelSpec
+from vidllm.artifacts.tensors import DTYPES
+from vidllm.config import Config
+from vidllm.data.batching.packing import dummy_micro_batch
+from vidllm.model import lora
+from vidllm.model.ops.losses import Score
+from vidllm.model.video_llm import evaluating
+from vidllm.objectives.base import Job
+from vidllm.pipeline.loaded_model import LoadedModel, load_on_every_rank
+from vidllm.types import MicroBatch
+from vidllm.vision.features import FeatureSource
+
+log = logging.getLogger(__name__)
+
+
+def needs_a_copy(config: Config, first: ModelSpec) -> bool:
+    """Say whether more trains than new adapters on the LLM, which could be switched off to give the first model."""
+    rates = config.train.lr
+    has_new_adapters = first.lora and not first.adapter and not first.added_tokens
+    return not (has_new_adapters and rates.connector is None and rates.tower is None)
+
+
+class Reference:
+    """Gives the first model's log-probabilities. It takes the step's own features, unless the tower trains."""
+
+    def __init__(self, job: Job) -> None:
+        """Collective."""
+        config = job.config
+        first = job.find_first_model()
+        self._has_own_tower = config.train.lr.tower is not None
+        self._copy: LoadedModel | None = None
+        if needs_a_copy(config, first):
+            log.info("Loading a copy of the model of step 0, for the KL term")
+            manifest = Manifest(kind="checkpoint", model=first, video=config.video.kept(), precision="fp32")
+            uncached = config.model_copy(update={"data": config.data.model_copy(update={"cache": None})})
+            self._copy = load_on_every_rank(manifest, job.device, uncached, True, DTYPES[config.train.precision])
+            if not self._has_own_tower:
+                self._copy.encoder.tower.to("meta")
+
+    @torch.no_grad()
+    def log_probs(
+        self,
+        loaded: LoadedModel,
+        batches: Sequence[MicroBatch],
+        features: FeatureSource,
+        score: Score | None,
+        note_progress: Callable[[], None],
+    ) -> dict[int, torch.Tensor]:
+        """Collective. Return those of each conversation's label tokens, by the `id` of its sample."""
+        found: dict[int, torch.Tensor] = {}
+        with self._first_model(loaded) as first:
+            source = first.features if self._has_own_tower else features
+            for batch in first.peers.in_step(batches, dummy_micro_batch()):
+                note_progress()
+                output = first.model(batch, source.features(batch.visual_inputs), first.choose_policy, score=score)
+                found.update(zip(map(id, batch.samples), output.log_probs.split(batch.label_counts), strict=False))
+        return found
+
+    @contextmanager
+    def _first_model(self, loaded: LoadedModel) -> Iterator[LoadedModel]:
+        if self._copy:
+            yield self._copy
+            return
+        with evaluating(loaded.model), loaded.gathered(), lora.switched_off(loaded.model.llm):
+            yield loaded
