@@ -23,13 +23,13 @@ import psutil
 import torch
 import videos
 import workloads
-from runs import RUNS, WEB_CORES, Run
+from runs import ANSWER_TOKENS, GROUP_SIZE, RUNS, WEB_CORES, Run
 
 from vidllm.cli.init import init
 from vidllm.types import AttentionLayout
 
 DIGITS = {"seconds": 3, "tokens/s": 0, "TFLOP/s": 0}
-PHASES = "data_wait", "tower_seconds", "llm_seconds", "optimizer_seconds"
+PHASES = "data_wait", "tower_seconds", "rollout_seconds", "llm_seconds", "optimizer_seconds"
 
 
 def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
     elif is_released or not run.peer:
         # Two steps more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
         lengths = [frames for step in [*run.steps, *run.steps[:2]] for frames in step]
-        path = videos.make_data(work, name, lengths, run.web, run.questions, run.dpo)
+        path = videos.make_data(work, name, lengths, run.web, run.questions, run.objective == "dpo")
         data = {"train": [{"path": path}], "shuffle": False}
         samples = len(run.steps[0]) * (1 if "questions_per_video" in run.options else run.questions)
         config = {
@@ -61,7 +61,11 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
             config["video"] = {"max_frames": max(lengths)}
         config["data"]["max_sample_tokens"] = 10**6
         config["train"]["lr"] = {"connector": 1e-4, "llm": 1e-5}
-        config["train"]["objective"] = {"type": "dpo" if run.dpo else "sft"}
+        config["train"]["objective"] = {"type": run.objective}
+        if run.objective == "grpo":
+            sizes = {"group_size": GROUP_SIZE, "max_new_tokens": 4 if toy else ANSWER_TOKENS}
+            config["train"]["objective"] |= {"rewards": {"checksum": 1}, "loss": "grpo", **sizes}
+            config["plugins"] = [Path(__file__).absolute().with_name("text_reward.py")]
         (folder / "run.yaml").write_text(json.dumps(config, default=str))
     options = [option.replace("=CACHE", f"={folder / 'cache'}") for option in run.options.split()]
     return vars(run) | {"name": name, "folder": str(folder), "options": options, "profile": profile}
@@ -132,10 +136,12 @@ def summarise(task: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, 
         layout = AttentionLayout(tuple(lengths))
         useful = flops.of_layout(sum(map(sum, steps)), layout, workloads.ANSWER_TOKENS * len(lengths)) / 1e12
     seconds = sum(row["seconds"] for row in timed)
+    sampling = sum(row.get("rollout_seconds", 0) for row in timed)
     return {
         "run": task["name"],
         "complete": len(metrics) == len(task["steps"]),
         "seconds": seconds / len(timed) if timed else None,
+        "of that, sampling": sampling / len(timed) if sampling else None,
         "records/s": task["questions"] * sum(map(len, steps)) / seconds if timed else None,
         "tokens/s": sum(lengths) / seconds if timed else None,
         "TFLOP/s": useful / seconds if timed and useful and task["llm"] != "toy" else None,
@@ -208,7 +214,16 @@ def main() -> None:
         print("These toy models only try the benchmark. Their figures say nothing of either trainer.\n")
 
     complete = True
-    columns = ["seconds", "records/s", "tokens/s", "TFLOP/s", "data wait %", "peak GiB", "planned GiB"]
+    columns = [
+        "seconds",
+        "of that, sampling",
+        "records/s",
+        "tokens/s",
+        "TFLOP/s",
+        "data wait %",
+        "peak GiB",
+        "planned GiB",
+    ]
     print(f"| Run | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for number, task in enumerate(tasks):
         running = job

@@ -9,6 +9,9 @@ MIXED = workloads.mixed_steps(22)
 WEB, WEB_CORES = [videos.WEB], 4
 OFFLOAD = "zero.offload_optimizer=cpu zero.offload_params=cpu"
 SMALL_CARD = f"{OFFLOAD} model.lora={{}} train.gpu_memory=23 video.timeout=600"
+GROUP_SIZE = 8
+ANSWER_TOKENS = 256
+"""Of a sampled answer. Random weights hardly ever end one sooner."""
 SPLIT = "train.sequence_parallel=4 train.gpu_memory=30"
 
 
@@ -28,7 +31,7 @@ class Run:
     """Whether the videos are web video, and the job is held to four cores."""
     questions: int = 1
     """The records on each video."""
-    dpo: bool = False
+    objective: str = "sft"
     clips: bool = False
     """Whether it is what `vidllm init` writes for a folder of short clips. `steps` then gives only their numbers."""
     ranks: int = 1
@@ -85,8 +88,10 @@ RUNS = {
     "qwen3-vl-long": Run("qwen3-vl-2b", one_video(16, 1024), 1, "video.fps=1 train.gpu_memory=77 video.timeout=600"),
     "questions": Run("1.5b", [[32] * 4] * 8, 4, "data.questions_per_video=8", questions=8),
     "questions-apart": Run("1.5b", [[32] * 4] * 3, 2, questions=8),
-    "dpo": Run("qwen3-vl-2b", MIXED[-3:] * 2, 3, dpo=True),
-    "dpo-swift": Run("qwen3-vl-2b", MIXED[-3:] * 2, 3, "tuned", peer=True, dpo=True),
+    "dpo": Run("qwen3-vl-2b", MIXED[-3:] * 2, 3, objective="dpo"),
+    "dpo-swift": Run("qwen3-vl-2b", MIXED[-3:] * 2, 3, "tuned", peer=True, objective="dpo"),
+    "grpo": Run("qwen3-vl-2b", MIXED[-1:] * 5, 3, objective="grpo"),
+    "grpo-swift": Run("qwen3-vl-2b", MIXED[-1:] * 2, 1, "tuned", peer=True, objective="grpo"),
     "qwen2.5-vl-lora": Run("qwen2.5-vl-7b", MIXED[-2:] * 3, 2, "model.lora={}"),
     "qwen3.5": Run("qwen3.5-2b", MIXED[-2:] * 3, 2),
 }

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,11 +15,19 @@ from unittest.mock import patch
 import torch
 import yaml
 from swift.pipelines import rlhf_main, sft_main
-from transformers import Qwen3VLVisionModel
+from swift.rewards import ORM, orms
+from transformers import GenerationMixin, Qwen3VLVisionModel
 from transformers.trainer_callback import CallbackHandler
 
 TUNED = {"deepspeed": "zero1", "gradient_checkpointing": False, "use_liger_kernel": True}
 AS_ITS_RECIPE = {"deepspeed": "zero3"}
+ENCODINGS = {"sft": 1, "dpo": 2 * 2, "grpo": 3 * 8}
+"""How often it encodes a video in a step: for each answer, in the passes of each model and in sampling."""
+
+
+class Checksum(ORM):
+    def __call__(self, completions: list[str], **_: Any) -> list[float]:
+        return [zlib.crc32(text.encode()) / 2**32 for text in completions]
 
 
 def rows_of(annotations: Path) -> list[dict[str, Any]]:
@@ -49,8 +58,16 @@ def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
         **{"max_steps": len(task["steps"]), "max_length": 32768, "logging_steps": 1000},
         **{"output_dir": folder, "save_strategy": "no", "report_to": "none", "check_model": False, "use_hf": True},
     }
-    if task["dpo"]:
+    if task["objective"] == "dpo":
         settings |= {"rlhf_type": "dpo", "beta": 0.1}
+    if task["objective"] == "grpo":  # Its batch sizes count answers.
+        objective = config["train"]["objective"]
+        copies = objective["group_size"]
+        orms["checksum"] = Checksum
+        settings |= {"rlhf_type": "grpo", "use_vllm": False, "loss_type": "grpo", "beta": 0, "reward_funcs": "checksum"}
+        settings |= {"num_generations": copies, "max_completion_length": objective["max_new_tokens"]}
+        settings |= {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "eval_strategy": "no"}
+        settings |= {"gradient_accumulation_steps": copies * len(task["steps"][0]), "steps_per_generation": 2 * copies}
     if task["web"]:  # As many tokens as of 360p video, and as vidllm is set to make.
         os.environ["VIDEO_MAX_TOKEN_NUM"] = "230"
     if torch.cuda.is_available():
@@ -76,13 +93,22 @@ def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
             os.environ.pop(name, None)
         os.environ.update(dict.fromkeys(["FPS_MIN_FRAMES", "FPS_MAX_FRAMES"], str(config["video"]["num_frames"])))
         os.environ["VIDEO_MIN_TOKEN_NUM"] = "1"  # Else it enlarges these frames.
+    settings |= dict(option.split("=") for option in task["options"] if "=" in option)
     return [text for key, value in settings.items() for text in (f"--{key}", str(value))]
 
 
 def main() -> None:
     task = json.loads(sys.stdin.readline() or sys.exit())
     folder, encode, end_step = Path(task["folder"]), Qwen3VLVisionModel.forward, CallbackHandler.on_step_end
-    began, visual_tokens = time.perf_counter(), 0
+    generate = GenerationMixin.generate
+    began, visual_tokens, sampling = time.perf_counter(), 0, 0.0
+
+    def timed_generate(*given: Any, **options: Any) -> Any:
+        nonlocal sampling
+        start = time.perf_counter()
+        answers = generate(*given, **options)  # It waits for the GPU at each token.
+        sampling += time.perf_counter() - start
+        return answers
 
     def counting(tower: Any, patches: torch.Tensor, *more: Any, **options: Any) -> Any:
         nonlocal visual_tokens
@@ -90,22 +116,28 @@ def main() -> None:
         return encode(tower, patches, *more, **options)
 
     def timing(*given: Any, **options: Any) -> Any:
-        nonlocal began, visual_tokens
+        nonlocal began, visual_tokens, sampling
         peak = 0.0
         if torch.cuda.is_available():
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated() / 2**30
             torch.cuda.reset_peak_memory_stats()
-        if task["dpo"]:  # The policy and the reference each encode a video for both answers.
-            visual_tokens //= 4
+        visual_tokens //= ENCODINGS[task["objective"]]
         line = {"seconds": time.perf_counter() - began, "peak_memory_gib": peak, "visual_tokens": visual_tokens}
+        line |= {"rollout_seconds": sampling} if sampling else {}
         with (folder / "metrics.jsonl").open("a") as stream:
             print(json.dumps(line), file=stream)
-        began, visual_tokens = time.perf_counter(), 0
+        began, visual_tokens, sampling = time.perf_counter(), 0, 0.0
         return end_step(*given, **options)
 
-    with patch.object(Qwen3VLVisionModel, "forward", counting), patch.object(CallbackHandler, "on_step_end", timing):
-        (rlhf_main if task["dpo"] else sft_main)(arguments(task, yaml.safe_load((folder / "run.yaml").read_text())))
+    with (
+        patch.object(Qwen3VLVisionModel, "forward", counting),
+        patch.object(CallbackHandler, "on_step_end", timing),
+        patch.object(GenerationMixin, "generate", timed_generate),
+    ):
+        (sft_main if task["objective"] == "sft" else rlhf_main)(
+            arguments(task, yaml.safe_load((folder / "run.yaml").read_text()))
+        )
 
 
 if __name__ == "__main__":
