@@ -83,6 +83,12 @@ def test_a_run_whose_sources_have_their_own_settings_continues_from_its_index(tr
     assert_same_run(train(1, load_config(tmp_path / "mixed.yaml"), with_another_parser), losses["mixed"])
 
 
+@pytest.mark.parametrize("run", ["grpo", "distill"])
+def test_a_run_that_samples_answers_goes_on_with_the_same_ones(train, tmp_path, run):
+    losses = unpack("format-4-features", tmp_path)
+    assert_same_run(train(1, load_config(tmp_path / f"{run}.yaml")), losses[run])
+
+
 def test_a_new_run_takes_the_frames_of_stored_shards(train, features, tmp_path):
     config = load_config(tmp_path / "packed.yaml", [f"output_dir={tmp_path / 'new'}", "data.holdout=null"])
     assert [(row["samples"], row["skipped"]) for row in train(1, config)] == [(3, 0)] * 4

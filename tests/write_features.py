@@ -67,6 +67,14 @@ train: {batch_size: 7}""",
     "mixed": """
 model: {init_from: ROOT/qwen2_5_vl, lora: {rank: 2}}
 data: {train: [{path: ROOT/classes, video: {num_frames: 2}}, {path: ROOT/data/train.json, video: {fps: 0.5}}]}""",
+    "grpo": """
+model: {init_from: ROOT/qwen2_5_vl, lora: {rank: 2}}
+data: {train: [{path: ROOT/data/train.json}]}
+train: {objective: {type: grpo, rewards: {rouge_l: 1}, max_new_tokens: 8, beta: 0.1, updates: 2}, lr: {llm: 1e-2}}""",
+    "distill": """
+model: {init_from: ROOT/qwen2_5_vl, lora: {rank: 2}}
+data: {train: [{path: ROOT/data/train.json}]}
+train: {objective: {type: distill, teacher: ROOT/qwen2_5_vl, teacher_video: {num_frames: 2}, max_new_tokens: 4}}""",
     "later": """
 model: {init_from: ROOT/questions/checkpoint-2}
 data: {train: [{path: ROOT/data/train.json}]}""",

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from support.data import ROWS, llava_row, source
-from support.faults import refusing_fetches_in_evaluation, with_no_room_to_gather
+from support.faults import refusing_fetches_in_evaluation, wanting_graphs_with_no_room_to_gather, with_no_room_to_gather
 from support.reference import Reference
 from support.runs import LORA, OFFLOAD, assert_same_run, exhaustive, read_lines
 from vidllm.cli import app
@@ -90,3 +90,15 @@ def test_the_command_scores_each_source_of_a_checkpoint_or_export(train, configu
         assert [figures[f"eval_accuracy{suffix}"] for suffix in ("", "/a", "/b")] == [2 / 3, 1 / 2, 1]
         assert (figures["eval_samples"], figures["eval_skipped"]) == (3, 1)
         assert figures["eval_loss/b"] == pytest.approx(Reference(config).loss([right], data).item(), rel=2e-3)
+
+
+@pytest.mark.nccl
+def test_one_rank_whose_weights_stay_offloaded_records_no_graph(train, configure, data, tmp_path):
+    settings = source(tmp_path, ROWS[:3], data, "eval"), "eval.max_new_tokens=8", "train.steps=1", *OFFLOAD
+    train(1, offloaded := configure(*settings), wanting_graphs_with_no_room_to_gather)
+    train(1, gathered := configure(*settings))
+    found, expected = (
+        [line["prediction"] for line in read_lines(run.output_dir / "eval/step-1.jsonl")]
+        for run in (offloaded, gathered)
+    )
+    assert found == expected

@@ -11,7 +11,7 @@ from support.data import llava_row, source
 from support.families import some
 from support.faults import stopping_after
 from support.rollouts import RECORDS, STEPS, GrpoOracle, favouring, grpo, marks_of, rollouts_of
-from support.runs import LORA, OFFLOAD, WHOLE, assert_same_run, exhaustive, read_lines
+from support.runs import LORA, OFFLOAD, WHOLE, exhaustive, read_lines
 from vidllm.errors import VidllmError
 from vidllm.report.page import write_report
 
@@ -129,6 +129,16 @@ def test_a_video_is_paid_for_once_and_equal_rewards_cost_no_pass(train, released
     assert metrics["cut_answers"] == sum(not line["ended"] for lines in groups.values() for line in lines) / 16
 
 
+def test_each_long_prompt_runs_once_for_its_answers_also_without_media(train, configure, data, tmp_path):
+    rows = [llava_row(n, "", f"{n} is a ball. " * 12, "red") | {"Scale": 1} for n in range(2)]
+    settings = source(tmp_path, rows, data), *STEPS, "train.steps=1", "train.batch_size=2"
+    [as_sft] = train(1, configure(*settings))
+    limit = f"data.max_sample_tokens={as_sft['tokens'] // 2}"
+    [metrics] = train(1, configure(*settings, grpo(group_size=8), limit))
+    prompts = as_sft["tokens"] - as_sft["labelled_tokens"] - 2  # A line break follows each answer there.
+    assert metrics["tokens"] == prompts + metrics["labelled_tokens"] + 2 * (8 - 1)
+
+
 def test_a_step_without_any_signal_changes_nothing(train, configure, data, tmp_path):
     flat = source(tmp_path, [row | {"flat": True} for row in RECORDS], data)
     metrics = train(2, configure(flat, *STEPS, grpo()))
@@ -145,8 +155,8 @@ def test_a_run_goes_on_with_the_same_answers_on_other_ranks(train, configure, re
     train(3, configure(*settings, f"output_dir={tmp_path}"), partial(stopping_after, 2))
     (tmp_path / "rollouts/step-9.jsonl").write_text("Of a job that was killed.")
     metrics = train(2, config := configure(*settings, f"output_dir={tmp_path}", "train.sequence_parallel=2"))
-    assert_same_run(metrics, expected, 2e-3)
-    assert [row["kl"] for row in metrics] == pytest.approx([row["kl"] for row in expected], rel=1e-2)
+    for key in ("loss", "grad_norm", "kl"):  # The first loss may be 0 but for rounding.
+        assert [row[key] for row in metrics] == pytest.approx([row[key] for row in expected], rel=2e-3, abs=1e-7)
     assert all(rollouts_of(config, step) == rollouts_of(unbroken, step) for step in range(1, 5))
     assert len([*(tmp_path / "rollouts").iterdir()]) == 4
 
@@ -167,7 +177,10 @@ def test_a_faulty_reward_ends_the_run_with_a_checkpoint(train, configure, data, 
         train(2, config := configure(*settings))
     assert [path.name for path in config.output_dir.glob("checkpoint*")] == ["checkpoint-1"]
     switch.unlink()
-    assert_same_run(train(2, config), train(1, configure(*settings)), 2e-3)
+    resumed, unbroken = (
+        [row["grad_norm"] for row in run] for run in (train(2, config), train(1, configure(*settings)))
+    )
+    assert resumed == pytest.approx(unbroken, rel=2e-3)
 
 
 def test_it_learns_from_a_built_in_reward_and_shows_that(train, configure, data, tmp_path):
@@ -189,9 +202,10 @@ def test_it_learns_from_a_built_in_reward_and_shows_that(train, configure, data,
     )
     assert vidllm.evaluate(config.output_dir, config)["eval_reward"] == pytest.approx(metrics[-1]["eval_reward"])
     assert sorted(path.stem for path in (config.output_dir / "rollouts").iterdir()) == ["step-12", "step-4", "step-8"]
-    page = write_report([config.output_dir], tmp_path / "report.html", 0).read_text()
+    page = write_report([config.output_dir], tmp_path / "report.html", 1).read_text()
+    assert "<img " not in write_report([config.output_dir], tmp_path / "bare.html", 0).read_text()
     titles = "Reward", "Reward: rouge_l", "Entropy", "Tokens in an answer", "Share of groups with no signal"
     assert all(f"<figcaption>{title}</figcaption>" in page for title in titles)
-    cards = page.partition("Sampled answers")[2]
+    cards = page.partition("Sampled answers")[2].partition("The worst mistakes")[0]
     assert "Step 12: &lt;b&gt;3s" in cards and "Step 4: " in cards and cards.count("<img ") == 4 * 4
     assert read_lines(config.output_dir / "eval/step-12.jsonl")[0]["format_reward"] == 0

@@ -183,3 +183,18 @@ def replaying(log):
             stack.enter_context(emulated_graphs())
             stack.enter_context(mock.patch.object(Strategy, "replayed_tokens", return_value=4096))
         yield
+
+
+@contextlib.contextmanager
+def wanting_graphs_with_no_room_to_gather():
+    """The model would decode under CUDA graphs if it were whole. A graph would hold where fetched weights once were."""
+    from vidllm.model.fast_path import FastPath
+
+    real = FastPath.choose
+    with (
+        with_no_room_to_gather(),
+        mock.patch.object(FastPath, "choose", lambda *arguments: replace(real(*arguments), replays=True)),
+        mock.patch("vidllm.inference.generator.has_range_kernel"),
+        mock.patch("vidllm.model.generation.loop.rehearsing", side_effect=AssertionError("A graph is prepared.")),
+    ):
+        yield

@@ -220,7 +220,12 @@ def predict_command(
 def report_command(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The output_dir of each run.")],
     out: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: report.html in the first run.")] = None,
-    mistakes: Annotated[int, typer.Option(min=0, max=200, help="How many of each run's mistakes to show.")] = 12,
+    mistakes: Annotated[
+        int,
+        typer.Option(
+            min=0, max=200, help="How many of each run's mistakes to show. 0 also leaves out sampled answers."
+        ),
+    ] = 12,
 ) -> None:
     """Write one page about one or several runs: curves, time, dropped samples and the worst mistakes."""
     with _importing():

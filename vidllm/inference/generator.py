@@ -88,7 +88,8 @@ class Generator:
         sampler = Sampler(decoding, keys or [AnswerKey(0, 0, 0)], model.device)
         if model.fast_path.own_attention:
             prompts = self._prefilled_prompts(copies)
-            replays = peers.size == 1 and model.fast_path.replays and has_range_kernel(model.chunked.dummy_features)
+            can_replay = model.fast_path.replays and not self._loaded.is_sharded
+            replays = can_replay and has_range_kernel(model.chunked.dummy_features)
             next_logits = self._next_logits_in_parts if self._loaded.dims.sequence else model.next_logits
             DecodingLoop(next_logits, prompts, sampler, stopping, replays).run(answers, peers.any)
         else:

@@ -10,7 +10,9 @@ from vidllm.artifacts.atomic import write_lines, writing
 from vidllm.artifacts.rollout_files import rollout_file, rollout_steps
 from vidllm.config import Config, RolloutSettings, TrainConfig
 from vidllm.data.batching.packing import concatenate, pack
+from vidllm.data.batching.prefix_sharing import first_predicting
 from vidllm.data.processing.conversations import Conversations
+from vidllm.data.processing.media_format import UNLIMITED
 from vidllm.data.processing.tokenization import ChatFormat, without_tags
 from vidllm.distributed import collectives
 from vidllm.errors import BadSample
@@ -23,7 +25,7 @@ from vidllm.model.video_llm import evaluating
 from vidllm.objectives.base import Job, Objective, Step
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.rank_batch import RankBatch
-from vidllm.types import Example, Sample
+from vidllm.types import Example, MicroBatch, Sample
 from vidllm.vision.features import FeatureSource, HeldFeatures, first_uses
 
 HELD_SHARE = 0.15
@@ -103,12 +105,15 @@ class RolloutObjective(Objective):
         ]
 
     def repacked(self, step: Step, conversations: Sequence[Conversations]) -> RankBatch:
-        """Return the step's batch with these conversations. A prompt's answers share it, however long it is."""
+        """Return the step's batch with these conversations in place of those that were loaded."""
         loaded = step.loaded
-        answers = self._sampling.answers_each * (self._sampling.max_new_tokens + 1)
-        sharing = replace(loaded.sharing, max_tokens=loaded.sharing.max_tokens + answers)
-        packed = pack(sharing.sequences(conversations), loaded.preparer.max_tokens)
-        return step.batch.with_micro_batches(loaded, list(map(concatenate, packed)))
+        alike: dict[object, list[Conversations]] = {}
+        for examples in conversations:
+            alike.setdefault(examples[0].visual_inputs or examples[0].sample.number, []).append(examples)
+        sequences = [sequence for same in alike.values() for sequence in _shared(loaded, same)]
+        return step.batch.with_micro_batches(
+            loaded, list(map(concatenate, pack(sequences, loaded.preparer.max_tokens)))
+        )
 
     def record(self, step: Step, rollouts: Sequence[Rollout], more: Sequence[list[dict[str, Any]]] = ()) -> None:
         """Collective. Set the metrics of the step's answers, and write those down if that is due.
@@ -149,6 +154,26 @@ class RolloutObjective(Objective):
         with writing(file):
             file.parent.mkdir(exist_ok=True)
             write_lines(file, (line for _, line in numbered))
+
+
+def _shared(loaded: LoadedModel, conversations: Sequence[Conversations]) -> list[MicroBatch]:
+    """Return conversations on the same media in as few sequences as they can share.
+
+    One record's answers share its prompt however long that is, until they alone would fill a micro-batch.
+    """
+    first = conversations[0][0]
+    if any(examples[0].sample.number != first.sample.number for examples in conversations):
+        return loaded.sharing.sequences(conversations)
+    runs: list[list[Conversations]] = []
+    room = 0
+    for examples in conversations:
+        if examples[0].num_label_tokens > room:
+            runs.append([])
+            room = max(loaded.preparer.max_tokens or 0, first_predicting(first))
+        runs[-1].append(examples)
+        room -= examples[0].num_label_tokens
+    whole = replace(loaded.sharing, max_tokens=UNLIMITED) if len(conversations) > 1 else loaded.sharing
+    return [sequence for run in runs for sequence in whole.sequences(run)]
 
 
 def _answer_metrics(answers: Sequence[tuple[int, bool, float]]) -> dict[str, float]:

@@ -54,9 +54,14 @@ class LoadedModel:
     trainable: TrainableParts = _FROZEN
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether ZeRO-3 fetches the weights in each call, which it does on a single rank too."""
+        return False
+
+    @property
     def peers(self) -> collectives.Peers:
         """The ranks that must call the model equally often."""
-        return collectives.Peers.of(self.dims, is_sharded=False)
+        return collectives.Peers.of(self.dims, self.is_sharded)
 
     def gathered(self) -> AbstractContextManager[None]:
         """Collective. Have all weights on this rank for the block, if they fit. It is for passes without a gradient."""

@@ -31,7 +31,7 @@ Table = list[list[str]]
 
 
 def write_report(folders: Sequence[Path], out: Path, mistakes: int) -> Path:
-    """Write the page, with up to this many mistakes of each run, and return its path."""
+    """Write the page, with up to this many mistakes of each run, and return its path. With 0, it has no frames."""
     if len(folders) > len(COLOURS):
         raise VidllmError(f"A report compares up to {len(COLOURS)} runs, and these are {len(folders)}.")
     require_own_page(out, "report")
@@ -50,7 +50,7 @@ def write_report(folders: Sequence[Path], out: Path, mistakes: int) -> Path:
         breakdowns=list(map(_breakdown, runs)),
         times=list(map(_time, runs)),
         dropped=list(map(_dropped, runs)),
-        groups=[sampled_groups(run.rollouts) for run in runs],
+        groups=[sampled_groups(run.rollouts) if mistakes else [] for run in runs],
         mistakes=[
             mistakes and run.predictions and {"cards": worst_mistakes(run.predictions, mistakes)} for run in runs
         ],

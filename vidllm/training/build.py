@@ -58,8 +58,8 @@ class TrainingModel(LoadedModel):
     """The same object as `features`, if those are encoded ahead."""
 
     @property
-    def peers(self) -> collectives.Peers:
-        return collectives.Peers.of(self.dims, self.engine.is_sharded)
+    def is_sharded(self) -> bool:
+        return self.engine.is_sharded
 
     def gathered(self) -> AbstractContextManager[None]:
         on_host = psutil.virtual_memory().available / collectives.world_size()

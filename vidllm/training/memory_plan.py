@@ -169,8 +169,10 @@ class MemoryPlanner:
             sampled = objective.max_new_tokens
             if strategy.sharing.obstacle:
                 return alone + sampled, sampled, questions * answers
-            together = max(min(questions, (limit - video) // (answers * sampled + TEXT_TOKENS)), 1)
-            return alone + together * answers * sampled, together * answers * sampled, -(-questions // together)
+            room = max(strategy.fast_path.max_tokens or 0, alone) * config.train.sequence_parallel
+            room = max(room, limit - alone) if questions > 1 else room
+            together = max(min(questions * answers, room // sampled), 1)
+            return alone + together * sampled, together * sampled, -(-questions * answers // together)
         text = answers * TEXT_TOKENS
         if strategy.sharing.obstacle:
             return answers * alone, text, questions
