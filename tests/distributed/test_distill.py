@@ -15,6 +15,7 @@ from support.families import FIXTURES, some
 from support.faults import stopping_after
 from support.rollouts import DistillOracle, distill, favouring, marks_of, rollouts_of
 from support.runs import LORA, OFFLOAD, WHOLE, assert_same_run, exhaustive
+from support.templates import MAY_THINK
 from vidllm.errors import VidllmError
 from vidllm.families.loading import open_model
 
@@ -122,3 +123,13 @@ def test_another_tokenizer_is_refused_before_any_weights_load(train, released, m
     config = released("qwen3_vl", f"model.init_from={tmp_path / 'qwen3_vl'}", distill(tmp_path / "smolvlm"))
     with pytest.raises(VidllmError, match="teacher: the tokenizers differ"):
         train(2, config)
+
+
+def test_the_teacher_thinks_when_the_student_does(train, released, model, tmp_path):
+    thinker = shutil.copytree(model("qwen3_vl"), tmp_path / "thinker")
+    (thinker / "chat_template.jinja").write_text(MAY_THINK)
+    settings = f"model.init_from={thinker}", "model.chat_template_kwargs={enable_thinking: true}", "train.steps=1"
+    [metrics] = train(1, released("qwen3_vl", *settings, distill(thinker, on_policy=1)))
+    assert abs(metrics["loss"]) < 1e-6
+    with pytest.raises(VidllmError, match="only the student's prompt opens a reasoning"):
+        train(1, released("qwen3_vl", *settings, distill(model("qwen3_vl"), on_policy=1)))

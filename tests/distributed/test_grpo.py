@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 import vidllm
+from support import ranks as ranks_module
 from support.data import llava_row, source
 from support.families import some
 from support.faults import stopping_after
@@ -139,10 +140,13 @@ def test_each_long_prompt_runs_once_for_its_answers_also_without_media(train, co
     assert metrics["tokens"] == prompts + metrics["labelled_tokens"] + 2 * (8 - 1)
 
 
-def test_a_step_without_any_signal_changes_nothing(train, configure, data, tmp_path):
-    flat = source(tmp_path, [row | {"flat": True} for row in RECORDS], data)
-    metrics = train(2, configure(flat, *STEPS, grpo()))
-    assert [(row["loss"], row["grad_norm"], row["tokens"], row["flat_groups"]) for row in metrics] == [(0, 0, 0, 1)] * 2
+def test_steps_without_any_signal_have_no_gradient_and_say_so(ranks, configure, data, tmp_path):
+    config = configure(
+        source(tmp_path, [row | {"flat": True} for row in RECORDS], data), *STEPS, grpo(), "train.steps=4"
+    )
+    assert ranks(2).run(ranks_module.train, config)[0].count("there is nothing to learn from") == 1
+    metrics = read_lines(config.output_dir / "metrics.jsonl")
+    assert [(row["loss"], row["grad_norm"], row["tokens"], row["flat_groups"]) for row in metrics] == [(0, 0, 0, 1)] * 4
 
 
 @pytest.mark.parametrize(

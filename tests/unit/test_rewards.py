@@ -13,8 +13,10 @@ from support.data import ROWS, llava_row, source
 from support.rollouts import PLUGIN, RECORDS, TIME_R1, VIDEO_R1, distill, grpo
 from vidllm import plugins
 from vidllm.cli import app
+from vidllm.cli.init import init
 from vidllm.cli.pack import pack
 from vidllm.config import GrpoConfig
+from vidllm.config.loading import load_config
 from vidllm.data.splits import History, read_splits
 from vidllm.errors import VidllmError
 from vidllm.objectives.choice import build_objective
@@ -26,8 +28,11 @@ CHOICE = "Which?\nA. red\nB. blue\nC. green"
 THOUGHT = "<think>It is 3 or 4, from 1 to 2 s.</think>\n"
 
 
-def earned(name, text, reference, question="What?", length=1, opens_thought=False):
-    rewards = Rewards(GrpoConfig(rewards={name: 2}, max_new_tokens=100), SimpleNamespace(opens_thought=opens_thought))
+def earned(name, text, reference, question="What?", length=1, opens_thought=False, closes_thought=False):
+    rewards = Rewards(
+        GrpoConfig(rewards={name: 2}, max_new_tokens=100),
+        SimpleNamespace(opens_thought=opens_thought, closes_thought=closes_thought),
+    )
     sample = Sample(0, "here", "", (Message("user", question), Message("assistant", reference)))
     found = rewards(rewards.prediction(sample, text, length))
     assert found["reward"] == 2 * found.get(f"{name}_reward", 0)
@@ -63,6 +68,15 @@ def test_a_choice_earns_only_if_it_is_the_one_right_option(name, text, reference
         ("number", "0.334", "0.33", 1),
         ("number", ".5", "0.50 m", 1),
         ("number", "-3", "3", 0),
+        ("number", "Three.", "3", 1),
+        *(("number", text, "3", 0) for text in ("3 or more", "not 3", "3e5", "two 3 four", "at least 3")),
+        *(("number", "2", text, None) for text in ("Player 2", "2D printer")),
+        ("accuracy", "1,000.0", "1000", 1),
+        ("accuracy", "2.51", "2.5", 0),
+        ("rouge_l", "yes no", "yes", None),
+        ("rouge_l", "-3", "3", None),
+        ("iou", "None.", "none", 1),
+        ("iou", "1 to 2", "none", 0),
         ("number", "3 or 4", "3", 0),
         ("number", "3-4", "3", 0),
         ("number", "9" * 400, "3", 0),
@@ -92,6 +106,7 @@ def test_each_reward(name, text, reference, expected):
 def test_a_template_that_opens_the_reasoning_leaves_the_format_earnable():
     assert earned("format", "Hm.</think><answer>x</answer>", "x", opens_thought=True) == 1
     assert earned("accuracy", "x", "x", opens_thought=True) == 0
+    assert earned("format", "<answer>x</answer>", "x", closes_thought=True) == 1
 
 
 def test_length_falls_over_the_last_fifth_of_the_limit():
@@ -186,7 +201,7 @@ def test_check_scores_the_references(config_file, tmp_path, data):
         "check",
         config_file,
         source(tmp_path, rows, data),
-        grpo(rewards={"accuracy": 1, "format": 1, "number": 1, "iou": 1}),
+        grpo(rewards={"accuracy": 1, "format": 1, "number": 1, "iou": 1}, max_new_tokens=64),
     )
     said = (
         "earn a reward of 2 on average:",
@@ -202,6 +217,32 @@ def test_check_scores_the_references(config_file, tmp_path, data):
 def test_check_refuses_rewards_that_the_right_answer_does_not_earn(config_file, rewards):
     with pytest.raises(VidllmError, match=r"In 8 of 8 records the right answer earns nothing.* The first is long at"):
         command("check", config_file, grpo(rewards=rewards))
+
+
+def test_check_cuts_the_references_off_as_sampling_would(config_file):
+    with pytest.raises(VidllmError, match="the right answer earns nothing"):
+        command("check", config_file, grpo(rewards={"accuracy": 1}, max_new_tokens=1))
+
+
+def test_a_reward_without_a_weight_makes_no_record_usable(config_file, tmp_path, data):
+    rows = [llava_row("c", "", "why?")]
+    done = command(
+        "check", config_file, source(tmp_path, rows, data), PLUGIN, grpo(rewards={"accuracy": 1, "fickle": 0})
+    )
+    assert done.exit_code == 1 and "id c: it has no answer" in done.stdout
+
+
+def test_init_keeps_how_a_recipe_asks(tmp_path, data, model):
+    (tmp_path / "a.json").write_text(json.dumps([TIME_R1 | {"video": f"{n}s.mp4"} for n in (3, 5, 9)]))
+    given = {"path": str(tmp_path / "a.json"), "media_root": str(data)}
+    init(tmp_path / "run.yaml", "time_r1", model("qwen2_5_vl"), given, True, ["data.holdout=0.3"])
+    config = load_config(tmp_path / "run.yaml")
+    assert "<answer>" in config.data.train[0].templates.prompt and config.eval.best == "reward"
+
+
+def test_frames_are_not_packed_for_two_models(configure, model, tmp_path):
+    with pytest.raises(VidllmError, match="the teacher takes frames of its own"):
+        pack(configure(distill(model("smolvlm"))), tmp_path / "shards", True, 100)
 
 
 def test_check_runs_a_plug_in_on_the_records_fields(config_file, tmp_path, data):

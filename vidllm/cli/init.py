@@ -42,8 +42,10 @@ def init(
     if model:
         settings["model"]["init_from" if "init_from" in settings["model"] else "llm"] = as_literal(model)
     sources = _sources(source)
+    asking = {key: value for key, value in settings["data"]["train"][0].items() if key in ("question", "templates")}
     for split, keys in sources.items():
-        settings["data"][split] = [{key: as_literal(keys[key]) for key in ("path", *sorted(keys.keys() - {"path"}))}]
+        given = {key: as_literal(keys[key]) for key in ("path", *sorted(keys.keys() - {"path"}))}
+        settings["data"][split] = [given | asking | given]
     if "eval" in sources:
         settings["data"].pop("holdout", None)
     if is_for_cpu:
@@ -62,10 +64,11 @@ def init(
     if "eval" in datasets:
         steps_in_epoch = math.ceil(len(datasets["train"]) / config.train.batch_size)
         best = "accuracy" if _has_few_answers(datasets["eval"], datasets["train"]) else "loss"
+        best = "reward" if config.train.objective.has_rewards else best
         settings["eval"] = {"every": min(steps_in_epoch, config.eval.every), "best": best} | settings.get("eval", {})
     write_text(out, _HEADER.format(recipe=recipe) + _as_yaml(settings))
     held_out = f" and {len(datasets['eval']):,} to evaluate on" if "eval" in datasets else ""
-    question = sources["train"].get("question")
+    question = config.data.train[0].question
     classes = next((task.classes for task in find_tasks(datasets["train"])), [])
     lines = [
         f"Wrote {out}, with {pluralize(len(datasets['train']), 'record')} to train on{held_out}.",

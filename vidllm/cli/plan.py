@@ -102,8 +102,11 @@ def _print(estimate: MemoryEstimate, ranks: int) -> None:
     if policy.head_groups > 1:
         measures.append(f"attention in {policy.head_groups} groups of heads")
     print(f"A micro-batch has {estimate.tokens:,} tokens on each GPU: {', '.join(measures)}.")
-    if estimate.is_replicated:
-        print("The frozen weights stay whole on every GPU.")
+    print(
+        "The frozen weights stay whole on every GPU."
+        if estimate.stage is None
+        else f"ZeRO runs at stage {estimate.stage}."
+    )
     host = _host_bytes(estimate, ranks)
     for title, parts in {"Per GPU": estimate.gpu, f"Per host of {pluralize(ranks, 'GPU')}": host}.items():
         print(f"\n{title:28}{sum(parts.values()) / GIB:8.1f} GiB")

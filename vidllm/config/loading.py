@@ -226,7 +226,7 @@ def _key(location: tuple[str | int, ...]) -> str:
     """Turn pydantic's location, which also names the member of a union, into the key that the user wrote."""
     if location[:2] in (CONNECTOR, ("train", "objective")):
         location = location[:2] + location[3:]
-    if location[:2] in (("train", "recompute"), ("train", "offload_activations")):
+    if location[:2] in (("train", "recompute"), ("train", "offload_activations"), ("zero", "stage")):
         location = location[:2]
     return ".".join(map(str, location))
 

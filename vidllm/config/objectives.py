@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from vidllm.config.fields import ByEffect, NonNegativeFloat, PositiveFloat, PositiveInt, Section
 from vidllm.config.video import SourceVideoConfig
@@ -11,6 +11,10 @@ PAIRS_SETTING = "`train.objective: {type: dpo}`"
 """What messages advise to a user whose records have rejected answers."""
 BUILT_IN_REWARDS = ("accuracy", "format", "iou", "number", "regression", "rouge_l", "length")
 Share = Annotated[NonNegativeFloat, Field(le=1)]
+
+
+def _both_sides(value: Any) -> Any:
+    return (value, value) if isinstance(value, int | float) else value
 
 
 class ObjectiveSettings(Section):
@@ -24,6 +28,8 @@ class ObjectiveSettings(Section):
     """The metrics that it adds. Those with a title are shares, which summaries and reports show."""
     has_rewards: ClassVar[bool] = False
     """Whether a record's answer is only a reference, which rewards read along with the record's other fields."""
+    has_teacher: ClassVar[bool] = False
+    """Whether a second model sees each sample, with frames of its own."""
 
     @property
     def answers_each(self) -> int:
@@ -88,8 +94,8 @@ class GrpoConfig(RolloutSettings):
     """The weight of the KL divergence from the model at step 0."""
     updates: Annotated[PositiveInt, Field(le=64)] = 1
     """Optimizer updates on each step's answers."""
-    clip: tuple[Share, NonNegativeFloat] | None = None
-    """How far a probability ratio counts below and above 1, from the second update on. Default: the loss's own."""
+    clip: Annotated[tuple[Share, NonNegativeFloat], BeforeValidator(_both_sides)] | None = None
+    """How far below and above 1 a probability ratio counts, as `[low, high]`. Default: the loss's own."""
 
     @property
     def answers_each(self) -> int:
@@ -102,6 +108,8 @@ class GrpoConfig(RolloutSettings):
 
 class DistillConfig(RolloutSettings):
     """Distillation: the mean Jensen-Shannon divergence from a teacher, over a step's answer tokens."""
+
+    has_teacher = True
 
     type: Literal["distill"] = "distill"
     teacher: ByEffect[str]

@@ -69,6 +69,11 @@ def reference_spans(answer: str, question: str) -> list[Span]:
     return spans if is_about_time and len(_WORD.findall(answer)) <= _SPAN_WORDS * len(spans) else []
 
 
+def says_no_span(answer: str) -> bool:
+    """Say whether a final answer is one such as "none", which says that what was asked for never happens."""
+    return _NO_SPAN.fullmatch(plain(answer)) is not None
+
+
 def option_answers(question: str, reference: str | None) -> dict[str, str]:
     """Return by letter the answer that would choose each of a question's options, written as the reference is."""
     options = options_in(question)
@@ -101,7 +106,7 @@ def overlap_scores(prediction: str, reference: str, question: str, among_spans: 
     right = final_answer(reference)
     if spans := reference_spans(right, question):
         return {"iou": span_iou(time_spans(said), spans)}
-    if _NO_SPAN.fullmatch(plain(right)) and (among_spans or _ABOUT_TIME.search(question) or reference_spans(said, "")):
+    if says_no_span(right) and (among_spans or _ABOUT_TIME.search(question) or reference_spans(said, "")):
         return {"iou": float(bool(said) and not time_spans(said))}
     words = _WORD.findall(right)
     if len(words) < _CAPTION_WORDS or all(map(str.isdigit, words)):

@@ -46,7 +46,8 @@ class MemoryEstimate:
     tokens: int
     policy: ActivationPolicy
     fits: bool
-    is_replicated: bool
+    stage: int | None
+    """ZeRO's, or None without sharding."""
 
 
 class MemoryPlanner:
@@ -255,9 +256,8 @@ class MemoryPlanner:
         others = stepping + encoding if prefetched else max(stepping, encoding), connecting - gpu["connector"]
         gpu["other work"] = max(max(others) - gpu["activations"], 0)
         gpu["sampling answers"] = max(sampling - gpu["activations"] - gpu["other work"], 0)
-        return MemoryEstimate(
-            gpu, host, tokens, policy, sum(gpu.values()) <= MEMORY_FRACTION * memory, strategy.is_replicated
-        )
+        stage = None if strategy.is_replicated else sharding.stage
+        return MemoryEstimate(gpu, host, tokens, policy, sum(gpu.values()) <= MEMORY_FRACTION * memory, stage)
 
     def _model_states(self, strategy: Strategy, gpus: int) -> tuple[dict[str, float], dict[str, float]]:
         """Return the bytes of weights, gradients and optimizer state, on each GPU and on the host for each rank."""

@@ -137,6 +137,11 @@ class ChatFormat:
         """Whether the prompt ends inside the reasoning, so that an answer has none until it writes `</think>`."""
         return "<think>" in self._opening.rpartition("</think>")[2]
 
+    @property
+    def closes_thought(self) -> bool:
+        """Whether the prompt has an empty reasoning already, as a template writes when thinking is off."""
+        return "</think>" in self._opening and not self.opens_thought
+
     def token_ids(self, text: str) -> list[int]:
         """Return the tokens of a part of an answer."""
         return self._tokenize(self._escape(text))[0].tolist()

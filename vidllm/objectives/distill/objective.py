@@ -39,11 +39,11 @@ class Distillation(RolloutObjective):
 
     def meet(self, config: Config, chat: ChatFormat) -> None:
         super().meet(config, chat)
-        self._teacher = Teacher(self._settings)
+        self._teacher = Teacher(self._settings, chat.template.arguments)
         self._teacher.require_tokens_of(chat, reads_answers=self._settings.on_policy < 1)
 
     def other_weights(self, config: Config, family: Family) -> int:
-        return count_all_weights(Teacher(self._settings).family, with_tower=True)
+        return count_all_weights(Teacher(self._settings, {}).family, with_tower=True)
 
     def check(self, split: str, sample: Sample) -> None:
         super().check(split, sample)

@@ -1,10 +1,11 @@
 """The teacher: a frozen model that every rank holds whole, with its own tower, frames and prompt."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,12 +30,15 @@ FILE = "teacher.json"
 class Teacher:
     """The teacher's description, and after `load` its weights."""
 
-    def __init__(self, settings: DistillConfig) -> None:
+    def __init__(self, settings: DistillConfig, template_arguments: Mapping[str, Any]) -> None:
+        """The student's `template_arguments` hold for it too, so that both think or neither does."""
         self._name = settings.teacher
         manifest = open_model(settings.teacher, KEY)
         video = SamplingConfig(**dict(settings.teacher_video.overrides)).over(manifest.video)
-        self.manifest = manifest.model_copy(update={"video": video})
-        self.family = family_of(manifest.model)
+        arguments = manifest.model.chat_template_kwargs | dict(template_arguments)
+        spec = manifest.model.model_copy(update={"chat_template_kwargs": arguments})
+        self.manifest = manifest.model_copy(update={"video": video, "model": spec})
+        self.family = family_of(spec)
         self.loaded: LoadedModel | None = None
 
     def require_tokens_of(self, student: ChatFormat, reads_answers: bool) -> None:
@@ -47,6 +51,12 @@ class Teacher:
                 f"{KEY}: the tokenizers differ. {self._name} lacks {pluralize(len(others), 'token')} of the student's, "
                 f"or has other ids for them: {format_list(repr(token) for _, token in others)}. Choose a teacher with "
                 "the student's tokenizer."
+            )
+        if student.opens_thought != self.family.chat.opens_thought:
+            raise VidllmError(
+                f"{KEY}: only the {'student' if student.opens_thought else 'teacher'}'s prompt opens a reasoning, so "
+                "the two would not be answering alike. Choose a teacher that thinks as the student does, or set "
+                "enable_thinking in model.chat_template_kwargs."
             )
         if reads_answers and _answer_tokens(student) != _answer_tokens(self.family.chat):
             raise VidllmError(
@@ -79,7 +89,12 @@ class Teacher:
             return replace(self.loaded.preparer, form=form)
         limit = sample_limit(DataConfig(), self.family)
         processor = self.family.processor(self.manifest.video, limit, self.manifest.max_sample_tokens)
-        fast_path = FastPath.choose(self.family.llm_traits, config.train, False, limit)
+        try:
+            fast_path = FastPath.choose(
+                self.family.llm_traits, config.train.model_copy(update={"router_aux_loss": None}), False, limit
+            )
+        except VidllmError as error:
+            raise VidllmError(f"{KEY}: {error}") from None
         return GroupPreparer(processor, sharing_of(self.family, fast_path, limit), None, form=form)
 
     @torch.no_grad()

@@ -1,5 +1,7 @@
 """A step of GRPO: sample a group of answers for each prompt, reward them, and train on those that differ."""
 
+import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,6 +27,8 @@ from vidllm.objectives.rollouts import Rollout, RolloutObjective
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.types import MicroBatch, Prediction, Sample
 
+log = logging.getLogger(__name__)
+_FLAT_STEPS = 3
 Group = list[dict[str, float]]
 """The rewards and the advantage of each answer to one prompt."""
 
@@ -36,6 +40,7 @@ class Grpo(RolloutObjective):
         super().__init__(train, settings)
         self._settings = settings
         self._reference: Reference | None = None
+        self._flat_steps = 0.0
         self._advantages: dict[int, float] = {}
         self._old: dict[int, torch.Tensor] = {}
         self._of_reference: dict[int, torch.Tensor] = {}
@@ -43,9 +48,14 @@ class Grpo(RolloutObjective):
     def meet(self, config: Config, chat: ChatFormat) -> None:
         super().meet(config, chat)
         self._rewards = Rewards(self._settings, chat)
+        if self._settings.rewards.get("format") and chat.closes_thought:
+            log.warning(
+                "The chat template has closed the reasoning before the model begins, so `format` asks only for "
+                "<answer> tags. To train reasoning, set model.chat_template_kwargs.enable_thinking=true."
+            )
 
     def review(self, dataset: Dataset) -> list[str]:
-        return review_rewards(self._rewards, self._chat, dataset)
+        return review_rewards(self._rewards, self._chat, dataset, self._settings.max_new_tokens)
 
     def other_weights(self, config: Config, family: Family) -> int:
         has_copy = self._settings.beta and needs_a_copy(config, family.spec)
@@ -73,6 +83,7 @@ class Grpo(RolloutObjective):
         if all_groups:
             self._metrics |= mean_rewards([answer for group in all_groups for answer in group])
             self._metrics["flat_groups"] = sum(map(_is_flat, all_groups)) / len(all_groups)
+            self._warn_if_nothing_is_learnt()
 
         examples = []
         self._advantages = {}
@@ -144,6 +155,16 @@ class Grpo(RolloutObjective):
             failure = next(message for message in by_rank if isinstance(message, str))
             raise StepRefused(f"{failure}\nMend the reward, and the same command continues the run.")
         return by_replica[dims.replica], [group for groups in by_replica for group in groups]
+
+    def _warn_if_nothing_is_learnt(self) -> None:
+        """Warn if the job's first steps have had no signal. Later ones may lack it because all is learnt."""
+        self._flat_steps = self._flat_steps + 1 if self._metrics["flat_groups"] == 1 else math.inf
+        if self._flat_steps == _FLAT_STEPS:
+            log.warning(
+                f"In each of {_FLAT_STEPS} steps all answers to a prompt have earned the same, on average "
+                f"{self._metrics['reward']:.3g} in the last, so there is nothing to learn from. The manual's page on "
+                "GRPO says what to try."
+            )
 
     def _group(self, step: Step, rollout: Rollout) -> Group:
         step.begin("rollout", f"rewarding the answers to {rollout.sample.location}")

@@ -10,14 +10,21 @@ from vidllm.scoring.answers import final_answer
 from vidllm.types import Sample
 
 
-def review_rewards(rewards: Rewards, chat: ChatFormat, dataset: Dataset) -> list[str]:
-    """Return what the references earn. Raise a `VidllmError` if most earn no more than an empty answer."""
+def review_rewards(rewards: Rewards, chat: ChatFormat, dataset: Dataset, limit: int) -> list[str]:
+    """Return what the references earn. Raise a `VidllmError` if most earn no more than an empty answer.
+
+    They are cut off at `limit` tokens, as the model's own answers are.
+    """
     earned = []
     unpaid: list[Sample] = []
     for sample in progress_bar(dataset, "Scoring the references", len(dataset), unit=" samples"):
         if sample.error or not sample.has_answer:
             continue
-        scored = (rewards(rewards.prediction(sample, text, 1)) for text in _right_answers(sample, chat))
+        each = ((text, chat.token_ids(text)) for text in _right_answers(sample, chat))
+        cut = (
+            (text if len(ids) <= limit else chat.decode(ids[:limit]), min(len(ids) + 1, limit)) for text, ids in each
+        )
+        scored = (rewards(rewards.prediction(sample, *answer)) for answer in cut)
         earned.append(max(scored, key=lambda parts: parts["reward"]))
         if earned[-1]["reward"] <= rewards(rewards.prediction(sample, "", 1))["reward"]:
             unpaid.append(sample)
@@ -30,7 +37,7 @@ def review_rewards(rewards: Rewards, chat: ChatFormat, dataset: Dataset) -> list
         mean = f"{means[name + REWARD_SUFFIX]:.3g} in {pluralize(count, 'record')}" if count else "applies to no record"
         lines.append(f"  {name}: {mean}")
     if means.get("format" + REWARD_SUFFIX) == 0:
-        lines.append("No prompt asks for <think> and <answer> tags, so `format` is unlikely ever to be earned.")
+        lines.append("None earns `format`. The prompt must ask for its tags, and max_new_tokens leave room for them.")
     if unpaid:
         first = unpaid[0]
         lines.append(
@@ -38,14 +45,17 @@ def review_rewards(rewards: Rewards, chat: ChatFormat, dataset: Dataset) -> list
             f"one. The first is {first.id} at {first.location}, with the answer {first.answer!r:.60}."
         )
     if 2 * len(unpaid) > len(earned):
-        raise VidllmError("\n".join([*lines, "Choose train.objective.rewards that fit these answers."]))
+        raise VidllmError(
+            "\n".join([*lines, "Choose train.objective.rewards, and a max_new_tokens, that fit these answers."])
+        )
     return lines
 
 
 def _right_answers(sample: Sample, chat: ChatFormat) -> list[str]:
-    """Return the reference as a model would write it, and with tags if the prompt asks for those."""
+    """Return the reference as it is, without its reasoning, and with tags if the prompt asks for those."""
     opening = "" if chat.opens_thought else "<think>"
-    answers = ["</think>" * (chat.opens_thought and "</think>" not in sample.answer) + sample.answer]
+    texts = dict.fromkeys([sample.answer, final_answer(sample.answer)])
+    answers = ["</think>" * (chat.opens_thought and "</think>" not in text) + text for text in texts]
     if any("<answer>" in message.content for message in sample.messages[: sample.answer_turn]):
         answers.append(f"{opening}</think><answer>{final_answer(sample.answer)}</answer>")
     return answers

@@ -11,8 +11,9 @@ from vidllm.config import GrpoConfig
 from vidllm.config.objectives import REWARD_SUFFIX
 from vidllm.data.processing.tokenization import ChatFormat, without_tags
 from vidllm.errors import VidllmError
-from vidllm.scoring.answer_kinds import is_correct, option_answers, reference_spans, rouge_l, span_iou
+from vidllm.scoring.answer_kinds import is_correct, option_answers, reference_spans, rouge_l, says_no_span, span_iou
 from vidllm.scoring.answers import final_answer, time_spans
+from vidllm.scoring.multiple_choice import plain
 from vidllm.types import Prediction, Sample
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,9 @@ Reward = Callable[[Prediction], float | None]
 
 _UNTAGGED = r"(?:(?!</?(?:think|answer)>).)*"
 _FORMAT = re.compile(rf"<think>{_UNTAGGED}</think>\s*<answer>{_UNTAGGED}</answer>", re.DOTALL)
-_NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?")
-_UNIT_WORDS = 2
+_NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:e-?\d+)?")
+_QUANTITY = re.compile(rf"[$€£]?{_NUMBER.pattern}(?: ?[%°a-z/]+(?: [a-z]+)?)?\.?")
+_HEDGE = re.compile(r"\b(or|not|than|least|most|between|over|under)\b|n't|[<>≤≥≠]", re.IGNORECASE)
 _PENALISED_SHARE = 0.2
 """The last part of the length limit, over which `length` falls to -1."""
 
@@ -61,8 +63,9 @@ class Rewards:
 
     def why_unjudged(self, sample: Sample) -> str:
         """Return why the rewards that compare with a reference cannot judge this sample, if no plug-in does."""
-        judges = [name for name in self.weights if self._functions[name] is self._of_references.get(name)]
-        if not judges or any(name in plugins.SCORERS for name in self.weights):
+        weighted = [name for name, weight in self.weights.items() if weight]
+        judges = [name for name in weighted if name in self._of_references]
+        if not judges or any(name in plugins.SCORERS for name in weighted):
             return ""
         if not sample.has_answer:
             return f"it has no answer, which the reward {judges[0]} needs. Name its field: `fields: {{answer: NAME}}`."
@@ -87,7 +90,9 @@ class Rewards:
         raise VidllmError(f"The reward {name} gives {value!r:.60} on {about}. It must give a finite number, or None.")
 
     def _format(self, prediction: Prediction) -> float:
-        return float(bool(_FORMAT.fullmatch("<think>" * self._chat.opens_thought + prediction.text.strip())))
+        """What the template has written of the reasoning counts."""
+        openings = ["<think>"] if self._chat.opens_thought else ["", "<think></think>" * self._chat.closes_thought]
+        return float(any(_FORMAT.fullmatch(opening + prediction.text.strip()) for opening in openings))
 
     def _length(self, prediction: Prediction) -> float:
         beyond = (prediction.length / self._limit - (1 - _PENALISED_SHARE)) / _PENALISED_SHARE
@@ -106,11 +111,17 @@ def mean_rewards(answers: list[Mapping[str, float]]) -> dict[str, float]:
 def _accuracy(prediction: Prediction) -> float | None:
     if not prediction.reference:
         return None
+    both = prediction.answer.rstrip("."), final_answer(prediction.reference)
+    if all(map(_NUMBER.fullmatch, both)):
+        return float(_only_number(both[0]) == _only_number(both[1]))
     return float(bool(prediction.answer) and is_correct(prediction.answer, prediction.reference, prediction.question))
 
 
 def _iou(prediction: Prediction) -> float | None:
-    spans = reference_spans(final_answer(prediction.reference), "when")
+    right = final_answer(prediction.reference)
+    if says_no_span(right):
+        return float(says_no_span(prediction.answer))
+    spans = reference_spans(right, "when")
     return span_iou(time_spans(prediction.answer), spans) if spans else None
 
 
@@ -132,18 +143,21 @@ def _regression(prediction: Prediction) -> float | None:
 
 def _rouge_l(prediction: Prediction) -> float | None:
     right = final_answer(prediction.reference)
-    if not right or option_answers(prediction.question, right):  # Naming every option would earn a part.
-        return None
-    return rouge_l(prediction.answer, right)
+    # Of these, naming every option or another number's digits would earn a part.
+    is_closed = (
+        option_answers(prediction.question, right) or plain(right) in ("yes", "no") or _QUANTITY.fullmatch(right)
+    )
+    return rouge_l(prediction.answer, right) if right and not is_closed else None
 
 
 def _reference_number(prediction: Prediction) -> float | None:
-    """Return the number that the reference is, with at most a unit. A sentence that mentions one has none."""
+    """Return the number that the reference is, with at most a unit. A text that mentions one has none."""
     right = final_answer(prediction.reference)
-    return _only_number(right) if len(right.split()) <= 1 + _UNIT_WORDS else None
+    return _only_number(right) if _QUANTITY.fullmatch(right) else None
 
 
 def _only_number(answer: str) -> float | None:
-    """Return an answer's number. One that gives two different numbers has none."""
-    numbers = {float(found.replace(",", "")) for found in _NUMBER.findall(answer.replace("\u2212", "-"))}
-    return numbers.pop() if len(numbers) == 1 and math.isfinite(*numbers) else None
+    """Return an answer's number, which may be a word. One that hedges, or gives two different numbers, has none."""
+    words = (plain(word) if word.strip(".,").isalpha() else word for word in answer.replace("\u2212", "-").split())
+    numbers = {float(found.replace(",", "")) for found in _NUMBER.findall(" ".join(words))}
+    return numbers.pop() if len(numbers) == 1 and math.isfinite(*numbers) and not _HEDGE.search(answer) else None
