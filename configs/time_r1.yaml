@@ -9,10 +9,7 @@ data:
   train:
     - path: data/time-r1/dataset/timer1/annotations/train_2k5.json
       media_root: data/time-r1
-      templates:
-        prompt: |
-          {{ question }}
-          Think between <think> and </think>, and then answer between <answer> and </answer>.
+      instruction: Think between <think> and </think>, and then answer between <answer> and </answer>.
 train:
   objective: {type: grpo, rewards: {iou: 1, format: 1}, beta: 0.04, max_new_tokens: 200}
   epochs: 5

@@ -8,11 +8,7 @@ video: {max_frames: 16, max_tokens: 1024}
 data:
   train:
     - path: data/Video-R1-data/Video-R1-260k.json
-      templates:
-        prompt: |
-          {{ question }}
-          {% if options %}{{ options }}
-          {% endif %}Think between <think> and </think>, and then answer between <answer> and </answer>.
+      instruction: Think between <think> and </think>, and then answer between <answer> and </answer>.
 train:
   objective:
     type: grpo

@@ -238,11 +238,11 @@ def measuring_activations(folder):
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    def measured(model, *arguments):
+    def measured(model, *arguments, **options):
         before = torch.cuda.memory_allocated()
         saved.clear()
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            output = forward(model, *arguments)
+            output = forward(model, *arguments, **options)
         held = torch.cuda.memory_allocated() - before if model.device.type == "cuda" else sum(saved.values())
         (folder / str(collectives.rank())).write_text(str(held))
         return output

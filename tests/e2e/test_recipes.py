@@ -134,7 +134,11 @@ def test_the_recipes_that_sample_read_their_records_and_take_steps(train, model,
         assert ("B. blue" if name == "video_r1" else "A ball rolls.") in lines[0]["question"]
         assert (
             "format: 1 in 4 records"
-            in CliRunner().invoke(app, ["check", "--config", str(config.output_dir / "config.yaml")]).stdout
+            in CliRunner()
+            .invoke(
+                app, ["check", "--config", str(config.output_dir / "config.yaml"), "train.objective.max_new_tokens=99"]
+            )
+            .stdout
         )
 
 

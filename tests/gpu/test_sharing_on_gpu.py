@@ -8,7 +8,8 @@ import torch
 from support.attention import check_attention, check_kept_attention
 from support.data import source
 from support.questions import DPO, PAIRS, QUESTIONS, SEPARATE, SHARED, plain_dpo
-from support.runs import OFFLOAD, assert_same_run
+from support.rollouts import RECORDS, STEPS, GrpoOracle, grpo
+from support.runs import LORA, OFFLOAD, WHOLE, assert_same_run
 from support.stock import Stock
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
@@ -48,3 +49,14 @@ def test_dpo_in_bf16(train, released, data, tmp_path, zero):
     metrics = train(1, config := released("qwen3_vl", *settings, "train.precision=bf16", *zero))
     assert_same_run(metrics, plain_dpo(config).train(config), 5e-2)
     assert metrics[0]["dpo_loss"] == pytest.approx(math.log(2), abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("count", "settings"), [(1, [LORA, WHOLE, "train.lr={llm: 1e-4}"]), (2, ["train.lr={connector: 1e-5, llm: 1e-5}"])]
+)
+def test_grpo_in_bf16(train, released, data, tmp_path, count, settings):
+    pytest.importorskip("trl")
+    objective = grpo(beta=0.1, max_new_tokens=12)
+    config = released("qwen3_vl", source(tmp_path, RECORDS, data), *STEPS, objective, *settings, "train.precision=bf16")
+    for ours, theirs in zip(train(count, config), GrpoOracle(config).follow(), strict=True):
+        assert (ours["grad_norm"], ours["entropy"]) == pytest.approx((theirs["grad_norm"], theirs["entropy"]), rel=5e-2)

@@ -57,11 +57,11 @@ def in_step_four(trouble):
 
     real, calls = VideoLLM.forward, []
 
-    def forward(*args):
+    def forward(*args, **options):
         calls.append(None)
         if len(calls) == 4 and os.environ["RANK"] == "1":
             TROUBLES[trouble]()
-        return real(*args)
+        return real(*args, **options)
 
     with mock.patch.object(VideoLLM, "forward", forward):
         yield

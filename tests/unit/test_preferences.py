@@ -159,8 +159,8 @@ def test_the_preview_shows_both_answers(configure, data, tmp_path):
 @pytest.mark.parametrize(
     ("setting", "problem"),
     [
-        ("{type: ppo}", "train.objective should be {type: sft} or {type: dpo}"),
-        ("dpo", "train.objective should be {type: sft} or {type: dpo}, not 'dpo'"),
+        ("{type: ppo}", "train.objective should be {type: NAME}, with sft, dpo, grpo or distill"),
+        ("dpo", "train.objective should be {type: NAME}, with sft, dpo, grpo or distill, not 'dpo'"),
         ("{beta: 0.1}", "train.objective.beta is not a setting. It belongs to another objective type"),
         ("{type: dpo, beta: 0}", "train.objective.beta should be greater than 0"),
     ],

@@ -179,6 +179,16 @@ def test_what_sft_reads_is_read_alike(configure, tmp_path, data):
     assert [(sample.messages, sample.media) for sample in found] == [(s.messages, s.media) for s in as_sft]
 
 
+def test_an_instruction_follows_the_last_question_of_any_record(configure, tmp_path, data):
+    records = [ROWS[6], VIDEO_R1, {"messages": ASKED, "videos": ["3s.mp4"]}]
+    plain, _ = samples_of(configure, tmp_path, data, records)
+    found, _ = samples_of(
+        configure, tmp_path, data, records, grpo(rewards={"format": 1}), "data.train.0.instruction=Be brief."
+    )
+    assert [sample.question for sample in found] == [f"{sample.question}\nBe brief." for sample in plain]
+    assert found[0].messages[:2] == plain[0].messages[:2]
+
+
 def test_shards_keep_the_fields_and_the_records_without_an_answer(configure, tmp_path, data):
     records = [VIDEO_R1, {"messages": ASKED, "videos": ["3s.mp4"], "Mine": {"a": [1]}}]
     objective = grpo(rewards={"format": 1})
@@ -237,7 +247,7 @@ def test_init_keeps_how_a_recipe_asks(tmp_path, data, model):
     given = {"path": str(tmp_path / "a.json"), "media_root": str(data)}
     init(tmp_path / "run.yaml", "time_r1", model("qwen2_5_vl"), given, True, ["data.holdout=0.3"])
     config = load_config(tmp_path / "run.yaml")
-    assert "<answer>" in config.data.train[0].templates.prompt and config.eval.best == "reward"
+    assert "<answer>" in config.data.train[0].instruction and config.eval.best == "reward"
 
 
 def test_frames_are_not_packed_for_two_models(configure, model, tmp_path):

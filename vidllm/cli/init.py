@@ -42,7 +42,7 @@ def init(
     if model:
         settings["model"]["init_from" if "init_from" in settings["model"] else "llm"] = as_literal(model)
     sources = _sources(source)
-    asking = {key: value for key, value in settings["data"]["train"][0].items() if key in ("question", "templates")}
+    asking = {key: value for key, value in settings["data"]["train"][0].items() if key in ("question", "instruction")}
     for split, keys in sources.items():
         given = {key: as_literal(keys[key]) for key in ("path", *sorted(keys.keys() - {"path"}))}
         settings["data"][split] = [given | asking | given]

@@ -147,6 +147,8 @@ ObjectiveConfig = Annotated[
     | Annotated[GrpoConfig, Tag("grpo")]
     | Annotated[DistillConfig, Tag("distill")],
     Discriminator(
-        _tag, custom_error_type="objective", custom_error_message="should have the type sft, dpo, grpo or distill"
+        _tag,
+        custom_error_type="objective",
+        custom_error_message="should be {type: NAME}, with sft, dpo, grpo or distill",
     ),
 ]

@@ -96,6 +96,8 @@ class SourceConfig(Section):
     """Use part of it: `first:N`, `end:N` or `random:N`, where N is a count or a percentage."""
     question: str | None = None
     """The question for all records that have none, such as those of a `video,label` table or of class folders."""
+    instruction: str | None = None
+    """A line to add after each record's last question, such as how to write the answer."""
     caption_prompt: str | None = None
     """The question for records that have only a caption. Default: "Describe the video." or "Describe the image."."""
     frame_rate: PositiveFloat | None = None

@@ -102,6 +102,8 @@ def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message,
     )
     if sum(len(message.content) + len(message.reasoning_content) for message in messages) > MAX_RECORD_CHARACTERS:
         raise BadSample(f"its text is over {MAX_RECORD_CHARACTERS:,} characters long.")
+    if instruction := source_options.config.instruction:
+        messages = _with_instruction(messages, instruction)
     placed, media = place_media(messages, *read_media(named, inline, record, source_options))
     if not source_options.mapping.format_2:
         _refuse_placeholders(record, placed)
@@ -109,6 +111,13 @@ def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message,
     if any(TAG in message.content and message.role != "assistant" for message in placed[last:]):
         raise BadSample("a video or image comes after its last answer, where it affects no loss. Move its tag.")
     return placed, media
+
+
+def _with_instruction(messages: list[Message], instruction: str) -> list[Message]:
+    answered = messages[: Sample(0, "", "", tuple(messages)).answer_turn]
+    turn = max(turn for turn, message in enumerate(answered) if message.role == "user")
+    asked = messages[turn]._replace(content=f"{messages[turn].content.rstrip()}\n{instruction.strip()}")
+    return [*messages[:turn], asked, *messages[turn + 1 :]]
 
 
 def _refuse_placeholders(record: Record, messages: tuple[Message, ...]) -> None:
