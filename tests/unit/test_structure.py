@@ -1,6 +1,8 @@
 """What keeps the next objective or family in a place of its own."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,3 +34,8 @@ def test_only_its_own_file_names_a_family():
 
 def test_every_family_has_a_fixture_and_so_is_in_the_tests_of_all_families():
     assert pretrained_families().keys() == FIXTURES.keys()
+
+
+def test_a_report_does_not_wait_for_torch_to_load():
+    code = "import sys, vidllm.report.page; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

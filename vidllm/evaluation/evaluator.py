@@ -18,7 +18,7 @@ from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.inference.runner import Runner
-from vidllm.objectives.base import Lines, Objective
+from vidllm.objectives.base import Objective
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.ordered_loader import Question, SetActivity, batches_in_step
 from vidllm.pipeline.workers import Dropped, WorkerPool
@@ -26,7 +26,7 @@ from vidllm.progress import progress_bar
 from vidllm.scoring.answer_kinds import OTHER, class_of, is_correct, option_answers, overlap_scores
 from vidllm.scoring.answers import final_answer
 from vidllm.scoring.tasks import Expectations
-from vidllm.types import Prediction, Sample
+from vidllm.types import Lines, Prediction, Sample
 
 log = logging.getLogger(__name__)
 

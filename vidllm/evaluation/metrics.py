@@ -4,15 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vidllm.config.objectives import HEADLINE_METRICS
-from vidllm.objectives.base import Lines, Objective
 from vidllm.pipeline.workers import Dropped
 from vidllm.scoring.answer_kinds import OTHER
 from vidllm.scoring.answers import final_answer
 from vidllm.scoring.multiple_choice import plain
 from vidllm.scoring.tasks import Exchange, task_names
+from vidllm.types import Lines
+
+if TYPE_CHECKING:
+    from vidllm.objectives.base import Objective  # It imports torch, which a report does without.
 
 _MOST_VALUES = 200
 _Z = 1.959964  # For 95%.
@@ -26,7 +29,7 @@ class Evaluation(dict[str, float]):
         self,
         predictions: Lines,
         dropped: list[Dropped],
-        objective: Objective,
+        objective: "Objective",
         untrained: Lines | None = None,
         is_trained_on: bool = False,
     ) -> None:
@@ -102,7 +105,7 @@ def class_table(confusion: Mapping[str, Mapping[str, int]], metrics: Mapping[str
     ]
 
 
-def _metrics(lines: Lines, objective: Objective) -> dict[str, float]:
+def _metrics(lines: Lines, objective: "Objective") -> dict[str, float]:
     metrics = {"samples": len(lines)} | objective.eval_metrics(lines)
     if lines[0]["prediction"] is not None:
         metrics["accuracy"] = fmean(line["correct"] for line in lines)
@@ -131,7 +134,7 @@ def _baseline(lines: Lines) -> float:
     return sum(max(counts.values()) for counts in by_task.values()) / len(lines)
 
 
-def _wins_and_losses(lines: Lines, untrained: Lines, objective: Objective) -> tuple[int, int, int] | None:
+def _wins_and_losses(lines: Lines, untrained: Lines, objective: "Objective") -> tuple[int, int, int] | None:
     """Count the groups of samples on which a model does better than the untrained one, those where worse, and all."""
 
     def key(line: dict[str, Any]) -> tuple[object, ...]:
@@ -147,7 +150,7 @@ def _wins_and_losses(lines: Lines, untrained: Lines, objective: Objective) -> tu
     return sum(gain > 0 for gain in gains.values()), sum(gain < 0 for gain in gains.values()), len(gains)
 
 
-def _score(line: dict[str, Any], objective: Objective) -> float:
+def _score(line: dict[str, Any], objective: "Objective") -> float:
     """Return the metric of a line that suits its kind of answer. Higher is better."""
     score = objective.sample_score(line)
     if score is not None:

@@ -12,7 +12,7 @@ from vidllm.config import Config
 from vidllm.config.loading import public_settings
 from vidllm.data.dataset import Dataset
 from vidllm.evaluation.metrics import Evaluation
-from vidllm.objectives.base import Lines
+from vidllm.types import Lines
 
 
 def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: Dataset, **origin: Any) -> None:

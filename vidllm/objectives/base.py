@@ -23,11 +23,9 @@ from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.rank_batch import RankBatch
 from vidllm.pipeline.workers import WorkerPool
-from vidllm.types import MicroBatch, Prediction, Sample
+from vidllm.types import Lines, MicroBatch, Prediction, Sample
 from vidllm.vision.features import FeatureSource
 
-Lines = list[dict[str, Any]]
-"""An evaluation's predictions."""
 LoadModel = Callable[[], AbstractContextManager[LoadedModel]]
 
 

@@ -25,4 +25,4 @@ from vidllm.types.media import (
     VisualInput,
     count_frames,
 )
-from vidllm.types.samples import ANY_TAG, TAG, Message, Prediction, Role, Sample, place_media
+from vidllm.types.samples import ANY_TAG, TAG, Lines, Message, Prediction, Role, Sample, place_media

@@ -11,6 +11,8 @@ from vidllm.types.media import Media
 
 Role = Literal["system", "user", "assistant", "tool"]
 T = TypeVar("T")
+Lines = list[dict[str, Any]]
+"""An evaluation's predictions."""
 TAG = "<video>"
 ANY_TAG = re.compile("<video>|<image>")
 

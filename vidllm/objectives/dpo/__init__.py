@@ -15,11 +15,11 @@ from vidllm.config import DpoConfig, TrainConfig
 from vidllm.data.dataset import Dataset
 from vidllm.errors import BadSample
 from vidllm.model.video_llm import ModelOutput
-from vidllm.objectives.base import Job, Lines, LoadModel, Loss, Objective, StepTotals, with_router_loss
+from vidllm.objectives.base import Job, LoadModel, Loss, Objective, StepTotals, with_router_loss
 from vidllm.objectives.dpo.reference import ReferenceLogProbs, pair_log_probs, score_in_order
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.workers import WorkerPool
-from vidllm.types import MicroBatch, Sample
+from vidllm.types import Lines, MicroBatch, Sample
 
 log = logging.getLogger(__name__)
 

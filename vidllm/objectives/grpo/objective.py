@@ -18,14 +18,14 @@ from vidllm.families.base import Family
 from vidllm.families.building import count_all_weights
 from vidllm.model.ops.losses import Score, token_log_probs
 from vidllm.model.video_llm import ModelOutput
-from vidllm.objectives.base import Job, Lines, Loss, Step, StepTotals, StepWork, with_router_loss
+from vidllm.objectives.base import Job, Loss, Step, StepTotals, StepWork, with_router_loss
 from vidllm.objectives.grpo.losses import Tokens, advantages_of, policy_loss
 from vidllm.objectives.grpo.reference import Reference, needs_a_copy
 from vidllm.objectives.grpo.review import review_rewards
 from vidllm.objectives.grpo.rewards import Rewards, mean_rewards
 from vidllm.objectives.rollouts import Rollout, RolloutObjective
 from vidllm.pipeline.preparer import GroupPreparer
-from vidllm.types import MicroBatch, Prediction, Sample
+from vidllm.types import Lines, MicroBatch, Prediction, Sample
 
 log = logging.getLogger(__name__)
 _FLAT_STEPS = 3
