@@ -181,7 +181,9 @@ def predict_command(
     top_p: TopP = 1,
     top_k: TopK = None,
     seed: Seed = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="Most records that a rank answers at once.")] = 8,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Most records that a rank answers at once. Default: 32 on a GPU, else 8.")
+    ] = None,
     media_root: MediaRoot = None,
     source: Annotated[str, typer.Option(help="Other keys of a source, as YAML: '{fields: {video: clip}}'.")] = "{}",
     cache: Annotated[Path | None, typer.Option(help="A folder of cached features, as data.cache names.")] = None,

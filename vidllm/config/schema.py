@@ -253,8 +253,8 @@ class EvalConfig(Section):
     """Evaluate the model before the first step too, to compare with."""
     max_new_tokens: NonNegativeInt = 64
     """Longest generated answer; 0 computes the loss alone. An objective that samples answers gives its own limit."""
-    batch_size: PositiveInt = 8
-    """Most samples that a rank generates for at once."""
+    batch_size: PositiveInt | None = None
+    """Most samples that a rank generates for at once. Default: 32 on a GPU, and 8 on a CPU."""
     scorers: FieldNames = []
     """Scorers from plug-ins. Each one's mean is reported as `eval_NAME`, beside the accuracy."""
     classes: Annotated[list[str], Field(max_length=1000)] | None = None

@@ -53,12 +53,13 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
     try:
         with atomic_folder(out) as folder:
             family = family_of(manifest.model)
-            manifest, expected = _in_export_precision(manifest, adapter)
+            logits_of = verify.VidllmLogits(family)
+            manifest, expected = _in_export_precision(manifest, adapter, logits_of)
             with saving_on_any_rank(), seeded(0):
                 written, found = _write(family, manifest, folder, adapter)
             note = ""
             if manifest.model.quantize:
-                original = verify.vidllm_logits(
+                original = logits_of(
                     manifest.model_copy(update={"model": manifest.model.model_copy(update={"quantize": None})})
                 )
                 note = verify.describe_quantization(original, expected, is_merged=not adapter)
@@ -75,20 +76,27 @@ def _export(source: str | Path, out: Path, adapter: bool) -> str:
     return written.kind
 
 
-def _in_export_precision(manifest: Manifest, adapter: bool) -> tuple[Manifest, torch.Tensor]:
+def _in_export_precision(
+    manifest: Manifest, adapter: bool, logits_of: verify.VidllmLogits
+) -> tuple[Manifest, torch.Tensor]:
     """Return the manifest with the type that the export's weights need, and the trained model's logits in that."""
     spec = manifest.model
     in_fp32 = manifest.model_copy(update={"precision": "fp32"})
     if family_class(spec).has_own_processor and not adapter and source_weights.is_in_fp32(source_weights.read(spec)):
-        return in_fp32, verify.vidllm_logits(in_fp32)
-    logits = verify.vidllm_logits(manifest)
-    if adapter or not spec.adapter or manifest.precision == "fp32" or verify.merging_keeps_adapters(manifest, logits):
+        return in_fp32, logits_of(in_fp32)
+    logits = logits_of(manifest)
+    if (
+        adapter
+        or not spec.adapter
+        or manifest.precision == "fp32"
+        or logits_of.merging_keeps_adapters(manifest, logits)
+    ):
         return manifest, logits
     log.info(
         f"Writing fp32 weights, since {manifest.precision} would round away much of what the adapters have learnt. "
         "With --adapter they are kept apart, and the model stays in 16 bits."
     )
-    return in_fp32, verify.vidllm_logits(in_fp32)
+    return in_fp32, logits_of(in_fp32)
 
 
 def _write(family: Family, manifest: Manifest, folder: Path, adapter: bool) -> tuple[Manifest, torch.Tensor]:
@@ -102,6 +110,8 @@ def _write(family: Family, manifest: Manifest, folder: Path, adapter: bool) -> t
             written = write_onevision(family, manifest, folder)
     except UnsupportedModel as reason:
         log.info(f"Writing a vidllm bundle, since no transformers class fits: {reason}.")
-        return write_bundle(family, manifest, folder, adapter), verify.vidllm_logits(open_model(folder))
+        written = write_bundle(family, manifest, folder, adapter)
+        bundle = open_model(folder)
+        return written, verify.VidllmLogits(family_of(bundle.model))(bundle)
     gc.collect()  # Models hold cycles, and two of them may not fit.
     return written, verify.transformers_logits(family, written, folder)

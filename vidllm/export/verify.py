@@ -34,34 +34,45 @@ def question_of(manifest: Manifest) -> str:
     return without_tags(manifest.tasks[0].prompt) if manifest.tasks else _QUESTION
 
 
-def merging_keeps_adapters(manifest: Manifest, trained: torch.Tensor) -> bool:
-    """Say whether the weights' type can hold what the adapters have learnt. `trained` are the logits with them."""
-    spec = manifest.model
-    merged = vidllm_logits(manifest.model_copy(update={"model": spec.with_adapter_merged()}))
-    without = vidllm_logits(manifest.model_copy(update={"model": spec.model_copy(update={"adapter": None})}))
-    return _difference(merged, trained) < _MOST_LOST * _difference(without, trained)
+class VidllmLogits:
+    """Computes the logits of the prompt's last positions, for a model with its adapters and precision varied."""
 
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._features: dict[object, list[torch.Tensor]] = {}
 
-@working_on("checking the export's logits")
-@torch.no_grad()
-def vidllm_logits(manifest: Manifest) -> torch.Tensor:
-    """Return the logits of the prompt's last positions."""
-    gc.collect()  # Models hold cycles, and two of them may not fit.
-    loaded = load_whole(manifest, torch.device("cpu"), DTYPES[manifest.precision])
-    video = loaded.processor.format.noise_video()[1]
-    sample = Sample(0, "", "", *place_media([Message("user", question_of(manifest))], [Media("video", ())], []))
-    batch = collate([loaded.processor.encode(sample, [video])])
-    batch = replace(batch, logit_positions=np.arange(len(batch.input_ids))[-_CHECKED_POSITIONS:])
-    logits = loaded.model.logits(batch, loaded.features.features(batch.visual_inputs))
-    del loaded
-    gc.collect()
-    return logits.float()
+    @working_on("checking the export's logits")
+    @torch.no_grad()
+    def __call__(self, manifest: Manifest) -> torch.Tensor:
+        gc.collect()  # Models hold cycles, and two of them may not fit.
+        spec = manifest.model
+        family = self._family.with_weights(spec)
+        loaded = load_whole(manifest, torch.device("cpu"), DTYPES[manifest.precision], family=family)
+        video = loaded.processor.format.noise_video()[1]
+        sample = Sample(0, "", "", *place_media([Message("user", question_of(manifest))], [Media("video", ())], []))
+        batch = collate([loaded.processor.encode(sample, [video])])
+        batch = replace(batch, logit_positions=np.arange(len(batch.input_ids))[-_CHECKED_POSITIONS:])
+        # The tower takes most of the time, and adapters on the LLM alone leave its features as they are.
+        tower = manifest.precision, spec.adapter if spec.lora and spec.lora.tower else None, *spec.merged_into_tower
+        if tower not in self._features:
+            self._features[tower] = loaded.features.features(batch.visual_inputs)
+        logits = loaded.model.logits(batch, self._features[tower])
+        del loaded
+        gc.collect()
+        return logits.float()
+
+    def merging_keeps_adapters(self, manifest: Manifest, trained: torch.Tensor) -> bool:
+        """Say whether the weights' type can hold what the adapters have learnt. `trained` are the logits with them."""
+        spec = manifest.model
+        merged = self(manifest.model_copy(update={"model": spec.with_adapter_merged()}))
+        without = self(manifest.model_copy(update={"model": spec.model_copy(update={"adapter": None})}))
+        return _difference(merged, trained) < _MOST_LOST * _difference(without, trained)
 
 
 @working_on("checking the export's logits")
 @torch.no_grad()
 def transformers_logits(family: Family, export: Manifest, folder: Path) -> torch.Tensor:
-    """Return what `vidllm_logits` does, from an export's files by transformers and peft alone."""
+    """Return what `VidllmLogits` does, from an export's files by transformers and peft alone."""
     processor = AutoProcessor.from_pretrained(folder)
     dtype = DTYPES[export.precision]
     weights = export.model.llm.files() if export.kind == "adapter" else folder

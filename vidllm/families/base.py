@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -67,6 +67,12 @@ class Family(ABC):
         self.chat = ChatFormat(
             tokenizer, spec.chat_template_kwargs, text.vocab_size, placeholders, spec.format_2_samples
         )
+
+    def with_weights(self, spec: ModelSpec) -> Self:
+        """Return the family of a spec that differs only in its adapters or its quantisation, and read nothing again."""
+        other = copy.copy(self)
+        other.spec = spec
+        return other
 
     def processor(self, video: SamplingConfig, max_tokens: int | None = None, trained: int | None = None) -> Processor:
         """Return what turns samples into this model's token ids, positions and pixels.

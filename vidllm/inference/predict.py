@@ -48,7 +48,7 @@ def predict(
     classes: Sequence[str] = (),
     probabilities: bool = False,
     max_new_tokens: int = MAX_NEW_TOKENS,
-    batch_size: int = 8,
+    batch_size: int | None = None,
     cache: str | Path | None = None,
     **sampling: Any,
 ) -> list[Line]:

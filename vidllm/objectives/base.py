@@ -159,7 +159,7 @@ class Objective:
         return None
 
     def prepare_evaluation(
-        self, dataset: Dataset, first_model: LoadModel, workers: WorkerPool, batch_size: int
+        self, dataset: Dataset, first_model: LoadModel, workers: WorkerPool, batch_size: int | None
     ) -> None:
         """Collective. Get ready to evaluate outside of training, before the model is loaded."""
 

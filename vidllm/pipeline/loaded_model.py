@@ -99,16 +99,18 @@ def load_whole(
     config: Config | None = None,
     dims: ParallelDims | None = None,
     is_limited: bool = False,
+    family: Family | None = None,
 ) -> LoadedModel:
     """Not collective. Return a frozen model that this process holds whole: by default in fp32 unless it is on a GPU.
 
     `config` gives the cache, the chunks and the memory settings, and with `is_limited` also `data.max_sample_tokens`.
+    `family` is the manifest's, if the caller has it already.
     """
     config = config or Config()
     dims = dims or ParallelDims()
     dtype = dtype or (torch.float32 if device.type == "cpu" else DTYPES[manifest.precision])
     manifest.model.check()
-    family = family_of(manifest.model)
+    family = family or family_of(manifest.model)
     limit = sample_limit(config.data, family) if is_limited else None
     how = TrainConfig(sequence_parallel=dims.split, kernels=config.train.kernels)
     fast_path = FastPath.choose(family.llm_traits, how, device.type == "cuda", limit)

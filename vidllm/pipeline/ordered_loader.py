@@ -63,7 +63,7 @@ def batches_in_step(
     loaded: LoadedModel,
     dataset: Dataset,
     workers: WorkerPool,
-    batch_size: int,
+    batch_size: int | None,
     set_activity: SetActivity,
     check: Callable[[Sample], None] = lambda _: None,
     done: frozenset[int] = frozenset(),
@@ -77,6 +77,8 @@ def batches_in_step(
     share = left[loaded.dims.replica :: loaded.dims.replicas]
     groups = ([sample for sample in grouped[index] if sample.number not in done] for index in share)
     preparer = replace(loaded.preparer, check=check)
+    # On a GPU a pass over a few short clips takes as long as the host needs to launch it.
+    batch_size = batch_size or (32 if loaded.model.device.type == "cuda" else 8)
     batches = ordered_batches(groups, preparer, workers, batch_size, preparer.max_tokens or 0)
     with evaluating(loaded.model), loaded.gathered():
         while True:

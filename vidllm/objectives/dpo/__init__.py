@@ -59,7 +59,7 @@ class Dpo(Objective):
         return None if self._reference.is_complete else self._reference.compute(loaded, reason_to_pause)
 
     def prepare_evaluation(
-        self, dataset: Dataset, first_model: LoadModel, workers: WorkerPool, batch_size: int
+        self, dataset: Dataset, first_model: LoadModel, workers: WorkerPool, batch_size: int | None
     ) -> None:
         log.info("Computing the log-probabilities of DPO's reference, which is the config's model at step 0")
         with first_model() as loaded:

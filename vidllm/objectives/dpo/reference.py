@@ -184,7 +184,7 @@ class ReferenceLogProbs:
 
 
 def score_in_order(
-    loaded: LoadedModel, dataset: Dataset, workers: WorkerPool, batch_size: int, set_activity: SetActivity
+    loaded: LoadedModel, dataset: Dataset, workers: WorkerPool, batch_size: int | None, set_activity: SetActivity
 ) -> np.ndarray:
     """Collective. Return the values [samples, 2] of an evaluation's pairs. A sample that is no pair gets 0."""
     scored: dict[int, Any] = {}
