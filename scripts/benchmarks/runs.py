@@ -90,8 +90,8 @@ RUNS = {
     "questions-apart": Run("1.5b", [[32] * 4] * 3, 2, questions=8),
     "dpo": Run("qwen3-vl-2b", MIXED[-3:] * 2, 3, objective="dpo"),
     "dpo-swift": Run("qwen3-vl-2b", MIXED[-3:] * 2, 3, "tuned", peer=True, objective="dpo"),
-    "grpo": Run("qwen3-vl-2b", [MIXED[-1][:4]] * 5, 3, objective="grpo"),
-    "grpo-swift": Run("qwen3-vl-2b", [MIXED[-1][:4]] * 2, 1, "tuned", peer=True, objective="grpo"),
+    "grpo": Run("qwen3-vl-2b", [MIXED[-1][::2]] * 5, 3, objective="grpo"),
+    "grpo-swift": Run("qwen3-vl-2b", [MIXED[-1][::2]] * 2, 1, "tuned", peer=True, objective="grpo"),
     "qwen2.5-vl-lora": Run("qwen2.5-vl-7b", MIXED[-2:] * 3, 2, "model.lora={}"),
     "qwen3.5": Run("qwen3.5-2b", MIXED[-2:] * 3, 2),
 }
