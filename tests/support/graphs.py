@@ -50,7 +50,7 @@ class _NoReading(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _recording(_=None):
+def _recording(*_):
     with _NoReading(), Tape() as tape:
         yield tape
     for tensor, before in reversed(tape.overwritten):  # Recorded work does not run.

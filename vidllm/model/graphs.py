@@ -1,6 +1,7 @@
 """Record GPU work once as a CUDA graph, which one call then replays. Small kernels cost more to launch than to run."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -23,13 +24,17 @@ def rehearsing() -> Iterator[None]:
 
 
 @contextmanager
-def recording(pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
+def recording(pool: Any = None, most_bytes: float = math.inf) -> Iterator[torch.cuda.CUDAGraph]:
     """Yield a graph that gets the block's work, which does not run. Graphs of one `pool` share their memory.
 
     The block must not wait for the GPU or copy from the host, and the tensors that it reads must stay in place.
+    `most_bytes` is a generous bound on the memory that it takes.
     """
     graph = torch.cuda.CUDAGraph()
-    torch.cuda.empty_cache()  # A graph has memory of its own, and none can be given back while it is recorded.
+    # A graph has memory of its own, and none can be given back while it is recorded. Emptying the cache is the last
+    # resort, since the next large pass must then get all its memory from the driver again.
+    if _unreserved_bytes() < most_bytes:
+        torch.cuda.empty_cache()
     reserved = torch.cuda.memory_reserved()
     collects = gc.isenabled()
     gc.disable()  # Freeing another graph would end the recording.
@@ -49,6 +54,12 @@ def recording(pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
 def graph_memory() -> int:
     """Return about how many bytes the graphs keep for themselves. torch counts them as cached, and so as free."""
     return sum(_memory.values())
+
+
+def _unreserved_bytes() -> float:
+    """Return how much more memory torch can get from the driver, within `train.gpu_memory`."""
+    free, total = torch.cuda.mem_get_info()
+    return min(free, torch.cuda.get_per_process_memory_fraction() * total - torch.cuda.memory_reserved())
 
 
 @cache

@@ -43,6 +43,7 @@ class DecodingLoop:
         self._stopping = stopping
         self._replays = replays
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph_bytes = (4 << 30) + 128 * prompts.logits.numel()  # The sampler has several copies of the logits.
         self._plain_passes = 0
         self._ids, self._odds = sampler(prompts.logits)
         self._positions = to_device(prompts.positions.copy(), self._ids.device)
@@ -85,7 +86,7 @@ class DecodingLoop:
 
     def _advance(self) -> None:
         if self._replays and not self._graph and self._plain_passes >= _PLAIN_PASSES:
-            with recording() as self._graph:
+            with recording(None, self._graph_bytes) as self._graph:
                 self._pass()
         if self._graph:
             self._graph.replay()
