@@ -22,6 +22,7 @@ from .model.connectors.base import Connector as Connector
 from .model.connectors.base import ConnectorDims as ConnectorDims
 from .model.connectors.base import register_connector as register_connector
 from .model.connectors.checks import check_connector as check_connector
+from .plugins import register_metric as register_metric
 from .plugins import register_reader as register_reader
 from .plugins import register_scorer as register_scorer
 from .training.trainer import Trainer as Trainer

@@ -1,4 +1,4 @@
-"""The connectors, record readers and scorers that users register from modules of their own.
+"""The connectors, record readers, scorers and metrics that users register from modules of their own.
 
 A module is imported only when the user names it, under `plugins` in a config or with `--plugin`. A model's folder
 records just the name of its connector, and never causes an import.
@@ -11,7 +11,7 @@ import importlib.util
 import inspect
 import marshal
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -21,7 +21,8 @@ from vidllm.types import Prediction
 T = TypeVar("T")
 _BUILT_IN_METRICS = """
     samples skipped trained_on loss accuracy accuracy_low accuracy_high baseline likeliest_accuracy precision recall
-    rouge_l iou p_value
+    rouge_l iou p_value balanced_accuracy f1 micro_f1 auc average_precision mae rmse mae_baseline pearson spearman
+    unread_numbers valid_json field_accuracy field_mae
 """
 
 
@@ -31,6 +32,10 @@ RecordReader = Callable[[Path], Iterable[Mapping[str, Any]]]
 
 Scorer = Callable[[Prediction], float]
 """Judges a generated answer. Evaluation reports the mean, and training may take it as a reward."""
+
+
+Metric = Callable[[Sequence[Prediction]], float]
+"""Computes one value from all of an evaluation's predictions."""
 
 
 class RegisteredReader(NamedTuple):
@@ -87,6 +92,7 @@ CONNECTORS: Registry[RegisteredConnector] = Registry(
 )
 READERS: Registry[RegisteredReader] = Registry("record reader")
 SCORERS: Registry[Scorer] = Registry("scorer", reserved=tuple(_BUILT_IN_METRICS.split()))
+METRICS: Registry[Metric] = Registry("metric", reserved=tuple(_BUILT_IN_METRICS.split()))
 
 
 def register_reader(name: str, version: int = 1) -> Callable[[RecordReader], RecordReader]:
@@ -110,6 +116,17 @@ def register_scorer(name: str) -> Callable[[Scorer], Scorer]:
     def register(scorer: Scorer) -> Scorer:
         SCORERS.add(name, scorer)
         return scorer
+
+    return register
+
+
+def register_metric(name: str) -> Callable[[Metric], Metric]:
+    """Return a decorator that makes a `Metric` available as `eval.metrics: [NAME]`."""
+    METRICS.check_name(name)
+
+    def register(metric: Metric) -> Metric:
+        METRICS.add(name, metric)
+        return metric
 
     return register
 

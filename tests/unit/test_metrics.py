@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from vidllm.config import EvalConfig, TrainConfig
 from vidllm.errors import VidllmError
-from vidllm.evaluation.metrics import Evaluation, wilson_interval
+from vidllm.evaluation.metrics import Evaluation
+from vidllm.evaluation.significance import wilson_interval
 from vidllm.objectives.base import Objective
 from vidllm.plugins import register_scorer
 from vidllm.scoring.answer_kinds import class_of, option_answers, overlap_scores

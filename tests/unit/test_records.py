@@ -318,7 +318,7 @@ def test_templates_are_sandboxed(index, template, message):
     ("row", "settings", "problem"),
     [
         (GOOD | {"answer": None, "description": "Subscribe!"}, {}, "no answer to learn"),
-        (GOOD | {"answer": ["dog", "puppy"]}, {}, "its answer is a list of 2"),
+        (GOOD | {"answer": ["A dog.", "A puppy."]}, {}, "its answer is a list of 2"),
         (GOOD | {"question": ["why", "how"]}, {}, "its question is a list of 2"),
         ({"messages": turns(["dog", "puppy"], "why")}, {}, "its messages.content is a list of 2"),
         (CLIP | {"question": "why", "A": "red", "B": "blue", "correct": "B"}, {}, "no answer to learn"),

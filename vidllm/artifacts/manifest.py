@@ -122,9 +122,13 @@ class Task(BaseModel):
     """The user's turn, with a `<video>` tag where the video or image stands."""
     system: str | None = None
     classes: list[str] = []
+    labels: list[str] = []
+    """If its answers are sets of labels, those."""
     share: float
     """Of the training samples."""
     has_images: bool = False
+    has_clips: bool = False
+    """Whether most of its videos were parts of longer files."""
     video: dict[str, Any] = {}
     """The `video` settings that it was trained with, if its source or its records had their own."""
 

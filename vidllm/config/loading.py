@@ -126,13 +126,17 @@ def _given(value: Any) -> Any:
 
 
 def _load_plugins(config: Config) -> None:
-    """Import the config's plug-ins, and refuse a connector or scorer that none of them has."""
+    """Import the config's plug-ins, and refuse a connector, scorer or metric that none of them has."""
     plugins.import_plugins(config.plugins)
     validated_connector(config.model.connector)
     for name in config.eval.scorers:
         plugins.SCORERS.get(name, "eval.scorers")
         if name in config.train.objective.metrics:
             raise VidllmError(f"eval.scorers: {name} is one of the objective's metrics. Give the scorer a new name.")
+    for name in config.eval.metrics:
+        plugins.METRICS.get(name, "eval.metrics")
+        if name in (*config.train.objective.metrics, *config.eval.scorers):
+            raise VidllmError(f"eval.metrics: the evaluation has a metric {name} already. Give yours a new name.")
     for name in config.train.objective.scorers:
         plugins.SCORERS.get(name, "train.objective.rewards", BUILT_IN_REWARDS)
 

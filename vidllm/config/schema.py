@@ -257,14 +257,16 @@ class EvalConfig(Section):
     """Most samples that a rank generates for at once. Default: 32 on a GPU, and 8 on a CPU."""
     scorers: FieldNames = []
     """Scorers from plug-ins. Each one's mean is reported as `eval_NAME`, beside the accuracy."""
+    metrics: FieldNames = []
+    """Metrics from plug-ins, each computed from all predictions at once, and reported as `eval_NAME`."""
     classes: Annotated[list[str], Field(max_length=1000)] | None = None
     """The possible answers, which each get a probability; `[]` for none. Default: a source's own, if up to 20."""
     report_by: FieldNames = []
     """Fields of the records, such as a question's type. The metrics are also given for each of their values."""
     best: str | None = None
-    """A metric, such as `accuracy` or `loss`. The checkpoint with its best value is kept, as `best` in the run."""
+    """A metric, such as `accuracy`, `f1` or `loss`. The checkpoint with its best value is kept as `best`."""
     best_is: Literal["lowest", "highest"] | None = None
-    """Which value of that metric is best. Default: the lowest for a loss, and otherwise the highest."""
+    """Which value of that metric is best. Default: the lowest for a loss or an error, and otherwise the highest."""
     patience: PositiveInt | None = None
     """End the run after this many evaluations in a row without a better value of that metric."""
 
@@ -302,7 +304,7 @@ class Config(Section):
     seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
     """Decides new weights, data order and dropout."""
     plugins: MayChange[FieldNames] = []
-    """Your own Python modules, by name or by path, that register connectors, record readers or scorers."""
+    """Your own Python modules, by name or by path, that register connectors, readers, scorers or metrics."""
     model: ModelConfig = ModelConfig()
     video: VideoConfig = VideoConfig()
     data: DataConfig = DataConfig()

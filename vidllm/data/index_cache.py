@@ -20,7 +20,7 @@ from vidllm.errors import VidllmError, without_secrets
 from vidllm.progress import progress_bar
 from vidllm.types import FileRef, Media, Message, Sample
 
-INDEX_VERSION = 5
+INDEX_VERSION = 6
 """Raise this whenever a record would be read or stored differently, so that cached indexes are built again."""
 _SCHEMA = pa.schema(
     [("sample", pa.large_string()), ("file", pa.int32()), ("digest", pa.int64()), ("media", pa.int64())]

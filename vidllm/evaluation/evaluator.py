@@ -23,9 +23,19 @@ from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.ordered_loader import Question, SetActivity, batches_in_step
 from vidllm.pipeline.workers import Dropped, WorkerPool
 from vidllm.progress import progress_bar
-from vidllm.scoring.answer_kinds import OTHER, class_of, is_correct, option_answers, overlap_scores
+from vidllm.scoring.answer_kinds import (
+    OTHER,
+    class_of,
+    field_scores,
+    is_correct,
+    label_scores,
+    option_answers,
+    overlap_scores,
+    span_matches,
+)
 from vidllm.scoring.answers import final_answer
 from vidllm.scoring.tasks import Expectations
+from vidllm.scoring.values import quantity, stated_number
 from vidllm.types import Lines, Prediction, Sample
 
 log = logging.getLogger(__name__)
@@ -84,7 +94,9 @@ class Evaluator:
         for name in self.settings.report_by:
             if not any(name in line.get("fields", ()) for line in predictions):
                 log.warning(f"eval.report_by names {name}, but no evaluated record has such a field.")
-        return Evaluation(predictions, dropped, self.objective, untrained, self.data.is_trained_on)
+        evaluation = Evaluation(predictions, dropped, self.objective, untrained, self.data.is_trained_on)
+        evaluation.update(self._own_metrics(scored))
+        return evaluation
 
     @cached_property
     def _expectations(self) -> Expectations:
@@ -127,7 +139,7 @@ class Evaluator:
             "source": sample.source,
             "prediction": prediction,
             "reference": reference,
-            "correct": None if said is None else is_correct(answer, reference, question),
+            "correct": None if said is None else is_correct(said if answer else "", reference, question),
             **losses,
             "group": f"{int(self.data.groups[sample.number]) % 2**64:016x}",
         }
@@ -138,13 +150,38 @@ class Evaluator:
             if said is not None and OTHER not in (line["class"], line["predicted_class"]):
                 line["correct"] = line["class"] == line["predicted_class"]
         elif said is not None:
-            line |= overlap_scores(answer, reference, question, self._expectations.has_spans(sample))
+            line |= self._partial_scores(sample, said if answer else "", reference)
             line["correct"] |= math.isclose(line.get("iou", 0), 1)
+        value = quantity(final_answer(reference))
+        if said is not None and value and self._expectations.has_numbers(sample):
+            line |= {"value": value[0], "predicted_value": stated_number(answer)}
         if fields := {name: value for name, value in sample.fields if name in self.settings.report_by}:
             line["fields"] = fields
         line |= {"question": without_tags(question), "media": [media.to_json() for media in sample.media]}
         length = min(len(chat.token_ids(said or "")) + 1, self.settings.max_new_tokens)
-        return _Result(line, Prediction(prediction or "", reference, without_tags(question), sample, answer, length))
+        known = prediction or "", reference, without_tags(question), sample, answer, length
+        return _Result(line, Prediction(*known, probabilities=shares))
+
+    def _partial_scores(self, sample: Sample, said: str, reference: str) -> dict[str, Any]:
+        """Return how near an answer that is no class comes to its reference."""
+        question = sample.question
+        if self._expectations.has_label_sets(sample):
+            return label_scores(said, reference)
+        scores: dict[str, Any] = overlap_scores(said, reference, question, self._expectations.has_spans(sample))
+        if "iou" in scores:
+            scores |= span_matches(said, reference, question)
+        return scores | field_scores(said, reference, question)
+
+    def _own_metrics(self, scored: Mapping[int, _Result | Dropped]) -> dict[str, float]:
+        """Collective. Return the plug-ins' metrics, which rank 0 computes from all ranks' predictions."""
+        if not self.settings.metrics:
+            return {}
+        own = {number: result.prediction for number, result in scored.items() if isinstance(result, _Result)}
+        by_number = {
+            n: one for of_rank in collectives.all_gather_object(own, "the answers") for n, one in of_rank.items()
+        }
+        predictions = [by_number[number] for number in sorted(by_number)]
+        return collectives.run_on_rank0(partial(own_metrics, self.settings.metrics, predictions), "eval.metrics")
 
     def _with_scores(self, result: _Result | Dropped) -> dict[str, Any] | Dropped:
         if isinstance(result, Dropped):
@@ -154,10 +191,20 @@ class Evaluator:
         return result.line | own | ({"scores": scores} if scores else {})
 
 
+def own_metrics(names: Sequence[str], predictions: Sequence[Prediction]) -> dict[str, float]:
+    """Return the metrics that plug-ins compute from all of an evaluation's predictions."""
+    values = {name: plugins.METRICS.get(name, "eval.metrics")(list(predictions)) for name in names}
+    return {f"eval_{name}": _finite(value, f"The metric {name}", "an evaluation") for name, value in values.items()}
+
+
 def _run_scorer(name: str, prediction: Prediction) -> float:
     score = plugins.SCORERS.get(name, "eval.scorers")(prediction)
+    return _finite(score, f"The scorer {name}", prediction.sample.location)
+
+
+def _finite(value: Any, giver: str, subject: str) -> float:
     with suppress(TypeError, ValueError):
-        number = float(score)
+        number = float(value)
         if math.isfinite(number):
             return number
-    raise VidllmError(f"The scorer {name} gives {score!r:.60} for {prediction.sample.location}, not a finite number.")
+    raise VidllmError(f"{giver} gives {value!r:.60} for {subject}, not a finite number.")

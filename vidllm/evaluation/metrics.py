@@ -1,16 +1,18 @@
-"""Sum an evaluation's lines up into its metrics, and say what those mean."""
+"""Sum an evaluation's lines up into its metrics."""
 
-import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Mapping
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vidllm.config.objectives import HEADLINE_METRICS
+from vidllm.evaluation.significance import compare, share_interval
+from vidllm.evaluation.verdict import Verdict, against_baseline, against_untrained
 from vidllm.pipeline.workers import Dropped
 from vidllm.scoring.answer_kinds import OTHER
 from vidllm.scoring.answers import final_answer
 from vidllm.scoring.multiple_choice import plain
+from vidllm.scoring.task_metrics import task_metrics
 from vidllm.scoring.tasks import Exchange, task_names
 from vidllm.types import Lines
 
@@ -18,8 +20,8 @@ if TYPE_CHECKING:
     from vidllm.objectives.base import Objective  # It imports torch, which a report does without.
 
 _MOST_VALUES = 200
-_Z = 1.959964  # For 95%.
-SIGNIFICANCE = 0.05
+_IN_SUMMARY = {"reward": "reward", "f1": "F1", "auc": "AUC", "mae": "MAE", "spearman": "Spearman"}
+_IN_SUMMARY |= {"field_accuracy": "field accuracy", "rouge_l": "ROUGE-L", "iou": "IoU", "recall_at_0.5": "R@0.5"}
 
 
 class Evaluation(dict[str, float]):
@@ -48,26 +50,23 @@ class Evaluation(dict[str, float]):
                 by_field.setdefault(f"/{name}={value}", []).append(line)
         largest = dict(sorted(by_field.items(), key=lambda item: -len(item[1]))[:_MOST_VALUES])
         for suffix, selected in ({"": predictions} | by_source | dict(sorted(largest.items()))).items():
-            self.update({f"eval_{name}{suffix}": value for name, value in _metrics(selected, objective).items()})
+            metrics = _metrics(selected, objective).items()
+            self.update({f"eval_{name}{suffix}": value for name, value in metrics if not (suffix and "/" in name)})
         self.confusion = _confusion(predictions)
         """Where the answers are classes or options: for each true one, how often each was predicted."""
-        for name, row in self.confusion.items():
-            predicted = sum(selected[name] for selected in self.confusion.values())
-            self[f"eval_precision/class={name}"] = row[name] / max(predicted, 1)
-            self[f"eval_recall/class={name}"] = row[name] / max(sum(row.values()), 1)
         self.beats_baseline = self.get("eval_accuracy_low", 0) > self.get("eval_baseline", 0) and not is_trained_on
         """Whether all of the accuracy's interval lies above the baseline, on held-out samples."""
-        self.verdict = _verdict(self, predictions)
-        """Says whether the model beats the baseline and the untrained model, as far as that applies."""
-        self.is_encouraging = self.beats_baseline or not self.verdict
+        verdicts = [against_baseline(self, predictions)]
+        comparison = compare(predictions, untrained or [], objective.sample_score)
         if is_trained_on:
-            self.verdict = "The model was trained on these samples, so they do not show whether it has learnt."
-            self.is_encouraging = False
-        elif untrained and (counts := _wins_and_losses(predictions, untrained, objective)):
-            wins, losses, _ = counts
-            self["eval_p_value"] = p_value = sign_test(wins, losses)
-            self.verdict = f"{self.verdict} {_paired_verdict(*counts, p_value)}".strip()
-            self.is_encouraging &= wins > losses and p_value < SIGNIFICANCE
+            text = "The model was trained on these samples, so they do not show whether it has learnt."
+            verdicts = [Verdict(text, False)]
+        elif comparison.groups:
+            self["eval_p_value"] = comparison.p_value
+            verdicts.append(against_untrained(comparison))
+        self.verdict = " ".join(verdict.text for verdict in verdicts).strip()
+        """Says whether the model beats the baseline and the untrained model, as far as that applies."""
+        self.is_encouraging = all(verdict.is_encouraging for verdict in verdicts)
 
     def describe(self) -> str:
         """Return the main metrics, the confusion table if there is one, and the verdict, as lines of text."""
@@ -77,8 +76,8 @@ class Evaluation(dict[str, float]):
         return "\n".join(filter(None, [summary(self, []), *table, self.verdict]))
 
 
-def summary(metrics: Mapping[str, float], scorers: list[str]) -> str:
-    """Return the main metrics in one line."""
+def summary(metrics: Mapping[str, float], own: list[str]) -> str:
+    """Return the main metrics in one line, and then the user's `own`."""
     parts = [f"loss {metrics['eval_loss']:.4f}"]
     parts += [
         f"{title} {metrics[f'eval_{name}']:.1%}"
@@ -90,10 +89,9 @@ def summary(metrics: Mapping[str, float], scorers: list[str]) -> str:
         parts.append(f"accuracy {metrics['eval_accuracy']:.1%} ({low:.1%} to {high:.1%})  baseline {baseline:.1%}")
     if "eval_likeliest_accuracy" in metrics:
         parts.append(f"by the likeliest class {metrics['eval_likeliest_accuracy']:.1%}")
-    named = {"reward": "reward", "ROUGE-L": "rouge_l", "IoU": "iou"} | {name: name for name in scorers}
-    return "  ".join(
-        parts + [f"{title} {metrics[f'eval_{key}']:.4g}" for title, key in named.items() if f"eval_{key}" in metrics]
-    )
+    named = _IN_SUMMARY | {name: name for name in own}
+    parts += [f"{title} {metrics[f'eval_{key}']:.4g}" for key, title in named.items() if f"eval_{key}" in metrics]
+    return "  ".join(parts)
 
 
 def class_table(confusion: Mapping[str, Mapping[str, int]], metrics: Mapping[str, float]) -> list[list[str]]:
@@ -109,19 +107,12 @@ def _metrics(lines: Lines, objective: "Objective") -> dict[str, float]:
     metrics = {"samples": len(lines)} | objective.eval_metrics(lines)
     if lines[0]["prediction"] is not None:
         metrics["accuracy"] = fmean(line["correct"] for line in lines)
-        count = effective_count(_groups(lines))
-        metrics["accuracy_low"], metrics["accuracy_high"] = wilson_interval(metrics["accuracy"] * count, count)
+        metrics["accuracy_low"], metrics["accuracy_high"] = share_interval(metrics["accuracy"], lines)
         metrics["baseline"] = _baseline(lines)
     if with_classes := [line for line in lines if "class" in line]:
         metrics["likeliest_accuracy"] = fmean(line["likeliest"] == line["class"] for line in with_classes)
-    for name in ("rouge_l", "iou"):
-        if values := [line[name] for line in lines if name in line]:
-            metrics[name] = fmean(values)
+    metrics |= task_metrics(lines)
     return metrics | {name: fmean(line["scores"][name] for line in lines) for name in lines[0].get("scores", ())}
-
-
-def _groups(lines: Lines) -> list[object]:
-    return [line.get("group", number) for number, line in enumerate(lines)]
 
 
 def _baseline(lines: Lines) -> float:
@@ -130,41 +121,8 @@ def _baseline(lines: Lines) -> float:
     by_task: dict[object, Counter[str]] = {}
     for line, exchange, task in zip(lines, exchanges, task_names(exchanges), strict=True):
         answer = line["class"] if line.get("class", OTHER) != OTHER else plain(exchange.answer)
-        by_task.setdefault(task, Counter())[answer] += 1
+        by_task.setdefault(task, Counter())[str(line.get("labels", answer))] += 1
     return sum(max(counts.values()) for counts in by_task.values()) / len(lines)
-
-
-def _wins_and_losses(lines: Lines, untrained: Lines, objective: "Objective") -> tuple[int, int, int] | None:
-    """Count the groups of samples on which a model does better than the untrained one, those where worse, and all."""
-
-    def key(line: dict[str, Any]) -> tuple[object, ...]:
-        return line["source"], line["id"], line.get("question"), line["reference"], str(line.get("media"))
-
-    earlier = {key(line): line for line in untrained}
-    gains: dict[object, float] = {}
-    for line, group in zip(lines, _groups(lines), strict=True):
-        if (before := earlier.get(key(line))) and (before["prediction"] is None) == (line["prediction"] is None):
-            gains[group] = gains.get(group, 0) + _score(line, objective) - _score(before, objective)
-    if not gains:
-        return None
-    return sum(gain > 0 for gain in gains.values()), sum(gain < 0 for gain in gains.values()), len(gains)
-
-
-def _score(line: dict[str, Any], objective: "Objective") -> float:
-    """Return the metric of a line that suits its kind of answer. Higher is better."""
-    score = objective.sample_score(line)
-    if score is not None:
-        return score
-    if line["prediction"] is None:
-        return float(line["likeliest"] == line["class"]) if "class" in line else -line["loss"]
-    return float(line.get("iou", line.get("rouge_l", line["correct"])))
-
-
-def _paired_verdict(wins: int, losses: int, groups: int, p_value: float) -> str:
-    counts = f"better on {wins:,} and worse on {losses:,} of {groups:,} videos or groups (p = {p_value:.2g})"
-    if p_value >= SIGNIFICANCE:
-        return f"Training has not been shown to beat the untrained model: it is {counts}."
-    return f"Training {'beat' if wins > losses else 'fell behind'} the untrained model: it is {counts}."
 
 
 def _confusion(lines: Lines) -> dict[str, dict[str, int]]:
@@ -175,40 +133,3 @@ def _confusion(lines: Lines) -> dict[str, dict[str, int]]:
     )
     columns = names + [OTHER] * any(predicted == OTHER for _, predicted in counts)
     return {name: {other: counts[name, other] for other in columns} for name in names}
-
-
-def _verdict(metrics: Mapping[str, float], lines: Lines) -> str:
-    """Compare the accuracy with the baseline, unless most answers are captions or spans, which seldom match."""
-    if "eval_accuracy" not in metrics or 2 * sum("rouge_l" in line or "iou" in line for line in lines) > len(lines):
-        return ""
-    accuracy, low, baseline = (metrics[f"eval_{name}"] for name in ("accuracy", "accuracy_low", "baseline"))
-    compared = f"always giving the commonest answer, which is right {baseline:.1%} of the time"
-    if low > baseline:
-        return f"The model is better than {compared}."
-    if accuracy <= baseline:
-        return f"The model is no better than {compared}."
-    few = f"{len({*_groups(lines)}):,} videos or groups cannot tell them apart"
-    return f"The model is no better, beyond chance, than {compared}. {few}."
-
-
-def wilson_interval(right: float, total: float) -> tuple[float, float]:
-    """Return the 95% interval of a share, by Wilson's method."""
-    centre = right + _Z**2 / 2
-    spread = _Z * math.sqrt(max(right * (total - right), 0) / total + _Z**2 / 4)
-    return max((centre - spread) / (total + _Z**2), 0), min((centre + spread) / (total + _Z**2), 1)
-
-
-def effective_count(groups: Iterable[Hashable]) -> float:
-    """Return how many independent samples these are worth, by Kish's formula. Groups of one size count once each."""
-    sizes = Counter(groups).values()
-    return sum(sizes) ** 2 / sum(size**2 for size in sizes)
-
-
-def sign_test(wins: int, losses: int) -> float:
-    """Return the two-sided chance of so uneven a count if both outcomes were equally likely."""
-    total = wins + losses
-    log_half = total * math.log(2)
-    logs = (
-        math.lgamma(total + 1) - math.lgamma(n + 1) - math.lgamma(total - n + 1) for n in range(min(wins, losses) + 1)
-    )
-    return min(2 * sum(math.exp(log - log_half) for log in logs), 1)

@@ -1,12 +1,14 @@
-"""Tell classes, option letters, time spans and captions apart, and give each kind the scores that suit it."""
+"""Tell classes, options, spans, JSON and captions apart, and give each kind the scores that suit it."""
 
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
+from statistics import fmean
 from typing import Any
 
 from vidllm.scoring.answers import Span, final_answer, normalized, time_spans
 from vidllm.scoring.multiple_choice import chosen_options, options_in, plain, statements
+from vidllm.scoring.values import is_number, is_same_value, json_fields, json_value, label_set, quantity
 
 _BARE_LETTERS = re.compile(r"\(?[A-Za-z]\)?\.?|[A-H](, ?[A-H])+\.?")
 _ASKS_FOR_ORDER = re.compile(
@@ -38,14 +40,18 @@ def is_correct(prediction: str, reference: str, question: str) -> bool:
     """
     said = final_answer(prediction)
     right = final_answer(reference)
+    if (value := json_value(reference)) is not None and json_value(prediction) is not None:
+        return is_same_value(json_value(prediction), value, asks_for_order(question))
     options = options_in(normalized(question))
     if not said or not right:
         return prediction.strip() == reference.strip()
     if plain(said) == plain(right):
         return True
+    if not options and quantity(right):
+        return {quantity(part) for part in statements(said)} == {quantity(right)}
     expected = chosen_options(right, options) if options or _BARE_LETTERS.fullmatch(right) else []
     if expected and (not options or {*expected} <= options.keys()):
-        in_order = expected != sorted(expected) or ">" in right or _ASKS_FOR_ORDER.search(question)
+        in_order = expected != sorted(expected) or ">" in right or asks_for_order(question)
         chosen = chosen_options(said, options)
         return (chosen if in_order or len(expected) >= max(len(options), 3) else sorted(chosen)) == expected
     stated = {plain(part) for part in statements(right)}
@@ -56,9 +62,14 @@ def is_correct(prediction: str, reference: str, question: str) -> bool:
     return {plain(part) for part in statements(said)} == stated
 
 
+def asks_for_order(question: str) -> bool:
+    """Say whether the order of an answer's parts counts."""
+    return _ASKS_FOR_ORDER.search(question) is not None
+
+
 def may_be_a_class(answer: str, question: str) -> bool:
-    """Say whether a final answer is short, and neither an option nor a span of time."""
-    is_short = 0 < len(_WORD.findall(answer)) <= _CLASS_WORDS
+    """Say whether a final answer is short, and neither an option, a span of time nor JSON."""
+    is_short = 0 < len(_WORD.findall(answer)) <= _CLASS_WORDS and json_value(answer) is None
     return is_short and not option_answers(question, answer) and not reference_spans(answer, question)
 
 
@@ -109,9 +120,52 @@ def overlap_scores(prediction: str, reference: str, question: str, among_spans: 
     if says_no_span(right) and (among_spans or _ABOUT_TIME.search(question) or reference_spans(said, "")):
         return {"iou": float(bool(said) and not time_spans(said))}
     words = _WORD.findall(right)
-    if len(words) < _CAPTION_WORDS or all(map(str.isdigit, words)):
+    if len(words) < _CAPTION_WORDS or all(map(str.isdigit, words)) or json_value(reference) is not None:
         return {}
     return {"rouge_l": rouge_l(said, right)}
+
+
+def span_matches(prediction: str, reference: str, question: str) -> dict[str, Any]:
+    """Return how many spans an answer has, and for each of the reference's the IoU of the one that is paired with it.
+
+    The best pairs are made first, and no span is in two.
+    """
+    said = time_spans(final_answer(prediction))
+    right = reference_spans(final_answer(reference), question)
+    pairs = [(span_iou([one], [other]), i, j) for i, one in enumerate(right) for j, other in enumerate(said)]
+    ious = [0.0] * len(right)
+    taken = set()
+    for iou, i, j in sorted(pairs, reverse=True):
+        if not ious[i] and j not in taken:
+            ious[i] = iou
+            taken.add(j)
+    return {"span_ious": ious, "predicted_spans": len(said)}
+
+
+def field_scores(prediction: str, reference: str, question: str) -> dict[str, Any]:
+    """If the reference is JSON, return whether the answer is too, and for an object which of its fields are right."""
+    right = json_value(reference)
+    said = json_value(prediction)
+    scores: dict[str, Any] = {} if right is None else {"valid_json": said is not None}
+    if not isinstance(right, dict) or not right:
+        return scores
+    wanted = dict(json_fields(right))
+    given = dict(json_fields(said)) if isinstance(said, dict) else {}
+    in_order = asks_for_order(question)
+    matches = {name: name in given and is_same_value(given[name], value, in_order) for name, value in wanted.items()}
+    scores |= {"right_fields": matches, "overlap": fmean(matches.values())}
+    numeric = {name: given.get(name) for name, value in wanted.items() if is_number(value)}
+    values = {name: [wanted[name], value if is_number(value) else None] for name, value in numeric.items()}
+    return scores | ({"field_values": values} if values else {})
+
+
+def label_scores(prediction: str, reference: str) -> dict[str, Any]:
+    """Return both sets of labels, and the share of all their labels that they have in common."""
+    said = label_set(prediction)
+    right = label_set(reference)
+    is_right = said == right and bool(prediction.strip())
+    overlap = len({*said} & {*right}) / len({*said, *right}) if said or right else float(is_right)
+    return {"labels": right, "predicted_labels": said, "correct": is_right, "overlap": overlap}
 
 
 def rouge_l(answer: str, reference: str) -> float:

@@ -10,14 +10,16 @@ from vidllm.artifacts.manifest import Task
 from vidllm.config import SamplingConfig
 from vidllm.data.dataset import Dataset
 from vidllm.data.processing.tokenization import without_tags
-from vidllm.scoring.answer_kinds import may_be_a_class, option_answers, reference_spans
+from vidllm.scoring.answer_kinds import asks_for_order, may_be_a_class, option_answers, reference_spans
 from vidllm.scoring.answers import final_answer
 from vidllm.scoring.multiple_choice import plain
+from vidllm.scoring.values import json_value, label_set, quantity
 from vidllm.types import Message, Sample
 from vidllm.types.samples import ANY_TAG
 
 log = logging.getLogger(__name__)
 MOST_CLASSES = 20
+_MOST_LABELS = 200
 _MOST_SAMPLES = 20_000
 _LEAST_SHARE = 0.05
 _OFTEN = 10
@@ -50,8 +52,10 @@ def find_tasks(dataset: Dataset) -> list[Task]:
             prompt=prompt,
             system=next(iter(system), None),
             classes=_classes(list(map(Exchange.of, asked))),
+            labels=_labels(list(map(Exchange.of, asked))),
             share=len(asked) / len(samples),
             has_images=all(sample.media[0].kind == "image" for sample in asked),
+            has_clips=2 * sum(bool(sample.media[0].start) for sample in asked) >= len(asked),
             video=_commonest_settings(asked),
         )
         for (*system, prompt), asked in by_prompt.items()
@@ -103,13 +107,32 @@ class Expectations:
             question = without_tags(task.prompt)
             known = [Exchange("", question, name) for name in task.classes]
             self._of_question[question] = _classes(2 * (known + by_question.get(question, [])))
+        self._family_has_sets = {family for family, members in by_family.items() if _labels(members)}
+        self._question_has_sets = {q: bool(_labels(asked)) for q, asked in by_question.items() if len(asked) >= _OFTEN}
+        self._question_has_sets |= {without_tags(task.prompt): True for task in trained if task.labels}
+        self._family_has_numbers = {family for family, members in by_family.items() if _are_numbers(members)}
+        self._question_has_numbers = {
+            q: _are_numbers(asked) for q, asked in by_question.items() if len(asked) >= _OFTEN
+        }
         self._with_spans = {self._families[source] for source, asked, said in exchanges if reference_spans(said, asked)}
 
     def classes(self, sample: Sample) -> list[str]:
         """Return a sample's possible answers, if its task has only a few, which are short and recur."""
+        if self.has_label_sets(sample):
+            return []
         return self._of_question.get(without_tags(sample.question)) or self._of_family.get(
             self._families[sample.source], []
         )
+
+    def has_label_sets(self, sample: Sample) -> bool:
+        """Say whether the answers in a sample's task are sets of labels."""
+        of_family = self._families[sample.source] in self._family_has_sets
+        return self._question_has_sets.get(without_tags(sample.question), of_family)
+
+    def has_numbers(self, sample: Sample) -> bool:
+        """Say whether the answers in a sample's task are numbers."""
+        of_family = self._families[sample.source] in self._family_has_numbers
+        return self._question_has_numbers.get(without_tags(sample.question), of_family)
 
     def has_spans(self, sample: Sample) -> bool:
         """Say whether some answers in a sample's task are spans of time."""
@@ -118,13 +141,39 @@ class Expectations:
 
 def _classes(exchanges: Sequence[Exchange]) -> list[str]:
     counts = Counter(exchange.answer for exchange in exchanges)
-    if len(counts) > 4 * MOST_CLASSES:
+    if len(counts) > 4 * MOST_CLASSES or _labels(exchanges):
         return []
     classes = sorted({plain(answer): answer for answer, _ in reversed(counts.most_common())}.values())
     if not 1 < len(classes) <= min(MOST_CLASSES, len(exchanges) / 2):
         return []
     questions = {exchange.answer: exchange.question for exchange in exchanges}
     return classes if all(may_be_a_class(answer, questions[answer]) for answer in classes) else []
+
+
+def _labels(exchanges: Sequence[Exchange]) -> list[str]:
+    """Return the labels, if the answers are sets of a few: JSON lists, or short texts that come in varying company."""
+    questions = {exchange.answer: exchange.question for exchange in exchanges}
+    sets = {answer: label_set(answer) for answer in questions}
+    labels = sorted({label for labels in sets.values() for label in labels})
+    if len(labels) > _MOST_LABELS or any(map(asks_for_order, {*questions.values()})):
+        return []
+    values = list(map(json_value, questions))
+    if any(value is not None for value in values):
+        are_lists = all(isinstance(value, list) and all(isinstance(e, str) for e in value) for value in values)
+        return labels if are_lists else []
+    uses = sum(len(sets[exchange.answer]) for exchange in exchanges)
+    companies = Counter(label for labels in {tuple(labels) for labels in sets.values()} for label in labels)
+    are_labels = all(may_be_a_class(label, "") and not label[0].isdigit() for label in labels)
+    is_sentence = bool({"yes", "no"} & {*labels}) or any(map(reference_spans, questions, questions.values()))
+    recombine = max(companies.values(), default=0) > 1 and 3 * len(labels) <= 2 * uses
+    return labels if are_labels and recombine and not is_sentence else []
+
+
+def _are_numbers(exchanges: Sequence[Exchange]) -> bool:
+    """Say whether nine in ten answers are numbers in one unit."""
+    found = (quantity(exchange.answer) for exchange in exchanges)
+    units = Counter(unit.removesuffix("s") for _, unit in filter(None, found))
+    return max(units.values(), default=0) >= 0.9 * len(exchanges)
 
 
 def _source_families(exchanges: Sequence[Exchange]) -> Mapping[str, str]:

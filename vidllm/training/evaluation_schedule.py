@@ -17,6 +17,7 @@ from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, did_you_mean, format_list
 from vidllm.evaluation.metrics import Evaluation, summary
 from vidllm.evaluation.results import read_results, step_file
+from vidllm.scoring.task_metrics import ERRORS
 from vidllm.training.checkpoint.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,9 @@ class BestTracker:
         """`history` has the metrics of the scheduled evaluations so far. The `pruned` steps have no checkpoint."""
         self._pruned = pruned
         self.metric = f"eval_{(settings.best or '').removeprefix('eval_')}"
-        is_loss = "loss" in self.metric.partition("/")[0]
-        self._sign = 1 if settings.best_is == "lowest" or (is_loss and not settings.best_is) else -1
+        name = self.metric.removeprefix("eval_").partition("/")[0]
+        is_error = "loss" in name or name in ERRORS
+        self._sign = 1 if settings.best_is == "lowest" or (is_error and not settings.best_is) else -1
         self._patience = settings.patience
         self._history = {s: metrics for s, metrics in history.items() if self.metric in metrics}
 
@@ -134,7 +136,8 @@ class EvaluationSchedule:
         """Log this step's metrics and what they mean."""
         step = self._state.step
         best = self.best
-        log.info(f"Evaluation at step {step}: {summary(evaluation, self._config.eval.scorers)}")
+        settings = self._config.eval
+        log.info(f"Evaluation at step {step}: {summary(evaluation, settings.scorers + settings.metrics)}")
         if step and evaluation.verdict:
             log.log(logging.WARNING if is_last and not evaluation.is_encouraging else logging.INFO, evaluation.verdict)
         if is_last and best and best.step:

@@ -103,6 +103,8 @@ class Prediction:
     """The text without its reasoning and markup, as the built-in scores read it. Empty if the reasoning was cut off."""
     length: int = 0
     """How many tokens it has, with its end of turn."""
+    probabilities: dict[str, float] = field(default_factory=dict, hash=False)
+    """In an evaluation, each class's or option's."""
 
     @property
     def fields(self) -> dict[str, Any]:

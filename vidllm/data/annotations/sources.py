@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,7 +13,9 @@ from vidllm.data.annotations.audit import Audit
 from vidllm.data.annotations.readers.files import Join, read_records, read_with_plugin
 from vidllm.data.annotations.readers.folders import Folder, class_question, has_media_in_folders, read_folder
 from vidllm.data.annotations.readers.shards import by_key, read_members, shard_samples
+from vidllm.data.annotations.record import Record
 from vidllm.data.annotations.records.field_mapping import FieldMapping, ReadOptions
+from vidllm.data.annotations.records.json_answers import is_json_answer
 from vidllm.data.annotations.records.media import SourceOptions
 from vidllm.data.annotations.samples import to_samples
 from vidllm.data.storage import is_url
@@ -60,7 +62,7 @@ class Source:
     @cached_property
     def mapping(self) -> FieldMapping:
         """How the fields of a record map to the parts of a sample."""
-        return FieldMapping(self.config, self.key, self.options)
+        return FieldMapping(self.config, self.key, self.options, cache(self._has_json_lists))
 
     def read(self, audit: Audit) -> Iterator[tuple[int, Sample]]:
         """Yield each sample with the number of its file."""
@@ -76,6 +78,12 @@ class Source:
         """Return the options for the records in one of the files."""
         beside = path.rpartition("/")[0] if is_url(path) else path if self.folder else Path(path).parent
         return SourceOptions(self.config, absolute(self.config.media_root or str(beside)), self.mapping, self.options)
+
+    def _has_json_lists(self, name: str) -> bool:
+        """Say whether a field has lists that are JSON. Those with one entry or none are then JSON too."""
+        records = () if self.is_sharded else (raw for _, _, raw, _ in self._records() if isinstance(raw, dict))
+        values = (Record(raw).peek(name) for raw in records)
+        return any(isinstance(value, list) and is_json_answer(value) for value in values)
 
     def _records(self) -> Iterator[tuple[int, str, Any, SourceOptions]]:
         """Yield each record, after the number of its file and its place."""

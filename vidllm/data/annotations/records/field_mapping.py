@@ -1,7 +1,7 @@
 """How a source's records become samples: the usual field names, and the source's own settings."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -66,8 +66,17 @@ class ReadOptions(NamedTuple):
 class FieldMapping:
     """A source's `fields`, `templates`, `ignore`, `exclude` and `for_each`, ready to apply to its records."""
 
-    def __init__(self, config: SourceConfig, key: str, options: ReadOptions) -> None:
+    def __init__(
+        self,
+        config: SourceConfig,
+        key: str,
+        options: ReadOptions,
+        has_json_lists: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        """`has_json_lists` says whether some record has a list in a field that can only be meant as JSON."""
         self.format_2 = options.format_2
+        self.reads_json = options.format is None
+        self.has_json_lists = has_json_lists
         self.fields = {role: field_name(name) for role, name in config.fields if isinstance(name, str)}
         self.question = config.question
         self.is_unlabelled = options.is_unlabelled
@@ -75,7 +84,11 @@ class FieldMapping:
         self.has_rewards = options.has_rewards
         self.options = [field_name(name) for name in config.fields.options]
         self.answer_is = config.answer_is
-        self.templates = {role: Template(text, f"{key}.templates.{role}") for role, text in config.templates if text}
+        self.templates = {
+            role: Template(text, f"{key}.templates.{role}", not self.reads_json)
+            for role, text in config.templates
+            if text
+        }
         self.for_each = [field_name(name) for name in config.for_each]
         self._exclude = {field_name(name): _as_texts(values) for name, values in config.exclude.items()}
         self.named = {*(self.fields[role] for role in self.fields.keys() - {"turn_weight"}), *self.options}

@@ -7,6 +7,7 @@ from typing import Any
 
 from vidllm.data.annotations.record import Record, Repeated, is_blank, parse_list
 from vidllm.data.annotations.records.field_mapping import DEFAULT_FIELDS, FieldMapping
+from vidllm.data.annotations.records.json_answers import as_json, is_json_answer
 from vidllm.data.annotations.records.options import Listing, letter_of, read_options
 from vidllm.data.annotations.records.tools import are_objects, read_tool_calls, tools_as_json, with_usual_tool_turns
 from vidllm.errors import BadSample, NoMedia, format_list
@@ -123,7 +124,14 @@ class _TurnReader:
         return [message for number, turn in enumerate(turns, 1) for message in self._turn(name, turn, number)]
 
     def answer(self, value: Any, name: str) -> list[Message]:
-        """Read a field that holds an answer: as text, as a turn or as a list of turns."""
+        """Read a field that holds an answer: as text, as JSON, as a turn or as a list of turns."""
+        if self._is_json(value, name):
+            if _is_list_of_texts(value) and not self._mapping.sets("answer"):
+                self._record.notes.append(
+                    f"have a list of texts as their answer, which is trained on as one JSON list. If that is right, "
+                    f"say: `fields: {{answer: {name}}}`. If they are alternatives, add `for_each: {name}`."
+                )
+            return [Message("assistant", self.text(as_json(value), name))]
         if isinstance(value, dict) or _are_turns(value):
             messages = self.conversation(name, value if isinstance(value, list) else [value])
             if not self._mapping.format_2 and any(a.role == b.role == "assistant" for a, b in pairwise(messages)):
@@ -150,6 +158,8 @@ class _TurnReader:
             return record.get({"question": asked, "answer": said}.get(name) or name)
 
         answer = value_of("answer") if said and "answer" not in mapping.templates else None
+        if answer == [] and self._is_json(answer, said or ""):
+            answer = as_json(answer)
         if mapping.is_unlabelled:
             answer = None
         elif "answer" in mapping.templates:
@@ -221,6 +231,17 @@ class _TurnReader:
         except UnicodeDecodeError:
             raise BadSample(f"its {name} is bytes that are not UTF-8 text.") from None
 
+    def _is_json(self, value: Any, name: str) -> bool:
+        """Say whether a field's value is an answer in JSON. A list of captions or of preferred answers never is."""
+        mapping = self._mapping
+        if not mapping.reads_json or mapping.options or not isinstance(value, dict | list):
+            return False
+        if isinstance(value, dict):
+            return is_json_answer(value)
+        if name in DEFAULT_FIELDS["caption"] or (self._role_of(name) != "answer" and _is_list_of_texts(value)):
+            return False
+        return is_json_answer(value) or (len(value) < 2 and not _are_turns(value) and mapping.has_json_lists(name))
+
     def _answer_field(self) -> str | None:
         record = self._record
         mapping = self._mapping
@@ -231,6 +252,9 @@ class _TurnReader:
         usual = [name for name in DEFAULT_FIELDS["answer"] if name != "a" or not is_option]
         if said := record.find(usual):
             return said
+        for name in (*usual, *DEFAULT_FIELDS["label"]):
+            if record.fields.get(name) == [] and name not in mapping.hidden and self._is_json([], name):
+                return name
         caption = record.find(DEFAULT_FIELDS["caption"])
         if caption and mapping.name_of(record, "question") and "answer" not in mapping.templates:
             if record.fields.keys() & set(DEFAULT_FIELDS["answer"]):
@@ -273,7 +297,9 @@ class _TurnReader:
         return [Message(role, self.text(turn.get(content), content, turn), tool_use=tools_as_json(origin))]
 
     def _assistant(self, turn: Record, content: str | None, number: int) -> Message:
-        text = self._one_text(turn.get(content), content, turn) if content else ""
+        value = turn.get(content) if content else ""
+        is_json = self._mapping.reads_json and not _is_list_of_texts(value) and is_json_answer(value)
+        text = self._one_text(as_json(value) if is_json else value, content or "content", turn)
         reasoning = self.text(turn.first(("reasoning_content",)) or "", "reasoning_content", turn)
         calls = read_tool_calls(turn.first(("tool_calls",)), number)
         learn = self._is_to_be_learnt(turn, number)

@@ -1,5 +1,6 @@
 """Fill a source's Jinja templates from a record, in a sandbox."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -66,21 +67,28 @@ def _join(entries: Any, separator: str = "") -> str:
     return separator.join(str(_as_text(entry)) for entry in entries)
 
 
+def _to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent)
+
+
 _SANDBOX = _Sandbox(undefined=_Absent, finalize=_as_text)
 _SANDBOX.globals.clear()
 # Jinja's own make 0 of a text that is not a number.
 _SANDBOX.filters |= {"join": _join, "float": lambda value: float(value), "int": _whole_number}
+# Jinja's `tojson` is for web pages: it sorts keys, and escapes quotes and all that is not ASCII.
+_WITH_PLAIN_JSON = _SANDBOX.overlay()
+_WITH_PLAIN_JSON.filters = _SANDBOX.filters | {"tojson": _to_json}
 
 
 class Template:
     """A compiled template. The values that it writes are never read as template syntax."""
 
-    def __init__(self, text: str, key: str) -> None:
-        """`key` is what errors call it, such as `data.train.0.templates.prompt`."""
+    def __init__(self, text: str, key: str, escapes_json: bool = False) -> None:
+        """`key` is what errors call it, such as `data.train.0.templates.prompt`. Formats up to 3 escaped JSON."""
         self._key = key
         try:
             self._variables = meta.find_undeclared_variables(_SANDBOX.parse(text))
-            self._template = _SANDBOX.from_string(text)
+            self._template = (_SANDBOX if escapes_json else _WITH_PLAIN_JSON).from_string(text)
         except TemplateSyntaxError as error:
             raise VidllmError(f"{key} is not a valid Jinja template: {str(error).rstrip('.')}.") from None
         self.fields = {field_name(name) for name in self._variables} - {"record"}
