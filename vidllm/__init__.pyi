@@ -25,8 +25,8 @@ from .model.connectors.checks import check_connector as check_connector
 from .plugins import register_metric as register_metric
 from .plugins import register_reader as register_reader
 from .plugins import register_scorer as register_scorer
+from .training.result import TrainResult as TrainResult
 from .training.trainer import Trainer as Trainer
-from .training.trainer import TrainResult as TrainResult
 from .training.trainer import train as train
 from .types import FrameGroup as FrameGroup
 from .types import Prediction as Prediction

@@ -117,6 +117,16 @@ def locked(path: Path) -> Iterator[bool]:
             yield True
 
 
+def read_lines(file: Path) -> Iterator[dict[str, Any]]:
+    """Yield the objects of a JSON Lines file that a job may still be writing, or may not have begun."""
+    with suppress(FileNotFoundError), file.open("rb") as stream:
+        for line in stream:
+            with suppress(ValueError):
+                values = json.loads(line)
+                if isinstance(values, dict):
+                    yield values
+
+
 def write_lines(file: Path, objects: Iterable[Mapping[str, Any]]) -> None:
     """Write a file that is complete or absent."""
     with writing(file):

@@ -18,8 +18,10 @@ from vidllm.data.dataset import Group, GroupedDataset
 from vidllm.data.media.reader import Reader
 from vidllm.data.processing.conversations import Conversations, prompt_warnings, removal_warning
 from vidllm.errors import pluralize, printable
+from vidllm.pipeline.augmenter import Augmenter
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import Dropped
+from vidllm.scoring.sensitivity import clip_time_warnings
 from vidllm.types import count_frames
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,13 @@ def check(config: Config) -> int:
     objective = inputs.objective(config, preparer)
     for line in objective.review(splits.train) if splits.train else ():
         print(printable(line))
+    if splits.train:
+        GroupedDataset(splits.train, config.data.questions_per_video).balanced_parts()  # It may refuse a source.
+        config = config.model_copy(update={"video": config.video.over(preparer.processor.format.video)})
+        for line in Augmenter(config, splits.train).describe():
+            print(line)
+        for warning in clip_time_warnings(config, splits.train):
+            log.warning(warning)
     all_bad = 0
     for warning in prompt_warnings(preparer.processor.chat):
         log.warning(warning)

@@ -32,6 +32,8 @@ def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
     """Write data.train to `out` and data.eval to `out/eval`, skipping shards that are there. Return a summary."""
     if frames and config.train.objective.has_teacher:
         raise VidllmError("--frames packs one model's frames, and the teacher takes frames of its own. Use data.cache.")
+    if config.folds:
+        raise VidllmError("Shards can hold only one split. Pack with data.holdout=null, and set the folds to train.")
     datasets = inputs.splits(config).datasets()
     processor = inputs.preparer(config).processor if frames else None
     settings: dict[str, Any] = {"format": FORMAT, "shard_size": shard_size}

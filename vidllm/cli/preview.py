@@ -7,14 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.data.processing.conversations import Conversations
+from vidllm.data.processing.processor import Processor
 from vidllm.errors import pluralize
+from vidllm.pipeline.augmenter import Augmenter
 from vidllm.pipeline.workers import Dropped
 from vidllm.report.html import require_own_page, thumbnail, write_page
-from vidllm.types import IGNORE_INDEX, Example, VisualInput
+from vidllm.scoring.sensitivity import clip_time_problem
+from vidllm.types import IGNORE_INDEX, Example, Media, VisualInput
+from vidllm.vision.augmentation import augmented
 
 _EDGE = 1024
 
@@ -27,32 +32,37 @@ def preview(config: Config, out: Path, count: int) -> Path:
     plain = inputs.preparer(config, dataset)
     preparer = inputs.objective(config, plain).preparer(plain, split)
     numbers = np.unique(np.linspace(0, len(dataset) - 1, count).round().astype(int)).tolist()
+    augmenter = Augmenter(config, dataset)
+    groups = (augmenter(1, (dataset[number],)) if split == "train" else (dataset[number],) for number in numbers)
     with inputs.workers(config) as workers:
-        prepared = workers.in_order(partial(preparer.conversations, [dataset[number]]) for number in numbers)
+        prepared = workers.in_order(partial(preparer.conversations, group) for group in groups)
         results = inputs.with_progress(prepared, len(numbers), "preview")
-        tokenizer = preparer.processor.chat.tokenizer
-        return write_page(page, "preview", samples=(_sample(result, tokenizer) for [result] in results))
+        return write_page(page, "preview", samples=(_sample(result, preparer.processor) for [result] in results))
 
 
-def _sample(result: Conversations | Dropped, tokenizer: Any) -> dict[str, Any]:
+def _sample(result: Conversations | Dropped, processor: Processor) -> dict[str, Any]:
     if isinstance(result, Dropped):
         return {"id": result.id, "about": result.location, "reason": result.reason}
     first = result[0]
+    sample = first.sample
     conversations = []
     for example in result:
         shown = example.visual_inputs if example is first or example.visual_inputs != first.visual_inputs else ()
-        is_earlier = example.sample.is_earlier_answer
-        conversations.append(
-            {"media": map(_pictures, shown), "pieces": _pieces(example, tokenizer), "is_earlier": is_earlier}
-        )
-    about = f"{first.sample.location} · {pluralize(len(first.input_ids), 'token')}, {first.num_label_tokens:,} labelled"
-    return {"id": first.sample.id, "about": about, "conversations": conversations}
+        pictures = map(partial(_pictures, processor), example.sample.media, shown)
+        pieces = _pieces(example, processor.chat.tokenizer)
+        conversations.append({"media": pictures, "pieces": pieces, "is_earlier": example.sample.is_earlier_answer})
+    about = f"{sample.location} · {pluralize(len(first.input_ids), 'token')}, {first.num_label_tokens:,} labelled"
+    about += " · augmented" * any(media.augmentation for media in sample.media)
+    warning = sample.media and clip_time_problem(sample, processor.format_of(sample.media[0]).video.times_from)
+    return {"id": sample.id, "about": about, "conversations": conversations, "warning": warning}
 
 
-def _pictures(visual: VisualInput) -> Iterator[tuple[str, str]]:
-    still = "image" if visual.plan.num_frames == 1 else "tile"
-    for frame, time in zip(np.asarray(visual.pixels), visual.plan.times, strict=True):
-        yield thumbnail(frame, _EDGE), f"{time:.2f} s" if visual.plan.kind == "video" else still
+def _pictures(processor: Processor, media: Media, visual: VisualInput) -> Iterator[tuple[str, str]]:
+    plan = processor.as_shown(media, visual.plan)
+    still = "image" if plan.num_frames == 1 else "tile"
+    for frame, time in zip(np.asarray(visual.pixels), plan.times, strict=True):
+        changed = augmented(torch.tensor(frame)[None], [plan.augmentation])[0].round().byte().numpy()
+        yield thumbnail(changed, _EDGE), f"{time:.2f} s" if plan.kind == "video" else still
 
 
 def _pieces(example: Example, tokenizer: Any) -> Iterator[tuple[str, str]]:

@@ -15,4 +15,4 @@ from vidllm.config.schema import (
     ZeroConfig,
 )
 from vidllm.config.sources import JoinConfig, SourceConfig
-from vidllm.config.video import SamplingConfig, SourceVideoConfig, VideoConfig
+from vidllm.config.video import AugmentConfig, SamplingConfig, SourceVideoConfig, VideoConfig

@@ -19,6 +19,14 @@ def check_trainable(config: Config) -> None:
         raise VidllmError("model.add_tokens is set, but train.lr.llm is not, so they would not train. Set a rate.")
     if config.eval.best and not config.data.has_eval:
         raise VidllmError("eval.best is set, but there is nothing to evaluate on. Set data.holdout or data.eval.")
+    if config.augments and config.train.objective.reads_pairs:
+        raise VidllmError(
+            "video.augment does not go with preference pairs, whose reference sees each video only once. Remove it."
+        )
+    if config.folds and config.data.eval:
+        raise VidllmError(
+            "data.holdout.folds pools what the folds hold out, so it does not go with data.eval. Remove one."
+        )
     TrainableParts.of(config.train.lr, config.model.lora)
 
 

@@ -92,6 +92,20 @@ class HoldoutConfig(Section):
     """A field, such as `subject`, whose equal values stay on one side. Records with the same file always do."""
     seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
     """Decides the split. It is apart from the run's seed, so that runs can be compared on the same records."""
+    stretch: PositiveFloat | None = None
+    """Split recordings too, into stretches of so many seconds. Data that is all one recording is split in any case."""
+    folds: Annotated[PositiveInt, Field(ge=2, le=100)] | None = None
+    """Cross-validate, in place of `fraction`: train so many runs, which each hold another part out."""
+    fold: PositiveInt | None = None
+    """Run only this one of the folds, counted from 1, and in `output_dir` itself."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.folds and self.fraction not in (HoldoutConfig.model_fields["fraction"].default, 1 / self.folds):
+            raise ValueError("has both folds and a fraction. Remove one")
+        if self.fold and self.fold > (self.folds or 0):
+            raise ValueError(f"has fold {self.fold}, but not so many folds")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -313,6 +327,18 @@ class Config(Section):
     checkpoint: MayChange[CheckpointConfig] = CheckpointConfig()
     eval: MayChange[EvalConfig] = EvalConfig()
     log: MayChange[LogConfig] = LogConfig()
+
+    @property
+    def augments(self) -> bool:
+        """Whether the run or a source asks for some augmentation."""
+        own = (source.video.augment for source in self.data.train)
+        return any(settings and settings.changes for settings in (self.video.augment, *own))
+
+    @property
+    def folds(self) -> int:
+        """How many runs it stands for, if it is a whole cross-validation, and else 0."""
+        holdout = self.data.holdout
+        return holdout.folds if holdout and holdout.folds and not holdout.fold else 0
 
     @model_validator(mode="after")
     def _evaluates_whole_answers(self) -> Self:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from vidllm.config.fields import FieldNames, PositiveFloat, Section
-from vidllm.config.video import SourceVideoConfig
+from vidllm.config.video import AugmentedSourceVideoConfig
 
 
 class FieldsConfig(Section):
@@ -92,6 +92,8 @@ class SourceConfig(Section):
     """What evaluation results call this source. Default: the file's name, with folders if another has it too."""
     weight: PositiveFloat = 1
     """How often each of its samples comes in an epoch. A fraction is drawn again in each."""
+    balance: bool = False
+    """Draw each of its classes equally often. An epoch keeps its length."""
     sampling_strategy: Annotated[str, Field(pattern=r"^(all|(first|end|random):\d+%?)$")] = "all"
     """Use part of it: `first:N`, `end:N` or `random:N`, where N is a count or a percentage."""
     question: str | None = None
@@ -102,8 +104,8 @@ class SourceConfig(Section):
     """The question for records that have only a caption. Default: "Describe the video." or "Describe the image."."""
     frame_rate: PositiveFloat | None = None
     """Frames per second of its folders and lists of frames. Without it each frame is taken, and none has a time."""
-    video: SourceVideoConfig = SourceVideoConfig()
-    """Its own `fps`, `max_frames`, `num_frames`, `max_tokens` or `timestamps`, in place of the run's."""
+    video: AugmentedSourceVideoConfig = AugmentedSourceVideoConfig()
+    """Its own frames, times or augmentation, in place of the run's."""
     fields: FieldsConfig = FieldsConfig()
     """Which field holds what, where the names are not the usual ones."""
     templates: TemplatesConfig = TemplatesConfig()

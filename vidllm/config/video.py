@@ -1,16 +1,42 @@
 """The settings under `video`: the run's, and a source's own."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from vidllm.config.fields import MayChange, PositiveFloat, PositiveInt, Section
+from vidllm.config.fields import BelowOne, MayChange, PositiveFloat, PositiveInt, Section
 from vidllm.types import Overrides
 
 DEFAULT_FPS = 1
 DEFAULT_MAX_FRAMES = 32
 MOST_FPS = 1000
 MOST_FRAMES = 100_000
+
+
+TimesFrom = Literal["video", "clip"]
+
+
+class AugmentConfig(Section):
+    """Random changes to each training video, drawn anew in every step."""
+
+    crop: Annotated[PositiveFloat, Field(le=1)] = 1
+    """The least share of the picture's area that a random crop keeps."""
+    flip: bool = False
+    """Mirror half of the videos."""
+    colour: BelowOne = 0
+    """By up to this share, brightness, contrast and saturation each go up or down. Hues stay."""
+    time: bool = False
+    """Take all frames earlier or later, by up to half of their spacing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_nothing(cls, value: Any) -> Any:
+        return {} if value is None or value is False else value
+
+    @property
+    def changes(self) -> set[str]:
+        """The keys that are turned on."""
+        return set(self.model_dump(exclude_defaults=True))
 
 
 class SamplingConfig(Section):
@@ -26,6 +52,8 @@ class SamplingConfig(Section):
     """Most visual tokens for one video. Qwen models lower its resolution, and the others take fewer frames."""
     timestamps: bool = False
     """Write each frame's or clip's time into the prompt."""
+    times_from: TimesFrom = "video"
+    """For a record with a `start`: whether the times in the prompt count from the video's start or from the clip's."""
 
     def over(self, inherited: "SamplingConfig") -> Self:
         """Return these settings, with those of a trained model where they are not set."""
@@ -46,6 +74,8 @@ class SamplingConfig(Section):
 class VideoConfig(SamplingConfig):
     """How frames are sampled, decoded and encoded."""
 
+    augment: AugmentConfig = AugmentConfig()
+    """Random changes to the training videos. Evaluation has none."""
     chunk_frames: MayChange[PositiveInt] = 32
     """Frames per call of the tower. In a frozen tower of Qwen's, a pair of frames counts as one."""
     connector_frames: MayChange[PositiveInt] = 128
@@ -57,7 +87,7 @@ class VideoConfig(SamplingConfig):
 
 
 class SourceVideoConfig(Section):
-    """Settings that replace those of the run's `video` for one source. What is not set stays as in the run."""
+    """Settings that replace those of the run's `video`. What is not set stays as in the run."""
 
     fps: Annotated[PositiveFloat, Field(le=MOST_FPS)] | None = None
     """Frames taken per second of video."""
@@ -69,13 +99,22 @@ class SourceVideoConfig(Section):
     """Most visual tokens for one video."""
     timestamps: bool | None = None
     """Write each frame's or clip's time into the prompt."""
+    times_from: TimesFrom | None = None
+    """Whether a clip's times count from the `video`'s start or from the `clip`'s."""
 
     @property
     def overrides(self) -> Overrides:
         """The settings that are given."""
-        return tuple(self.model_dump(exclude_none=True).items())
+        return tuple(self.model_dump(include=set(SourceVideoConfig.model_fields), exclude_none=True).items())
 
     def under(self, record: "SourceVideoConfig") -> "SourceVideoConfig":
         """Return these settings with a record's own in their place."""
         replaced = {"num_frames": None} if record.fps or record.max_frames else {}
         return self.model_copy(update=replaced | dict(record.overrides))
+
+
+class AugmentedSourceVideoConfig(SourceVideoConfig):
+    """Settings that replace those of the run's `video` for one source. What is not set stays as in the run."""
+
+    augment: AugmentConfig | None = None
+    """In place of all of `video.augment`; `false` for none."""

@@ -19,6 +19,7 @@ from vidllm.data.annotations.patterns import find_sources
 from vidllm.data.annotations.records.field_mapping import ReadOptions
 from vidllm.data.annotations.sources import Source
 from vidllm.data.batching.sampler import SourceInfo
+from vidllm.data.classes import class_numbers
 from vidllm.data.identity import Identities, digest_of
 from vidllm.data.index_cache import Index, Once, alone, decode, open_index
 from vidllm.data.kept_index import open_kept_index
@@ -117,6 +118,10 @@ class Dataset:
         part = bisect.bisect_right(self._firsts, number) - 1
         return self.selections[part].sample(number - self._firsts[part], number)
 
+    def source_of(self, number: int) -> SourceConfig:
+        """Return the settings of a sample's source."""
+        return self.selections[bisect.bisect_right(self._firsts, number) - 1].source.config
+
     def spread(self) -> Iterator[Sample]:
         """Yield a few samples of each source, spread evenly over it."""
         count = max(min(_PROBES, 10 * _PROBES // len(self.selections)), 2)
@@ -153,9 +158,10 @@ class _Selection:
         self.part = SourceInfo(
             len(numbers), weight, table["file"].to_numpy()[numbers] if self.source.is_sharded else None
         )
-        self.digest = hashlib.sha256(
-            table["digest"].to_numpy()[numbers].tobytes() + repr(weight * 1.0).encode()
-        ).digest()
+        # These decide what is trained on too. A source without them has the digest that it had in every format.
+        drawing = self.source.config.model_dump(include={"balance": True, "video": {"augment"}}, exclude_defaults=True)
+        settings = repr(weight * 1.0) + "".join(repr(value) for value in drawing.values() if value)
+        self.digest = hashlib.sha256(table["digest"].to_numpy()[numbers].tobytes() + settings.encode()).digest()
 
     def only(self, flags: np.ndarray) -> "_Selection":
         other = copy.copy(self)
@@ -253,6 +259,20 @@ class GroupedDataset:
         if limit > 1:
             described = dataset.fingerprint.encode() + self._order.tobytes() + self._starts.tobytes()
             self.fingerprint = hashlib.sha256(described).hexdigest()
+
+    def balanced_parts(self) -> list[SourceInfo]:
+        """Return `parts`, with the classes of each source that has `balance`. A group's class is its first sample's."""
+        parts = []
+        first = 0
+        for part, selection in zip(self.parts, self.dataset.selections, strict=True):
+            if selection.source.config.balance:
+                leaders = (self.dataset[int(self.numbers(index)[0])] for index in range(first, first + part.size))
+                classes = class_numbers(progress_bar(leaders, "Counting classes", part.size), selection.source.key)
+                parts.append(replace(part, classes=classes))
+            else:
+                parts.append(part)
+            first += part.size
+        return parts
 
     def __len__(self) -> int:
         return len(self._starts) - 1

@@ -63,6 +63,9 @@ def choose_held_out(groups: Groups, is_trained_on: np.ndarray, settings: Holdout
         raise VidllmError(f"data.holdout.by is {settings.by}, but no record of data.train has such a field.")
     is_free = ~np.isin(groups.names, groups.names[is_trained_on])
     strata = _strata(groups, settings.seed)
+    if settings.folds:
+        free_groups = [[group for group in stratum if is_free[group[0]]] for stratum in strata]
+        return _fold_numbers(free_groups, len(groups.names), settings.folds) == (settings.fold or 1)
     candidates = [[group for group in stratum if is_free[group[0]]][: len(stratum) - 1] for stratum in strata]
     held = np.zeros(len(groups.names), bool)
     owed = 0.0  # What rounding has left over goes to the next class.
@@ -85,6 +88,25 @@ def choose_held_out(groups: Groups, is_trained_on: np.ndarray, settings: Holdout
             "data.holdout cannot split data.train: all its records share one video or value. Use data.eval."
         )
     return held
+
+
+def _fold_numbers(strata: list[list[list[int]]], samples: int, folds: int) -> np.ndarray:
+    """Return each sample's fold, or 0. A group goes to the fold that has the fewest of its class, the largest first."""
+    count = sum(map(len, strata))
+    if count < folds:
+        raise VidllmError(
+            f"data.holdout.folds is {folds}, but only {count} of the videos or groups can be held out. Lower it."
+        )
+    numbers = np.zeros(samples, int)
+    totals = np.zeros(folds, int)
+    for stratum in strata:
+        sizes = np.zeros(folds, int)
+        for group in sorted(stratum, key=len, reverse=True):
+            fold = np.lexsort((totals, sizes))[0]
+            numbers[group] = fold + 1
+            sizes[fold] += len(group)
+            totals[fold] += len(group)
+    return numbers
 
 
 def _strata(groups: Groups, seed: int) -> list[list[list[int]]]:

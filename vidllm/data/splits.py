@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from vidllm.config import Config, RolloutSettings, SourceConfig
+from vidllm.config.schema import HoldoutConfig
 from vidllm.data import format_2_holdout
 from vidllm.data.annotations.records.field_mapping import Pairs, ReadOptions
 from vidllm.data.dataset import Dataset
-from vidllm.data.holdout import choose_held_out, find_groups
+from vidllm.data.holdout import Groups, choose_held_out, find_groups
 from vidllm.data.index_cache import Once, alone
 from vidllm.data.kept_index import keep_index
+from vidllm.data.stretches import are_trained_on, stretch_identities, trained_moments, usual_stretch
 from vidllm.errors import format_list, pluralize
 
 NOTHING = np.empty(0, np.int64)
@@ -108,18 +110,20 @@ def read_splits(config: Config, history: History, once: Once = alone, to_train: 
     warnings = [warning for dataset in (train, evaluated) if dataset is not None for warning in dataset.warnings]
     warnings += _untrained_classes(train, evaluated)
     held_out = None
-    if train is not None and splits_here:
-        held_out = once(partial(_held_out, train, config, history), "holding data out")
+    stretch = None
+    if train is not None and holdout and splits_here:
+        stretch = once(partial(_stretch, train, holdout), "looking for one recording")
+        held_out = once(partial(_held_out, train, holdout, stretch, history), "holding data out")
         flags = np.unpackbits(held_out, count=len(train)).astype(bool)
         evaluated = train.only(flags) if evaluated is None else train.only(flags).followed_by(evaluated)
         train = train.only(~flags)
     by = holdout.by if holdout else None
     trained = history.trained
     if train is not None and to_train:
-        trained = np.union1d(trained, once(partial(_identities_in, train, by), "identifying the videos"))
+        trained = np.union1d(trained, once(partial(_identities_in, train, by, stretch), "identifying the videos"))
     if evaluated is None:
         return Splits(train, None, trained, held_out, warnings)
-    groups, is_known, has_media = once(partial(_examine, evaluated, by, trained), "comparing the splits")
+    groups, is_known, has_media = once(partial(_examine, evaluated, by, stretch, trained), "comparing the splits")
     if is_known[has_media].all() if has_media.any() else is_known.all():
         warnings.append(
             "The model is trained on all of the evaluation data, so its metrics are not held out. "
@@ -149,31 +153,48 @@ def _untrained_classes(train: Dataset | None, evaluated: Dataset | None) -> Iter
         )
 
 
-def _held_out(whole: Dataset, config: Config, history: History) -> np.ndarray:
-    assert config.data.holdout is not None
+def _stretch(whole: Dataset, holdout: HoldoutConfig) -> float | None:
+    """Return the seconds of a stretch if recordings are split, or 0 if `holdout.by` alone splits them."""
+    probes = (media for sample in whole.spread() for media in sample.media)
+    if holdout.stretch or not any(media.end for media in probes):
+        return holdout.stretch
+    groups = find_groups(whole, whole.identities(), holdout.by)
+    if len({name for name, answer in zip(groups.names, groups.answers, strict=True) if answer is not None}) > 1:
+        return None
+    usual = usual_stretch(whole)
+    return 0 if usual and groups.values.any() else usual
+
+
+def _groups(dataset: Dataset, by: str | None, stretch: float | None) -> Groups:
+    files = dataset.identities()
+    return find_groups(dataset, files if stretch is None else stretch_identities(dataset, files, stretch), by)
+
+
+def _held_out(whole: Dataset, holdout: HoldoutConfig, stretch: float | None, history: History) -> np.ndarray:
     if history.held_out is not None and np.unpackbits(history.held_out, count=len(whole)).any():
         return history.held_out
     if history.format == 2:
-        return np.packbits(format_2_holdout.choose_held_out(whole, config.data.holdout))
-    groups = find_groups(whole, whole.identities(), config.data.holdout.by)
-    is_trained_on = _any_among(whole.identities(), history.trained) | np.isin(groups.values, history.trained)
-    return np.packbits(choose_held_out(groups, is_trained_on, config.data.holdout))
+        return np.packbits(format_2_holdout.choose_held_out(whole, holdout))
+    groups = _groups(whole, holdout.by, stretch)
+    is_known = are_trained_on(whole, whole.identities(), history.trained)
+    if stretch is not None:  # A stretch's outer clips may overlap trained ones. Evaluation leaves those out.
+        is_known &= ~np.isin(groups.names, groups.names[~is_known])
+    is_known |= np.isin(groups.values, history.trained)
+    return np.packbits(choose_held_out(groups, is_known, holdout))
 
 
-def _identities_in(dataset: Dataset, by: str | None) -> np.ndarray:
+def _identities_in(dataset: Dataset, by: str | None, stretch: float | None) -> np.ndarray:
     values = find_groups(dataset, dataset.identities(), by).values if by else NOTHING
-    return np.union1d(_flat(dataset.identities()), values[values != 0])
+    media = _flat(dataset.identities()) if stretch is None else trained_moments(dataset, dataset.identities())
+    return np.union1d(media, values[values != 0])
 
 
-def _examine(dataset: Dataset, by: str | None, trained: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _examine(
+    dataset: Dataset, by: str | None, stretch: float | None, trained: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return for each sample its group, whether it has been trained on, and whether it has media."""
-    groups = find_groups(dataset, dataset.identities(), by)
-    return groups.names, _any_among(dataset.identities(), trained), np.concatenate(dataset.media_digests()) != 0
-
-
-def _any_among(identities: Sequence[Sequence[int]], known: np.ndarray) -> np.ndarray:
-    starts = np.cumsum([0, *map(len, identities)])[:-1]
-    return np.logical_or.reduceat(np.isin(_flat(identities), known), starts)
+    is_known = are_trained_on(dataset, dataset.identities(), trained)
+    return _groups(dataset, by, stretch).names, is_known, np.concatenate(dataset.media_digests()) != 0
 
 
 def _flat(identities: Iterable[Sequence[int]]) -> np.ndarray:

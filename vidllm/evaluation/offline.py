@@ -60,7 +60,9 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
         untrained = first_predictions(config.output_dir, data.dataset.fingerprint)
         evaluation = evaluator(workers, lambda *_: None, untrained)
         if predictions and collectives.rank() == 0:
-            write_results(Path(predictions), evaluation, config, data.dataset, model=model_name(model, manifest))
+            write_results(
+                Path(predictions), evaluation, config, data.dataset.fingerprint, model=model_name(model, manifest)
+            )
     return evaluation
 
 

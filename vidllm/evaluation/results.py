@@ -10,12 +10,11 @@ from typing import Any
 from vidllm.artifacts.atomic import atomic_file, is_stream, require_replaceable, write_lines, writing
 from vidllm.config import Config
 from vidllm.config.loading import public_settings
-from vidllm.data.dataset import Dataset
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.types import Lines
 
 
-def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: Dataset, **origin: Any) -> None:
+def write_results(file: Path, evaluation: Evaluation, config: Config, fingerprint: str, **origin: Any) -> None:
     """Write the predictions to a file, last, and the metrics beside it. Earlier results there get another name."""
     if not is_stream(file):
         file = file.resolve()
@@ -23,7 +22,7 @@ def write_results(file: Path, evaluation: Evaluation, config: Config, dataset: D
         data = public_settings(config.data, include=splits, exclude_defaults=True)
         about = origin | {
             "time": datetime.now().astimezone().isoformat(timespec="seconds"),
-            "data": data | {"fingerprint": dataset.fingerprint},
+            "data": data | {"fingerprint": fingerprint},
             "settings": config.eval.model_dump(mode="json"),
             "verdict": evaluation.verdict,
             "figures": evaluation,

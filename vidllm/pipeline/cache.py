@@ -73,8 +73,11 @@ class MediaCache:
 
     def load(self, media: Media, plan: FramePlan, packing: object, decode: Callable[[], Pixels]) -> VisualInput:
         """Return a planned input from the cache, or else from `decode`. `packing` says how the model cuts images."""
+        if plan.augmentation and plan.augmentation.shift:  # These frames will hardly be taken again.
+            return VisualInput(plan, decode())
         identity = media_identity(media)
-        key = key_of(identity, self._decoder, plan, None if plan.resize else packing, self._tower)
+        tower = self._tower if self._keeps_features(plan) else None
+        key = key_of(identity, self._decoder, plan, None if plan.resize else packing, tower)
         if identity and (cached := self._cached(key, media, plan)):
             return cached
         try:
@@ -85,7 +88,7 @@ class MediaCache:
             raise
         if not _is_unchanged(media, identity):
             return VisualInput(plan, pixels)
-        if self.holds_features:
+        if self._keeps_features(plan):
             return VisualInput(plan, pixels, cache_key=key)
         on_host = pixels.cpu().numpy() if isinstance(pixels, torch.Tensor) else np.ascontiguousarray(pixels)
         self._folder.write(key, on_host.shape, on_host.reshape(-1))
@@ -115,11 +118,14 @@ class MediaCache:
         """Finish the writes, and end the thread."""
         self._writer.shutdown()
 
+    def _keeps_features(self, plan: FramePlan) -> bool:
+        return self.holds_features and not plan.augmentation
+
     def _cached(self, key: str, media: Media, plan: FramePlan) -> VisualInput | None:
         """Return a plan's entry, or raise its correction, if the cache has either."""
-        if self.holds_features and (features := self._entry(key, self._empty_features)) is not None:
+        if self._keeps_features(plan) and (features := self._entry(key, self._empty_features)) is not None:
             return VisualInput(plan, features=features, is_cached=True)
-        if not self.holds_features and (pixels := self._entry(key, _empty_pixels)) is not None:
+        if not self._keeps_features(plan) and (pixels := self._entry(key, _empty_pixels)) is not None:
             return VisualInput(plan, pixels, is_cached=True)
         if info := self._folder.read(key_of(key, "correction"), _empty_info):
             raise Correction(info.size, info.timeline if info.is_timeline_decoded else None, media)

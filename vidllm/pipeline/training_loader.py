@@ -57,8 +57,13 @@ class TrainingLoader:
         workers: WorkerPool,
         heartbeat: Heartbeat,
         preparer: GroupPreparer | None = None,
+        augment: Callable[[int, Group], Group] = lambda _, group: group,
     ) -> None:
-        """Collective. `batches` hold indices into `groups`. `preparer` takes the place of the model's own."""
+        """Collective. `batches` hold indices into `groups`. `preparer` takes the place of the model's own.
+
+        `augment` gets each group with the index of its batch among these.
+        """
+        self._augment = augment
         self._loaded = loaded
         self._groups = groups
         self._preparer = preparer or loaded.preparer
@@ -71,7 +76,7 @@ class TrainingLoader:
         most_workers = collectives.all_reduce_max(workers.count)  # Machines may differ in their cores.
         self._depth = -(-2 * most_workers * self._loaded.dims.replicas // batch_size)
         estimated = read_ahead(map(self._estimate_sizes, batches), min(self._depth, 1))
-        self._assigned = (self._assign(*batch) for batch in estimated)
+        self._assigned = (self._assign(index, *batch) for index, batch in enumerate(estimated))
         self._queue: deque[PendingBatch | RankBatch] = deque()
 
     def next_batch(self, title: str) -> RankBatch:
@@ -115,7 +120,7 @@ class TrainingLoader:
         )
         return indices, [(group, self._task(partial(estimate, group))) for group in share]
 
-    def _assign(self, indices: list[int], share: list[tuple[Group, Task[GroupSize]]]) -> PendingBatch:
+    def _assign(self, index: int, indices: list[int], share: list[tuple[Group, Task[GroupSize]]]) -> PendingBatch:
         """Collective. Choose this rank's samples of a step, and start decoding them."""
         ranks = collectives.world_size()
         preferred = dict.fromkeys(range(len(indices)), 0)
@@ -132,7 +137,7 @@ class TrainingLoader:
                 for turn, micro_step in enumerate(micro_steps)
                 for number in micro_step[self._loaded.dims.replica]
             }
-        groups = [self._groups[indices[number]] for number in preferred]
+        groups = [self._augment(index, self._groups[indices[number]]) for number in preferred]
         tasks = [self._task(partial(self._preparer, group)) for group in groups]
         return PendingBatch(groups, tasks, list(preferred.values()))
 

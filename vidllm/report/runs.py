@@ -1,13 +1,12 @@
 """Read what a run has written down, whether it has ended or is still going."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vidllm.artifacts.atomic import read_lines
 from vidllm.artifacts.checkpoints import BEST
 from vidllm.artifacts.rollout_files import rollout_file, rollout_steps
 from vidllm.config.loading import is_text_setting
@@ -49,11 +48,15 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
 
 
 def _read(folder: Path, name: str) -> RunRecord:
+    if (folder / "fold-1").is_dir() and not (folder / "metrics.jsonl").is_file():
+        raise VidllmError(
+            f"The folds of {folder} have not all ended. Name those that have, such as {folder / 'fold-1'}."
+        )
     if not (folder / "metrics.jsonl").is_file() or not (config := folder / "config.yaml").is_file():
         raise VidllmError(
             f"{folder} is not a run's output_dir, which has metrics.jsonl and config.yaml.{suggest_path(folder)}"
         )
-    metrics = [line for line in _lines(folder / "metrics.jsonl") if "step" in line]
+    metrics = [line for line in read_lines(folder / "metrics.jsonl") if "step" in line]
     # Runs of format 1 have their metrics in metrics.jsonl alone.
     results = {line["step"]: {"figures": line} for line in metrics if "eval_loss" in line} | read_results(folder)
     settings = dict(_flattened(parse_yaml(config.read_bytes(), str(config), is_text_setting), ""))
@@ -66,19 +69,10 @@ def _read(folder: Path, name: str) -> RunRecord:
         metrics=metrics,
         results=dict(sorted(results.items())),
         shown_step=shown,
-        predictions=[] if shown is None else list(_lines(step_file(folder, shown))),
-        skipped=list(_lines(folder / "skipped.jsonl")),
-        rollouts={step: list(_lines(rollout_file(folder, step))) for step in sampled[-1:] + sampled[:1]},
+        predictions=[] if shown is None else list(read_lines(step_file(folder, shown))),
+        skipped=list(read_lines(folder / "skipped.jsonl")),
+        rollouts={step: list(read_lines(rollout_file(folder, step))) for step in sampled[-1:] + sampled[:1]},
     )
-
-
-def _lines(file: Path) -> Iterator[Line]:
-    with suppress(FileNotFoundError), file.open("rb") as stream:
-        for line in stream:
-            with suppress(ValueError):  # A job may be writing the last line.
-                values = json.loads(line)
-                if isinstance(values, dict):
-                    yield values
 
 
 def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -49,19 +49,17 @@ def _train(config: Config, heartbeat: Heartbeat, watchdog: Watchdog) -> bool:
     from vidllm.distributed import collectives
     from vidllm.distributed.shared_folder import check_shared_folder
     from vidllm.distributed.zero.setup import deepspeed_session
-    from vidllm.training.trainer import Trainer
+    from vidllm.training.trainer import train_to_the_end
 
     gc.freeze()
     gc.enable()
     heartbeat.set_activity("connecting to the other ranks")
     with deepspeed_session(collectives.COLLECTIVE_TIMEOUT, heartbeat.folder):
         watchdog.joined(check_shared_folder(heartbeat), collectives.calls_made)
-        with Trainer(config, heartbeat=heartbeat) as trainer:
-            for _ in trainer.steps():
-                pass
+        result = train_to_the_end(config, heartbeat)
         signalled = collectives.all_gather_object(heartbeat.is_terminating, "ending the run")
         watchdog.stop()
-    return any(signalled) and not trainer.result.finished
+    return any(signalled) and not result.finished
 
 
 def prepare_environment(shared_folder: Path | None = None) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from vidllm.evaluation.evaluator import Evaluator
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.evaluation.results import first_predictions
 from vidllm.model.llm import context_length
+from vidllm.pipeline.augmenter import Augmenter
 from vidllm.pipeline.training_loader import TrainingLoader
 from vidllm.pipeline.workers import WorkerPool
 from vidllm.training.checkpoint.save import save_checkpoint
@@ -48,10 +49,20 @@ class TrainLoop:
         self._heartbeat = train_step.heartbeat
         self._workers = workers
         self._logger = logger
-        batches = map(run.sampler.indices, range(run.state.step + 1, run.state.steps + 1))
+        steps = range(run.state.step + 1, run.state.steps + 1)
+        augmenter = Augmenter(config, run.data.groups.dataset)
+        for line in augmenter.describe():
+            log.info(line)
         preparer = self._objective.preparer(self._loaded.preparer, "train")
         self._loader = TrainingLoader(
-            self._loaded, run.data.groups, batches, config.train.batch_size, workers, self._heartbeat, preparer
+            self._loaded,
+            run.data.groups,
+            map(run.sampler.indices, steps),
+            config.train.batch_size,
+            workers,
+            self._heartbeat,
+            preparer,
+            lambda index, group: augmenter(steps[index], group),
         )
         self._rates = LRSchedule(config.train, run.state.steps)
         self._step_metrics = StepMetrics(self._loaded.flops, train_step.device)
@@ -188,7 +199,6 @@ class TrainLoop:
 
 def _reason_to_pause(config: Config, heartbeat: Heartbeat) -> str | None:
     """Return why this rank would have the job stop now, if it would."""
-    stop_file = config.output_dir / STOP_FILE
     limit = config.train.time_limit
     if heartbeat.is_terminating:
         return _TERMINATING
@@ -196,9 +206,10 @@ def _reason_to_pause(config: Config, heartbeat: Heartbeat) -> str | None:
         return "as SIGUSR1 asked"
     if collectives.rank() > 0:
         return None
-    with suppress(OSError):
-        stop_file.unlink()
-        return f"as {stop_file} asked"
+    for folder in {config.output_dir, heartbeat.folder.parent}:  # A fold's job is that of its cross-validation.
+        with suppress(OSError):
+            (folder / STOP_FILE).unlink()
+            return f"as {folder / STOP_FILE} asked"
     if limit and time.monotonic() - heartbeat.started > limit:
         return "at train.time_limit"
     return None

@@ -21,7 +21,7 @@ def check_run(config: Config) -> None:
     """Raise a `VidllmError` if a setting, a path or a package that the run needs is missing."""
     check_trainable(config)
     _check_output_dir(config)
-    resuming = bool(list_checkpoints(config.output_dir))
+    resuming = bool(list_checkpoints(fold_folder(config.output_dir, 1) if config.folds else config.output_dir))
     model = config.model
     names = {"llm": model.llm, "tower": model.tower, "init_from": None if resuming else model.init_from}
     if source := validated_connector(model.connector).pretrained_source():
@@ -46,9 +46,17 @@ def check_run(config: Config) -> None:
         raise VidllmError("log.wandb needs the wandb package. Run `pip install wandb`.")
 
 
+def fold_folder(run: Path, fold: int) -> Path:
+    """Return where a cross-validation has the run of a fold."""
+    return run / f"fold-{fold}"
+
+
 def _check_output_dir(config: Config) -> None:
     """Refuse a folder in which the run would write over files that no run wrote."""
     folder = config.output_dir
+    if list_checkpoints(folder) if config.folds else list_checkpoints(fold_folder(folder, 1)):
+        held = "a run without folds" if config.folds else "a cross-validation"
+        raise VidllmError(f"{folder} holds {held}. Name another output_dir.")
     present = [name for name in _RUN_FILES if (folder / name).is_file()]
     if "config.yaml" in present:
         foreign = [] if _is_written_by_a_run(folder / "config.yaml") else ["config.yaml"]

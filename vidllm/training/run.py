@@ -42,7 +42,12 @@ class Run:
         self.eval_dataset = self.data.splits.eval.dataset if self.data.splits.eval else None
         train = config.train
         self.sampler = GlobalBatchSampler(
-            self.data.groups.parts, train.batch_size, config.seed, config.data.shuffle, train.steps, train.epochs
+            self.data.groups.balanced_parts(),
+            train.batch_size,
+            config.seed,
+            config.data.shuffle,
+            train.steps,
+            train.epochs,
         )
         heartbeat.transferring("finding the models", Path(HF_HUB_CACHE))
         self.config, self.spec, self.state = starting_point(config, saved, self.sampler.steps, self.data)

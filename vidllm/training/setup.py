@@ -30,6 +30,7 @@ from vidllm.objectives.base import Job, Objective
 from vidllm.objectives.choice import build_objective
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import start_workers
+from vidllm.scoring.sensitivity import clip_time_warnings
 from vidllm.training.build import TrainingModel, describe_weights, load_sharded
 from vidllm.training.checkpoint.resume import first_model
 from vidllm.training.loop import TrainLoop
@@ -136,6 +137,8 @@ def _checked_processor(run: Run, family: Family, strategy: Strategy, objective: 
     processor = family.processor(config.video, config.data.max_sample_tokens)
     for line in processor.describe(config.data):
         log.info(line)
+    for warning in clip_time_warnings(config, run.data.groups.dataset):
+        log.warning(warning)
     form = objective.preparer(GroupPreparer(processor, strategy.sharing, None), "train").form
     probes = (sample if sample.error else form(sample) for sample in run.data.groups.dataset.spread())
     _check_prompts(family, processor, probes, resuming=run.checkpoint is not None)

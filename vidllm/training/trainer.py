@@ -7,7 +7,7 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,36 +22,32 @@ from vidllm.distributed.shared_folder import check_shared_folder
 from vidllm.distributed.zero.setup import deepspeed_session
 from vidllm.errors import VidllmError
 from vidllm.evaluation.metrics import Evaluation
+from vidllm.training.folds import cross_validate
 from vidllm.training.loop import TrainLoop
 from vidllm.training.memory_plan import savings
 from vidllm.training.preflight import check_run
+from vidllm.training.result import TrainResult
 from vidllm.training.run import Run
 from vidllm.training.setup import set_up
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    """Where a run stands. It is the same on every rank."""
-
-    metrics: dict[str, Any]
-    """The last step's line of metrics.jsonl."""
-    checkpoint: Path | None
-    """The newest checkpoint."""
-    step: int
-    finished: bool
-    """False if steps are left, as after `train.time_limit` or a STOP file."""
-    best: Path | None = None
-    """The best checkpoint by `eval.best`."""
-
-
 def train(config: Config | str | Path) -> TrainResult:
     """Train, or resume the run in the config's `output_dir`, and return the last metrics and checkpoint.
 
     `config` is what `load_config` returns, or the path of a YAML file. Under a launcher, every rank calls this.
+    With `data.holdout.folds` it trains each fold, and the metrics are the pooled ones.
     """
-    with Trainer(config) as trainer:
+    return train_to_the_end(as_config(config))
+
+
+def train_to_the_end(config: Config, heartbeat: Heartbeat | None = None) -> TrainResult:
+    """Collective. Train a run, or each fold of a cross-validation, until it ends or is stopped."""
+    if config.folds:
+        check_run(config)
+        return cross_validate(config, partial(train_to_the_end, heartbeat=heartbeat))
+    with Trainer(config, heartbeat=heartbeat) as trainer:
         for _ in trainer.steps():
             pass
     return trainer.result
@@ -80,6 +76,8 @@ class Trainer:
         if self._run:
             raise VidllmError("This Trainer is in use already. Leave its `with` block first.")
         config = self.config
+        if config.folds:
+            raise VidllmError("A Trainer takes one run. Set data.holdout.fold, or call `vidllm.train` for all folds.")
         check_run(config)
         timeout = collectives.COLLECTIVE_TIMEOUT if self._watched else unsupervised_timeout(config.train.timeout)
         with ExitStack() as cleanup:

@@ -12,6 +12,7 @@ from vidllm.types.batches import (
     VisualTokenLayout,
 )
 from vidllm.types.media import (
+    Augmentation,
     FileRef,
     FramePlan,
     ImageTiles,

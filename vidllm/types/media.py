@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Union
 
 import numpy as np
@@ -35,6 +35,22 @@ class FileRef(NamedTuple):
         return f"{path}/{self.name}" if self.offset else path
 
 
+class Augmentation(NamedTuple):
+    """What was drawn for one video in one step. All its frames get the same, and the defaults change nothing."""
+
+    side: float = 1
+    """The share of the height, and of the width, that the crop keeps."""
+    top: float = 0
+    """Where the crop lies, from 0 to 1."""
+    left: float = 0
+    flip: bool = False
+    brightness: float = 1
+    contrast: float = 1
+    saturation: float = 1
+    shift: float = 0
+    """By how much of their spacing the frames are taken later."""
+
+
 class Media(NamedTuple):
     """One video or image of a sample."""
 
@@ -51,6 +67,8 @@ class Media(NamedTuple):
     """In a shard that vidllm packed, the identity of the files that it was made from."""
     overrides: Overrides | None = None
     """The `video` settings of its source and its record, which override the run's."""
+    augmentation: Augmentation | None = None
+    """Only while a step trains on it."""
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -61,7 +79,9 @@ class Media(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         """Return the medium as results list it. A file is its path, and a shard's member a list."""
         files = [[without_secrets(ref.path), *ref[1:]] if ref.offset else str(ref) for ref in self.files]
-        return {name: value for name, value in self._asdict().items() if value is not None} | {"files": files}
+        return {
+            name: value for name, value in self._replace(augmentation=None)._asdict().items() if value is not None
+        } | {"files": files}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Media":
@@ -155,6 +175,8 @@ class FramePlan:
     """The size in the file's header, if the plan rests on that. The decoder compares it with the first frame's."""
     is_counted: bool = False
     """Whether `indices` count the frames that decoding gives, since the file's packets have proved wrong."""
+    augmentation: Augmentation | None = field(default=None, repr=False)
+    """How the pixels change just before the tower. The cache's keys leave it out."""
 
     @property
     def kind(self) -> Literal["video", "image"]:

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vidllm.errors import VidllmError
 from vidllm.types import FramePlan, Normalization, VisualInput
+from vidllm.vision.augmentation import augmented
 from vidllm.vision.fused import can_fuse, fused_siglip
 from vidllm.vision.loading import require_unsharded
 from vidllm.vision.tower import Tower
@@ -134,10 +135,12 @@ class StreamingEncoder:
             *statistics, rescale = normalization or preprocessing.normalization
             on_host = torch.tensor(statistics, dtype=torch.float32, pin_memory=weight.is_cuda)
             mean, std = on_host.to(weight.device, non_blocking=True)
-            frames = (frame for visual in run for frame in _whole_groups(visual, unit))
+            frames = ((frame, visual.plan.augmentation) for visual in run for frame in _whole_groups(visual, unit))
             count = frames_per_chunk(self.chunk_frames, shape[0] * shape[1] / usual_area, unit, self._trains)
             while chunk := list(islice(frames, count)):
-                pixels = (self._on_device(chunk, weight.device) * rescale - mean) / std
+                pixels = self._on_device([frame for frame, _ in chunk], weight.device)
+                changes = [change for _, change in chunk]
+                pixels = ((augmented(pixels, changes) if any(changes) else pixels) * rescale - mean) / std
                 yield pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)
 
     def _on_device(self, chunk: list[Any], device: torch.device) -> torch.Tensor:

@@ -17,6 +17,8 @@ class SourceInfo:
     weight: float = 1
     shards: np.ndarray | None = None
     """Which shard holds each sample."""
+    classes: np.ndarray | None = None
+    """If it is balanced, each sample's class, or -1."""
 
 
 class GlobalBatchSampler:
@@ -69,10 +71,10 @@ class GlobalBatchSampler:
         firsts = np.cumsum([0, *(part.size for part in self._parts)])
         drawn = []
         for part, count, first in zip(self._parts, self._counts, firsts, strict=False):
-            copies, rest = divmod(count, part.size)
-            drawn += [first + np.arange(part.size)] * copies
-            if rest:
-                drawn.append(first + np.sort(random.permutation(part.size)[:rest]))
+            if part.classes is None:
+                drawn.append(first + _evenly_often(np.arange(part.size), count, random))
+            else:
+                drawn.append(first + _balanced(part.classes, count, random))
         order = np.concatenate(drawn)
         if self._shuffle:
             random.shuffle(order)
@@ -80,6 +82,23 @@ class GlobalBatchSampler:
                 if part.shards is not None:
                     _keep_local(order, first, part.shards, random)
         return order
+
+
+def _evenly_often(samples: np.ndarray, count: int, random: np.random.RandomState) -> np.ndarray:
+    """Return so many draws, among which no sample comes over once more than another."""
+    copies, rest = divmod(count, len(samples))
+    extra = [samples[np.sort(random.permutation(len(samples))[:rest])]] if rest else []
+    return np.concatenate([samples[:0], *[samples] * copies, *extra])
+
+
+def _balanced(classes: np.ndarray, count: int, random: np.random.RandomState) -> np.ndarray:
+    """Return so many draws, equally many of each class. Samples with no class keep their share."""
+    others = np.flatnonzero(classes < 0)
+    drawn = [_evenly_often(others, count * len(others) // len(classes), random)] if len(others) else []
+    turns = _evenly_often(np.unique(classes[classes >= 0]), count - sum(map(len, drawn)), random)
+    for name, times in zip(*np.unique(turns, return_counts=True), strict=True):
+        drawn.append(_evenly_often(np.flatnonzero(classes == name), times, random))
+    return np.sort(np.concatenate(drawn))
 
 
 def _keep_local(order: np.ndarray, first: int, shards: np.ndarray, random: np.random.RandomState) -> None:

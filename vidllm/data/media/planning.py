@@ -152,6 +152,23 @@ class MediaInfo:
             is_counted=self.is_timeline_decoded,
         )
 
+    def augmented(self, plan: FramePlan, media: Media, fps: float) -> FramePlan:
+        """Return a plan with its medium's augmentation: with its frames shifted, and the rest left for the tower."""
+        drawn = media.augmentation
+        if not drawn:
+            return plan
+        if plan.kind == "image" and plan.num_frames > 1:  # Its tiles would no longer fit together.
+            drawn = drawn._replace(side=1, flip=False)
+        if plan.kind == "image" or self.kind == "archive" or not drawn.shift:
+            return replace(plan, augmentation=drawn._replace(shift=0))
+        timeline = self.timeline_at(media, fps)
+        frames = timeline.frames_of(media.start, media.end)
+        before = np.array(plan.indices) - timeline.first
+        after = (before + round(drawn.shift * len(frames) / plan.num_frames)).clip(frames.start, frames.stop - 1)
+        times = (np.array(plan.times) + timeline.starts[after] - timeline.starts[before]).clip(0)
+        indices = tuple((timeline.first + after).tolist())
+        return replace(plan, times=tuple(times.tolist()), indices=indices, augmentation=drawn)
+
     def plan_image(self, media: Media, resize: Resize | None = None) -> FramePlan:
         """Return the plan for a still image."""
         return self.plan(media, self.timeline, np.zeros(1, int), resize)

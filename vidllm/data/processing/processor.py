@@ -62,6 +62,14 @@ class Processor:
         except VidllmError as error:
             raise BadSample(f"with its own video settings, {error}") from None
 
+    def as_shown(self, media: Media, plan: FramePlan) -> FramePlan:
+        """Return a plan with the times and the duration that the prompt states."""
+        is_clip = plan.clip_seconds and (media.start or media.end is not None)
+        if not is_clip or self.format_of(media).video.times_from == "video":
+            return plan
+        times = tuple(round(max(time - (media.start or 0), 0), 6) for time in plan.times)
+        return replace(plan, times=times, duration=plan.clip_seconds)
+
     def is_lowered(self, overrides: Overrides | None) -> bool:
         """Say whether the run's settings, or these in their place, were lowered so that a video fits into the limit."""
         if not overrides:
@@ -205,7 +213,8 @@ class Processor:
                 text = f"{TAG}\n" * len(shown) + text
             content, *rest = text.split(TAG)
             for index, following in zip(shown, rest, strict=False):
-                medium = self.format_of(sample.media[index]).write(inputs[index].plan, index, without_tags(text))
+                plan = self.as_shown(sample.media[index], inputs[index].plan)
+                medium = self.format_of(sample.media[index]).write(plan, index, without_tags(text))
                 written.append(medium)
                 # A template with placeholders of its own says where in the turn the medium's text goes.
                 content += (SPAN if self.chat.template.placeholders else medium.text) + following
@@ -237,10 +246,12 @@ class _Draft(Drafting):
 
     def within(self, budget: int) -> Example:
         is_only_image = sum(not info.timeline.duration for info in self.infos) == 1
-        return self.with_plans(
-            self.processor.format_of(media).plan(media, info, budget, is_only_image)
-            for media, info in zip(self.sample.media, self.infos, strict=True)
-        )
+        plans = []
+        for media, info in zip(self.sample.media, self.infos, strict=True):
+            media_format = self.processor.format_of(media)
+            plan = media_format.plan(media, info, budget, is_only_image)
+            plans.append(info.augmented(plan, media, media_format.sampling.fps))
+        return self.with_plans(plans)
 
     def with_plans(self, plans: Iterable[FramePlan]) -> Example:
         return self.processor.lay_out(self.sample, list(map(VisualInput, plans)))

@@ -118,7 +118,7 @@ class MetricsLogger:
                 stream.write(json_line(self._last[1] | evaluation))
                 stream.truncate()
         origin = {"model": str(self._folder), "step": step, "scheduled": is_scheduled}
-        write_results(step_file(self._folder, step), evaluation, self._config, dataset, **origin)
+        write_results(step_file(self._folder, step), evaluation, self._config, dataset.fingerprint, **origin)
         self.skipped(step, "eval", evaluation.dropped)
         self._trackers.log(step, evaluation)
 

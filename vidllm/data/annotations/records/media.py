@@ -167,7 +167,7 @@ def _with_own_sampling(medium: Media, beside: Record) -> Media:
 def _with_video_settings(media: Sequence[Media], record: Record, options: SourceOptions) -> tuple[Media, ...]:
     """Return the media with the settings of the source, of the record and of each one itself. The later ones hold."""
     named = options.mapping.fields
-    shared = options.config.video
+    shared: SourceVideoConfig = options.config.video
     if of_record := {key: record.get(named[key]) for key in ("fps", "num_frames") if key in named}:
         shared = shared.under(_video_settings(of_record, named))
     packed = record.first(("vidllm_video",))
