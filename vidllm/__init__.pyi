@@ -17,7 +17,6 @@ from .evaluation.offline import evaluate as evaluate
 from .export.exporter import export_model as export_model
 from .families.loading import load_tower as load_tower
 from .inference.assistant import load as load
-from .inference.predict import predict as predict
 from .model.connectors.base import Connector as Connector
 from .model.connectors.base import ConnectorDims as ConnectorDims
 from .model.connectors.base import register_connector as register_connector
@@ -25,6 +24,7 @@ from .model.connectors.checks import check_connector as check_connector
 from .plugins import register_metric as register_metric
 from .plugins import register_reader as register_reader
 from .plugins import register_scorer as register_scorer
+from .prediction.predict import predict as predict
 from .training.result import TrainResult as TrainResult
 from .training.trainer import Trainer as Trainer
 from .training.trainer import train as train

@@ -195,7 +195,7 @@ def predict_command(
     if not isinstance(keys, dict):
         raise VidllmError("--source should be a mapping, such as '{fields: {video: clip}}'.")
     with _importing():
-        from vidllm.inference.predict import predict
+        from vidllm.prediction.predict import predict
 
     import_plugins(plugin or [])
     lines = predict(

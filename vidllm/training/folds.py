@@ -32,7 +32,7 @@ def cross_validate(config: Config, train_one: Callable[[Config], TrainResult]) -
         result = train_one(_of_fold(config, fold))
         if not result.finished:
             return result
-    step, metrics = collectives.run_once(partial(_pool, config), "pooling the folds")
+    step, metrics = collectives.run_on_rank0(partial(_pool, config), "pooling the folds")
     return TrainResult(metrics, None, step, finished=True)
 
 

@@ -1,0 +1,1 @@
+"""`vidllm predict`: answers for many videos, or for the windows of long ones."""
