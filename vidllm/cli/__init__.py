@@ -129,6 +129,8 @@ def chat(
     model: Model,
     video: Annotated[Path | None, typer.Option(help="A video, an image or a folder of frames.")] = None,
     frame_rate: Annotated[float | None, typer.Option(min=1e-6, help="Frames per second of a folder of frames.")] = None,
+    start: Annotated[float | None, typer.Option(help="Where in the video the clip starts, in seconds.")] = None,
+    end: Annotated[float | None, typer.Option(help="Where it ends.")] = None,
     prompt: Annotated[str | None, typer.Option(help="The question. Without it, hold a conversation.")] = None,
     system: System = None,
     max_new_tokens: MaxNewTokens = 256,
@@ -147,7 +149,9 @@ def chat(
 
     import_plugins(plugin or [])
     sampling = asdict(Decoding(temperature, top_p, top_k, seed))
-    ask = partial(load(model).conversation(video, system, frame_rate).ask, max_new_tokens=max_new_tokens, **sampling)
+    ask = partial(
+        load(model).conversation(video, system, frame_rate, start, end).ask, max_new_tokens=max_new_tokens, **sampling
+    )
     if prompt is not None:
         print(ask(prompt=prompt))
         return
@@ -164,7 +168,7 @@ def chat(
 @app.command(name="predict")
 def predict_command(
     model: Model,
-    records: Annotated[str, typer.Argument(metavar="INPUT", help="A folder of videos, or an annotation file.")],
+    records: Annotated[str, typer.Argument(metavar="INPUT", help="A video, a folder of them, or an annotation file.")],
     out: Annotated[Path, typer.Argument(metavar="OUT.jsonl", dir_okay=False)],
     prompt: Annotated[
         str | None, typer.Option(help="The question for records that have none. Default: the trained one.")
@@ -176,6 +180,16 @@ def predict_command(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Give each option of a multiple-choice question a probability.")
     ] = False,
+    find: Annotated[
+        str | None, typer.Option(help="A class to look for. With --window, its events are written too.")
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="From this probability on, that class is predicted. Default: 0.5.")
+    ] = None,
+    window: Annotated[float | None, typer.Option(help="Answer for each window of so many seconds.")] = None,
+    stride: Annotated[
+        float | None, typer.Option(help="Seconds from one window to the next. Default: the window's.")
+    ] = None,
     max_new_tokens: MaxNewTokens = 256,
     temperature: Temperature = 0,
     top_p: TopP = 1,
@@ -195,6 +209,7 @@ def predict_command(
     if not isinstance(keys, dict):
         raise VidllmError("--source should be a mapping, such as '{fields: {video: clip}}'.")
     with _importing():
+        from vidllm.prediction.events import events_file, page_file
         from vidllm.prediction.predict import predict
 
     import_plugins(plugin or [])
@@ -209,6 +224,10 @@ def predict_command(
         max_new_tokens=max_new_tokens,
         batch_size=batch_size,
         cache=cache,
+        window=window,
+        stride=stride,
+        find=find,
+        threshold=threshold,
         temperature=temperature,
         top_p=top_p,
         top_k=top_k,
@@ -216,6 +235,8 @@ def predict_command(
     )
     if os.environ.get("RANK", "0") == "0":
         print(f"Wrote {out}, with {pluralize(sum('error' not in line for line in lines), 'answer')}.")
+        if window and any("generated" in line for line in lines):
+            print(f"Wrote {events_file(out)}, and {page_file(out)}, which holds frames of your videos.")
 
 
 @app.command(name="report")

@@ -64,20 +64,9 @@ def choose_held_out(groups: Groups, is_trained_on: np.ndarray, settings: Holdout
     is_free = ~np.isin(groups.names, groups.names[is_trained_on])
     strata = _strata(groups, settings.seed)
     if settings.folds:
-        free_groups = [[group for group in stratum if is_free[group[0]]] for stratum in strata]
-        return _fold_numbers(free_groups, len(groups.names), settings.folds) == (settings.fold or 1)
-    candidates = [[group for group in stratum if is_free[group[0]]][: len(stratum) - 1] for stratum in strata]
-    held = np.zeros(len(groups.names), bool)
-    owed = 0.0  # What rounding has left over goes to the next class.
-    for stratum, free in zip(strata, candidates, strict=True):
-        owed += settings.fraction * sum(map(len, stratum))
-        counts = np.cumsum([0, *map(len, free)])
-        taken = int(np.abs(counts - owed + 1e-9).argmin())
-        for group in free[:taken]:
-            held[group] = True
-        owed = float(np.clip(owed - counts[taken], -max(map(len, stratum)), max(map(len, stratum))))
-    if not held.any():
-        held[next((free[0] for free in candidates if free), [])] = True
+        held = is_free & (_fold_numbers(strata, len(groups.names), settings.folds) == (settings.fold or 1))
+    else:
+        held = _share_of(strata, is_free, settings.fraction)
     if not held.any() and is_trained_on.any():
         raise VidllmError(
             "data.holdout finds nothing to hold out: the model, or an earlier stage of it, was trained on all of "
@@ -90,12 +79,29 @@ def choose_held_out(groups: Groups, is_trained_on: np.ndarray, settings: Holdout
     return held
 
 
+def _share_of(strata: list[list[list[int]]], is_free: np.ndarray, fraction: float) -> np.ndarray:
+    """Flag about this share of each class's samples, in whole groups, and leave it at least one group."""
+    candidates = [[group for group in stratum if is_free[group[0]]][: len(stratum) - 1] for stratum in strata]
+    held = np.zeros(len(is_free), bool)
+    owed = 0.0  # What rounding has left over goes to the next class.
+    for stratum, free in zip(strata, candidates, strict=True):
+        owed += fraction * sum(map(len, stratum))
+        counts = np.cumsum([0, *map(len, free)])
+        taken = int(np.abs(counts - owed + 1e-9).argmin())
+        for group in free[:taken]:
+            held[group] = True
+        owed = float(np.clip(owed - counts[taken], -max(map(len, stratum)), max(map(len, stratum))))
+    if not held.any():
+        held[next((free[0] for free in candidates if free), [])] = True
+    return held
+
+
 def _fold_numbers(strata: list[list[list[int]]], samples: int, folds: int) -> np.ndarray:
     """Return each sample's fold, or 0. A group goes to the fold that has the fewest of its class, the largest first."""
     count = sum(map(len, strata))
     if count < folds:
         raise VidllmError(
-            f"data.holdout.folds is {folds}, but only {count} of the videos or groups can be held out. Lower it."
+            f"data.holdout.folds is {folds}, but data.train's videos or groups are only {count}. Lower it."
         )
     numbers = np.zeros(samples, int)
     totals = np.zeros(folds, int)

@@ -3,13 +3,11 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from vidllm import plugins
 from vidllm.artifacts.manifest import Task
 from vidllm.config import EvalConfig
 from vidllm.data.processing.tokenization import without_tags
@@ -17,6 +15,7 @@ from vidllm.data.splits import EvalData
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, pluralize
 from vidllm.evaluation.metrics import Evaluation
+from vidllm.evaluation.plugin_metrics import run_metrics, run_scorer
 from vidllm.inference.runner import Runner
 from vidllm.objectives.base import Objective
 from vidllm.pipeline.loaded_model import LoadedModel
@@ -95,7 +94,9 @@ class Evaluator:
             if not any(name in line.get("fields", ()) for line in predictions):
                 log.warning(f"eval.report_by names {name}, but no evaluated record has such a field.")
         evaluation = Evaluation(predictions, dropped, self.objective, untrained, self.data.is_trained_on)
-        evaluation.update(self._own_metrics(scored))
+        evaluation.update(
+            collectives.run_on_rank0(partial(run_metrics, self.settings.metrics, predictions), "eval.metrics")
+        )
         return evaluation
 
     @cached_property
@@ -143,6 +144,8 @@ class Evaluator:
             **losses,
             "group": f"{int(self.data.groups[sample.number]) % 2**64:016x}",
         }
+        if prediction and answer != prediction:
+            line["answer"] = answer
         if possible := self._possible_answers(sample):
             likeliest = max(shares, key=shares.__getitem__, default=OTHER)
             line |= {"class": class_of(reference, possible, question), "likeliest": likeliest, "probabilities": shares}
@@ -172,39 +175,9 @@ class Evaluator:
             scores |= span_matches(said, reference, question)
         return scores | field_scores(said, reference, question)
 
-    def _own_metrics(self, scored: Mapping[int, _Result | Dropped]) -> dict[str, float]:
-        """Collective. Return the plug-ins' metrics, which rank 0 computes from all ranks' predictions."""
-        if not self.settings.metrics:
-            return {}
-        own = {number: result.prediction for number, result in scored.items() if isinstance(result, _Result)}
-        by_number = {
-            n: one for of_rank in collectives.all_gather_object(own, "the answers") for n, one in of_rank.items()
-        }
-        predictions = [by_number[number] for number in sorted(by_number)]
-        return collectives.run_on_rank0(partial(own_metrics, self.settings.metrics, predictions), "eval.metrics")
-
     def _with_scores(self, result: _Result | Dropped) -> dict[str, Any] | Dropped:
         if isinstance(result, Dropped):
             return result
-        scores = {name: _run_scorer(name, result.prediction) for name in self.settings.scorers}
+        scores = {name: run_scorer(name, result.prediction) for name in self.settings.scorers}
         own = self.objective.answer_metrics(result.prediction) if self.settings.max_new_tokens else {}
         return result.line | own | ({"scores": scores} if scores else {})
-
-
-def own_metrics(names: Sequence[str], predictions: Sequence[Prediction]) -> dict[str, float]:
-    """Return the metrics that plug-ins compute from all of an evaluation's predictions."""
-    values = {name: plugins.METRICS.get(name, "eval.metrics")(list(predictions)) for name in names}
-    return {f"eval_{name}": _finite(value, f"The metric {name}", "an evaluation") for name, value in values.items()}
-
-
-def _run_scorer(name: str, prediction: Prediction) -> float:
-    score = plugins.SCORERS.get(name, "eval.scorers")(prediction)
-    return _finite(score, f"The scorer {name}", prediction.sample.location)
-
-
-def _finite(value: Any, giver: str, subject: str) -> float:
-    with suppress(TypeError, ValueError):
-        number = float(value)
-        if math.isfinite(number):
-            return number
-    raise VidllmError(f"{giver} gives {value!r:.60} for {subject}, not a finite number.")

@@ -1,5 +1,6 @@
 """Load a trained model, and ask it about videos."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +45,7 @@ class Assistant:
     """A trained model that answers questions, with the frame sampling and the prompt of its training.
 
     Answers are greedy, unless a method gets `temperature`, and optionally `top_p`, `top_k` and `seed`. `frame_rate` is
-    that of a folder of frames.
+    that of a folder of frames. `start` and `end` cut a clip out of the video, in seconds.
     """
 
     def __init__(self, loaded: LoadedModel, tasks: Sequence[Task]) -> None:
@@ -58,10 +59,12 @@ class Assistant:
         max_new_tokens: int = MAX_NEW_TOKENS,
         system: str | None = None,
         frame_rate: float | None = None,
+        start: float | None = None,
+        end: float | None = None,
         **sampling: Any,
     ) -> str:
         """Answer one question about a video or an image, or with None about nothing."""
-        return self.conversation(video, system, frame_rate).ask(prompt, max_new_tokens, **sampling)
+        return self.conversation(video, system, frame_rate, start, end).ask(prompt, max_new_tokens, **sampling)
 
     def chat_batch(
         self,
@@ -93,10 +96,18 @@ class Assistant:
         return [answers[number].strip() for number in range(len(prompts))]
 
     def conversation(
-        self, video: VideoPath, system: str | None = None, frame_rate: float | None = None
+        self,
+        video: VideoPath,
+        system: str | None = None,
+        frame_rate: float | None = None,
+        start: float | None = None,
+        end: float | None = None,
     ) -> "Conversation":
         """Return a new conversation about a video or an image."""
-        return Conversation(self, _media(video, frame_rate), system)
+        if not 0 <= (start or 0) < (math.inf if end is None else end):
+            raise VidllmError(f"A clip cannot run from {start or 0:g} s to {'the end' if end is None else end}.")
+        clip = tuple(media._replace(start=start, end=end) for media in _media(video, frame_rate))
+        return Conversation(self, clip, system)
 
 
 class Turn(NamedTuple):

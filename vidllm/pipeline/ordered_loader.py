@@ -30,6 +30,9 @@ class Question(NamedTuple):
     """Up to its last answer, for generating that."""
 
 
+Loaded = tuple[Sample, Question | Dropped]
+
+
 class OrderedBatch(NamedTuple):
     """Some questions, and by their numbers the samples that were dropped since the batch before."""
 
@@ -41,22 +44,7 @@ def ordered_batches(
     groups: Iterable[Sequence[Sample]], preparer: GroupPreparer, workers: WorkerPool, batch_size: int, max_tokens: int
 ) -> Iterator[OrderedBatch]:
     """Collective in a sequence group. Yield the samples in batches that are within the limits once they are padded."""
-    groups, ahead = tee(groups)
-    prepared = workers.in_order(partial(preparer.conversations, group) for group in ahead)
-    batch = OrderedBatch([], {})
-    for group, results in zip(groups, prepared, strict=True):
-        for sample, result in zip(group, preparer.reconcile_across_ranks(group, results, workers), strict=True):
-            question = result if isinstance(result, Dropped) else or_dropped(_question, sample, result, preparer)
-            if isinstance(question, Dropped):
-                batch.dropped[sample.number] = question
-                continue
-            joined = [*batch.questions, question]
-            if batch.questions and (len(joined) > batch_size or _padded_tokens(joined) > max_tokens):
-                yield batch
-                batch = OrderedBatch([], {})
-            batch.questions.append(question)
-    if any(batch):
-        yield batch
+    return _in_batches(_loaded(groups, preparer, workers), batch_size, max_tokens)
 
 
 def batches_in_step(
@@ -68,18 +56,25 @@ def batches_in_step(
     check: Callable[[Sample], None] = lambda _: None,
     done: frozenset[int] = frozenset(),
 ) -> Iterator[OrderedBatch]:
-    """Collective. Yield this rank's share of a dataset, without the samples whose numbers are `done`.
-
-    All ranks get equally many batches, so some are empty. Meanwhile the model is in evaluation mode, and gathered.
-    """
+    """Collective. Yield this rank's share of a dataset, without the samples whose numbers are `done`."""
     grouped = GroupedDataset(dataset, MOST_QUESTIONS)
     left = [index for index in range(len(grouped)) if not done.issuperset(grouped.numbers(index).tolist())]
     share = left[loaded.dims.replica :: loaded.dims.replicas]
     groups = ([sample for sample in grouped[index] if sample.number not in done] for index in share)
-    preparer = replace(loaded.preparer, check=check)
+    questions = _loaded(groups, replace(loaded.preparer, check=check), workers)
+    return questions_in_step(loaded, questions, batch_size, set_activity)
+
+
+def questions_in_step(
+    loaded: LoadedModel, questions: Iterable[Loaded], batch_size: int | None, set_activity: SetActivity
+) -> Iterator[OrderedBatch]:
+    """Collective. Yield this rank's questions in batches.
+
+    All ranks get equally many batches, so some are empty. Meanwhile the model is in evaluation mode, and gathered.
+    """
     # On a GPU a pass over a few short clips takes as long as the host needs to launch it.
     batch_size = batch_size or (32 if loaded.model.device.type == "cuda" else 8)
-    batches = ordered_batches(groups, preparer, workers, batch_size, preparer.max_tokens or 0)
+    batches = _in_batches(questions, batch_size, loaded.preparer.max_tokens or 0)
     with evaluating(loaded.model), loaded.gathered():
         while True:
             set_activity("evaluating: reading samples", [])
@@ -88,6 +83,30 @@ def batches_in_step(
                 return
             set_activity("evaluating", [question.sample for question in batch.questions])
             yield batch
+
+
+def _loaded(groups: Iterable[Sequence[Sample]], preparer: GroupPreparer, workers: WorkerPool) -> Iterator[Loaded]:
+    """Collective in a sequence group."""
+    groups, ahead = tee(groups)
+    prepared = workers.in_order(partial(preparer.conversations, group) for group in ahead)
+    for group, results in zip(groups, prepared, strict=True):
+        for sample, result in zip(group, preparer.reconcile_across_ranks(group, results, workers), strict=True):
+            yield sample, result if isinstance(result, Dropped) else or_dropped(_question, sample, result, preparer)
+
+
+def _in_batches(questions: Iterable[Loaded], batch_size: int, max_tokens: int) -> Iterator[OrderedBatch]:
+    batch = OrderedBatch([], {})
+    for sample, question in questions:
+        if isinstance(question, Dropped):
+            batch.dropped[sample.number] = question
+            continue
+        joined = [*batch.questions, question]
+        if batch.questions and (len(joined) > batch_size or _padded_tokens(joined) > max_tokens):
+            yield batch
+            batch = OrderedBatch([], {})
+        batch.questions.append(question)
+    if any(batch):
+        yield batch
 
 
 def _question(sample: Sample, conversations: Conversations, preparer: GroupPreparer) -> Question:

@@ -1,9 +1,8 @@
-"""Answer unlabelled records, or one prompt on each video of a folder."""
+"""Answer unlabelled records, or one prompt on each video of a folder, whole or in windows."""
 
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,12 +10,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vidllm.artifacts.atomic import append_lines, exclusively, is_stream, json_line, write_lines, writing
+from vidllm.artifacts.atomic import append_lines, write_lines
 from vidllm.artifacts.manifest import Task
 from vidllm.config import Config, DataConfig, SourceConfig
 from vidllm.data.annotations.records.field_mapping import ReadOptions
 from vidllm.data.dataset import Dataset
-from vidllm.data.identity import digest_of
 from vidllm.distributed import collectives
 from vidllm.errors import VidllmError, format_list, pluralize
 from vidllm.families.loading import family_class, open_model
@@ -24,8 +22,12 @@ from vidllm.inference.assistant import MAX_NEW_TOKENS
 from vidllm.inference.runner import PossibleAnswers, Runner
 from vidllm.model.generation.sampling import Decoding
 from vidllm.pipeline.loaded_model import LoadedModel, launched_device, load_on_every_rank
-from vidllm.pipeline.ordered_loader import OrderedBatch, batches_in_step
-from vidllm.pipeline.workers import Dropped, start_workers
+from vidllm.pipeline.ordered_loader import OrderedBatch, batches_in_step, questions_in_step
+from vidllm.pipeline.workers import Dropped, WorkerPool, start_workers
+from vidllm.prediction.answer_file import earlier_lines, input_digests
+from vidllm.prediction.events import Line, Search
+from vidllm.prediction.scan import load_windows
+from vidllm.prediction.windows import Windows, check_window, measure
 from vidllm.progress import progress_bar
 from vidllm.scoring.answer_kinds import option_answers
 from vidllm.scoring.tasks import as_trained, task_of
@@ -33,7 +35,6 @@ from vidllm.types import Sample
 
 log = logging.getLogger(__name__)
 
-Line = dict[str, Any]
 _ONLY_TASK = 0.9
 """The share of its training samples from which a question is a model's default."""
 
@@ -50,57 +51,119 @@ def predict(
     max_new_tokens: int = MAX_NEW_TOKENS,
     batch_size: int | None = None,
     cache: str | Path | None = None,
+    window: float | None = None,
+    stride: float | None = None,
+    find: str | None = None,
+    threshold: float | None = None,
     **sampling: Any,
 ) -> list[Line]:
     """Write a line for each record to `out`, and return the lines. The same call goes on after an interruption.
 
-    `records` is an annotation file, a folder of media, or the settings of a source. `prompt` and `system` are for the
-    records that have none. `classes` each get a probability, and with `probabilities` so do a question's options. A
-    model that was trained on one question has that, its system prompt and its classes as the defaults.
+    `records` is an annotation file, a video, a folder of media, or the settings of a source. `prompt` and `system` are
+    for the records that have none. `classes` each get a probability, and with `probabilities` so do a question's
+    options. A model that was trained on one question has that, its system prompt and its classes as the defaults.
+    With `window`, each video gives a line for so many seconds, every `stride` seconds. The class `find` is predicted
+    from a probability of `threshold` on, and its windows are merged into events.
     Under a launcher or in a process group this is collective, and the ranks share the records.
     """
     out = Path(out).expanduser()
     decoding = Decoding(**sampling)
+    check_window(window, stride)
     defaults = Config(data=DataConfig(cache=Path(cache) if cache else None))
     with ExitStack() as stack:
         device = stack.enter_context(launched_device(out.parent, defaults.train.timeout))
         manifest = open_model(model)
+        if not find and len(classes) == 1 and (window or any(classes[0] in task.classes for task in manifest.tasks)):
+            [find] = classes  # Alone, it would have a probability of 1.
+            classes = ()
         dataset = _read(records, prompt, system, classes, manifest.tasks)
         possible_answers = partial(_possible_answers, classes, probabilities, manifest.tasks)
         if probabilities and not any(possible_answers(sample) for sample in dataset if not sample.error):
             raise VidllmError(
                 "Probabilities need the possible answers, and no question lists options. Give the classes."
             )
+        search = _search(find, threshold, dataset, possible_answers)
+        workers = stack.enter_context(start_workers(defaults.video, None, device))
+        samples: Dataset | Windows = dataset
+        if window:
+            from vidllm.prediction.timeline import require_free, write_findings  # It imports matplotlib.
+
+            if search:
+                collectives.run_on_rank0(partial(require_free, out), "looking at the files of the events")
+            spans = collectives.run_on_rank0(partial(measure, dataset, workers), "measuring the videos")
+            samples = Windows(dataset, spans, window, stride or window, manifest.tasks)
         about: Line = {"classes": list(classes), "probabilities": probabilities}
         about |= {"max_new_tokens": max_new_tokens} | asdict(decoding)
-        inputs = collectives.run_on_rank0(lambda: _input_digests(dataset), "identifying the videos")
+        inputs = collectives.run_on_rank0(partial(input_digests, samples), "identifying the videos")
 
         def claim() -> dict[int, Line]:
-            return stack.enter_context(_earlier_lines(out, about | {"model": manifest.identity()}, inputs))
+            return stack.enter_context(earlier_lines(out, about | {"model": manifest.identity()}, inputs))
 
         lines = collectives.run_on_rank0(claim, "reading the earlier answers")
-        is_first = collectives.rank() == 0
         done = frozenset(lines)
-        if len(done) < len(dataset):
-            workers = stack.enter_context(start_workers(defaults.video, None, device))
-            workers.warm_up(family_class(manifest.model).has_own_processor, len(dataset) - len(done))
+        if len(done) < len(samples):
+            workers.warm_up(family_class(manifest.model).has_own_processor, len(samples) - len(done))
             loaded = stack.enter_context(closing(load_on_every_rank(manifest, device, defaults, is_limited=False)))
-            counts = {"total": len(dataset), "initial": len(done)}
-            bar = stack.enter_context(progress_bar(None, "Answering", **counts, unit=" records", disable=not is_first))
-            answer = partial(_answer, loaded, possible_answers, max_new_tokens, decoding)
-            for batch in batches_in_step(loaded, dataset, workers, batch_size, lambda *_: None, done=done):
+            counts = {"total": len(samples), "initial": len(done), "disable": collectives.rank() > 0}
+            bar = stack.enter_context(progress_bar(None, "Answering", **counts, unit=" records"))
+            answer = partial(_answer, loaded, samples, possible_answers, max_new_tokens, decoding)
+            in_order = stack.enter_context(start_workers(defaults.video, 1, device))
+            for batch in _batches(loaded, samples, done, workers, in_order, batch_size):
                 by_rank = collectives.all_gather_object(answer(batch), "the answers")
                 new: list[Line] = [line | {"input": inputs[line["number"]]} for of_rank in by_rank for line in of_rank]
                 collectives.run_on_rank0(partial(append_lines, out, new), "writing the answers")
                 lines |= {line["number"]: line for line in new}
                 bar.update(len(new))
-        ordered = [lines[number] for number in range(len(dataset))]
+        ordered = [search.decided(lines[number]) if search else lines[number] for number in range(len(samples))]
         collectives.run_on_rank0(lambda: write_lines(out, ordered), "sorting the answers")
-    if failed := [f"{line['id']} ({line['error'].rstrip('.')})" for line in ordered if "error" in line]:
-        log.warning(
-            f"{pluralize(len(failed), 'record')} got an `error` in place of an answer: {format_list(failed, 10)}."
-        )
+        if search and isinstance(samples, Windows):
+            collectives.run_on_rank0(partial(write_findings, out, samples, ordered, search), "writing the events")
+    _warn_of_errors(ordered)
     return ordered
+
+
+def _warn_of_errors(lines: Sequence[Line]) -> None:
+    failed = [f"{line['id']} ({line['error'].rstrip('.')})" for line in lines if "error" in line]
+    if failed:
+        named = format_list(dict.fromkeys(failed), 10)
+        log.warning(f"{pluralize(len(failed), 'record')} got an `error` in place of an answer: {named}.")
+
+
+def _search(find: str | None, threshold: float | None, records: Dataset, possible: PossibleAnswers) -> Search | None:
+    """Return what is looked for, once it is seen to be a class of the records."""
+    if not find and threshold is None:
+        return None
+    names = dict.fromkeys(name for sample in records if not sample.error for name in possible(sample))
+    if not names:
+        raise VidllmError(
+            "A class is found by its probability among the possible answers, and the model knows none for this "
+            "question. Name each with --class, and the one to look for with --find."
+        )
+    if find not in names:
+        problem = f"{find} is not a class." if find else "A threshold is for one class."
+        raise VidllmError(f"{problem} Give --find one of {format_list(names, 20)}.")
+    if len(names) < 2 or not 0 <= (threshold or 0) <= 1:
+        raise VidllmError("A threshold is a probability from 0 to 1, among two or more classes.")
+    return Search(str(find), 0.5 if threshold is None else threshold)
+
+
+def _batches(
+    loaded: LoadedModel,
+    samples: Dataset | Windows,
+    done: frozenset[int],
+    workers: WorkerPool,
+    in_order: WorkerPool,
+    batch_size: int | None,
+) -> Iterator[OrderedBatch]:
+    """Collective. Yield this rank's share of what is left. Of windows it gets one run, so that they share frames."""
+    if isinstance(samples, Dataset):
+        return batches_in_step(loaded, samples, workers, batch_size, lambda *_: None, done=done)
+    left = [number for number in range(len(samples)) if number not in done]
+    rank = collectives.rank()
+    own = {*left[len(left) * rank // collectives.world_size() : len(left) * (rank + 1) // collectives.world_size()]}
+    by_video = ([n for n in samples.numbers_of(record) if n in own] for record in range(len(samples.records)))
+    questions = load_windows(samples, list(filter(None, by_video)), loaded.processor, workers, in_order)
+    return questions_in_step(loaded, questions, batch_size, lambda *_: None)
 
 
 class _Prompts(Dataset):
@@ -115,14 +178,19 @@ class _Prompts(Dataset):
 
 
 def _answer(
-    loaded: LoadedModel, possible_answers: PossibleAnswers, limit: int, decoding: Decoding, batch: OrderedBatch
+    loaded: LoadedModel,
+    samples: Dataset | Windows,
+    possible_answers: PossibleAnswers,
+    limit: int,
+    decoding: Decoding,
+    batch: OrderedBatch,
 ) -> list[Line]:
     """Collective. Return a line for each of a batch's records."""
     runner = Runner(loaded, batch.questions)
     answers = runner.answers(limit, decoding) if batch.questions else []
     each = zip(batch.questions, answers, runner.probabilities(possible_answers, answers), strict=True)
     lines = [_line(question.sample, answer.strip(), shares) for question, answer, shares in each]
-    return lines + list(map(_bad_line, batch.dropped.items()))
+    return lines + [_bad_line(samples[number], dropped) for number, dropped in batch.dropped.items()]
 
 
 def _possible_answers(
@@ -165,66 +233,10 @@ def _read(
     return dataset
 
 
-def _input_digests(dataset: Dataset) -> list[str]:
-    """Return for each record what changes with its id, its prompt, or the places and the content of its media."""
-    each = zip(dataset, dataset.identities(), strict=True)
-    described = ((s.id, s.messages, s.tools, [media.to_json() for media in s.media], ids) for s, ids in each)
-    return [f"{digest_of(values) % 2**64:016x}" for values in described]
-
-
-@contextmanager
-def _earlier_lines(out: Path, about: Line, inputs: Sequence[str]) -> Iterator[dict[int, Line]]:
-    """Keep other jobs from the file, and yield the answers that the same call has written. Bad records are retried."""
-    if is_stream(out):
-        raise VidllmError(f"{out} is not a file. The answers are sorted at the end, so name one.")
-    out = out.resolve()
-    about_file = out.with_name(f".{out.name}.about")
-    with ExitStack() as stack:
-        with writing(out):
-            out.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(exclusively(about_file))
-            except BlockingIOError:
-                raise VidllmError(f"Another job is writing {out}. Name another file.") from None
-            content = out.read_bytes() if out.exists() else b""
-            answers = _answers_in(content) if not content or about_file.read_bytes() == json_line(about) else None
-            if answers is None:
-                raise VidllmError(f"{out} holds other answers: of another model or setting. Name another file.")
-            lines = _renumbered(answers, inputs, out)
-            write_lines(out, lines.values())
-            about_file.write_bytes(json_line(about))
-        yield lines
-
-
-def _answers_in(content: bytes) -> list[Line] | None:
-    """Return the lines that have an answer, or None if the file has been changed into something else."""
-    try:
-        whole = map(json.loads, filter(bytes.strip, content.split(b"\n")[:-1]))  # A kill can leave half a line.
-        return [line | {"input": str(line["input"])} for line in whole if "error" not in line]
-    except (ValueError, KeyError, TypeError):
-        return None
-
-
-def _renumbered(answers: Sequence[Line], inputs: Sequence[str], out: Path) -> dict[int, Line]:
-    """Return the answers by their records' present numbers, since records may have been added."""
-    numbers: dict[str, list[int]] = {}
-    for number, digest in reversed(list(enumerate(inputs))):
-        numbers.setdefault(digest, []).append(number)
-    lines = {}
-    for line in answers:
-        if not numbers.get(line["input"]):
-            raise VidllmError(
-                f"{out} holds other answers: the record, prompt or video of {line.get('id')} is not in this input. "
-                "Name another file."
-            )
-        number = numbers[line["input"]].pop()
-        lines[number] = line | {"number": number}
-    return lines
-
-
 def _line(sample: Sample, answer: str, shares: dict[str, float]) -> Line:
     return {
         "id": sample.id,
+        **_bounds(sample),
         "prediction": answer,
         **({"probabilities": shares} if shares else {}),
         "files": [str(media.files[0]) for media in sample.media],
@@ -232,6 +244,12 @@ def _line(sample: Sample, answer: str, shares: dict[str, float]) -> Line:
     }
 
 
-def _bad_line(numbered: tuple[int, Dropped]) -> Line:
-    number, dropped = numbered
-    return {"id": dropped.id, "prediction": None, "error": dropped.reason, "place": dropped.location, "number": number}
+def _bad_line(sample: Sample, dropped: Dropped) -> Line:
+    problem = {"prediction": None, "error": dropped.reason, "place": dropped.location}
+    return {"id": dropped.id, **({} if sample.error else _bounds(sample)), **problem, "number": sample.number}
+
+
+def _bounds(sample: Sample) -> Line:
+    """Return the start and the end of a sample's clip, if it has one."""
+    clips = [media for media in sample.media if media.start or media.end is not None]
+    return {"start": clips[0].start or 0, "end": clips[0].end} if len(clips) == len(sample.media) == 1 else {}

@@ -16,8 +16,10 @@ def worst_mistakes(predictions: list[Line], count: int) -> list[dict[str, Any]]:
 
 
 def _closeness(line: Line) -> tuple[float, float]:
+    if line.get("predicted_value") is not None and "class" not in line:
+        return 1 / (1 + abs(line["predicted_value"] - line["value"])), 0
     of_class = line.get("probabilities", {}).get(line.get("class"), 0)
-    return line.get("iou", line.get("rouge_l", of_class)), -line.get("loss", 0)
+    return line.get("iou", line.get("overlap", line.get("rouge_l", of_class))), -line.get("loss", 0)
 
 
 def _card(line: Line, reader: Reader) -> dict[str, Any]:

@@ -11,11 +11,14 @@ from tqdm import tqdm
 from vidllm.config.objectives import HEADLINE_METRICS, REWARD_SUFFIX, ROLLOUT_METRICS
 from vidllm.errors import VidllmError
 from vidllm.evaluation.metrics import class_table
+from vidllm.evaluation.significance import SIGNIFICANCE, compare
 from vidllm.report.charts import COLOURS, Curve, Points, chart, thinned
 from vidllm.report.groups import sampled_groups
 from vidllm.report.html import require_own_page, write_page
 from vidllm.report.mistakes import worst_mistakes
 from vidllm.report.runs import Line, RunRecord, read_runs
+from vidllm.report.task_charts import task_charts, threshold_table
+from vidllm.scoring.task_metrics import TITLES
 
 _PHASES = {
     "data_wait": ("Waiting for data", "#c44e52"),
@@ -24,8 +27,9 @@ _PHASES = {
     "llm_seconds": ("Connector and LLM", "#4c72b0"),
     "optimizer_seconds": ("Optimizer", "#ccb974"),
 }
-_SCORES = {"reward": "Evaluation reward", "rouge_l": "ROUGE-L", "iou": "IoU"}
+_SCORES = {"reward": "Evaluation reward"} | TITLES
 _SCORES |= {name: title.capitalize() for name, title in HEADLINE_METRICS.items()}
+_OWN_SCORES = "eval.scorers.", "eval.metrics."
 Table = list[list[str]]
 """Rows of text under a header."""
 
@@ -47,6 +51,8 @@ def write_report(folders: Sequence[Path], out: Path, mistakes: int) -> Path:
         classes=[
             run.shown.get("confusion") and class_table(run.shown["confusion"], run.shown["figures"]) for run in runs
         ],
+        answers=list(map(_answers, runs)),
+        comparisons=[_paired_test(run, runs[0], len(runs) - 1) for run in runs[1:]],
         breakdowns=list(map(_breakdown, runs)),
         times=list(map(_time, runs)),
         dropped=list(map(_dropped, runs)),
@@ -68,6 +74,21 @@ def _overview(runs: Sequence[RunRecord]) -> Table:
     return [["", *(run.name for run in runs)], *rows]
 
 
+def _answers(run: RunRecord) -> dict[str, Any]:
+    charts = task_charts(run.predictions, run.shown["figures"])
+    return {"charts": charts, "thresholds": threshold_table(run.predictions)} if charts else {}
+
+
+def _paired_test(run: RunRecord, first: RunRecord, tests: int) -> str:
+    """Compare a run with the first, sample by sample. Each of several tests needs a lower p-value."""
+    comparison = compare(run.predictions, first.predictions, lambda line: line.get("reward", line.get("reward_margin")))
+    if not comparison.groups:
+        return f"{run.name} and {first.name} were evaluated on no sample in common."
+    if comparison.p_value >= SIGNIFICANCE / tests:
+        return f"{run.name} has not been shown to differ from {first.name}: it is {comparison}."
+    return f"{run.name} is {'better' if comparison.is_better else 'worse'} than {first.name}: it is {comparison}."
+
+
 def _facts(run: RunRecord) -> dict[str, str]:
     metrics = run.shown["figures"]
     first = run.results.get(0, {})
@@ -81,6 +102,8 @@ def _facts(run: RunRecord) -> dict[str, str]:
         return facts | {"Evaluation": "None. Only data.holdout or data.eval can show whether the model has learnt."}
     which = "last" if run.shown_step == max(run.results) else "best"
     facts["Evaluation"] = f"The {which}, at step {run.shown_step:,}, on {metrics['eval_samples']:,} samples"
+    if run.settings.get("data.holdout.folds") and not run.settings.get("data.holdout.fold"):
+        facts["Evaluation"] = f"Each fold's last, pooled, on {metrics['eval_samples']:,} samples"
     if verdict := run.shown.get("verdict"):
         facts["Verdict"] = verdict
     if "eval_accuracy" in metrics:
@@ -97,7 +120,7 @@ def _facts(run: RunRecord) -> dict[str, str]:
 
 
 def _scores(runs: Sequence[RunRecord]) -> dict[str, str]:
-    scorers = (str(value) for run in runs for key, value in run.settings.items() if key.startswith("eval.scorers."))
+    scorers = (str(value) for run in runs for key, value in run.settings.items() if key.startswith(_OWN_SCORES))
     return _SCORES | {name: name for name in scorers}
 
 

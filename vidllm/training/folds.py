@@ -16,6 +16,7 @@ from vidllm.config.loading import to_yaml
 from vidllm.data.identity import digest_of
 from vidllm.distributed import collectives
 from vidllm.evaluation.metrics import Evaluation
+from vidllm.evaluation.plugin_metrics import run_metrics
 from vidllm.evaluation.results import evaluated_steps, metrics_file, read_results, step_file, write_results
 from vidllm.objectives.choice import build_objective
 from vidllm.training.preflight import CONFIG_HEADER, fold_folder
@@ -59,16 +60,17 @@ def _pool(config: Config) -> tuple[int, dict[str, Any]]:
         step_file(run, step).unlink()
         metrics_file(step_file(run, step)).unlink(missing_ok=True)
     objective = build_objective(config.train)
-    untrained = None
-    if all(0 in of_fold for of_fold in results):
-        untrained = _pooled_lines(folders, [0] * len(folders))
-        write(step_file(run, 0), Evaluation(untrained, [], objective), step=0, scheduled=False)
-    step = max(last_steps)
-    pooled = Evaluation(_pooled_lines(folders, last_steps), [], objective, untrained)
-    pooled["eval_skipped"] = sum(
-        of[last]["figures"]["eval_skipped"] for of, last in zip(results, last_steps, strict=True)
-    )
-    write(step_file(run, step), pooled, step=step, scheduled=True)
+
+    def pool(steps: Sequence[int], untrained: Lines | None) -> Evaluation:
+        evaluation = Evaluation(_pooled_lines(folders, steps), [], objective, untrained)
+        each = zip(results, steps, strict=True)
+        evaluation["eval_skipped"] = sum(of_fold[step]["figures"]["eval_skipped"] for of_fold, step in each)
+        evaluation.update(run_metrics(config.eval.metrics, evaluation.predictions))
+        write(step_file(run, max(steps)), evaluation, step=max(steps), scheduled=any(steps))
+        return evaluation
+
+    has_untrained = all(0 in of_fold for of_fold in results)
+    pooled = pool(last_steps, pool([0] * len(folders), None).predictions if has_untrained else None)
     metrics = _mean_metrics(folders)
     metrics[-1] |= pooled
     write_lines(run / "metrics.jsonl", metrics)
@@ -76,7 +78,7 @@ def _pool(config: Config) -> tuple[int, dict[str, Any]]:
     write_text(run / "config.yaml", CONFIG_HEADER + to_yaml(config))
     level = logging.INFO if pooled.is_encouraging else logging.WARNING
     log.log(level, f"All {config.folds} folds, after their last steps: {pooled.describe()}")
-    return step, metrics[-1]
+    return max(last_steps), metrics[-1]
 
 
 def _pooled_lines(folders: Sequence[Path], steps: Sequence[int]) -> Lines:

@@ -14,7 +14,7 @@ from vidllm.config import SourceConfig
 from vidllm.config.loading import is_text_setting
 from vidllm.config.yaml_files import parse_yaml
 from vidllm.data.annotations.readers.files import SUFFIXES
-from vidllm.data.annotations.readers.folders import has_media, has_media_in_folders
+from vidllm.data.annotations.readers.folders import has_media, has_media_in_folders, is_media_file
 from vidllm.data.annotations.records.field_mapping import ReadOptions
 from vidllm.data.annotations.sources import Source, absolute, suffix_of
 from vidllm.data.media.file_names import natural_order
@@ -39,6 +39,8 @@ def find_sources(config: SourceConfig, key: str, options: ReadOptions) -> list[S
     folder = Path(config.path).expanduser()
     if not config.format and os.path.isdir(folder) and _is_folder_of_media(folder, options):  # noqa: PTH112
         return [Source(config, [str(folder)], key, options)]
+    if options.is_unlabelled and not config.format and is_media_file(folder):
+        return [Source(config, [str(folder.parent)], key, options, folder.name)]
     files = _expand(config.path, key)
     if config.format:
         plugins.READERS.get(config.format, f"{key}.format")

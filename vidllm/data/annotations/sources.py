@@ -11,7 +11,7 @@ from vidllm import plugins
 from vidllm.config import SourceConfig
 from vidllm.data.annotations.audit import Audit
 from vidllm.data.annotations.readers.files import Join, read_records, read_with_plugin
-from vidllm.data.annotations.readers.folders import Folder, class_question, has_media_in_folders, read_folder
+from vidllm.data.annotations.readers.folders import Folder, class_question, has_media_in_folders, read_folder, record_of
 from vidllm.data.annotations.readers.shards import by_key, read_members, shard_samples
 from vidllm.data.annotations.record import Record
 from vidllm.data.annotations.records.field_mapping import FieldMapping, ReadOptions
@@ -32,6 +32,8 @@ class Source:
     key: str
     """What an error calls it, such as `data.train.0`."""
     options: ReadOptions
+    only: str = ""
+    """The name of the one video or image that is read, of the folder in `files`."""
 
     @property
     def is_sharded(self) -> bool:
@@ -43,6 +45,8 @@ class Source:
         """The content of a source that is a folder of media."""
         if is_url(self.files[0]) or not (path := Path(self.files[0])).is_dir():
             return None
+        if self.only:
+            return Folder([record_of(Path(self.only))], [])
         options = self.options
         has_classes = not options.is_unlabelled and (not options.may_lack_answers or has_media_in_folders(path))
         folder = read_folder(path, has_classes, options.has_stills, options.format_2)

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,10 +16,13 @@ import numpy as np
 
 from vidllm.data.media.planning import Correction, MediaInfo
 from vidllm.data.media.reader import LocalReader, Reader
+from vidllm.data.media.scanning import Block, Survey
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import FileRef, FramePlan, Media, Pixels, TorchResize
 
 START_SECONDS = 300
+_SCAN_SECONDS = 3600
+"""A call may have to read a day's recording, or to decode hours of one that cannot seek."""
 _EXIT_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
 _NO_MEDIA = Media("video", (FileRef(""),))
@@ -44,6 +48,12 @@ class DecoderProcess(Reader):
             self._call("get_ready", media, True, seconds=START_SECONDS)  # That does not count as decoding.
         return self._call("decode", media, plan)
 
+    def survey(self, media: Media) -> Survey:
+        return self._call("survey", media, seconds=_SCAN_SECONDS)
+
+    def scan(self, media: Media, plans: Sequence[FramePlan], in_order: bool) -> Block:
+        return self._call("scan", media, plans, in_order, seconds=_SCAN_SECONDS)
+
     def get_ready(self, imports_torch: bool) -> None:
         """Start the process ahead of its first medium."""
         self._call("get_ready", _NO_MEDIA, imports_torch, seconds=START_SECONDS)
@@ -66,7 +76,8 @@ class DecoderProcess(Reader):
             self._pipe.send((method, media, *arguments))
             if not self._pipe.poll(self._timeout if seconds is None else seconds):
                 self.close()
-                raise BadSample(f"{media.files[0]}: decoding took over {self._timeout:g} s (video.timeout).")
+                limit = f"{self._timeout:g} s (video.timeout)" if seconds is None else f"{seconds:g} s"
+                raise BadSample(f"{media.files[0]}: decoding took over {limit}.")
             reply = self._pipe.recv()
             if isinstance(reply, Exception):
                 raise reply

@@ -7,6 +7,7 @@ from typing import IO
 import av
 import numpy as np
 from av.codec.hwaccel import HWAccel
+from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 from PIL import Image
@@ -38,14 +39,14 @@ _UPRIGHT = {
 def decode(file: IO[bytes], packets: PacketIndex, plan: FramePlan) -> np.ndarray:
     """Return the planned frames."""
     if packets.seekable and not plan.is_counted:
-        frames = _Frames(plan, packets.size.pixel_aspect)
+        frames = Frames(plan, packets.size.pixel_aspect)
         with suppress(av.FFmpegError):
             for index, frame in seek_frames(file, packets, frames.missing):
                 frames.offer(index, frame)
         if not frames.missing:
             return frames.frames
     # Timestamps were absent or untrue, or a packet is damaged, so count the frames that the decoder really gives.
-    frames = _Frames(plan, packets.size.pixel_aspect)
+    frames = Frames(plan, packets.size.pixel_aspect)
     decoded = _read_in_order(file, packets, frames)
     if len(decoded.starts) != len(packets.timeline.starts) and not plan.is_counted:
         raise Correction(timeline=decoded)
@@ -70,7 +71,7 @@ def orientation(frame: av.VideoFrame) -> Image.Transpose | None:
     return _UPRIGHT.get((a, b, c, d))
 
 
-class _Frames(FrameCollector):
+class Frames(FrameCollector):
     """Collects a plan's frames from FFmpeg's."""
 
     def __init__(self, plan: FramePlan, pixel_aspect: float) -> None:
@@ -164,17 +165,25 @@ def _packets_from(stream: VideoStream, packets: PacketIndex, first: int) -> Iter
                 return
 
 
-def _read_in_order(file: IO[bytes], packets: PacketIndex, frames: _Frames) -> Timeline:
+def shifted_packets(container: InputContainer, stream: VideoStream, packets: PacketIndex) -> Iterator[av.Packet]:
+    """Yield all of a stream's packets, with the timestamps that `packets` has for them."""
+    number = 0
+    for packet in container.demux(stream):
+        if packet.size:
+            shift = int(packets.shifts[min(number, len(packets.shifts) - 1)])
+            number += 1
+            packet.pts, packet.dts = (None if time is None else time + shift for time in (packet.pts, packet.dts))
+        yield packet
+
+
+def _read_in_order(file: IO[bytes], packets: PacketIndex, frames: Frames) -> Timeline:
     """Decode every frame, and return the timeline of what came out. Damaged packets are passed over, as players do."""
     container, stream = open_video(file)
     times: list[int] = []
     length = damaged = number = 0
     with container:
-        for packet in container.demux(stream):
-            if packet.size:
-                shift = int(packets.shifts[min(number, len(packets.shifts) - 1)])
-                number = number + 1
-                packet.pts, packet.dts = (None if time is None else time + shift for time in (packet.pts, packet.dts))
+        for packet in shifted_packets(container, stream, packets):
+            number += bool(packet.size)
             try:
                 decoded = stream.decode(packet)
             except av.FFmpegError as error:

@@ -1,6 +1,6 @@
 """Probe and decode any medium, in the calling process: a video, an image, a folder of frames or a frame archive."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from vidllm.data.media.planning import (
     Timeline,
     with_corrections,
 )
+from vidllm.data.media.scanning import Block, InOrder, Survey, entries_of, seek_block
 from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import FileRef, FramePlan, Media, Pixels, Resize
@@ -43,6 +44,12 @@ class Reader(Protocol):
     def decode(self, media: Media, plan: FramePlan) -> Pixels:
         """Return the planned frames, or raise a `Correction`."""
 
+    def survey(self, media: Media) -> Survey:
+        """Return what scanning needs to know of a medium's whole video."""
+
+    def scan(self, media: Media, plans: Sequence[FramePlan], in_order: bool) -> Block:
+        """Return a block of a surveyed video's frames. With `in_order` it goes on from this reader's last block."""
+
 
 class LocalReader(Reader):
     """The reader that does the work itself. A decoder process has one."""
@@ -51,6 +58,7 @@ class LocalReader(Reader):
         self._backend = backend
         self._downloads: dict[FileRef, IO[bytes]] = {}
         """Remote files that were probed, so that decoding does not fetch them again."""
+        self._in_order: InOrder | None = None
 
     def estimate(self, media: Media) -> MediaInfo | None:
         ref = with_suffixes(media).files[0]
@@ -90,6 +98,34 @@ class LocalReader(Reader):
             return self._decode(media, plan)
         except Correction as correction:
             raise Correction(correction.size, correction.timeline, media) from None
+
+    def survey(self, media: Media) -> Survey:
+        whole = media._replace(start=None, end=None)
+        info = self.probe(whole)
+        if info.kind in ("image", "archive"):
+            raise BadSample(f"{media.files[0]}: it is no video that could be cut into windows.")
+        entries: np.ndarray | None = np.arange(len(info.timeline.starts))
+        if is_video_file(media):
+            ref = with_suffixes(media).files[0]
+            with self._open(ref) as file:
+                entries = entries_of(file, packets_of(ref, file, None))
+        try:
+            self.scan(whole, [info.plan_image(whole)], entries is None)
+        except Correction as correction:
+            info = correction.applied_to(info)
+        return Survey(replace(info, is_size_decoded=True), entries)
+
+    def scan(self, media: Media, plans: Sequence[FramePlan], in_order: bool) -> Block:
+        if not is_video_file(media):
+            return [dict(zip(plan.indices, self.decode(media, plan), strict=True)) for plan in plans]
+        ref = with_suffixes(media).files[0]
+        with self._open(ref) as file:
+            if not in_order:
+                return seek_block(file, packets_of(ref, file, None), plans)
+            first = min(plan.indices[0] for plan in plans)
+            if not self._in_order or self._in_order.ref != ref or first < self._in_order.position:
+                self._in_order = InOrder(ref, packets_of(ref, file, None))
+            return self._in_order.block(plans)
 
     def _decode(self, media: Media, plan: FramePlan) -> np.ndarray:
         frames = self._frames(media)

@@ -48,7 +48,7 @@ def read_folder(folder: Path, has_classes: bool, has_stills: bool = False, forma
     for path in _format_2_media(folder, depth) if format_2 else _media(folder, depth, has_classes, passed_over):
         if has_classes and len(path.parts) == 1:
             raise VidllmError(f"{folder / path} is in no class's folder. Move it into one, or out of {folder}.")
-        record = {"id": str(path), "image" if _is_still(path.name) else "video": str(path)}
+        record = record_of(path)
         if has_classes:
             record["label"] = path.parts[0] if format_2 else unicodedata.normalize("NFC", path.parts[0])
         records.append(record)
@@ -58,6 +58,16 @@ def read_folder(folder: Path, has_classes: bool, has_stills: bool = False, forma
         _check_classes(folder, records, passed_over)
     note = f"Not all that {folder} holds is a sample. These are passed over: "
     return Folder(records, [f"{note}{format_list(passed_over)}."] if passed_over else [])
+
+
+def record_of(path: Path) -> dict[str, str]:
+    """Return the record of a video or an image, by its path inside its folder."""
+    return {"id": str(path), "image" if _is_still(path.name) else "video": str(path)}
+
+
+def is_media_file(path: Path) -> bool:
+    """Say whether a path is that of a file with a video's or an image's suffix."""
+    return (path.name.lower().endswith(_VIDEOS) or _is_still(path.name)) and path.is_file()
 
 
 def has_media(folder: Path) -> bool:

@@ -1,0 +1,101 @@
+"""Balanced sources, folds, and the stretches of one recording."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.data import llava_row, source
+from vidllm.cli import inputs
+from vidllm.config.schema import HoldoutConfig
+from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
+from vidllm.data.dataset import GroupedDataset
+from vidllm.data.holdout import Groups, choose_held_out
+from vidllm.data.splits import History, read_splits
+from vidllm.errors import VidllmError
+
+
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=5), st.sampled_from([0.5, 1, 2.5]), st.integers(0, 9))
+def test_each_epoch_of_a_balanced_source_has_its_classes_equally_often(sizes, weight, seed):
+    classes = np.repeat(np.arange(len(sizes)), sizes)
+    count = max(round(len(classes) * weight), 1)
+    sampler = GlobalBatchSampler(
+        [SourceInfo(3), SourceInfo(len(classes), weight, None, classes)], count + 3, seed, True, 3, None
+    )
+    for step in (1, 2, 3):
+        drawn = Counter(sampler.indices(step))
+        times = np.array([drawn[3 + number] for number in range(len(classes))])
+        assert times.sum() == count and np.ptp(np.bincount(classes, times)) <= 1
+        assert all(np.ptp(times[classes == name]) <= 1 for name in range(len(sizes)))
+
+
+def test_balance_takes_the_classes_after_the_holdout_and_keeps_bad_records_in_sight(configure, data, tmp_path):
+    rows = [llava_row(n, "", f"why {n}?", "Yes." if n < 2 else "yes" if n < 4 else "no") for n in range(24)]
+    settings = source(tmp_path, [*rows, {"id": "bad"}], data), "data.holdout=0.25"
+    plain, balanced = (inputs.splits(configure(*settings, f"data.train.0.balance={flag}")) for flag in (False, True))
+    assert plain.train.fingerprint != balanced.train.fingerprint and len(balanced.eval.dataset) == 6
+    sampler = GlobalBatchSampler(GroupedDataset(balanced.train, 1).balanced_parts(), 19, 0, True, 1, None)
+    assert Counter(balanced.train[n].answer[:1].lower() for n in sampler.indices(1)) == {"y": 9, "n": 9, "": 1}
+    with pytest.raises(VidllmError, match="balance is for answers that are classes"):
+        GroupedDataset(inputs.splits(configure("data.train.0.balance=true")).train, 1).balanced_parts()
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 25), st.sampled_from("ab")), max_size=80), st.integers(2, 5), st.integers(0, 9)
+)
+def test_each_group_is_held_out_in_exactly_one_fold(records, folds, seed):
+    names, answers = zip(*records, *[(30 + n, "a") for n in range(5)], strict=True)
+    groups = Groups(np.array(names), list(answers), np.zeros(len(names), int))
+    settings = (HoldoutConfig(folds=folds, fold=fold + 1, seed=seed) for fold in range(folds))
+    held = np.array([choose_held_out(groups, np.zeros(len(names), bool), one) for one in settings])
+    assert (held.sum(0) == 1).all() and held.any(1).all()
+    assert all(not {*groups.names[flags]} & {*groups.names[~flags]} for flags in held)
+
+
+def test_folds_share_out_a_rare_class():
+    answers = ["rare"] * 5 + ["common"] * 45
+    groups = Groups(np.arange(50), answers, np.zeros(50, int))
+    for fold in range(1, 6):
+        held = choose_held_out(groups, np.zeros(50, bool), HoldoutConfig(folds=5, fold=fold))
+        assert (held[:5].sum(), held.sum()) == (1, 10)
+    with pytest.raises(VidllmError, match="videos or groups are only 50"):
+        choose_held_out(groups, np.zeros(50, bool), HoldoutConfig(folds=51))
+
+
+def clips(stride, video="9s.mp4"):
+    starts = range(0, 600, stride)
+    return [llava_row(n, video, "why?", "red") | {"start": n, "end": n + 4, "period": n // 200} for n in starts]
+
+
+def seconds(dataset):
+    return {(m.files[0].name, second) for s in dataset for m in s.media for second in range(int(m.start), int(m.end))}
+
+
+@pytest.mark.parametrize("stride", [4, 2])
+@pytest.mark.parametrize(
+    ("holdout", "videos"),
+    [("0.2", 1), ("{by: period}", 1), ("{stretch: 60}", 2), ("{folds: 3, fold: 2, by: period}", 2)],
+)
+def test_stretches_are_held_out_and_no_moment_is_on_both_sides(configure, data, tmp_path, holdout, videos, stride):
+    rows = [row for video in ["9s.mp4", "5s.mp4"][:videos] for row in clips(stride, video)]
+    config = configure(source(tmp_path, rows, data), f"data.holdout={holdout}", "data.train.0.ignore=[period]")
+    splits = inputs.splits(config)
+    held = splits.eval.dataset
+    assert not splits.eval.is_trained_on and 0.1 < len(held) / len(rows) < 0.4
+    assert not seconds(held) & seconds(splits.train)
+    assert stride == 2 or len(held) + len(splits.train) == len(rows)
+    assert len({*splits.eval.groups}) <= 5
+
+    again = read_splits(config, History(splits.trained), to_train=False)
+    assert again.eval.dataset.fingerprint == held.fingerprint
+    others = [llava_row(name, name, "why?", "red") for name in ("9s.mp4", "3s.mp4")]
+    later = read_splits(configure(source(tmp_path, others, data, "eval")), History(splits.trained), to_train=False)
+    assert [sample.id for sample in later.eval.dataset] == ["3s.mp4"]
+
+
+def test_several_recordings_stay_whole_unless_asked(configure, data, tmp_path):
+    rows = [row for video in ["9s.mp4", "5s.mp4", "3s.mp4"] for row in clips(40, video)]
+    splits = inputs.splits(configure(source(tmp_path, rows, data), "data.holdout=0.3", "data.train.0.ignore=[period]"))
+    assert len({sample.media[0].files for sample in splits.eval.dataset}) == 1 and len(splits.eval.dataset) == 15
