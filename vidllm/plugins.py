@@ -11,7 +11,7 @@ import importlib.util
 import inspect
 import marshal
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -34,7 +34,7 @@ Scorer = Callable[[Prediction], float]
 """Judges a generated answer. Evaluation reports the mean, and training may take it as a reward."""
 
 
-Metric = Callable[[Sequence[Prediction]], float]
+Metric = Callable[[list[Prediction]], float]
 """Computes one value from all of an evaluation's predictions."""
 
 

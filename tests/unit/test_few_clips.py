@@ -1,14 +1,17 @@
 """Balanced sources, folds, and the stretches of one recording."""
 
+import json
 from collections import Counter
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from support.data import llava_row, source
 from vidllm.cli import inputs
+from vidllm.cli.init import init
 from vidllm.config.schema import HoldoutConfig
 from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
 from vidllm.data.dataset import GroupedDataset
@@ -99,3 +102,25 @@ def test_several_recordings_stay_whole_unless_asked(configure, data, tmp_path):
     rows = [row for video in ["9s.mp4", "5s.mp4", "3s.mp4"] for row in clips(40, video)]
     splits = inputs.splits(configure(source(tmp_path, rows, data), "data.holdout=0.3", "data.train.0.ignore=[period]"))
     assert len({sample.media[0].files for sample in splits.eval.dataset}) == 1 and len(splits.eval.dataset) == 15
+
+
+@pytest.mark.parametrize(
+    ("answers", "clip", "best", "times_from"),
+    [
+        (["fall", "walk"], {}, "accuracy", None),
+        (["fall", *["walk"] * 5], {"start": 60, "end": 64}, "balanced_accuracy", "clip"),
+        (["puck, referee", "puck", "referee"], {}, "f1", None),
+        ([f"{number}.5" for number in range(30)], {}, "mae", None),
+        ([{"fight": True}, {"fight": False}], {}, "field_accuracy", None),
+        (["1 to 3 seconds"], {"start": 60, "end": 64}, "iou", "clip"),
+        (["61 to 63 seconds"], {"start": 60, "end": 64}, "iou", None),
+    ],
+)
+def test_init_writes_the_metric_and_the_times_that_suit_the_answers(model, tmp_path, answers, clip, best, times_from):
+    rows = [{"video": f"{n}.mp4", "question": "what?", "answer": answers[n % len(answers)]} | clip for n in range(60)]
+    for row in rows:
+        (tmp_path / row["video"]).write_text(row["video"])
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    init(tmp_path / "run.yaml", "clips", model("smolvlm"), {"path": str(tmp_path / "a.json")}, True, [])
+    written = yaml.safe_load((tmp_path / "run.yaml").read_text())
+    assert (written["eval"]["best"], written["video"].get("times_from")) == (best, times_from)

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,18 @@ from vidllm.config.loading import as_literal, load_config, read_settings
 from vidllm.data.annotations.readers.folders import class_question, has_media_in_folders, read_folder, split_folders
 from vidllm.data.dataset import Dataset
 from vidllm.errors import VidllmError, did_you_mean, pluralize, printable
-from vidllm.scoring.answer_kinds import option_answers
+from vidllm.scoring.answer_kinds import option_answers, reference_spans
+from vidllm.scoring.answers import final_answer
+from vidllm.scoring.multiple_choice import plain
+from vidllm.scoring.sensitivity import clip_time_problem, falsifying_changes
 from vidllm.scoring.tasks import Expectations, find_tasks
+from vidllm.scoring.values import json_value, label_set
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 _NOT_FOR_USERS = {"base", "released_lora", "released_full", "demo"}
 _ENOUGH_SAMPLES = 10_000
+_UNEVEN = 3
+"""If one class is so many times as common as another, accuracy hardly counts the rare one."""
 _HEADER = "# Written by `vidllm init` from the {recipe} recipe. The manual's page on settings explains each key.\n"
 
 
@@ -63,9 +70,11 @@ def init(
     datasets = inputs.splits(config).datasets()
     if "eval" in datasets:
         steps_in_epoch = math.ceil(len(datasets["train"]) / config.train.batch_size)
-        best = "accuracy" if _has_few_answers(datasets["eval"], datasets["train"]) else "loss"
+        best = _best_metric(datasets["eval"], datasets["train"])
         best = "reward" if config.train.objective.has_rewards else best
         settings["eval"] = {"every": min(steps_in_epoch, config.eval.every), "best": best} | settings.get("eval", {})
+    if "times_from" not in config.video.model_fields_set and _suits_clip_times(datasets["train"]):
+        settings["video"] = settings.get("video", {}) | {"times_from": "clip"}
     write_text(out, _HEADER.format(recipe=recipe) + _as_yaml(settings))
     held_out = f" and {len(datasets['eval']):,} to evaluate on" if "eval" in datasets else ""
     question = config.data.train[0].question
@@ -98,10 +107,36 @@ def _sources(source: dict[str, str]) -> dict[str, dict[str, str]]:
     return {split: {"question": class_question(labels)} | source | {"path": path} for split, path in paths.items()}
 
 
-def _has_few_answers(evaluated: Dataset, train: Dataset) -> bool:
+def _best_metric(evaluated: Dataset, train: Dataset) -> str:
+    """Return the metric that suits the answers, and that an evaluation of them is sure to give."""
     samples = [sample for sample in evaluated if not sample.error]
-    expectations = Expectations([*samples, *train.up_to(_ENOUGH_SAMPLES)])
-    return any(option_answers(sample.question, sample.answer) or expectations.classes(sample) for sample in samples)
+    expectations = Expectations(samples, find_tasks(train))
+    classified = [sample for sample in samples if expectations.classes(sample)]
+    counts = Counter(plain(final_answer(sample.answer)) for sample in classified).values()
+    if len(counts) > 1 and max(counts) >= _UNEVEN * min(counts):
+        return "balanced_accuracy"
+    if classified or any(option_answers(sample.question, sample.answer) for sample in samples):
+        return "accuracy"
+    if any(expectations.has_label_sets(sample) and label_set(sample.answer) for sample in samples):
+        return "f1"
+    if any(map(expectations.has_numbers, samples)):
+        return "mae"
+    if any(reference_spans(final_answer(sample.answer), sample.question) for sample in samples):
+        return "iou"
+    if any(value and isinstance(value, dict) for value in (json_value(sample.answer) for sample in samples)):
+        return "field_accuracy"
+    with_training = Expectations([*samples, *train.up_to(_ENOUGH_SAMPLES)])
+    return "accuracy" if any(map(with_training.classes, samples)) else "loss"
+
+
+def _suits_clip_times(dataset: Dataset) -> bool:
+    """Say whether the samples are clips of longer videos, with no time in their text that counts from the file's."""
+    clips = [sample for sample in dataset.up_to(_ENOUGH_SAMPLES) if any(media.start for media in sample.media)]
+    if any(clip_time_problem(sample, "clip") for sample in clips):
+        return False
+    return bool(clips) and (
+        "time" not in falsifying_changes(clips) or any(clip_time_problem(s, "video") for s in clips)
+    )
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:
