@@ -8,6 +8,7 @@ Each cell is the error on the held-out clips after the last step, as the mean an
 import argparse
 import json
 import multiprocessing
+import shlex
 import shutil
 import tempfile
 import time
@@ -39,7 +40,7 @@ def written_config(task: Path, folder: Path, args: argparse.Namespace, overrides
     folder.mkdir(parents=True)
     init(folder / "run.yaml", "clips", args.model, {"path": str(task)}, not torch.cuda.is_available(), [])
     places = f"output_dir={folder / 'run'}", f"data.cache={args.work / 'cache'}"
-    return vidllm.load_config(folder / "run.yaml", [*places, *_QUIET, *args.common.split(), *overrides])
+    return vidllm.load_config(folder / "run.yaml", [*places, *_QUIET, *shlex.split(args.common), *overrides])
 
 
 def train(config: Config) -> dict[str, float]:
@@ -101,7 +102,7 @@ def probe(config: Config, model: str) -> dict[str, float]:
 def measure(task: Path, name: str, overrides: str, seed: int, args: argparse.Namespace) -> list[dict[str, Any]]:
     began = time.perf_counter()
     folder = Path(tempfile.mkdtemp(dir=args.work))
-    config = written_config(task, folder, args, [*overrides.split(), f"seed={seed}"])
+    config = written_config(task, folder, args, [*shlex.split(overrides), f"seed={seed}"])
     errors = probe(config, args.model) if name == PROBE else train(config)
     shutil.rmtree(folder)
     about = {"task": task.name, "seed": seed, "overrides": overrides, "seconds": time.perf_counter() - began}
@@ -129,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="+", type=Path)
     parser.add_argument("--try", dest="candidates", nargs=2, action="append", default=[], metavar=("NAME", "OVERRIDES"))
-    parser.add_argument("--common", default="", help="overrides for every run, with spaces between them")
+    parser.add_argument("--common", default="", help="overrides for every run, as a shell would take them")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="how many runs share the GPU")
     parser.add_argument("--model", default=MODEL)
