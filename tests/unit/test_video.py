@@ -193,8 +193,8 @@ def test_a_clip_has_the_whole_videos_duration(tmp_path):
 def test_only_what_the_wanted_frames_need_is_decoded(tmp_path, monkeypatch):
     from vidllm.data.media import pyav_reader
 
-    offered, real = [], pyav_reader._Frames.offer
-    monkeypatch.setattr(pyav_reader._Frames, "offer", lambda *args: offered.append(real(*args)))
+    offered, real = [], pyav_reader.Frames.offer
+    monkeypatch.setattr(pyav_reader.Frames, "offer", lambda *args: offered.append(real(*args)))
     found = vidllm.read_video(tiny.write_video(tmp_path / "long.mp4", seconds=100), max_frames=4, size=(10, 20))
     assert found.frames.shape == (4, 10, 20, 3) and found.times.tolist() == [12.4, 37.4, 62.4, 87.4]
     assert 4 <= len(offered) <= 4 * 8  # A key frame comes at least every 8, of 500.

@@ -105,24 +105,31 @@ def seek_frames(
     file: IO[bytes], packets: PacketIndex, indices: Iterable[int], hwaccel: HWAccel | None = None
 ) -> Generator[tuple[int, av.VideoFrame]]:
     """Yield the frames with these indices in the timeline, as far as seeking finds them."""
+    container, stream = open_video(file, hwaccel)
+    with container:
+        yield from seek_in_stream(stream, packets, indices, is_on_gpu=bool(hwaccel))
+
+
+def seek_in_stream(
+    stream: VideoStream, packets: PacketIndex, indices: Iterable[int], is_on_gpu: bool = False
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Do what `seek_frames` does, in a file that is open."""
     wanted = {int(packets.shown[index]): index for index in indices if index < len(packets.shown)}
     by_time = {int(packets.pts[packet]): index for packet, index in wanted.items()}
-    container, stream = open_video(file, hwaccel)
+    codec = stream.codec_context
 
     def decoded(packet: av.Packet | None) -> list[tuple[int, av.VideoFrame]]:
         return [(by_time[frame.pts or 0], frame) for frame in codec.decode(packet) if (frame.pts or 0) in by_time]
 
-    with container:
-        codec = stream.codec_context
-        for first, last in _runs(packets, sorted(wanted)):
-            for number, packet in zip(range(first, last + 1), _packets_from(stream, packets, first), strict=False):
-                if codec.name in _SKIPPABLE:
-                    codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
-                if hwaccel and number not in wanted:  # Handing a frame out would wait for the GPU's compute units.
-                    discard_frame(packet)
-                yield from decoded(packet)
-            yield from decoded(None)
-            codec.flush_buffers()
+    for first, last in _runs(packets, sorted(wanted)):
+        for number, packet in zip(range(first, last + 1), _packets_from(stream, packets, first), strict=False):
+            if codec.name in _SKIPPABLE:
+                codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
+            if is_on_gpu and number not in wanted:  # Handing a frame out would wait for the GPU's compute units.
+                discard_frame(packet)
+            yield from decoded(packet)
+        yield from decoded(None)
+        codec.flush_buffers()
 
 
 def _runs(packets: PacketIndex, wanted: list[int]) -> list[list[int]]:

@@ -23,7 +23,7 @@ from vidllm.data.media.planning import (
     Timeline,
     with_corrections,
 )
-from vidllm.data.media.scanning import Block, InOrder, Survey, entries_of, seek_block
+from vidllm.data.media.scanning import Block, Scanner, Survey, entries_of
 from vidllm.data.storage import is_url, open_file
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import FileRef, FramePlan, Media, Pixels, Resize
@@ -58,7 +58,7 @@ class LocalReader(Reader):
         self._backend = backend
         self._downloads: dict[FileRef, IO[bytes]] = {}
         """Remote files that were probed, so that decoding does not fetch them again."""
-        self._in_order: InOrder | None = None
+        self._scanner: Scanner | None = None
 
     def estimate(self, media: Media) -> MediaInfo | None:
         ref = with_suffixes(media).files[0]
@@ -119,13 +119,14 @@ class LocalReader(Reader):
         if not is_video_file(media):
             return [dict(zip(plan.indices, self.decode(media, plan), strict=True)) for plan in plans]
         ref = with_suffixes(media).files[0]
-        with self._open(ref) as file:
-            if not in_order:
-                return seek_block(file, packets_of(ref, file, None), plans)
-            first = min(plan.indices[0] for plan in plans)
-            if not self._in_order or self._in_order.ref != ref or first < self._in_order.position:
-                self._in_order = InOrder(ref, packets_of(ref, file, None))
-            return self._in_order.block(plans)
+        if not self._scanner or not self._scanner.can_give(ref, in_order, plans):
+            if self._scanner:
+                self._scanner.close()
+                self._scanner = None
+            with self._open(ref) as file:
+                self._scanner = Scanner(ref, packets_of(ref, file, None), in_order)
+        with _naming(ref):
+            return self._scanner.block(plans)
 
     def _decode(self, media: Media, plan: FramePlan) -> np.ndarray:
         frames = self._frames(media)
