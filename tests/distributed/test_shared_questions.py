@@ -57,10 +57,7 @@ def test_every_family_gives_the_stock_losses(ranks, released, model, data, tmp_p
     [ours], [apart] = (read_lines(config.output_dir / "metrics.jsonl") for config in (shared, separate))
     assert_same_run([ours], Stock(model(name)).train(separate))
     assert ours["frames"] < 0.6 * apart["frames"] and ours["labelled_tokens"] == apart["labelled_tokens"]
-    if name.startswith("qwen3_5"):
-        assert ours["tokens"] == apart["tokens"] and "not the LLM's pass: its linear attention" in said
-    else:
-        assert ours["tokens"] < 0.8 * apart["tokens"] and said.count("their text before the video differs") == 1
+    assert ours["tokens"] < 0.8 * apart["tokens"] and said.count("their text before the video differs") == 1
 
 
 def test_a_sliding_window_follows_each_question(train, configure, model, questions):

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from support.linear import check_fp8_on_two_ranks, delta_rule_errors, linear_errors
+from support.linear import check_fp8_on_two_ranks, delta_rule_errors, linear_attention_errors, linear_errors
 from vidllm.model.ops import fp8
+from vidllm.model.ops.fused_linear_attention import FusedKernels
+from vidllm.types import AttentionLayout
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
 needs_fp8 = pytest.mark.skipif(
@@ -41,3 +43,13 @@ def test_the_casts_are_torchaos(shape, dtype):
     for bad in (torch.inf, torch.nan):
         matrix[0, 3] = bad
         assert all(own.isnan().any() for own in both(matrix.cuda()))
+
+
+@pytest.mark.timeout(900)  # The kernels are tuned first.
+@pytest.mark.parametrize(
+    "layout", [AttentionLayout((700, 2, 131)), AttentionLayout((900, 70, 12), ((100, 1, 65), (), (5, 5)))]
+)
+def test_fused_linear_attention_has_every_gradient_of_the_plain_layer(monkeypatch, layout):
+    """fla-core's guard is for narrower heads than Qwen3.5's, and this test is what shows that."""
+    monkeypatch.setattr("fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1", True)
+    assert max(linear_attention_errors(FusedKernels(), "cuda", torch.bfloat16, layout)) < 3e-2

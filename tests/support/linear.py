@@ -6,12 +6,18 @@ from unittest import mock
 import peft
 import torch
 from torch import nn
-from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
+from transformers.models.qwen3_5.modeling_qwen3_5 import (
+    Qwen3_5GatedDeltaNet,
+    Qwen3_5TextConfig,
+    torch_recurrent_gated_delta_rule,
+)
 
 from support.runs import OFFLOAD, assert_same_run
+from vidllm.compat.transformers import _undecorated, use_torch_delta_rules
+from vidllm.model.ops.delta_rule import gated_delta_rule
 from vidllm.model.ops.fp8 import fp8_layers
 from vidllm.model.ops.linear import fuse_adapters
-from vidllm.model.ops.linear_attention import gated_delta_rule
+from vidllm.model.ops.linear_attention import pack_linear_attention
 
 
 def relative_errors(found, expected):
@@ -61,7 +67,7 @@ def delta_rule_errors(device, dtype, tokens):
         output = rule(*leaves[:3], g=leaves[3], beta=leaves[4], **options)[0].cpu()
         return [output, *(own.cpu() for own in torch.autograd.grad((output * weights).sum(), leaves))]
 
-    expected = with_gradients(torch_recurrent_gated_delta_rule, "cpu", torch.float32)
+    expected = with_gradients(_undecorated(torch_recurrent_gated_delta_rule), "cpu", torch.float32)
     return relative_errors(with_gradients(gated_delta_rule, device, dtype), expected)
 
 
@@ -76,3 +82,31 @@ def check_fp8_on_two_ranks(train, configure, *patch):
 
 def fp8_on_any_device():
     return mock.patch("vidllm.model.ops.fp8.check_device")
+
+
+def linear_attention_errors(kernels, device, dtype, layout, width=128):
+    """Return the errors of a packed layer's output and of every gradient, against transformers on each conversation."""
+    torch.manual_seed(0)
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "hidden_size": 64, "num_hidden_layers": 1}
+    config = Qwen3_5TextConfig(**sizes, linear_key_head_dim=width, linear_value_head_dim=width)
+    stock = nn.Module()
+    stock.linear_attn = Qwen3_5GatedDeltaNet(config, 0)
+    stock.linear_attn.A_log.data = torch.tensor([-5.0, -1.0])  # One head remembers far back.
+    stock.to(dtype).float()
+    ours = copy.deepcopy(stock).to(device, dtype)
+    use_torch_delta_rules(stock)
+    pack_linear_attention([ours], kernels)
+    inputs = torch.randn(1, sum(layout.lengths), 64).to(dtype).float().requires_grad_()
+    weights = torch.randn_like(inputs)
+
+    def with_gradients(model, given, output):
+        gradients = torch.autograd.grad((output * weights).sum(), [given, *model.parameters()])
+        return [tensor.cpu() for tensor in (output, *gradients)]
+
+    expected = torch.zeros_like(inputs)
+    for prefix, branch in layout.conversations():
+        tokens = torch.tensor([*prefix, *branch])
+        expected = expected.index_copy(1, tokens, stock.linear_attn(inputs[:, tokens]))
+    given = inputs.detach().to(device, dtype).requires_grad_()
+    found = ours.linear_attn(given, attention_layout=layout).float().cpu()
+    return relative_errors(with_gradients(ours, given, found), with_gradients(stock, inputs, expected))

@@ -11,6 +11,8 @@ import transformers as tf
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
+from vidllm.compat.transformers import use_torch_delta_rules
+
 # What makes a processor sample as its makers recommend, where it takes every frame by default.
 RECOMMENDED = {"qwen2_vl": {"fps": 2}, "qwen2_5_vl": {"fps": 2}, "internvl": {"num_frames": 8}}
 CONNECTOR = re.compile(r"merger|multi_modal_projector|\.connector\.|image_newline")
@@ -49,6 +51,7 @@ class Stock:
     def __init__(self, folder, as_stored=False, **sampling):
         """`sampling` goes to the processor's `sample_frames`. With `as_stored`, its own settings decide."""
         self.model = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        use_torch_delta_rules(self.model)
         self.processor = tf.AutoProcessor.from_pretrained(folder)
         self.kind, self.sampling, self.as_stored = self.model.config.model_type, sampling, as_stored
         if most := sampling.pop("max_frames", None):

@@ -116,3 +116,13 @@ def test_other_modules_use_no_private_attribute_of_another_object():
             ):
                 found.append(f"{file.name}: {ast.unparse(node)}")
     assert found == []
+
+
+def test_the_torch_delta_rules_are_found_under_transformers_wrappers():
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    from vidllm.compat.transformers import _undecorated
+
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+        code = _undecorated(getattr(modeling_qwen3_5, name)).__code__
+        assert (code.co_name, code.co_filename) == (name, modeling_qwen3_5.__file__)

@@ -3,15 +3,20 @@
 import pytest
 import torch
 import transformers as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from support import tiny
-from support.linear import delta_rule_errors, linear_errors
+from support.linear import delta_rule_errors, linear_attention_errors, linear_errors
 from vidllm.errors import VidllmError
 from vidllm.model.llm import decoder_layers
-from vidllm.model.ops import fp8, linear_attention
+from vidllm.model.ops import delta_rule, fp8
 from vidllm.model.ops.fp8 import fp8_layers
+from vidllm.model.ops.fused_linear_attention import FusedKernels, kernels_for_training
 from vidllm.model.ops.linear import fuse_adapters
+from vidllm.model.ops.linear_attention import Kernels
+from vidllm.types import AttentionLayout
 
 
 @pytest.mark.parametrize("tokens", [1, 37])
@@ -61,5 +66,26 @@ def test_fp8_is_refused_where_it_cannot_work(configure, monkeypatch):
 @pytest.mark.parametrize("tokens", [2, 128, 700])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
 def test_the_delta_rule_in_chunks_and_segments(monkeypatch, tokens, dtype, tolerance):
-    monkeypatch.setattr(linear_attention, "_SEGMENT", 384)
+    monkeypatch.setattr(delta_rule, "_SEGMENT", 384)
     assert max(delta_rule_errors("cpu", dtype, tokens)) < tolerance
+
+
+@given(st.lists(st.tuples(st.integers(1, 140), st.lists(st.integers(1, 9), max_size=3)), min_size=1, max_size=3))
+@settings(max_examples=12)
+def test_linear_attention_hands_a_prefixs_state_to_its_branches(sequences):
+    layout = AttentionLayout.joined(
+        AttentionLayout((n + sum(rest),), (tuple(rest),)) for n, rest in [*sequences, (5, [])]
+    )
+    assert max(linear_attention_errors(Kernels(), "cpu", torch.float32, layout, width=16)) < 1e-3
+
+
+@pytest.mark.parametrize(("is_old", "said"), [(True, "torch 2.12.1 or later"), (False, None)])
+def test_flas_guard_is_respected(monkeypatch, warnings, is_old, said):
+    chunk_o = pytest.importorskip("fla.ops.common.chunk_o")
+    monkeypatch.setattr(chunk_o, "IS_NVIDIA_HOPPER", True)
+    monkeypatch.setattr(chunk_o, "TRITON_ABOVE_3_7_1", not is_old)
+    assert type(kernels_for_training("silu", torch.bfloat16)) is (Kernels if is_old else FusedKernels)
+    assert [said in warning for warning in warnings] == [True] * is_old
+    if is_old:
+        with pytest.raises(RuntimeError, match="produces incorrect results"):
+            chunk_o.chunk_bwd_dqkwg(*[None] * 6, g=torch.zeros(1))

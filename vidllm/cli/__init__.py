@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -346,6 +347,7 @@ def main(arguments: list[str] | None = None) -> None:
     # torchao trips a deprecation in torch when transformers imports it, which no user can act on.
     logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It misses a kernel that is not used.
+    warnings.filterwarnings("ignore", "Triton is not supported")  # fla-core's, on a CPU, where it is not used.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

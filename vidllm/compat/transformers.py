@@ -1,10 +1,14 @@
 """Patches and private attributes of transformers."""
 
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from types import ModuleType
 from typing import Any
 
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from vidllm.compat import patched
@@ -59,6 +63,24 @@ def vision_rotary_function(vision_model: PreTrainedModel, wrap: Callable[[Any], 
         yield
 
 
-def delta_rule_function(linear_attention: object, function: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Let Qwen3.5's linear attention call this function for whole sequences, inside the block."""
-    return patched(sys.modules[type(linear_attention).__module__], "torch_chunk_gated_delta_rule", function)
+def use_torch_delta_rules(model: nn.Module) -> None:
+    """Make a model's linear attention run transformers' torch code, whatever is installed.
+
+    transformers would take fla-core's kernels: in some versions even on a CPU, and on a GPU that they refuse.
+    """
+    for module in model.modules():
+        if linear := getattr(module, "linear_attn", None):
+            linear.forward = partial(_with_torch_rules, sys.modules[type(linear).__module__], linear.forward)
+
+
+def _with_torch_rules(modeling: ModuleType, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            stack.enter_context(patched(modeling, name, _undecorated(getattr(modeling, name))))
+        return forward(*args, **kwargs)
+
+
+def _undecorated(function: Any) -> Callable[..., Any]:
+    if isinstance(function, nn.Module):  # With the `kernels` package, a function becomes a module that calls it.
+        function = next(filter(inspect.isfunction, inspect.getclosurevars(function.forward).nonlocals.values()))
+    return inspect.unwrap(function)

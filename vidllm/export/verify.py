@@ -12,6 +12,7 @@ from transformers.video_utils import VideoMetadata
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
+from vidllm.compat.transformers import use_torch_delta_rules
 from vidllm.data.batching.packing import collate
 from vidllm.data.processing.pretrained import NOISE_FPS
 from vidllm.data.processing.tokenization import without_tags
@@ -84,6 +85,7 @@ def transformers_logits(family: Family, export: Manifest, folder: Path) -> torch
     # A pretrained model may have tensors that transformers has no use for.
     elif lost := sorted({*report["missing_keys"], *(report["unexpected_keys"] if export.kind == "onevision" else ())}):
         raise VidllmError(f"transformers does not load {format_list(lost)} from the export, so it was not written.")
+    use_torch_delta_rules(model)
     turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": question_of(export)}]}
     template = {"chat_template": processor.chat_template} if export.model.chat_template else {}
     text = processor.apply_chat_template([turn], add_generation_prompt=True, **template)

@@ -19,7 +19,6 @@ from vidllm.model.connectors.base import Connector
 from vidllm.model.connectors.checks import reads_question
 from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.fast_path import FastPath
-from vidllm.model.llm import linear_attention_layers
 from vidllm.model.video_llm import VideoLLM
 from vidllm.types import SequenceGroup
 from vidllm.vision.tower import Tower
@@ -152,9 +151,7 @@ def sharing_of(family: Family, fast_path: FastPath, max_tokens: int) -> PrefixSh
     """Return what conversations can share, in sequences of up to `max_tokens`."""
     text = family.llm_config.get_text_config()
     obstacle = ""
-    if linear_attention_layers(text):
-        obstacle = "its linear attention would carry one answer over into the next"
-    elif not fast_path.packing and not family.llm_traits.can_pack():
+    if not fast_path.packing and not family.llm_traits.can_pack():
         obstacle = f"the sequences of a {text.model_type} model cannot be packed"
     elif not fast_path.packing:
         obstacle = "train.kernels is plain"

@@ -24,7 +24,7 @@ LIGER_NAMES = {"llama": "llama", "mistral": "mistral", "qwen2": "qwen2", "qwen3"
 # In these each layer ends by adding the output of an `mlp` that takes tokens one by one, and nothing changes the logits
 # after the head.
 _TILEABLE = {*LIGER_NAMES, "mixtral", "qwen3_moe", "qwen3_5_moe_text"}
-_PACKABLE_HYBRIDS = {"qwen3_5_text", "qwen3_5_moe_text"}  # Their linear attention takes the samples one by one.
+_PACKABLE_HYBRIDS = {"qwen3_5_text", "qwen3_5_moe_text"}  # Their linear attention has a state for each sample.
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _PACKABLE = """
     afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2 cohere2_moe cwm

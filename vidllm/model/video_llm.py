@@ -14,7 +14,12 @@ from transformers import PreTrainedModel
 
 from vidllm.compat import patched
 from vidllm.compat.torch import to_device
-from vidllm.compat.transformers import attention_implementation, generating, set_attention_implementation
+from vidllm.compat.transformers import (
+    attention_implementation,
+    generating,
+    set_attention_implementation,
+    use_torch_delta_rules,
+)
 from vidllm.model.activations.checkpointing import apply_activation_checkpointing
 from vidllm.model.activations.policy import ActivationPolicy
 from vidllm.model.connectors.base import Connector
@@ -23,7 +28,7 @@ from vidllm.model.fast_path import FastPath
 from vidllm.model.llm import decoder_layers
 from vidllm.model.ops.attention import PACKED
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache
-from vidllm.model.ops.linear_attention import keep_linear_attention_apart
+from vidllm.model.ops.linear_attention import pack_linear_attention
 from vidllm.model.ops.losses import Score, chunked_log_probs, in_tiles, router_losses, token_log_probs, token_scores
 from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.replayed_decoder import ReplayedDecoder
@@ -79,7 +84,9 @@ class VideoLLM(nn.Module):
         self._unpacked_attention = "eager" if capped else attention_implementation(llm)
         set_attention_implementation(llm, PACKED if fast_path.own_attention else self._unpacked_attention)
         if fast_path.packing:
-            keep_linear_attention_apart(self._layers)
+            pack_linear_attention(self._layers)
+        else:
+            use_torch_delta_rules(llm)
 
     @property
     def connector(self) -> Connector:

@@ -31,10 +31,12 @@ from vidllm.families.building import (
 from vidllm.model import lora, quantization
 from vidllm.model.activations.policy import PolicyChooser, free_memory
 from vidllm.model.connectors.checks import check_connector, check_reloading
-from vidllm.model.llm import decoder_layers
+from vidllm.model.llm import decoder_layers, linear_attention_layers
 from vidllm.model.ops import fp8
 from vidllm.model.ops.fp8 import fp8_layers
+from vidllm.model.ops.fused_linear_attention import kernels_for_training
 from vidllm.model.ops.linear import fuse_adapters
+from vidllm.model.ops.linear_attention import pack_linear_attention
 from vidllm.model.replayed_decoder import ReplayedDecoder
 from vidllm.model.video_llm import VideoLLM
 from vidllm.pipeline.cache import MediaCache
@@ -203,4 +205,8 @@ def build_model(
         layers = decoder_layers(llm)
         fuse_adapters(layers, fp8_layers(layers, family.dims.llm_dim) if strategy.fp8 else ())
     like = torch.empty(0, device=device, dtype=dtype)
-    return assemble(family, connector, llm, strategy.fast_path, chunk_frames, like, ranks)
+    model = assemble(family, connector, llm, strategy.fast_path, chunk_frames, like, ranks)
+    text = family.llm_config.get_text_config()
+    if device.type == "cuda" and strategy.fast_path.packing and linear_attention_layers(text):
+        pack_linear_attention(decoder_layers(llm), kernels_for_training(text.hidden_act, dtype))
+    return model

@@ -62,13 +62,13 @@ class KVCache:
         self._attention_calls += 1
         return [*_pools(self.parent, self._attention_calls - 1), pool]
 
-    def first_states(self) -> Sequence[RecurrentState | None]:
-        """Return the state with which each sequence begins the next layer of linear attention, if it has one."""
+    def first_states(self) -> RecurrentState | None:
+        """Return the states with which the sequences begin the next layer of linear attention, if they have any."""
         self._linear_calls += 1
         if not self.parent:
-            return [None] * len(self.lengths)
-        inputs, matrices = self.parent.states[self._linear_calls - 1]
-        return [RecurrentState(inputs[index], matrices[index]) for index in self.parents]
+            return None
+        parents = to_device(np.array(self.parents), self.ranges.device)
+        return RecurrentState(*(tensor[parents] for tensor in self.parent.states[self._linear_calls - 1]))
 
 
 class AnswerCache:

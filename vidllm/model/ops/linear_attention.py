@@ -1,205 +1,153 @@
-"""Qwen3.5's linear attention, the gated delta rule, for packed samples and without kernels of its own.
+"""Qwen3.5's linear attention on a packed micro-batch: a short convolution, the gated delta rule and a gated norm.
 
-Without the flash-linear-attention package, transformers runs dozens of small kernels for every 64 tokens, and its
-backward pass takes time that grows with the square of the length. Here all chunks are computed at once, but for one
-small product each, which hands the state on.
+Each sequence has a state of its own. A branch begins with its prefix's state, and an answer with its prompt's.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from functools import partial
-from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
-from vidllm.compat.transformers import delta_rule_function
+from vidllm.model.ops.delta_rule import gated_delta_rule, normalised
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache, RecurrentState
 from vidllm.types import AttentionLayout
 
-_HAS_KERNELS = find_spec("fla") is not None
-_CHUNK = 128
-_SEGMENT = 16384
-"""How many tokens' intermediate values are in memory at a time."""
+
+class Tokens(NamedTuple):
+    """What a layer has projected from the tokens of some sequences, end to end."""
+
+    mixed: torch.Tensor  # [tokens, channels]; queries, keys and values before the convolution
+    g: torch.Tensor  # [tokens, heads], in fp32; the logarithm of the decay
+    beta: torch.Tensor  # [tokens, heads]
 
 
-def keep_linear_attention_apart(layers: Sequence[nn.Module]) -> None:
-    """Make linear attention take packed samples one by one, since its state and its convolution would join them."""
-    for layer in layers:
-        if linear := getattr(layer, "linear_attn", None):
-            linear.forward = partial(_sample_by_sample, linear, linear.forward)
+class Kernels:
+    """The three operations, in plain torch. Their inputs have sequences of these `lengths` end to end."""
 
+    def convolve(self, layer: Any, mixed: torch.Tensor, lengths: tuple[int, ...]) -> torch.Tensor:
+        """Return the activated convolution. Each sequence has zeros before it."""
+        padded = (F.pad(part.T, (layer.conv_kernel_size - 1, 0)) for part in mixed.split(lengths) if len(part))
+        convolved = [F.conv1d(part, layer.conv1d.weight, groups=layer.conv_dim).T for part in padded]
+        return ACT2FN[layer.activation](torch.cat(convolved))
 
-def gated_delta_rule(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    initial_state: torch.Tensor | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Stand in for transformers' function on one sequence, normalise queries and keys, and return the last state too.
-
-    The first three are [1, tokens, heads, width]. `g`, the logarithm of the decay, and `beta` are [1, tokens, heads].
-    """
-    group = value.shape[2] // key.shape[2]
-    if group > 1:
-        query = query.repeat_interleave(group, 2)
-        key = key.repeat_interleave(group, 2)
-    zeros = value.new_zeros(value.shape[2], key.shape[3], value.shape[3], dtype=torch.float32)
-    state = zeros if initial_state is None else initial_state[0]
-    run: Any = partial(checkpoint, _segment, use_reentrant=False) if torch.is_grad_enabled() else _segment
-    outputs = []
-    for parts in zip(*(tensor.squeeze(0).split(_SEGMENT) for tensor in (query, key, value, g, beta)), strict=True):
-        output, state = run(*parts, state)
-        outputs.append(output)
-    return torch.cat(outputs)[None], state[None]
-
-
-def _sample_by_sample(
-    module: nn.Module,
-    forward: Callable[..., torch.Tensor],
-    hidden_states: torch.Tensor,
-    attention_layout: AttentionLayout,
-    kept_attention: object = None,
-    head_groups: int = 1,
-    kv_cache: KVCache | AnswerCache | None = None,
-    **options: Any,
-) -> torch.Tensor:
-    if kv_cache:
-        return _with_cache(module, hidden_states[0], kv_cache)[None]
-    with nullcontext() if hidden_states.is_cuda and _HAS_KERNELS else delta_rule_function(module, gated_delta_rule):
-        outputs = [forward(sample, **options) for sample in hidden_states.split(list(attention_layout.lengths), 1)]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
-
-
-def _with_cache(module: Any, hidden: torch.Tensor, cache: KVCache | AnswerCache) -> torch.Tensor:
-    """Run the whole layer on [tokens, hidden], from the cache's states, and leave the new ones there."""
-    mixed = module.in_proj_qkv(hidden)
-    g = -module.A_log.float().exp() * F.softplus(module.in_proj_a(hidden).float() + module.dt_bias)
-    beta = module.in_proj_b(hidden).sigmoid()
-    if isinstance(cache, AnswerCache):
-        output = _one_token_each(module, mixed, g, beta, cache.next_state())
-    else:
+    def recur(
+        self, inputs: Sequence[torch.Tensor], lengths: tuple[int, ...], first: torch.Tensor | None, keeps: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Take query, key, value, g and beta. Return the outputs, and if it `keeps` them each sequence's last state."""
         outputs = []
         states = []
-        for *parts, first in zip(
-            *(t.split(cache.lengths) for t in (mixed, g, beta)), cache.first_states(), strict=True
-        ):
-            of_sequence, state = _sequence(module, parts, first)
-            outputs.append(of_sequence)
-            if cache.is_kept:
-                states.append(state)
-        if states:
-            cache.states.append(RecurrentState(*map(torch.stack, zip(*states, strict=True))))
-        output = torch.cat(outputs)
-    gate = module.in_proj_z(hidden).view(-1, module.head_v_dim)
-    return module.out_proj(module.norm(output.flatten(0, 1), gate).view(len(hidden), -1))
+        for number, parts in enumerate(zip(*(tensor.split(lengths) for tensor in inputs), strict=True)):
+            state = None if first is None else first[number : number + 1]
+            if state is None or lengths[number]:
+                query, key, value, g, beta = (part[None] for part in parts)
+                output, state = gated_delta_rule(query, key, value, g, beta, state)
+                outputs.append(output[0])
+            states += [state] * keeps
+        return torch.cat(outputs), torch.cat(states) if keeps else None
+
+    def normalise(self, layer: Any, outputs: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        """Return the gated norm of [tokens * heads, width]."""
+        return layer.norm(outputs, gate)
 
 
-def _sequence(
-    module: Any, parts: Sequence[torch.Tensor], first: RecurrentState | None
-) -> tuple[torch.Tensor, RecurrentState]:
-    """Return one sequence's outputs [tokens, heads, width], and its last state."""
-    mixed, g, beta = parts
-    if first and not len(mixed):
-        return mixed.new_empty(0, module.num_v_heads, module.head_v_dim), first
-    earlier = first.inputs if first else mixed.new_zeros(module.conv_kernel_size - 1, mixed.shape[1])
-    inputs = torch.cat([earlier, mixed])
-    convolved = F.conv1d(inputs.T[None], module.conv1d.weight, groups=module.conv_dim)[0].T
-    query, key, value = (tensor[None] for tensor in _heads(module, convolved))
-    output, matrices = gated_delta_rule(query, key, value, g[None], beta[None], first.matrices[None] if first else None)
-    return output[0], RecurrentState(inputs[len(mixed) :].clone(), matrices[0])
+def pack_linear_attention(layers: Sequence[nn.Module], kernels: Kernels | None = None) -> None:
+    """Make linear attention take packed samples, which transformers' own would join by its state."""
+    for layer in layers:
+        if linear := getattr(layer, "linear_attn", None):
+            linear.forward = partial(_forward, linear, kernels or Kernels())
 
 
-def _one_token_each(
-    module: Any, mixed: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, state: RecurrentState
+def _forward(
+    layer: Any,
+    kernels: Kernels,
+    hidden_states: torch.Tensor,
+    attention_layout: AttentionLayout,
+    kv_cache: KVCache | AnswerCache | None = None,
+    **_: Any,
 ) -> torch.Tensor:
+    hidden = hidden_states.squeeze(0)
+    g = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
+    tokens = Tokens(layer.in_proj_qkv(hidden), g, layer.in_proj_b(hidden).sigmoid())
+    if isinstance(kv_cache, AnswerCache):
+        kernels = Kernels()  # A CUDA graph may be recording, and the fused norm tunes itself on a first call.
+        outputs = _one_token_each(layer, tokens, kv_cache.next_state())
+    elif kv_cache:
+        first = kv_cache.first_states()
+        outputs, last = _sequences(layer, kernels, tokens, tuple(kv_cache.lengths), first, kv_cache.is_kept)
+        kv_cache.states += [last] if last else []
+    elif attention_layout.branches:
+        outputs = _with_branches(layer, kernels, tokens, attention_layout)
+    else:
+        outputs = _sequences(layer, kernels, tokens, attention_layout.lengths, None, keeps=False)[0]
+    gate = layer.in_proj_z(hidden).view(-1, layer.head_v_dim)
+    return layer.out_proj(kernels.normalise(layer, outputs.flatten(0, 1), gate).view(1, len(hidden), -1))
+
+
+def _with_branches(layer: Any, kernels: Kernels, tokens: Tokens, layout: AttentionLayout) -> torch.Tensor:
+    """Run all prefixes, with the sequences that have no branch, and then all branches from the prefixes' states."""
+    prefixes = tuple(length - sum(branches) for length, branches in layout.sequences())
+    rests = tuple(map(sum, layout.branches))
+    parts = [tensor.split([size for pair in zip(prefixes, rests, strict=True) for size in pair]) for tensor in tokens]
+    before = Tokens(*(torch.cat(of_tensor[0::2]) for of_tensor in parts))
+    after = Tokens(*(torch.cat(of_tensor[1::2]) for of_tensor in parts))
+    of_prefixes, states = _sequences(layer, kernels, before, prefixes, None, keeps=True)
+    assert states is not None
+    counts = list(map(len, layout.branches))
+    first = RecurrentState(*(_repeated(tensor, counts) for tensor in states))
+    lengths = tuple(length for branches in layout.branches for length in branches)
+    of_branches, _ = _sequences(layer, kernels, after, lengths, first, keeps=False)
+    return torch.cat(
+        [part for pair in zip(of_prefixes.split(prefixes), of_branches.split(rests), strict=True) for part in pair]
+    )
+
+
+def _repeated(tensor: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
+    """Repeat each row so many times. `repeat_interleave` would need the counts on the device, and wait for it."""
+    return torch.cat([row.expand(count, *row.shape) for row, count in zip(tensor.unbind(), counts, strict=True)])
+
+
+def _sequences(
+    layer: Any, kernels: Kernels, tokens: Tokens, lengths: tuple[int, ...], first: RecurrentState | None, keeps: bool
+) -> tuple[torch.Tensor, RecurrentState | None]:
+    """Return the outputs [tokens, heads, width], and if it `keeps` them the sequences' last states."""
+    reach = layer.conv_kernel_size - 1
+    mixed = tokens.mixed
+    with_earlier = lengths
+    if first:  # The convolution also sees each sequence's last inputs before these, and its outputs there are dropped.
+        mixed = torch.cat([part for pair in zip(first.inputs, mixed.split(lengths), strict=True) for part in pair])
+        with_earlier = tuple(reach + length for length in lengths)
+    convolved = kernels.convolve(layer, mixed, with_earlier)
+    if first:
+        convolved = torch.cat(convolved.split([size for length in lengths for size in (reach, length)])[1::2])
+    inputs = *_heads(layer, convolved), tokens.g, tokens.beta
+    outputs, matrices = kernels.recur(inputs, lengths, first.matrices if first else None, keeps)
+    if matrices is None:
+        return outputs, None
+    ends = (part[-reach:] for part in mixed.split(with_earlier))
+    return outputs, RecurrentState(torch.stack([F.pad(end, (0, 0, reach - len(end), 0)) for end in ends]), matrices)
+
+
+def _one_token_each(layer: Any, tokens: Tokens, state: RecurrentState) -> torch.Tensor:
     """Return the outputs [sequences, heads, width] of a token in each sequence, and move their states on in place."""
+    mixed, g, beta = tokens
     inputs = torch.cat([state.inputs, mixed[:, None]], 1)
     state.inputs.copy_(inputs[:, 1:])
-    convolved = (inputs.float() * module.conv1d.weight[:, 0].T).sum(1).to(mixed.dtype)
-    query, key, value = (tensor.float()[:, :, None] for tensor in _heads(module, convolved))
-    group = module.num_v_heads // module.num_k_heads
-    query = _normalised(query, module.head_k_dim**-0.5).repeat_interleave(group, 1)
-    key = _normalised(key, 1).repeat_interleave(group, 1)
+    convolved = (inputs.float() * layer.conv1d.weight[:, 0].T).sum(1).to(mixed.dtype)
+    query, key, value = (tensor.float()[:, :, None] for tensor in _heads(layer, ACT2FN[layer.activation](convolved)))
+    group = layer.num_v_heads // layer.num_k_heads
+    query = normalised(query, layer.head_k_dim**-0.5).repeat_interleave(group, 1)
+    key = normalised(key, 1).repeat_interleave(group, 1)
     matrices = state.matrices.mul_(g.exp()[..., None, None])
     matrices.addcmul_(key.mT, (value - key @ matrices) * beta[..., None, None])
     return (query @ matrices).squeeze(2).to(mixed.dtype)
 
 
-def _heads(module: Any, convolved: torch.Tensor) -> list[torch.Tensor]:
-    """Return the queries, keys and values [tokens, heads, width] in the convolution's output."""
-    parts = ACT2FN[module.activation](convolved).split([module.key_dim, module.key_dim, module.value_dim], 1)
-    widths = module.head_k_dim, module.head_k_dim, module.head_v_dim
+def _heads(layer: Any, convolved: torch.Tensor) -> list[torch.Tensor]:
+    """Return the queries, keys and values [tokens, heads, width] in the activated convolution."""
+    parts = convolved.split([layer.key_dim, layer.key_dim, layer.value_dim], 1)
+    widths = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
     return [part.unflatten(1, (-1, width)) for part, width in zip(parts, widths, strict=True)]
-
-
-def _segment(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    first: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the outputs and the last state. The state, the decays and the inverse are in fp32, as in those kernels."""
-    low = torch.bfloat16 if value.dtype == torch.bfloat16 else torch.float32
-    q, k, v = (_in_chunks(tensor.to(low)) for tensor in (query, key, value))
-    q = _normalised(q, q.shape[-1] ** -0.5)
-    k = _normalised(k, 1)
-    decay = _in_chunks(g.float()[..., None]).cumsum(2)
-    beta = _in_chunks(beta.float()[..., None])
-    identity = torch.eye(_CHUNK, device=q.device)
-    between = (decay - decay.mT + torch.full_like(identity, -torch.inf).triu(1)).exp()  # From each earlier token.
-
-    # A token writes `written - erased @ state`, once the earlier writes of its own chunk are taken into account.
-    inverse = torch.linalg.solve_triangular(k @ k.mT * (between * beta), identity, upper=False, unitriangular=True)
-    written = (inverse * beta.mT).to(low) @ v
-    erased = (inverse * (beta * decay.exp()).mT).to(low) @ k
-    at_end = (k * (decay[:, :, -1:] - decay).exp().to(low)).mT
-    carried = decay[:, :, -1:].exp() * torch.eye(k.shape[-1], device=k.device) - at_end @ erased
-    states = _Recurrence.apply(carried, (at_end @ written).float(), first)
-
-    before = states[:-1].to(low)
-    output = (q * decay.exp().to(low)) @ before + (q @ k.mT * between.to(low)) @ (written - erased @ before)
-    return output.transpose(1, 2).flatten(0, 1)[: len(value)].to(value.dtype), states[-1].clone()
-
-
-def _in_chunks(tensor: torch.Tensor) -> torch.Tensor:
-    """Map [tokens, heads, width] to [chunks, heads, tokens, width]. Tokens of zeros leave the state as it is."""
-    padded = F.pad(tensor, (0, 0, 0, 0, 0, -len(tensor) % _CHUNK))
-    return padded.unflatten(0, (-1, _CHUNK)).transpose(1, 2).contiguous()
-
-
-def _normalised(tensor: torch.Tensor, length: float) -> torch.Tensor:
-    """Scale each vector to a length. With this epsilon, an RMS norm is transformers' L2 norm times a constant."""
-    width = tensor.shape[-1]
-    return F.rms_norm(tensor, (width,), eps=1e-6 / width) * (length * width**-0.5)
-
-
-class _Recurrence(torch.autograd.Function):
-    """Gives all of `states[i + 1] = factors[i] @ states[i] + terms[i]`, with one kernel for each step either way."""
-
-    @staticmethod
-    def forward(ctx: Any, factors: torch.Tensor, terms: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
-        states = torch.cat([first[None], terms])
-        rows = states.unbind()
-        for factor, before, after in zip(factors.unbind(), rows, rows[1:], strict=False):
-            after.baddbmm_(factor, before)
-        ctx.save_for_backward(factors, states)
-        return states
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        factors, states = ctx.saved_tensors
-        totals = gradients[0].clone(memory_format=torch.contiguous_format)
-        rows = totals.unbind()
-        for factor, before, after in reversed(list(zip(factors.mT.unbind(), rows, rows[1:], strict=False))):
-            before.baddbmm_(factor, after)
-        return totals[1:] @ states[:-1].mT, totals[1:], totals[0]
