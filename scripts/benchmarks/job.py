@@ -16,6 +16,7 @@ import os
 from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
+import fla_guard
 import peer
 import peft_peer
 import torch
@@ -104,6 +105,7 @@ def train(task: dict[str, Any], settings: list[str]) -> None:
 
 task = json.loads(sys.stdin.readline() or sys.exit())
 run_folder = Path(task["folder"])
+fla_guard.lift_for(task["llm"])
 if task["clips"] and task["peer"]:
     peft_peer.train(run_folder, len(task["steps"]))
 elif task["clips"]:

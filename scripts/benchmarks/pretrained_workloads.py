@@ -45,10 +45,20 @@ MODELS: dict[str, tuple[str, bool, dict[str, Any], dict[str, Any]]] = {
         | {"head_dim": 256, "linear_num_value_heads": 16, "vocab_size": 248320},
         _VISION_2B,
     ),
+    # Six of its 48 layers, so that full training fits one card.
+    "qwen3-vl-30b-a3b": (
+        "qwen3_vl_moe",
+        False,
+        _text(2048, 6144, 6, 32, 4, [24, 20, 20])
+        | {"head_dim": 128, "vocab_size": 151936}
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "out_hidden_size": 2048}
+        | {"deepstack_visual_indexes": [8, 16, 24]},
+    ),
 }
 SMOLVLM = "smolvlm2-256m"
 NAMES = {*MODELS, SMOLVLM}
-TOKENS_A_SECOND = {"qwen3-vl-2b": 220, "qwen2.5-vl-7b": 299, "qwen3.5-2b": 220}
+TOKENS_A_SECOND = {"qwen3-vl-2b": 220, "qwen2.5-vl-7b": 299, "qwen3.5-2b": 220, "qwen3-vl-30b-a3b": 220}
 """Of 360p video at full size and two frames a second."""
 # In the order of Qwen's vocabulary, where they follow 151,643 ordinary tokens.
 _MARKS = "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end vision_start"
@@ -77,6 +87,7 @@ def make_model(root: Path, name: str, toy: bool) -> Path:
     if toy:
         text |= {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 4}
         text |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+        text |= {"num_experts": 16, "moe_intermediate_size": 16} if "num_experts" in text else {}
         vision |= {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
         vision |= {"deepstack_visual_indexes": [0]} if "deepstack_visual_indexes" in vision else {}
     letters, marks = sorted(ByteLevel.alphabet()), [f"<|{mark}|>" for mark in _MARKS.split()]

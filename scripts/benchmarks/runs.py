@@ -82,6 +82,7 @@ RUNS = {
     ),
     "qwen3-vl": Run("qwen3-vl-2b", MIXED, 3),
     "qwen3-vl-swift": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "tuned", peer=True),
+    "qwen3-vl-65": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "train.max_tokens=16384 train.gpu_memory=65"),
     "qwen3-vl-swift-recipe": Run("qwen3-vl-2b", MIXED[-1:] * 3, 1, peer=True),
     "qwen3-vl-web": Run("qwen3-vl-2b", WEB * 10, 5, "video.decoder=nvdec video.max_tokens=7000", web=True),
     "qwen3-vl-web-swift": Run("qwen3-vl-2b", WEB * 4, 2, "tuned", peer=True, web=True),
@@ -93,5 +94,9 @@ RUNS = {
     "grpo": Run("qwen3-vl-2b", [MIXED[-1][::2]] * 5, 3, objective="grpo"),
     "grpo-swift": Run("qwen3-vl-2b", [MIXED[-1][::2]] * 2, 1, "tuned", peer=True, objective="grpo"),
     "qwen2.5-vl-lora": Run("qwen2.5-vl-7b", MIXED[-2:] * 3, 2, "model.lora={}"),
-    "qwen3.5": Run("qwen3.5-2b", MIXED[-2:] * 3, 2),
+    "qwen3.5": Run("qwen3.5-2b", MIXED[-3:] * 3, 3),
+    "qwen3.5-swift": Run("qwen3.5-2b", MIXED[-3:] * 3, 3, "tuned", peer=True),
+    "moe": Run("qwen3-vl-30b-a3b", MIXED[-3:] * 3, 3),
+    "moe-lora": Run("qwen3-vl-30b-a3b", MIXED[-3:] * 3, 3, "model.lora={}"),
+    "moe-swift": Run("qwen3-vl-30b-a3b", MIXED[-3:] * 3, 3, "tuned", peer=True),
 }

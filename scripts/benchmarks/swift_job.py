@@ -12,15 +12,23 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import fla_guard
 import torch
+import transformers
 import yaml
 from swift.pipelines import rlhf_main, sft_main
 from swift.rewards import ORM, orms
-from transformers import GenerationMixin, Qwen3VLVisionModel
+from transformers import GenerationMixin
 from transformers.trainer_callback import CallbackHandler
 
 TUNED = {"deepspeed": "zero1", "gradient_checkpointing": False, "use_liger_kernel": True}
 AS_ITS_RECIPE = {"deepspeed": "zero3"}
+FAMILIES = {
+    "qwen3_vl": ("qwen3_vl", "Qwen3VLVisionModel"),
+    "qwen3_vl_moe": ("qwen3_vl", "Qwen3VLMoeVisionModel"),
+    "qwen3_5": ("qwen3_5", "Qwen3_5VisionModel"),
+}
+"""For each type of model, ms-swift's template and the tower's class."""
 ENCODINGS = {"sft": 1, "dpo": 2 * 2, "grpo": 3 * 8}
 """How often it encodes a video in a step: for each answer, in the passes of each model and in sampling."""
 
@@ -46,18 +54,20 @@ def clip_rows(source: dict[str, str]) -> list[dict[str, Any]]:
     ]
 
 
-def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
+def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[str]:
     folder = Path(task["folder"])
     [source] = config["data"]["train"]
     (folder / "data.json").write_text(json.dumps(clip_rows(source) if task["clips"] else rows_of(Path(source["path"]))))
     settings = {
-        **{"model": config["model"]["init_from"], "model_type": "qwen3_vl", "template": "qwen3_vl"},
+        **{"model": config["model"]["init_from"], "model_type": kind, "template": FAMILIES[kind][0]},
         **{"dataset": folder / "data.json", "dataset_shuffle": False, "train_dataloader_shuffle": False},
         **{"tuner_type": "full", "freeze_vit": True, "freeze_aligner": False, "attn_impl": "sdpa"},
         **{"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(task["steps"][0])},
         **{"max_steps": len(task["steps"]), "max_length": 32768, "logging_steps": 1000},
         **{"output_dir": folder, "save_strategy": "no", "report_to": "none", "check_model": False, "use_hf": True},
     }
+    if kind == "qwen3_vl_moe":
+        settings |= {"experts_impl": "grouped_mm"}
     if task["objective"] == "dpo":
         settings |= {"rlhf_type": "dpo", "beta": 0.1}
     if task["objective"] == "grpo":  # Its batch sizes count answers.
@@ -99,7 +109,13 @@ def arguments(task: dict[str, Any], config: dict[str, Any]) -> list[str]:
 
 def main() -> None:
     task = json.loads(sys.stdin.readline() or sys.exit())
-    folder, encode, end_step = Path(task["folder"]), Qwen3VLVisionModel.forward, CallbackHandler.on_step_end
+    fla_guard.lift_for(task["llm"])
+    folder = Path(task["folder"])
+    config = yaml.safe_load((folder / "run.yaml").read_text())
+    kind = json.loads(Path(config["model"]["init_from"], "config.json").read_text())["model_type"]
+    tower_class = getattr(transformers, FAMILIES[kind][1])
+    encode = tower_class.forward
+    end_step = CallbackHandler.on_step_end
     generate = GenerationMixin.generate
     began, visual_tokens, sampling = time.perf_counter(), 0, 0.0
 
@@ -131,13 +147,11 @@ def main() -> None:
         return end_step(*given, **options)
 
     with (
-        patch.object(Qwen3VLVisionModel, "forward", counting),
+        patch.object(tower_class, "forward", counting),
         patch.object(CallbackHandler, "on_step_end", timing),
         patch.object(GenerationMixin, "generate", timed_generate),
     ):
-        (sft_main if task["objective"] == "sft" else rlhf_main)(
-            arguments(task, yaml.safe_load((folder / "run.yaml").read_text()))
-        )
+        (sft_main if task["objective"] == "sft" else rlhf_main)(arguments(task, config, kind))
 
 
 if __name__ == "__main__":

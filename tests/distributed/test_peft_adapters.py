@@ -9,10 +9,12 @@ import torch
 
 import vidllm
 from support.data import ROWS, source
+from support.experts import STACKED
 from support.runs import assert_same_run, exhaustive
 from support.stock import Stock
 
 IN_THE_LLM = r".*language_model.*\.(q|v|down)_proj"
+IN_ATTENTION = r".*language_model.*\.(q|v)_proj"
 KINDS = {
     "plain": {"target_modules": IN_THE_LLM},
     "rslora": {"target_modules": IN_THE_LLM, "use_rslora": True},
@@ -20,6 +22,14 @@ KINDS = {
     "patterns": {"target_modules": IN_THE_LLM, "rank_pattern": {"q_proj": 3}, "alpha_pattern": {"v_proj": 1}},
     "everywhere": {"target_modules": "all-linear", "exclude_modules": ["lm_head"]},
     "whole-modules": {"target_modules": IN_THE_LLM, "modules_to_save": ["merger"]},
+    "experts": {"target_modules": IN_ATTENTION, "target_parameters": STACKED},
+    "one-stack": {"target_modules": IN_ATTENTION, "target_parameters": STACKED[:1]},
+    "experts-by-pattern": {
+        "target_modules": IN_ATTENTION,
+        "target_parameters": STACKED,
+        "rank_pattern": {"down_proj": 1},
+        "alpha_pattern": {"gate_up_proj": 2},
+    },
 }
 
 
@@ -39,7 +49,8 @@ def write_adapter(base, folder, kind):
     [
         ("qwen3_vl", "plain"),
         ("qwen3_vl", "everywhere"),
-        *exhaustive(*(("qwen3_vl", kind) for kind in KINDS if kind not in ("plain", "everywhere"))),
+        *exhaustive(*(("qwen3_vl", kind) for kind in ("rslora", "dora", "patterns", "whole-modules"))),
+        *exhaustive(*(("qwen3_vl_moe", kind) for kind in ("experts", "one-stack", "experts-by-pattern"))),
         *exhaustive(("qwen2_5_vl", "everywhere")),
         *exhaustive(("internvl", "everywhere"), ("smolvlm", "everywhere"), ("qwen3_5", "everywhere")),
     ],
@@ -65,9 +76,10 @@ def test_it_evaluates_answers_trains_and_exports(train, released, model, data, t
     assert vidllm.predict(adapter, records, tmp_path / "out.jsonl", max_new_tokens=4)[0]["prediction"] == answer.strip()
 
 
-def test_plain_lora_trains_on_as_in_peft(train, released, model, tmp_path):
-    stock = write_adapter(model("qwen3_vl"), tmp_path, "plain")
-    config = released("qwen3_vl", f"model.init_from={tmp_path}", "train.lr={llm: 1e-2}")
+@pytest.mark.parametrize(("name", "kind"), [("qwen3_vl", "plain"), ("qwen3_vl_moe", "experts")])
+def test_plain_lora_trains_on_as_in_peft(train, released, model, tmp_path, name, kind):
+    stock = write_adapter(model(name), tmp_path, kind)
+    config = released(name, f"model.init_from={tmp_path}", "train.lr={llm: 1e-2}")
     assert_same_run(train(2, config), stock.train(config))
 
 

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import transformers as tf
 from PIL import Image
 
+from support.experts import inject_peft
 from vidllm.types import FrameGroup
 
 
@@ -106,13 +107,7 @@ class Reference:
         self.llm = tf.AutoModelForCausalLM.from_pretrained(config.model.llm, attn_implementation="eager")
         self.llm.requires_grad_(config.train.lr.llm is not None)
         if lora := config.model.lora:
-            import peft
-
-            torch.manual_seed(config.seed)
-            targets = lora.targets or r".*\.[a-z]+_proj"
-            peft.inject_adapter_in_model(
-                peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets), self.llm
-            )
+            inject_peft(self.llm, lora, lora.targets or r".*(attn|mlp)\.[a-z]+_proj", config.seed)
         family = family_of(resolve_model_spec(config.model, True))
         self.connector = family.new_connector()
         self.connector.load_state_dict(family.connector_weights(config.seed))

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import vidllm
 from support.data import ROWS
+from support.experts import inject_peft
 from support.runs import read_lines
 from support.stock import Stock
 
@@ -97,10 +98,7 @@ class Oracle(Stock):
         if lora := config.model.lora:
             decoder = self.model.get_decoder()
             targets = {name.rpartition(".")[2] for name, m in decoder.named_modules() if type(m) is torch.nn.Linear}
-            torch.manual_seed(config.seed)
-            peft.inject_adapter_in_model(
-                peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=[*targets]), decoder
-            )
+            inject_peft(decoder, lora, [*targets], config.seed)
             self.model.get_output_embeddings().requires_grad_(False)
 
     def follow(self):

@@ -17,6 +17,7 @@ from vidllm.config import TrainConfig
 from vidllm.data.batching.packing import dummy_micro_batch
 from vidllm.model.activations.policy import ActivationMemoryEstimator, ActivationPolicy, PolicyChooser
 from vidllm.model.fast_path import FastPath
+from vidllm.model.ops.experts import fuse_experts
 
 FUSED = FastPath(max_tokens=16384, loss_tile_tokens=1024, fused_kernels=True, router_loss=False)
 PLAIN = FastPath(max_tokens=None, loss_tile_tokens=None, fused_kernels=False, router_loss=False)
@@ -114,13 +115,20 @@ EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 
 
 
 @pytest.mark.parametrize(
-    ("kind", "sizes"),
-    [("qwen2", {}), ("qwen3_vl_text", {}), ("qwen3_vl_moe_text", EXPERTS), ("qwen3_5_text", LINEAR)],
+    ("kind", "sizes", "fused"),
+    [
+        ("qwen2", {}, False),
+        ("qwen3_vl_text", {}, False),
+        ("qwen3_5_text", LINEAR, False),
+        ("qwen3_vl_moe_text", EXPERTS, False),
+        ("qwen3_vl_moe_text", EXPERTS, True),
+    ],
 )
-def test_the_estimate_for_a_layer_is_about_what_autograd_saves(kind, sizes):
+def test_the_estimate_for_a_layer_is_about_what_autograd_saves(kind, sizes, fused):
     def saved_and_estimated(depth):
         config = tf.AutoConfig.for_model(kind, **WIDE, **sizes, intermediate_size=512, num_hidden_layers=depth)
         decoder, saved = tf.AutoModel.from_config(config, dtype=torch.bfloat16), {}
+        fuse_experts(decoder.layers if fused else [], compiles=False)
 
         def note(tensor):
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -130,7 +138,9 @@ def test_the_estimate_for_a_layer_is_about_what_autograd_saves(kind, sizes):
             _graph = decoder(torch.zeros(1, 256, dtype=torch.long), use_cache=False)
         for weight in decoder.parameters():
             saved.pop(weight.untyped_storage().data_ptr(), None)
-        estimator = ActivationMemoryEstimator.of(config, FastPath(None, None, False, False), 2, head_trains=False)
+        estimator = ActivationMemoryEstimator.of(
+            config, FastPath(None, None, False, False, fused_experts=fused), 2, head_trains=False
+        )
         return np.array([sum(saved.values()), estimator.peak_bytes(256, 1, ActivationPolicy())])
 
     saved, estimated = saved_and_estimated(2) - saved_and_estimated(1)

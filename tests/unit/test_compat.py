@@ -99,6 +99,17 @@ def test_liger_changes_one_model_and_not_transformers(name):
     )
 
 
+@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
+def test_liger_leaves_the_experts_alone(name):
+    pytest.importorskip("liger_kernel.transformers")
+    from vidllm.compat.liger import apply_liger_kernels
+
+    llm = tf.AutoModelForCausalLM.from_config(tiny.LLMS[name](8))
+    apply_liger_kernels(llm, LlmTraits(llm.config).liger_name)
+    assert "liger" in llm.model.norm.forward.__module__
+    assert "forward" not in vars(llm.model.layers[0].mlp.experts)
+
+
 def test_a_patch_of_an_attribute_that_is_gone_fails():
     with pytest.raises(AttributeError), patched(torch.nn.Identity(), "renamed", 1):
         pass

@@ -58,6 +58,8 @@ class ModelSpec(BaseModel):
     lora: LoraConfig | None = None
     adapter: WeightsRef | None = None
     """None for new adapters."""
+    lora_on_experts: bool = False
+    """Whether `lora` may reach a mixture's experts. Adapters that were begun without them stay so."""
     llm_config: dict[str, Any] = {}
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -153,7 +155,8 @@ class Manifest(BaseModel):
     def identity(self) -> str:
         """Return what is equal for models that give the same answers, by their content."""
         weights = [ref.identity() for ref in self.model.weight_refs()]
-        nameless = self.model.map_weights(lambda _: WeightsRef(name="")).model_dump(mode="json", exclude={"origins"})
+        left_out = {"origins", "lora_on_experts"}  # The adapter's own identity covers the second.
+        nameless = self.model.map_weights(lambda _: WeightsRef(name="")).model_dump(mode="json", exclude=left_out)
         described = [weights, nameless, self.video.model_dump(), self.precision]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 

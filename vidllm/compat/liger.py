@@ -22,7 +22,8 @@ def apply_liger_kernels(llm: PreTrainedModel, architecture: str) -> None:
     modeling = sys.modules[type(llm).__module__]
     originals = dict(vars(modeling))
     apply = getattr(liger, f"apply_liger_kernel_to_{architecture}")
-    apply(model=llm, swiglu=llm.config.hidden_act == "silu", fused_linear_cross_entropy=False)
+    is_dense = not getattr(llm.config, "num_experts_per_tok", None)  # Liger's experts wait for the host in each layer.
+    apply(model=llm, swiglu=is_dense and llm.config.hidden_act == "silu", fused_linear_cross_entropy=False)
     fused_rope = getattr(modeling, _ROPE)
     vars(modeling).update(originals)
     for layer in llm.get_decoder().layers:

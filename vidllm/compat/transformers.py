@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -70,10 +69,11 @@ def use_torch_delta_rules(model: nn.Module) -> None:
     """
     for module in model.modules():
         if linear := getattr(module, "linear_attn", None):
-            linear.forward = partial(_with_torch_rules, sys.modules[type(linear).__module__], linear.forward)
+            linear.forward = partial(_with_torch_rules, type(linear).__module__, linear.forward)
 
 
-def _with_torch_rules(modeling: ModuleType, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_torch_rules(module: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    modeling = sys.modules[module]
     with ExitStack() as stack:
         for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
             stack.enter_context(patched(modeling, name, _undecorated(getattr(modeling, name))))

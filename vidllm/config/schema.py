@@ -42,7 +42,8 @@ class LoraConfig(Section):
     dropout: BelowOne = 0
     """Dropout on the adapters' input."""
     targets: Annotated[list[str], Field(min_length=1)] | None = None
-    """Names of the linear layers to adapt, such as `[q_proj, v_proj]`. Default: all in the decoder layers."""
+    """Names of the linear layers to adapt, such as `[q_proj, v_proj]`, and `experts` for a mixture's experts.
+    Default: all in the decoder layers."""
     tower: bool = False
     """Also adapt every linear layer of the tower's blocks, at the rate `train.lr.tower`."""
 

@@ -41,7 +41,7 @@ def count_all_weights(family: Family, with_tower: bool) -> int:
 def add_llm_adapters(family: Family, llm: PreTrainedModel) -> None:
     """If the model has LoRA, give its LLM new adapters, and rows for new tokens whose values are yet to be loaded."""
     if family.spec.lora:
-        lora.add_adapters(llm, family.spec.lora)
+        lora.add_adapters(llm, family.spec.lora, family.spec.lora_on_experts)
         if family.new_token_ids:
             lora.add_trainable_rows(llm, family.new_token_ids)
 

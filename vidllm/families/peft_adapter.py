@@ -17,7 +17,7 @@ from vidllm.errors import VidllmError, format_list
 from vidllm.families.base import Family, Part
 from vidllm.families.building import build_on_meta
 from vidllm.families.pretrained import PretrainedFamily
-from vidllm.model import lora
+from vidllm.model import expert_lora, lora
 
 CONFIG = "adapter_config.json"
 _MERGE = "Merge it with peft's merge_and_unload, and save that model with its processor."
@@ -64,6 +64,7 @@ def with_adapter(base: Family, adapter: WeightsRef) -> ModelSpec:
         spec.merged_into_connector = [*spec.merged_into_connector, adapter]
     if plain := _as_plain_lora(by_part["llm"], llm, base, peft.LoraConfig.from_pretrained(str(folder))):
         spec.lora = plain
+        spec.lora_on_experts = True
         spec.adapter = adapter
     elif by_part["llm"]:
         spec.merged = [*spec.merged, adapter]
@@ -90,7 +91,16 @@ def _tensors_for(
         shape = shapes.get(_ADAPTER_PARTS.sub(".weight", name), ())
         return len(shape) == 2 and (tensor.shape[1:] == shape[1:] if "lora_A" in name else len(tensor) == shape[0])
 
-    return {name: tensor for name, tensor in stored.items() if fits(name, tensor)}
+    of_experts = {
+        f"{place}lora_{factor}.weight"
+        for name, experts in module.named_modules()
+        if expert_lora.is_experts(experts)
+        for place, *_ in lora.expert_adapters(
+            stored, experts, lora.inner_name(base.stored_name(part, f"{name}."))
+        ).values()
+        for factor in "AB"
+    }
+    return {name: tensor for name, tensor in stored.items() if name in of_experts or fits(name, tensor)}
 
 
 def _check_tied_head(llm: Any, tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
@@ -104,11 +114,11 @@ def _as_plain_lora(
     tensors: Mapping[str, torch.Tensor], llm: Any, base: Family, config: peft.LoraConfig
 ) -> LoraConfig | None:
     """Return the settings with which vidllm would add these very adapters to an LLM on the meta device, if any do."""
-    ranks = {len(tensor) for name, tensor in tensors.items() if name.endswith("lora_A.weight")}
-    targets = sorted({_ADAPTER_PARTS.sub("", name).rpartition(".")[2] for name in tensors})
-    if len(ranks) != 1 or config.alpha_pattern or not {*targets} <= {*lora.default_targets(llm)}:
+    targets = sorted({_ADAPTER_PARTS.sub("", name).removesuffix(".base_layer").rpartition(".")[2] for name in tensors})
+    if not tensors or config.alpha_pattern or not {*targets} <= {*lora.default_targets(llm)}:
         return None
-    [rank] = ranks
+    of_linear = (tensor for name, tensor in tensors.items() if "lora_A" in name and ".experts." not in name)
+    rank = min(map(len, of_linear), default=config.r)
     settings = LoraConfig(
         rank=rank,
         alpha=lora.scale_of(config, "", rank) * rank if config.use_rslora else config.lora_alpha,
@@ -117,5 +127,8 @@ def _as_plain_lora(
     )
     with torch.device("meta"):
         lora.add_adapters(llm, settings)
-    added = {lora.inner_name(lora.stored_name(base.stored_name("llm", name))) for name in lora.adapter_names(llm)}
-    return settings if added == tensors.keys() else None
+    added = {
+        lora.inner_name(lora.stored_name(base.stored_name("llm", name))): llm.get_parameter(name).shape
+        for name in lora.adapter_names(llm)
+    }
+    return settings if added == {name: tensor.shape for name, tensor in tensors.items()} else None

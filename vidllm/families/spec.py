@@ -58,6 +58,7 @@ def new_spec(config: ModelConfig, parent: Manifest | None, train_llm: bool) -> M
             spec.connector_source = spec.origins[setting] = hub.find(name, f"model.connector.{setting}")
     if spec.quantize and train_llm and not spec.lora:
         raise VidllmError("model.quantize is set, but weights of 4 bits cannot train. Add `lora: {}` to the model.")
+    spec.lora_on_experts |= not spec.adapter
     spec.llm_config = spec.llm_config | config.llm_config
     spec.chat_template_kwargs = spec.chat_template_kwargs | config.chat_template_kwargs
     spec.chat_template = read_template(config) or spec.chat_template

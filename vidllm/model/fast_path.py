@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from vidllm.config import TrainConfig
 from vidllm.errors import VidllmError
+from vidllm.model.ops.experts import ALIGNMENT
 from vidllm.model.ops.losses import load_balancing_function
 from vidllm.model.traits import LlmTraits
 
@@ -27,6 +28,7 @@ class FastPath:
     """Whether several ranks split each sequence."""
     replays: bool = False
     """Whether its passes may be recorded as CUDA graphs."""
+    fused_experts: bool = False
 
     @property
     def own_attention(self) -> bool:
@@ -68,6 +70,7 @@ class FastPath:
         loss_tile = min(train.tile_tokens or TILE_ELEMENTS, TILE_ELEMENTS // text.vocab_size)
         # The routers' loss needs each router to see the whole micro-batch in one call. Their jitter works in place.
         tiles = fast and traits.can_tile and not router_loss and not getattr(text, "router_jitter_noise", 0)
+        widths = traits.expert_widths
         return cls(
             max_tokens=max_tokens if fast and traits.can_pack(longest) else None,
             loss_tile_tokens=loss_tile if tiles else None,
@@ -75,4 +78,5 @@ class FastPath:
             router_loss=router_loss,
             splits=train.sequence_parallel > 1,
             replays=fast and gpu_kernels and traits.can_replay and train.sequence_parallel == 1,
+            fused_experts=fast and widths is not None and all(width % ALIGNMENT == 0 for width in widths),
         )

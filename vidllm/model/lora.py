@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -16,13 +16,17 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from vidllm.artifacts.tensors import read_tensors
+from vidllm.compat import patched
 from vidllm.config import LoraConfig
 from vidllm.errors import VidllmError, did_you_mean, format_list
+from vidllm.model import expert_lora
 from vidllm.model.llm import decoder_layers
 
 PREFIX = "base_model.model."
 """What peft puts before the name of each weight in its files."""
 _OUTER_MODULES = re.compile(r"^((base_model|model|language_model|text_model)\.)+")
+_BASE_LAYER = re.compile(r"\.base_layer(?=\.(?!lora_))")
+_EXPERT_ADAPTER = re.compile(rf"lora_({'|'.join(expert_lora.WRAPPERS)})\.(lora_[AB])$")
 _STORED_ROWS = "token_adapter.trainable_tokens_delta"
 
 Rename = Callable[[str], str]
@@ -31,37 +35,47 @@ ROWS = "lora_token_rows"
 """The name of the parameter that holds the new tokens' rows beside frozen embeddings. It counts as an adapter."""
 
 
-def add_adapters(llm: PreTrainedModel, config: LoraConfig) -> None:
+def add_adapters(llm: PreTrainedModel, config: LoraConfig, on_experts: bool = True) -> None:
     """Add adapters in place, in the type of the LLM's weights. They are drawn on the CPU, from torch's seed."""
     linear = _adaptable_layers(llm)
     short = default_targets(llm)
     for target in config.targets or ():
-        if target not in short and target not in linear:
+        if target not in short and target not in linear.values():
             raise VidllmError(
                 f"model.lora.targets: the decoder layers have no {target}.{did_you_mean(target, short)} "
                 f"They have {', '.join(short)}."
             )
-    settings = peft.LoraConfig(
-        r=config.rank,
-        lora_alpha=config.alpha,
-        lora_dropout=config.dropout,
-        target_modules=config.targets or short,
-        task_type="CAUSAL_LM",
-    )
-    peft.inject_adapter_in_model(settings, llm)
+    targets = config.targets or short
+    # peft gets whole names, since it would take a short one such as down_proj for the experts' weight too.
+    if names := [name for name in linear if name.endswith(tuple(f".{target}" for target in targets))]:
+        settings = peft.LoraConfig(
+            r=config.rank,
+            lora_alpha=config.alpha,
+            lora_dropout=config.dropout,
+            target_modules=names,
+            task_type="CAUSAL_LM",
+        )
+        peft.inject_adapter_in_model(settings, llm)
+    if on_experts and expert_lora.TARGET in targets:
+        for experts in expert_lora.experts_in(decoder_layers(llm)):
+            expert_lora.add_expert_adapters(experts, config.rank, config.alpha / config.rank)
 
 
 def default_targets(llm: PreTrainedModel) -> list[str]:
-    """Return the names of all the linear layers that can get an adapter."""
-    return sorted({name.rpartition(".")[2] for name in _adaptable_layers(llm)})
+    """Return the names of all that can get an adapter: the linear layers, and the experts of a mixture."""
+    experts = [expert_lora.TARGET] if expert_lora.experts_in(decoder_layers(llm)) else []
+    return sorted({name.rpartition(".")[2] for name in _adaptable_layers(llm)}.union(experts))
 
 
-def _adaptable_layers(llm: PreTrainedModel) -> set[str]:
+def _adaptable_layers(llm: PreTrainedModel) -> dict[str, str]:
+    """Return the names of the linear layers in the LLM, and for each its name in its decoder layer."""
+    layers = decoder_layers(llm)
     return {
-        name
-        for layer in decoder_layers(llm)
+        f"{prefix}.{name}": name
+        for prefix, layer in llm.named_modules()
+        if layer in layers
         for name, module in layer.named_modules()
-        # An expert that only some tokens reach would get a gradient on only some ranks.
+        # An expert that is a module of its own would get a gradient only on the ranks whose tokens reach it.
         if isinstance(module, nn.Linear | Conv1D) and not {"experts", "router", "gate"} & set(name.split("."))
     }
 
@@ -77,14 +91,13 @@ def add_tower_adapters(tower: nn.Module, blocks: Sequence[nn.Module], config: Lo
 @contextmanager
 def switched_off(module: nn.Module) -> Iterator[None]:
     """Let the adapters add nothing inside the block. peft's own switch would also change which weights train."""
-    scalings = [(layer.scaling, dict(layer.scaling)) for layer in module.modules() if isinstance(layer, LoraLayer)]
-    for scaling, _ in scalings:
-        scaling.update(dict.fromkeys(scaling, 0.0))
-    try:
+    with ExitStack() as stack:
+        for layer in module.modules():
+            if isinstance(layer, LoraLayer):
+                stack.enter_context(patched(layer, "scaling", dict.fromkeys(layer.scaling, 0.0)))
+            elif isinstance(layer, expert_lora.ExpertAdapter):
+                stack.enter_context(patched(layer, "scaling", 0.0))
         yield
-    finally:
-        for scaling, values in scalings:
-            scaling.update(values)
 
 
 def is_adapter(name: str) -> bool:
@@ -99,6 +112,7 @@ def adapter_names(module: nn.Module) -> list[str]:
 
 def stored_name(name: str) -> str:
     """Return what peft's files call this parameter of the model that they are for."""
+    name = _EXPERT_ADAPTER.sub(lambda found: f"{expert_lora.WRAPPERS[found[1]]}{found[2]}.weight", name)
     return PREFIX + name.replace(".default.", ".").replace(ROWS, _STORED_ROWS)
 
 
@@ -118,7 +132,7 @@ def read_adapters(folder: Path, module: nn.Module, rename: Rename) -> dict[str, 
 
 def read_adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
     """Return the tensors of a peft folder, by their inner names."""
-    return {inner_name(name).replace(".base_layer.", "."): tensor for name, tensor in read_tensors(folder).items()}
+    return {_BASE_LAYER.sub("", inner_name(name)): tensor for name, tensor in read_tensors(folder).items()}
 
 
 def scale_of(config: peft.LoraConfig, module: str, rank: int) -> float:
@@ -136,11 +150,14 @@ def write_adapter_config(folder: Path, config: LoraConfig, names: Iterable[str],
     """Write the adapter_config.json with which peft loads parameters of these names onto the model `base`."""
     names = list(names)
     rows = {name.removesuffix(f".{ROWS}"): list(new_ids) for name in names if name.endswith(ROWS)}
+    first_factors = [name for name in names if ".lora_A" in name]
+    stacked = [_EXPERT_ADAPTER.sub(r"\1", name) for name in first_factors if _EXPERT_ADAPTER.search(name)]
     peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha,
-        lora_dropout=config.dropout,
-        target_modules=[name.partition(".lora_A")[0] for name in names if ".lora_A" in name],
+        lora_dropout=0 if stacked else config.dropout,  # peft refuses dropout beside adapters on experts.
+        target_modules=[name.partition(".lora_A")[0] for name in first_factors if not _EXPERT_ADAPTER.search(name)],
+        target_parameters=stacked or None,
         trainable_token_indices=rows or None,
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
@@ -158,7 +175,13 @@ def merge_adapters(module: nn.Module, folder: Path, rename: Rename) -> None:
     for name, layer in module.named_modules():
         outer = rename(name + ".")
         prefix = inner_name(outer)
-        if (down := stored.get(f"{prefix}lora_A.weight")) is not None:
+        if expert_lora.is_experts(layer):
+            for weight, (_, first, second) in expert_adapters(stored, layer, prefix).items():
+                stacked = getattr(layer, weight)
+                scale = scale_of(config, outer + weight, len(first) // len(stacked))
+                factors = expert_lora.factors_of(first.float(), second.float(), len(stacked), scale)
+                stacked.data = expert_lora.folded(layer, stacked.float(), *factors).to(stacked)
+        elif (down := stored.get(f"{prefix}lora_A.weight")) is not None:
             change = stored[f"{prefix}lora_B.weight"].float() @ down.float() * scale_of(config, outer[:-1], len(down))
             merged = layer.weight.float() + (change.T if isinstance(layer, Conv1D) else change)
             if (lengths := stored.get(f"{prefix}lora_magnitude_vector")) is not None:  # DoRA.
@@ -166,6 +189,19 @@ def merge_adapters(module: nn.Module, folder: Path, rename: Rename) -> None:
             layer.weight.data = merged.to(layer.weight)
         if (rows := stored.get(prefix + _STORED_ROWS)) is not None:
             layer.weight[config.trainable_token_indices[outer[:-1]]] = rows.to(layer.weight)
+
+
+def expert_adapters(
+    stored: Mapping[str, torch.Tensor], experts: nn.Module, prefix: str
+) -> dict[str, tuple[str, torch.Tensor, torch.Tensor]]:
+    """Return, for each stacked weight that has an adapter among these tensors, its place and its two matrices."""
+    found = {}
+    for place in (prefix + wrapper for wrapper in expert_lora.WRAPPERS.values()):
+        down = stored.get(f"{place}lora_A.weight")
+        up = stored.get(f"{place}lora_B.weight")
+        if down is not None and up is not None and (weight := expert_lora.weight_for(experts, down, up)):
+            found[weight] = place, down, up
+    return found
 
 
 @torch.no_grad()

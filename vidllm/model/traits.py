@@ -19,11 +19,14 @@ from transformers.initialization import no_init_weights
 
 from vidllm.compat.transformers import takes_attention_function
 
-LIGER_NAMES = {"llama": "llama", "mistral": "mistral", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5_text": "qwen3_5"}
-"""The architectures whose fused kernels are checked against the plain path, and what Liger calls each."""
-# In these each layer ends by adding the output of an `mlp` that takes tokens one by one, and nothing changes the logits
-# after the head.
-_TILEABLE = {*LIGER_NAMES, "mixtral", "qwen3_moe", "qwen3_5_moe_text"}
+_DENSE = {"llama": "llama", "mistral": "mistral", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5_text": "qwen3_5"}
+_MIXTURES = {"mixtral": "mixtral", "qwen3_moe": "qwen3_moe", "qwen3_5_moe_text": "qwen3_5_moe"}
+LIGER_NAMES = _DENSE | _MIXTURES
+"""The architectures whose fused kernels are checked against the plain path, and what Liger calls each.
+
+In these each layer ends by adding the output of an `mlp` that takes tokens one by one, and nothing changes the logits
+after the head.
+"""
 _PACKABLE_HYBRIDS = {"qwen3_5_text", "qwen3_5_moe_text"}  # Their linear attention has a state for each sample.
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _PACKABLE = """
@@ -67,7 +70,15 @@ class LlmTraits:
     @property
     def can_tile(self) -> bool:
         """Whether the MLPs and the loss may run on a part of the tokens at a time."""
-        return (self.like or self.config.model_type) in _TILEABLE
+        return bool(self.liger_name)
+
+    @property
+    def expert_widths(self) -> tuple[int, int] | None:
+        """The outer and the inner width of its experts, if those are plain SwiGLU ones."""
+        text = self.config.get_text_config()
+        if self.liger_name not in _MIXTURES.values() or text.hidden_act != "silu":
+            return None
+        return text.hidden_size, getattr(text, "moe_intermediate_size", None) or text.intermediate_size
 
     @property
     def can_split(self) -> bool:
@@ -82,8 +93,11 @@ class LlmTraits:
 
     @property
     def can_replay(self) -> bool:
-        """Whether a pass never waits for the GPU, so that a CUDA graph can hold it. Some RoPEs read the positions."""
-        return bool(self.liger_name) and self.can_pack()
+        """Whether a pass never waits for the GPU, so that a CUDA graph can hold it.
+
+        Some RoPEs read the positions, and most GPUs' grouped products read the experts' counts.
+        """
+        return self.liger_name in _DENSE.values() and self.can_pack()
 
     def can_pack(self, longest: int | None = None) -> bool:
         """Say whether packed samples of up to `longest` tokens get exactly the outputs that they would get alone."""

@@ -27,6 +27,7 @@ from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.fast_path import FastPath
 from vidllm.model.llm import decoder_layers
 from vidllm.model.ops.attention import PACKED
+from vidllm.model.ops.experts import fuse_experts
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.linear_attention import pack_linear_attention
 from vidllm.model.ops.losses import Score, chunked_log_probs, in_tiles, router_losses, token_log_probs, token_scores
@@ -87,6 +88,8 @@ class VideoLLM(nn.Module):
             pack_linear_attention(self._layers)
         else:
             use_torch_delta_rules(llm)
+        if fast_path.fused_experts:
+            fuse_experts(self._layers, compiles=fast_path.fused_kernels)
 
     @property
     def connector(self) -> Connector:

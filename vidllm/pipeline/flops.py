@@ -45,7 +45,7 @@ class Flops:
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
         used = getattr(config, "num_experts_per_tok", experts) / experts
         weights = sum(
-            math.prod(full_shape(parameter)) * (used if "experts." in name else 1)
+            math.prod(full_shape(parameter)) * (used if ".experts." in name else 1)
             for layer in layers
             for name, parameter in layer.named_parameters()
             if not is_adapter(name)

@@ -58,6 +58,9 @@ class ActivationMemoryEstimator:
     """What else attention keeps for each token: the inputs of its norms, or linear attention's intermediate values."""
     routed_dim: int = 0
     """In a mixture of experts, the width of all copies of a token that go to its experts."""
+    fused_experts: bool = False
+    other_mlp: int = 0
+    """What else such a mixture keeps for each token: the router's probabilities, and a shared expert's values."""
     can_keep_attention: bool = False
     heads: tuple[int, int] = (1, 1)
     """The number of query heads, and of key heads."""
@@ -71,7 +74,10 @@ class ActivationMemoryEstimator:
         """Return the estimator for an LLM whose activations have `element_bytes` bytes each."""
         text = llm_config.get_text_config()
         dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-        experts = getattr(text, "moe_intermediate_size", dense) * getattr(text, "num_experts_per_tok", 1)
+        routed = getattr(text, "num_experts_per_tok", None) or 0
+        experts = getattr(text, "moe_intermediate_size", dense) * routed
+        shared = getattr(text, "shared_expert_intermediate_size", None) or 0
+        has_dense = not routed or not fast_path.fused_experts or getattr(text, "mlp_only_layers", None)
         query_dim = head_dim(text) * text.num_attention_heads
         key_dim = head_dim(text) * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads)
         other = (1 if fast_path.fused_kernels else 3) * (query_dim + key_dim) if "qwen3" in text.model_type else 0
@@ -82,14 +88,16 @@ class ActivationMemoryEstimator:
             hidden=text.hidden_size,
             query_dim=query_dim,
             key_dim=key_dim,
-            mlp_dim=max(dense, experts),
+            mlp_dim=max(dense if has_dense else 0, experts),
             vocabulary=text.vocab_size,
             element_bytes=element_bytes,
             fused_kernels=fast_path.fused_kernels,
             tiling=fast_path.tiling,
             head_trains=head_trains,
             other_attention=other,
-            routed_dim=text.hidden_size * (getattr(text, "num_experts_per_tok", None) or 0),
+            routed_dim=text.hidden_size * routed,
+            fused_experts=fast_path.fused_experts,
+            other_mlp=2 * (getattr(text, "num_experts", None) or 0) + (4 * shared + text.hidden_size) * bool(shared),
             can_keep_attention=fast_path.packing,
             heads=(text.num_attention_heads, key_dim // head_dim(text)),
         )
@@ -115,7 +123,7 @@ class ActivationMemoryEstimator:
         attention = (4.2 if fused else 12) * state + tokens * (
             2 * self.query_dim + 2.2 * self.key_dim + self.other_attention
         )
-        mlp = (3 if fused else 4) * self.mlp_dim + 2 * self.routed_dim
+        mlp, mlp_work = self._mlp_widths()
         kept = self.depth - policy.checkpointed_layers
         inputs = policy.checkpointed_layers - policy.offloaded_layers
         skipped = tokens - label_tokens if self.tiling and kept else 0  # Positions that the last MLP leaves out.
@@ -130,12 +138,18 @@ class ActivationMemoryEstimator:
         joined = tokens * self.query_dim if policy.head_groups > 1 else 0  # A copy of the groups' outputs.
         if kept:
             freed = attention if self.tiling else 0  # Then the top MLP that runs on all positions is the last but one.
-            peaks.append(held + max(attending, 3 * state + 2 * tile * self.mlp_dim - freed))
+            peaks.append(held + max(attending, 3 * state + tile * mlp_work - freed))
         if policy.checkpointed_layers:
-            work = max(attending, 2 * state + joined + tile * (mlp + 2 * self.mlp_dim))
+            work = max(attending, 2 * state + joined + tile * (mlp + mlp_work))
             peaks.append(max(inputs - 1, 1) * state + outputs + attention + work)
         head_gradient = 2 * self.vocabulary * self.hidden if self.head_trains else 0
         return self.element_bytes * (max(peaks) + head_gradient)
+
+    def _mlp_widths(self) -> tuple[int, int]:
+        """Return how many values an MLP keeps for each token, and how many more its backward pass holds."""
+        if self.fused_experts:
+            return 2 * self.mlp_dim + self.other_mlp, 2 * (self.mlp_dim + self.routed_dim)
+        return (3 if self.fused_kernels else 4) * self.mlp_dim + 2 * self.routed_dim + self.other_mlp, 2 * self.mlp_dim
 
     def cheapest(self, tokens: int, label_tokens: int, budget_bytes: float, train: TrainConfig) -> ActivationPolicy:
         """Return the fastest policy that the settings allow and that fits the budget, or else the smallest."""
