@@ -12,6 +12,7 @@ from pathlib import Path
 import workloads
 
 import vidllm
+from vidllm.model.ops import fp8
 
 sys.path.append(str(Path(__file__).parents[1]))
 import demo
@@ -20,6 +21,8 @@ STEPS, WINDOW = 200, 20
 
 
 def main() -> None:
+    fp8.LEAST_WIDTH = 200  # Else this small model would stay in bf16.
+    fp8.LEAST_TOKENS = 1
     with tempfile.TemporaryDirectory() as folder:
         demo.WORK = work = Path(folder)
         demo.draw_set("train", 384)

@@ -20,33 +20,23 @@ import fla_guard
 import peer
 import peft_peer
 import torch
-from pretrained_workloads import TOKENS_A_SECOND
 
 from vidllm import Trainer, load_config
+from vidllm.cli.plan import step_sizes
 from vidllm.distributed.zero.config import with_user_file, zero_settings
-from vidllm.families.defaults import resolved_config
-from vidllm.families.loading import family_of
-from vidllm.families.spec import resolve_model_spec
+from vidllm.families.defaults import resolve_run
 from vidllm.objectives.dpo.reference import ReferenceLogProbs
 from vidllm.training.memory_plan import MemoryPlanner
 
 
-def write_plan(folder: Path, model: str, overrides: list[str], steps: list[list[int]], ranks: int) -> None:
-    """Record what `vidllm plan` expects of each step."""
-
-    def longest(seconds: int) -> list[str]:
-        if model not in TOKENS_A_SECOND:
-            return [f"video.max_frames={seconds}"]
-        frames = seconds if "video.fps=1" in overrides else 2 * seconds
-        return [f"video.max_frames={frames}", f"video.max_tokens={(frames + 1) // 2 * TOKENS_A_SECOND[model]}"]
-
-    memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else 80 * 2**30
-    limits = [step[0] if len(step) == 1 else max(map(max, steps)) for step in steps]
-    configs = [with_user_file(load_config(folder / "run.yaml", [*overrides, *longest(n)])) for n in limits]
-    spec = resolve_model_spec(configs[0][0].model, train_llm=True)
-    configs = [(resolved_config(config, spec), user_file) for config, user_file in configs]
-    planner = MemoryPlanner(family_of(spec), *configs[0])
-    planned = [sum(planner.estimate(config, ranks, memory).gpu.values()) / 2**30 for config, _ in configs]
+def write_plan(folder: Path, overrides: list[str], steps: int, ranks: int) -> None:
+    """Record what `vidllm plan` says of a run that has only one of the steps, for each of them."""
+    memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else 139.8 * 2**30
+    config, user_file = with_user_file(load_config(folder / "run.yaml", [*overrides, f"train.steps={steps}"]))
+    sizes = step_sizes(config)
+    config, family = resolve_run(config)
+    planners = (MemoryPlanner(family, config, user_file, sizes.only(slice(step, step + 1))) for step in range(steps))
+    planned = [sum(planner.estimate(config, ranks, memory).gpu.values()) / 2**30 for planner in planners]
     (folder / "planned.json").write_text(json.dumps(planned))
 
 
@@ -115,5 +105,5 @@ elif task["peer"]:
 else:
     settings = [option for option in task["options"] if "=" in option]
     with as_on_several_gpus() if "sharded" in task["options"] else nullcontext():
-        write_plan(run_folder, task["llm"], settings, task["steps"], task["ranks"])
+        write_plan(run_folder, settings, len(task["steps"]), task["ranks"])
         train(task, settings)

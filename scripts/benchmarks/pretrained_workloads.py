@@ -58,9 +58,7 @@ MODELS: dict[str, tuple[str, bool, dict[str, Any], dict[str, Any]]] = {
 }
 SMOLVLM = "smolvlm2-256m"
 NAMES = {*MODELS, SMOLVLM}
-TOKENS_A_SECOND = {"qwen3-vl-2b": 220, "qwen2.5-vl-7b": 299, "qwen3.5-2b": 220, "qwen3-vl-30b-a3b": 220}
-"""Of 360p video at full size and two frames a second."""
-# In the order of Qwen's vocabulary, where they follow 151,643 ordinary tokens.
+# In the order of Qwen's vocabulary, where they follow 151,643 ordinary tokens, or Qwen3.5's 248,044.
 _MARKS = "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end vision_start"
 _MARKS += " vision_end vision_pad image_pad video_pad"
 _TEMPLATE = workloads.CHATML.replace(
@@ -91,7 +89,8 @@ def make_model(root: Path, name: str, toy: bool) -> Path:
         vision |= {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
         vision |= {"deepstack_visual_indexes": [0]} if "deepstack_visual_indexes" in vision else {}
     letters, marks = sorted(ByteLevel.alphabet()), [f"<|{mark}|>" for mark in _MARKS.split()]
-    words = [*letters, *(f"unused{number}" for number in range(151643 - len(letters))), *marks]
+    ordinary = 248044 if kind == "qwen3_5" else 151643
+    words = [*letters, *(f"unused{number}" for number in range(ordinary - len(letters))), *marks]
     ids = {f"{name}_token_id": words.index(f"<|{name}_pad|>") for name in ("image", "video")}
     ids |= {f"vision_{side}_token_id": words.index(f"<|vision_{side}|>") for side in ("start", "end")}
     tying = {"tie_word_embeddings": tied}

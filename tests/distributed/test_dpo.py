@@ -14,11 +14,13 @@ from support.data import ROWS, llava_row, source
 from support.families import some
 from support.faults import stopping_after
 from support.questions import DPO, DPO_KEYS, PAIRS, plain_dpo
-from support.runs import LORA, OFFLOAD, assert_same_run, exhaustive, read_lines
+from support.runs import LORA, OFFLOAD, WHOLE, assert_same_run, exhaustive, read_lines
 from support.templates import MAY_THINK
 from vidllm.cli.pack import pack
 from vidllm.errors import VidllmError
 from vidllm.objectives.dpo.reference import ReferenceLogProbs
+from vidllm.types import count_frames
+from vidllm.vision.streaming import StreamingEncoder
 
 pytestmark = pytest.mark.nccl
 
@@ -60,7 +62,8 @@ def test_steps_equal_those_of_plain_torch(train, configure, pairs, count, settin
     metrics = train(count, config := configure(*pairs, *settings))
     assert_as_in_plain_torch(metrics, config)
     assert [(row["samples"], row["frames"]) for row in metrics[:2]] == [(3, 8 + 3), (3, 5 + 1 + 1 + 8)]
-    assert ["reference_seconds" in row for row in metrics] == [True, False, False, False]
+    is_ahead = not config.model.lora and config.train.lr.llm is not None
+    assert ["reference_seconds" in row for row in metrics] == [is_ahead, False, False, False]
 
 
 @pytest.mark.parametrize("name", some("qwen3_vl", "qwen3_5"))
@@ -103,6 +106,37 @@ def test_evaluation_gives_rewards_in_training_and_afterwards(train, configure, p
     for figures in (metrics[-1], evaluation := vidllm.evaluate(config.output_dir, config)):
         assert {f"eval_{key}": figures[f"eval_{key}"] for key in plain.history[-1]} == expected
     assert ["reward_margin" in line for line in evaluation.predictions] == [True] * 6 + [False]
+
+
+@contextlib.contextmanager
+def counting_frames(file, last_step):
+    encode = StreamingEncoder.encode_each
+
+    def counting(self, inputs):
+        with file.open("a") as stream:
+            print(count_frames(inputs), file=stream)
+        return encode(self, inputs)
+
+    with mock.patch.object(StreamingEncoder, "encode_each", counting), stopping_after(last_step):
+        yield
+
+
+@pytest.mark.parametrize(
+    "settings", [(), (LORA, "train.lr={llm: 1e-2}"), *exhaustive(((LORA, "train.lr={llm: 1e-2}", WHOLE),))]
+)
+def test_a_small_reference_shares_the_steps_features_also_after_a_resume(train, released, pairs, tmp_path, settings):
+    config = released("qwen3_vl", *pairs, "train.lr={connector: 1e-2, llm: 3e-3}", *settings)
+    counted = tmp_path / "frames"
+    train(2, config, functools.partial(counting_frames, counted, 1))
+    metrics = train(1, config, functools.partial(counting_frames, counted, None))
+    assert sum(map(int, counted.read_text().split())) == sum(row["frames"] for row in metrics)
+    ahead = released("qwen3_vl", *pairs, "train.lr={connector: 1e-2, llm: 3e-3}", *settings)
+    assert_same_run(metrics, expected := train(1, ahead, with_no_room_for_the_reference))
+    assert "reference_seconds" in expected[0] and metrics[0]["reward_margin"] == pytest.approx(0, abs=1e-6)
+
+
+def with_no_room_for_the_reference():
+    return mock.patch("vidllm.objectives.dpo.reference._COPY_SHARE", -1)
 
 
 def test_the_reference_survives_a_resume_on_other_ranks(train, configure, model, pairs, data, tmp_path):

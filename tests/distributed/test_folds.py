@@ -72,6 +72,21 @@ def test_folds_stop_and_resume_and_pool_each_clip_once(ranks, train, configure, 
         vidllm.train(configure(*settings, "data.holdout=0.3", f"output_dir={run}"))
 
 
+def test_one_rank_begins_in_an_empty_folder_and_each_fold_is_a_run(train, configure, settings):
+    config = configure(*settings, "data.holdout={folds: 2}", "train.steps=2", "eval.every=1")
+    pooled = train(1, config)
+    assert [row["eval_samples"] for row in pooled] == [9, 9]
+    second = read_lines(config.output_dir / "fold-2/metrics.jsonl")[-1]
+    assert pooled[-1]["eval_surest_red/fold=2"] == pytest.approx(second["eval_surest_red"])
+    assert vidllm.evaluate(config.output_dir / "fold-2", config)["eval_loss"] == pytest.approx(
+        second["eval_loss"], 1e-4
+    )
+    with pytest.raises(vidllm.VidllmError, match="is a cross-validation, with a model for each fold"):
+        vidllm.evaluate(config.output_dir, config)
+    own, of_fold = (vidllm.load_config(config.output_dir / name) for name in ("config.yaml", "fold-1/config.yaml"))
+    assert (own.model, own.video, own.folds) == (of_fold.model, of_fold.video, 2)
+
+
 def test_the_report_tells_a_better_run_from_a_worse_one(tmp_path):
     for name, right in [("weak", 20), ("strong", 27)]:
         (tmp_path / name / "eval").mkdir(parents=True)

@@ -78,7 +78,8 @@ def test_weights_that_stay_sharded_and_features_on_the_host(train, released, rec
 def with_little_room():
     with (
         mock.patch("vidllm.training.build.GATHERED_SHARE", 0),
-        mock.patch.multiple("vidllm.objectives.rollouts", HELD_SHARE=-1, _MOST_ANSWERS=3),
+        mock.patch("vidllm.objectives.base.HELD_SHARE", -1),
+        mock.patch("vidllm.objectives.rollouts._MOST_ANSWERS", 3),
     ):
         yield
 

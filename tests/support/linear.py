@@ -1,5 +1,6 @@
 """Fused adapters, FP8 and linear attention against peft's, torch's and transformers' own layers."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -27,6 +28,11 @@ def relative_errors(found, expected):
     ]
 
 
+def fp8_at_any_size():
+    return mock.patch.multiple("vidllm.model.ops.fp8", LEAST_WIDTH=12, LEAST_TOKENS=1)
+
+
+@fp8_at_any_size()
 def linear_errors(device, dtype, adapters, in_fp8, tokens):
     """Return the errors of the output, and of the gradients of the input and of each weight that trains."""
     torch.manual_seed(0)
@@ -35,7 +41,7 @@ def linear_errors(device, dtype, adapters, in_fp8, tokens):
         settings = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["0", "1"], init_lora_weights=False)
         peft.inject_adapter_in_model(settings, plain)
     fused = copy.deepcopy(plain).to(dtype)
-    fuse_adapters([fused], fp8_layers([fused], 64) if in_fp8 else ())
+    fuse_adapters([fused], fp8_layers([fused]) if in_fp8 else ())
     inputs, weights = torch.randn(1, tokens, 64, device=device), 1e-6 * torch.randn(1, tokens, 48, device=device)
 
     def with_gradients(model, dtype):
@@ -71,17 +77,19 @@ def delta_rule_errors(device, dtype, tokens):
     return relative_errors(with_gradients(gated_delta_rule, device, dtype), expected)
 
 
-def check_fp8_on_two_ranks(train, configure, *patch):
+def check_fp8_on_two_ranks(train, configure, patch=fp8_at_any_size):
     """The weights stay as they are, since two runs that learn drift apart by more than one step's rounding."""
     for more in [[], ["model.lora={rank: 4}", *OFFLOAD, "train.recompute=true"]]:
         settings = "train.precision=bf16", "train.batch_size=5", "train.lr={connector: 1e-9, llm: 1e-9}", *more
-        in_fp8, in_bf16 = train(2, configure(*settings, "train.fp8=true"), *patch), train(2, configure(*settings))
+        in_fp8, in_bf16 = train(2, configure(*settings, "train.fp8=true"), patch), train(2, configure(*settings))
         assert_same_run(in_fp8, in_bf16, 0.1)
         assert in_fp8[0]["loss"] != in_bf16[0]["loss"]
 
 
+@contextlib.contextmanager
 def fp8_on_any_device():
-    return mock.patch("vidllm.model.ops.fp8.check_device")
+    with mock.patch("vidllm.model.ops.fp8.check_device"), fp8_at_any_size():
+        yield
 
 
 def linear_attention_errors(kernels, device, dtype, layout, width=128):

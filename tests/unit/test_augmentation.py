@@ -20,7 +20,7 @@ from vidllm.data.media.planning import MediaInfo, Sampling
 from vidllm.data.media.reader import LocalReader
 from vidllm.pipeline.augmenter import Augmenter
 from vidllm.pipeline.media_loader import load_alone
-from vidllm.scoring.sensitivity import falsifying_changes
+from vidllm.scoring.sensitivity import clip_time_problem, falsifying_changes
 from vidllm.types import Augmentation, Media, Message, Sample
 from vidllm.vision.augmentation import augmented
 
@@ -63,12 +63,22 @@ def test_shifted_frames_stay_inside_the_clip_and_have_their_own_times(shift, cou
     [
         ("Is this a fight or play?", "fight", ""),
         ("Which way does it go?", "turn_left", "flip"),
+        ("What is done?", "SwipeRight", "flip"),
+        ("Is there any sign of a fight? Pick the right answer.", "yes", ""),
+        ("What is it?", "class_3", ""),
+        ("Find the puck.", '{"cx": 0.2, "cy": 0.4}', "crop flip"),
+        ("Find the puck.", "x=12, y=40", "crop flip"),
+        ("Find the puck.", "0.1 0.2 0.5 0.6", "crop flip"),
+        ("How many fall?", "two", "crop"),
+        ("How fast is it?", "2.3 km/h", "crop"),
+        ("Does he fall?", '{"time": 1.5}', "crop time"),
+        ("At what time, in seconds, does he fall?", "1.5", "crop time"),
         ("球向哪边滚?", "向左", "flip"),
         ("What does the sign say?", "stop", "flip"),
         ("Find the puck.", '[{"bbox_2d": [1, 2, 30, 40]}]', "crop flip"),
         ("What is at (120, 80)?", "a puck", "crop flip"),
         ("When do they fight?", "[[2, 6]]", "crop time"),
-        ("Describe it.", "At 0:03 he falls, and lies there for a long while as the others skate on.", "crop time"),
+        ("Describe it.", "At 0:03 he falls, and lies there for a long while as the others skate on.", "crop flip time"),
     ],
 )
 def test_no_change_is_made_that_could_falsify_the_text(question, answer, ruled_out):
@@ -124,3 +134,9 @@ def test_with_times_from_the_clip_a_clip_is_asked_as_its_own_file_would_be(relea
     assert clip == whole and "Check it" not in page
     (clip, whole), page = prompts()
     assert clip != whole and "Set video.times_from=clip" in page
+
+
+@pytest.mark.parametrize(("times_from", "is_wrong"), [("clip", True), ("video", False)])
+def test_a_moment_in_the_files_time_needs_the_files_times(times_from, is_wrong):
+    turns = Message("user", "At what time, in seconds, does he fall?"), Message("assistant", "41.5")
+    assert bool(clip_time_problem(Sample(0, "", "", turns, (Media("video", (), 40, 44),)), times_from)) == is_wrong

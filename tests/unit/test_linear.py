@@ -30,20 +30,21 @@ def test_fp8_differs_by_its_rounding(adapters):
     assert min(errors[:2]) > 0.01 and max(errors) < 0.12  # Each of two layers rounds gradients to two bits.
 
 
-def test_fp8_saves_the_weight_itself_and_evaluates_in_16_bits():
-    layer, inputs, saved = nn.Linear(32, 32).bfloat16(), torch.randn(5, 32).bfloat16(), []
+def test_fp8_saves_the_weight_itself_and_leaves_evaluation_and_few_tokens_in_16_bits():
+    layer, inputs, saved = nn.Linear(32, 32).bfloat16(), torch.randn(fp8.LEAST_TOKENS, 32).bfloat16(), []
     expected = layer(inputs)
     fuse_adapters([layer], [layer])
     with torch.autograd.graph.saved_tensors_hooks(saved.append, id):
         assert not torch.equal(layer(inputs), expected)
     assert [tensor is layer.weight for tensor in saved if tensor.numel() == 32 * 32] == [True]
+    assert torch.equal(layer(inputs[1:]), nn.Linear.forward(layer, inputs[1:]))
     assert torch.equal(layer.eval()(inputs), expected)
 
 
 def test_fp8_takes_the_wide_layers():
     with torch.device("meta"):
         layer = decoder_layers(tf.AutoModelForCausalLM.from_config(tiny.QWEN_7B))[0]
-    chosen = fp8_layers([layer], tiny.QWEN_7B.hidden_size)
+    chosen = fp8_layers([layer])
     names = [name.rpartition(".")[2] for name, module in layer.named_modules() if module in chosen]
     assert names == ["q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -57,10 +58,13 @@ def test_fp8_is_refused_where_it_cannot_work(configure, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
     with pytest.raises(VidllmError, match="is on A100"):
         fp8.check_device(torch.device("cuda"))
-    odd = tf.LlamaConfig(vocab_size=8, hidden_size=24, intermediate_size=40, num_hidden_layers=1, num_attention_heads=2)
-    for config, reason in [(tiny.LLMS["qwen3-moe"](8), "experts"), (odd, "multiples of 16")]:
-        with pytest.raises(VidllmError, match=reason):
-            fp8.check_llm(tf.AutoModelForCausalLM.from_config(config))
+    with pytest.raises(VidllmError, match="experts"):
+        fp8.speeds_up(tiny.LLMS["qwen3-moe"](8))
+
+
+@pytest.mark.parametrize(("hidden", "inner", "pays"), [(1536, 8960, False), (3584, 18944, True), (3584, 18952, False)])
+def test_fp8_is_left_off_where_it_would_be_slower(hidden, inner, pays):
+    assert fp8.speeds_up(tf.Qwen2Config(hidden_size=hidden, intermediate_size=inner)) == pays
 
 
 @pytest.mark.parametrize("tokens", [2, 128, 700])

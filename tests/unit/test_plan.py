@@ -1,5 +1,6 @@
-"""`vidllm plan` says what a run needs, from configs alone."""
+"""`vidllm plan` says what a run needs, with no GPU and no weights."""
 
+import importlib
 import json
 import re
 
@@ -11,8 +12,15 @@ from typer.testing import CliRunner
 from support import tiny
 from support.launching import ROOT
 from support.tiny import QWEN_7B
+from vidllm import load_config
 from vidllm.cli import app
+from vidllm.data.batching.prefix_sharing import GroupSize
+from vidllm.data.processing.processor import SizeEstimate
 from vidllm.errors import VidllmError
+from vidllm.families.defaults import resolve_run
+from vidllm.pipeline.step_sizes import StepSizes
+from vidllm.training.memory_plan import MemoryPlanner
+from vidllm.types import AttentionLayout
 
 TOWER_TRAINS = "train.lr={connector: 1e-3, llm: 1e-5, tower: 2e-6}"
 
@@ -105,14 +113,53 @@ def test_it_says_when_a_split_spans_hosts(plan, gpus, split, spans):
     assert ("spans hosts of 8" in plan(gpus, 80, f"train.sequence_parallel={split}")[1]) == spans
 
 
-def test_the_manuals_long_video_fits_eight_cards_and_a_terabyte(tmp_path, monkeypatch):
+@pytest.fixture
+def workloads(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
-    import workloads
+    return importlib.import_module("workloads")
 
-    for part in (workloads.llm_config("1.5b"), tiny.tokenizer()):
-        part.save_pretrained(tmp_path / "llm")
+
+def write_shapes(workloads, size, folder):
+    for part in (workloads.llm_config(size), tiny.tokenizer()):
+        part.save_pretrained(folder / "llm")
     for part in (workloads.tower_config(toy=False), tf.SiglipImageProcessor(size={"height": 384, "width": 384})):
-        part.save_pretrained(tmp_path / "tower")
+        part.save_pretrained(folder / "tower")
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [
+        ("short", 74.8),
+        ("offload", 84.5),
+        ("lora", 75.5),
+        ("frames-1024", 116.1),
+        ("small-card-1024", 20.6),
+        ("split", 22.2),
+    ],
+)
+def test_it_is_close_to_the_peaks_that_the_benchmarks_measured(workloads, tmp_path, name, peak):
+    run = importlib.import_module("runs").RUNS[name]
+    write_shapes(workloads, run.llm, tmp_path)
+    settings = {
+        "model": {part: str(tmp_path / part) for part in ("llm", "tower")},
+        "data": {"max_sample_tokens": 10**6},
+        "train": {"batch_size": len(run.steps[0]), "lr": {"connector": 1e-4, "llm": 1e-5}},
+    }
+    (tmp_path / "run.yaml").write_text(json.dumps(settings))
+    config, family = resolve_run(load_config(tmp_path / "run.yaml", run.options.split()))
+
+    def size(frames):
+        tokens, labels = workloads.length(frames), workloads.ANSWER_TOKENS
+        sample = SizeEstimate(frames, tokens, True, frames * workloads.TOKENS_PER_FRAME, labels, frames)
+        return GroupSize(frames, AttentionLayout((tokens,)), True, labels, sample)
+
+    sizes = StepSizes([list(map(size, step)) for step in run.steps[-run.measured :]], has_all_samples=True)
+    estimate = MemoryPlanner(family, config, {}, sizes).estimate(config, run.ranks, 139.8 * 2**30)
+    assert 0.97 < sum(estimate.gpu.values()) / 2**30 / peak < 1.1
+
+
+def test_the_manuals_long_video_fits_eight_cards_and_a_terabyte(workloads, tmp_path, monkeypatch):
+    write_shapes(workloads, "1.5b", tmp_path)
     page = (ROOT / "docs/long-videos.md").read_text()
     (tmp_path / "run.yaml").write_text(re.search("```yaml(.*?)```", page, re.DOTALL)[1])
     monkeypatch.chdir(tmp_path)

@@ -15,7 +15,7 @@ from vidllm.evaluation.evaluator import Evaluator
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.objectives.base import Objective
 from vidllm.report.task_charts import task_charts, threshold_table
-from vidllm.scoring.answer_kinds import is_correct
+from vidllm.scoring.answer_kinds import is_correct, overlap_scores
 from vidllm.training.evaluation_schedule import BestTracker
 from vidllm.types import Message, Sample
 
@@ -203,3 +203,11 @@ def test_each_kind_has_its_plot_in_which_names_stay_text(answers, title):
     found = evaluate(*answers * 3)
     charts = task_charts(found.predictions, found)
     assert any(name.startswith(title) for name in charts) and "<b>" not in "".join(charts.values())
+
+
+@pytest.mark.parametrize(
+    ("said", "reference", "scores"),
+    [("2.1 km/h", "2.3 km/h", {}), ("[]", "[]", {"iou": 1}), ("none", "[]", {"iou": 1}), ("kqz", "[]", {"iou": 0})],
+)
+def test_a_quantity_is_no_caption_and_noise_is_no_empty_list(said, reference, scores):
+    assert overlap_scores(said, reference, "When, or how fast?") == scores

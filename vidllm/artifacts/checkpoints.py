@@ -59,3 +59,8 @@ def checksum(file: Path) -> str:
         while block := stream.read(1 << 24):
             crc = zlib.crc32(block, crc)
     return f"{file.stat().st_size}:{crc:08x}"
+
+
+def fold_folder(run: Path, fold: int) -> Path:
+    """Return where a cross-validation has the run of a fold."""
+    return run / f"fold-{fold}"

@@ -238,6 +238,7 @@ def predict_command(
         print(f"Wrote {out}, with {pluralize(sum('error' not in line for line in lines), 'answer')}.")
         if window and any("generated" in line for line in lines):
             print(f"Wrote {events_file(out)}, and {page_file(out)}, which holds frames of your videos.")
+    raise typer.Exit(1 if lines and all("error" in line for line in lines) else 0)
 
 
 @app.command(name="report")
@@ -300,6 +301,7 @@ def plan_command(
     gpus: Annotated[int, typer.Option(min=1, help="GPUs in all.")] = 1,
     gpu_memory: Annotated[float, typer.Option(min=0.001, help="GiB of each.")] = 80,
     gpus_per_host: Annotated[int, typer.Option(min=1, help="GPUs in one machine.")] = 8,
+    data: Annotated[bool, typer.Option(help="Read the samples' sizes from the data, if it is here.")] = True,
 ) -> None:
     """Estimate the run's memory, with no GPU and no weights. Exits with 1 if it does not fit as it is."""
     run_config = load_config(config, overrides or [])
@@ -307,7 +309,7 @@ def plan_command(
     with _importing():
         from vidllm.cli.plan import report
 
-    raise typer.Exit(0 if report(run_config, gpus, gpus_per_host, gpu_memory) else 1)
+    raise typer.Exit(0 if report(run_config, gpus, gpus_per_host, gpu_memory, data) else 1)
 
 
 @app.command(name="preview")

@@ -3,20 +3,22 @@
 import math
 from itertools import islice
 
+from vidllm.cli import inputs
 from vidllm.config import Config
 from vidllm.config.checks import check_trainable
 from vidllm.data.processing.media_format import VideoSize
 from vidllm.distributed.zero.config import with_user_file
-from vidllm.errors import pluralize
+from vidllm.errors import VidllmError, pluralize, printable
 from vidllm.families.base import Family
 from vidllm.families.building import check_vocabulary
 from vidllm.families.defaults import resolve_run
 from vidllm.model.activations.policy import MEMORY_FRACTION
 from vidllm.objectives.choice import build_objective
+from vidllm.pipeline.step_sizes import StepSizes
 from vidllm.training.memory_plan import GIB, MemoryEstimate, MemoryPlanner
 
 
-def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
+def report(config: Config, gpus: int, gpus_per_host: int, gib: float, reads_data: bool = True) -> bool:
     """Print the estimate, and return whether the config fits as it is."""
     check_trainable(config)
     gpus_per_host = min(gpus, gpus_per_host)
@@ -24,12 +26,13 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     if config.train.gpu_memory and config.train.gpu_memory < gib:
         gib = config.train.gpu_memory
         print(f"train.gpu_memory limits each GPU to {gib:g} GiB.")
+    sizes = step_sizes(config) if reads_data and config.data.train else None
     config, family = resolve_run(config)
     check_vocabulary(family)
     build_objective(config.train).meet(config, family.chat)
-    planner = MemoryPlanner(family, config, user_file)
+    planner = MemoryPlanner(family, config, user_file, sizes)
     estimate = planner.estimate(config, gpus, gib * GIB)
-    _print_run(config, family, planner.largest_video(config))
+    _print_run(config, family, planner.largest_video(config), sizes)
     _print_use_of_gpus(config, family, gpus, gpus_per_host)
     too_big = f"\nIt does not fit in {gib:g} GiB, of which {1 - MEMORY_FRACTION:.0%} is kept free"
     _print(estimate, gpus_per_host)
@@ -57,13 +60,36 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float) -> bool:
     return estimate.fits
 
 
-def _print_run(config: Config, family: Family, video: VideoSize) -> None:
-    """Say what the metrics rest on, where a config may not show it."""
+def step_sizes(config: Config) -> StepSizes | None:
+    """Return the sizes of the run's first steps, or None if this machine cannot tell them."""
+    try:
+        dataset = inputs.splits(config).train
+    except VidllmError as error:
+        print(printable(f"The data is left out, since it cannot be read here: {error}"))
+        return None
+    assert dataset is not None
+    preparer = inputs.preparer(config, dataset)
+    with inputs.workers(config) as workers:
+        sizes = StepSizes.read(config, dataset, inputs.objective(config, preparer).preparer(preparer, "train"), workers)
+    if not sizes.are_known:
+        print("The data is left out, since some of its videos are remote or cannot be read here.")
+    return sizes if sizes.are_known else None
+
+
+def _print_run(config: Config, family: Family, video: VideoSize, sizes: StepSizes | None) -> None:
+    """Say what the figures rest on, where a config may not show it."""
     rates = [f"{part} {'frozen' if rate is None else rate}" for part, rate in config.train.lr]
     print(f"train.lr: {', '.join(rates)}.")
     print(*family.processor(config.video, config.data.max_sample_tokens).describe(config.data), sep="\n")
-    size = f" of {video.width}x{video.height}" if family.has_own_processor else ""
-    print(f"The largest video, from 1080p, has {pluralize(video.frames, 'frame')}{size} and {video.tokens:,} tokens.")
+    if sizes:
+        steps = pluralize(len(sizes.steps), "step")
+        print(f"The micro-batches are those of the run's first {steps}, by the headers of their videos.")
+    else:
+        print("Every sample is taken to be as large as the settings allow, and micro-batches to be full.")
+    if not (sizes and sizes.has_all_samples):
+        size = f" of {video.width}x{video.height}" if family.has_own_processor else ""
+        frames = pluralize(video.frames, "frame")
+        print(f"The largest video, from 1080p, has {frames}{size} and {video.tokens:,} tokens.")
 
 
 def _print_use_of_gpus(config: Config, family: Family, gpus: int, gpus_per_host: int) -> None:

@@ -52,7 +52,7 @@ def _sample(result: Conversations | Dropped, processor: Processor) -> dict[str, 
         pieces = _pieces(example, processor.chat.tokenizer)
         conversations.append({"media": pictures, "pieces": pieces, "is_earlier": example.sample.is_earlier_answer})
     about = f"{sample.location} · {pluralize(len(first.input_ids), 'token')}, {first.num_label_tokens:,} labelled"
-    about += " · augmented" * any(media.augmentation for media in sample.media)
+    about += "".join(f" · augmented: {media.augmentation}" for media in sample.media if media.augmentation)
     warning = sample.media and clip_time_problem(sample, processor.format_of(sample.media[0]).video.times_from)
     return {"id": sample.id, "about": about, "conversations": conversations, "warning": warning}
 

@@ -335,6 +335,14 @@ class Config(Section):
         own = (source.video.augment for source in self.data.train)
         return any(settings and settings.changes for settings in (self.video.augment, *own))
 
+    def of_fold(self, fold: int, output_dir: Path) -> Self:
+        """Return the config of one fold of this cross-validation."""
+        own = self.model_copy(deep=True)
+        assert own.data.holdout is not None
+        own.data.holdout.fold = fold
+        own.output_dir = output_dir
+        return own
+
     @property
     def folds(self) -> int:
         """How many runs it stands for, if it is a whole cross-validation, and else 0."""

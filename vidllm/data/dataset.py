@@ -3,6 +3,7 @@
 import bisect
 import copy
 import hashlib
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,8 @@ from vidllm.data.storage import is_url
 from vidllm.errors import VidllmError, without_secrets
 from vidllm.progress import progress_bar
 from vidllm.types import Sample
+
+log = logging.getLogger(__name__)
 
 _PROBES = 50
 Group = tuple[Sample, ...]
@@ -269,6 +272,9 @@ class GroupedDataset:
                 leaders = (self.dataset[int(self.numbers(index)[0])] for index in range(first, first + part.size))
                 classes = class_numbers(progress_bar(leaders, "Counting classes", part.size), selection.source.key)
                 parts.append(replace(part, classes=classes))
+                counts = np.bincount(classes[classes >= 0])
+                sizes = f"from {counts.min():,} to {counts.max():,} samples each" if len(counts) else "no samples"
+                log.info(f"{selection.source.key} is balanced: its classes have {sizes}, and are drawn equally often.")
             else:
                 parts.append(part)
             first += part.size

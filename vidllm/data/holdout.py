@@ -74,7 +74,8 @@ def choose_held_out(groups: Groups, is_trained_on: np.ndarray, settings: Holdout
         )
     if not held.any():
         raise VidllmError(
-            "data.holdout cannot split data.train: all its records share one video or value. Use data.eval."
+            "data.holdout cannot split data.train: all its records share one video, stretch or value. Use data.eval, "
+            "or for one recording a shorter data.holdout.stretch."
         )
     return held
 

@@ -56,7 +56,7 @@ def keep_index(source: Source, index: Index, run: Path) -> None:
     if any(without_secrets(text) != text for text in with_urls):
         return
     with writing(copy):
-        copy.parent.mkdir(exist_ok=True)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(copy, shared=True) as partial:
             link_or_copy(index.file, partial)
         write_text(copy.with_suffix(".json"), json.dumps(_places(source)))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vidllm.artifacts.checkpoints import fold_folder
 from vidllm.artifacts.manifest import Manifest
 from vidllm.config import Config
 from vidllm.config.loading import as_config
@@ -43,6 +44,7 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
     with ExitStack() as stack:
         device = stack.enter_context(launched_device(config.output_dir, config.train.timeout))
         manifest = _with_settings(open_model(model), config)
+        config = _for_its_fold(config, manifest)
         data = _read_data(config, manifest)
         workers = stack.enter_context(start_workers(config.video, config.data.workers, device))
         workers.warm_up(family_class(manifest.model).has_own_processor, len(data.dataset))
@@ -64,6 +66,15 @@ def evaluate(model: str | Path, config: Config | str | Path, predictions: str | 
                 Path(predictions), evaluation, config, data.dataset.fingerprint, model=model_name(model, manifest)
             )
     return evaluation
+
+
+def _for_its_fold(config: Config, manifest: Manifest) -> Config:
+    """Return the config of the fold that the model is from, if this is its cross-validation's."""
+    for fold in range(1, config.folds + 1):
+        folder = fold_folder(config.output_dir, fold)
+        if manifest.folder and manifest.folder.resolve().parent == folder.resolve():
+            return config.of_fold(fold, folder)
+    return config
 
 
 def _read_data(config: Config, manifest: Manifest) -> EvalData:

@@ -38,7 +38,10 @@ def against_baseline(metrics: Mapping[str, float], lines: Lines) -> Verdict:
 def against_untrained(comparison: Comparison) -> Verdict:
     """Say what a comparison with the untrained model shows."""
     if comparison.p_value >= SIGNIFICANCE:
-        return Verdict(f"Training has not been shown to beat the untrained model: it is {comparison}.", False)
+        text = f"Training has not been shown to beat the untrained model: it is {comparison}."
+        if not Comparison(comparison.groups, 0, comparison.groups).is_better:
+            text += " So few could never show it: hold more out, or use data.holdout.folds."
+        return Verdict(text, False)
     outcome = "beat" if comparison.is_better else "fell behind"
     return Verdict(f"Training {outcome} the untrained model: it is {comparison}.", comparison.is_better)
 

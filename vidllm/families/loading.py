@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from vidllm.artifacts import hub
-from vidllm.artifacts.checkpoints import BEST, find_damage, list_checkpoints, newest_intact
+from vidllm.artifacts.checkpoints import BEST, find_damage, fold_folder, list_checkpoints, newest_intact
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import MANIFEST, Manifest, ModelSpec
 from vidllm.errors import VidllmError, format_list
@@ -66,6 +66,10 @@ def open_model(name: str | Path, key: str = "The model", base: str | None = None
         return Manifest.read(folder)
     if checkpoint := newest_intact(list_checkpoints(folder), find_damage):
         return Manifest.read(checkpoint)
+    if list_checkpoints(first := fold_folder(folder, 1)):
+        raise VidllmError(
+            f"{key}: {name} is a cross-validation, with a model for each fold. Name one, such as {first}."
+        )
     config = weights.stored_config()
     if (folder / peft_adapter.CONFIG).is_file() and not config:
         base = base or peft_adapter.base_of(folder)

@@ -27,7 +27,7 @@ def can_replay_training(traits: LlmTraits, fast_path: FastPath, train: TrainConf
     text = traits.config.get_text_config()
     saves_memory = True in (train.recompute, train.offload_activations) or bool(train.tile_tokens)
     has_own_calls = getattr(text, "attention_dropout", 0) or linear_attention_layers(text)  # They follow the lengths.
-    return fast_path.replays and not (saves_memory or train.fp8 or has_own_calls)
+    return fast_path.replays and not (saves_memory or has_own_calls)
 
 
 def padded_lengths(lengths: Sequence[int]) -> tuple[int, ...]:

@@ -25,9 +25,10 @@ from vidllm.model.activations.policy import ActivationPolicy
 from vidllm.model.connectors.base import Connector
 from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.fast_path import FastPath
-from vidllm.model.llm import decoder_layers
+from vidllm.model.llm import decoder_layers, linear_attention_layers
 from vidllm.model.ops.attention import PACKED
 from vidllm.model.ops.experts import fuse_experts
+from vidllm.model.ops.fused_linear_attention import kernels_for_training
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.linear_attention import pack_linear_attention
 from vidllm.model.ops.losses import Score, chunked_log_probs, in_tiles, router_losses, token_log_probs, token_scores
@@ -100,6 +101,13 @@ class VideoLLM(nn.Module):
     def device(self) -> torch.device:
         """Where the model computes. Its weights may be offloaded elsewhere."""
         return self.chunked.dummy_features.device
+
+    def fuse_linear_attention(self) -> None:
+        """Let linear attention take fla-core's kernels, where they apply. Their tuning pays only in a training run."""
+        text = self.llm.config.get_text_config()
+        if self.device.type == "cuda" and self.fast_path.packing and linear_attention_layers(text):
+            kernels = kernels_for_training(text.hidden_act, self.chunked.dummy_features.dtype)
+            pack_linear_attention(self._layers, kernels)
 
     def leaves(self) -> list[nn.Module]:
         """Return the modules that ZeRO-3 should fetch in one piece."""

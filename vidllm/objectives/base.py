@@ -17,6 +17,7 @@ from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.families.base import Family
+from vidllm.model.activations.policy import free_memory
 from vidllm.model.ops.losses import Score
 from vidllm.model.video_llm import ModelOutput
 from vidllm.pipeline.loaded_model import LoadedModel
@@ -24,8 +25,10 @@ from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.rank_batch import RankBatch
 from vidllm.pipeline.workers import WorkerPool
 from vidllm.types import Lines, MicroBatch, Prediction, Sample
-from vidllm.vision.features import FeatureSource
+from vidllm.vision.features import FeatureSource, HeldFeatures, first_uses
 
+HELD_SHARE = 0.15
+"""How much of the free memory a step's features may keep. Further ones wait on the host."""
 LoadModel = Callable[[], AbstractContextManager[LoadedModel]]
 
 
@@ -61,6 +64,24 @@ class Step(NamedTuple):
     begin: Callable[[str, str], None]
     """Takes the phase whose seconds the metrics count from now on, and what a report of a stall should call it."""
 
+    def encode(self) -> HeldFeatures:
+        """Return the features of all of this rank's media, for the whole step."""
+        loaded = self.loaded
+        self.begin("tower", "encoding")
+        budget = HELD_SHARE * free_memory(loaded.model.device)
+        features = HeldFeatures(loaded.features, loaded.trainable.tower != "frozen", budget)
+        for inputs in first_uses([batch.visual_inputs for batch in self.batch.micro_batches]):
+            features.features(inputs)
+        return features
+
+
+class MemoryUse(NamedTuple):
+    """What an objective needs on each rank, beside the model that trains."""
+
+    other_weights: int = 0
+    holds_features: bool = False
+    """Whether it keeps the features of a whole step."""
+
 
 class Loss(NamedTuple):
     """One micro-batch's part of a step's loss and metrics. The step's are the sums over all ranks and micro-batches."""
@@ -94,6 +115,8 @@ class Job:
     is_finished: bool
     checkpoint: Path | None
     device: torch.device
+    memory: float
+    """The bytes that the rank with the least has on its device."""
     start: object
     """Plain values that identify the weights and the template with which the run began."""
     processor: Processor
@@ -147,9 +170,9 @@ class Objective:
         """Return what `vidllm check` says of the training data. Raise a `VidllmError` if it could teach nothing."""
         return []
 
-    def other_weights(self, config: Config, family: Family) -> int:
-        """Return how many weights each rank holds of other models than the one that trains."""
-        return 0
+    def memory_use(self, config: Config, family: Family, memory: float) -> MemoryUse:
+        """Return what it needs on devices of `memory` bytes."""
+        return MemoryUse()
 
     def start(self, job: Job) -> None:
         """Collective. Take up its state, before the model is loaded."""

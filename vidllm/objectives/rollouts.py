@@ -26,10 +26,8 @@ from vidllm.objectives.base import Job, Objective, Step
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.rank_batch import RankBatch
 from vidllm.types import Example, MicroBatch, Sample
-from vidllm.vision.features import FeatureSource, HeldFeatures, first_uses
+from vidllm.vision.features import FeatureSource
 
-HELD_SHARE = 0.15
-"""How much of the free memory a step's features may keep. Further ones wait on the host."""
 _SAMPLING_SHARE = 0.7
 _SAMPLING_BYTES_ON_CPU = 2 << 30
 _MOST_ANSWERS = 512
@@ -72,16 +70,6 @@ class RolloutObjective(Objective):
 
     def step_metrics(self) -> dict[str, float]:
         return self._metrics
-
-    def encode(self, step: Step) -> HeldFeatures:
-        """Return the features of all of this rank's media, for the whole step."""
-        loaded = step.loaded
-        step.begin("tower", "encoding")
-        budget = HELD_SHARE * free_memory(loaded.model.device)
-        features = HeldFeatures(loaded.features, loaded.trainable.tower != "frozen", budget)
-        for inputs in first_uses([batch.visual_inputs for batch in step.batch.micro_batches]):
-            features.features(inputs)
-        return features
 
     def roll_out(self, step: Step, prompts: Sequence[Example], features: FeatureSource) -> list[Rollout]:
         """Collective. Return answers to these prompts, by the model as it is."""

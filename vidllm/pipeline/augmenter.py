@@ -1,6 +1,6 @@
 """Draw each training video's augmentation, as a pure function of the seed, the step and the sample."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from vidllm.config import AugmentConfig, Config
 from vidllm.data.dataset import Dataset, Group
 from vidllm.errors import pluralize
-from vidllm.scoring.sensitivity import falsifying_changes
+from vidllm.scoring.sensitivity import falsifying_changes, falsifying_words
 from vidllm.types import Augmentation, Sample
 
 _DESCRIBED_SAMPLES = 2000
@@ -44,11 +44,15 @@ class Augmenter:
         if not self.config.augments:
             return []
         samples = list(self.dataset.up_to(_DESCRIBED_SAMPLES))
-        counts = Counter(c for s in samples for c in self._settings(s).changes & falsifying_changes([s]))
+        words: dict[str, Counter[str]] = defaultdict(Counter)
+        for sample in samples:
+            for change, word in falsifying_words(sample).items():
+                if change in self._settings(sample).changes:
+                    words[change][word] += 1
         return [
-            f"video.augment.{change} is left out for {count:,} of {pluralize(len(samples), 'sample')} looked at, "
-            "whose text it could make false."
-            for change, count in sorted(counts.items())
+            f"video.augment.{change} is left out for {counts.total():,} of {pluralize(len(samples), 'sample')} looked "
+            f"at, whose text it could make false, as it has {counts.most_common(1)[0][0][:40]!r}."
+            for change, counts in sorted(words.items())
         ]
 
     def _settings(self, sample: Sample) -> AugmentConfig:

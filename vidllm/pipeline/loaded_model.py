@@ -112,7 +112,7 @@ def load_whole(
     manifest.model.check()
     family = family or family_of(manifest.model)
     limit = sample_limit(config.data, family) if is_limited else None
-    how = TrainConfig(sequence_parallel=dims.split, kernels=config.train.kernels)
+    how = TrainConfig(sequence_parallel=dims.split, kernels=config.train.kernels, tile_tokens=config.train.tile_tokens)
     fast_path = FastPath.choose(family.llm_traits, how, device.type == "cuda", limit)
     with seeded(0):  # Modules draw their first weights, which must not move the caller's random numbers on.
         tower = load_tower_with_adapters(family, dtype).requires_grad_(False).to(device)

@@ -75,7 +75,8 @@ def timeline_chart(
     axes.plot([part[:, 0].mean() for part in parts], highest, ".-" if len(parts) <= _MOST_DOTS else "-", c=COLOURS[0])
     axes.axhline(threshold, ls="--", c="#999")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(10, steps=[1, 1.2, 3, 6, 10], integer=True))
-    axes.xaxis.set_major_formatter(lambda time, _: tqdm.format_interval(time))
+    is_short = seconds[1] - seconds[0] < 3  # Its ticks may be parts of a second.
+    axes.xaxis.set_major_formatter(lambda time, _: f"{time:g} s" if is_short else tqdm.format_interval(time))
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     return as_svg(axes)
 

@@ -118,9 +118,15 @@ def overlap_scores(prediction: str, reference: str, question: str, among_spans: 
     if spans := reference_spans(right, question):
         return {"iou": span_iou(time_spans(said), spans)}
     if says_no_span(right) and (among_spans or _ABOUT_TIME.search(question) or reference_spans(said, "")):
-        return {"iou": float(bool(said) and not time_spans(said))}
+        is_readable = json_value(reference) is None or json_value(prediction) is not None or says_no_span(said)
+        return {"iou": float(bool(said) and is_readable and not time_spans(said))}
     words = _WORD.findall(right)
-    if len(words) < _CAPTION_WORDS or all(map(str.isdigit, words)) or json_value(reference) is not None:
+    if (
+        len(words) < _CAPTION_WORDS
+        or all(map(str.isdigit, words))
+        or quantity(right)
+        or json_value(reference) is not None
+    ):
         return {}
     return {"rouge_l": rouge_l(said, right)}
 

@@ -1,5 +1,6 @@
 """Build the model for training: the tower replicated on every rank, and the connector and LLM sharded."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
@@ -31,12 +32,9 @@ from vidllm.families.building import (
 from vidllm.model import lora, quantization
 from vidllm.model.activations.policy import PolicyChooser, free_memory
 from vidllm.model.connectors.checks import check_connector, check_reloading
-from vidllm.model.llm import decoder_layers, linear_attention_layers
+from vidllm.model.llm import decoder_layers
 from vidllm.model.ops import fp8
-from vidllm.model.ops.fp8 import fp8_layers
-from vidllm.model.ops.fused_linear_attention import kernels_for_training
 from vidllm.model.ops.linear import fuse_adapters
-from vidllm.model.ops.linear_attention import pack_linear_attention
 from vidllm.model.replayed_decoder import ReplayedDecoder
 from vidllm.model.video_llm import VideoLLM
 from vidllm.pipeline.cache import MediaCache
@@ -46,6 +44,8 @@ from vidllm.training.strategy import Strategy
 from vidllm.types import SequenceGroup
 from vidllm.vision.features import FeaturePrefetcher, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
+
+log = logging.getLogger(__name__)
 
 GATHERED_SHARE = 0.5
 """How much of the free memory the gathered weights may take. The rest is for activations and keys."""
@@ -76,8 +76,10 @@ def load_sharded(
     """Collective. Load the model and start its engine, for the length of the block."""
     train = config.train
     sharding = strategy.zero
-    if strategy.fp8:
+    if train.fp8:
         fp8.check_device(device)
+        if not strategy.fp8:
+            log.warning("train.fp8 is set, but this LLM's widths would gain nothing from it, so it trains in bf16.")
     with ExitStack() as stack:
         stack.enter_context(memory_limit(device, train.gpu_memory))
         # The tower comes first: whatever is built under zero.Init is sharded.
@@ -162,8 +164,6 @@ def build_model(
             check_reloading(first, family.new_connector(), family.dims)
     # This also imports the LLM's classes now: zero.Init would strip the decorators of classes defined inside it.
     shapes = build_on_meta(family)
-    if strategy.fp8:
-        fp8.check_llm(shapes[1])
     if spec.quantize:
         quantization.check_llm(shapes[1])
     size_swap_buffers(sharding, [shapes[0], *decoder_layers(shapes[1])], torch.nn.ModuleList(shapes), dtype)
@@ -203,10 +203,8 @@ def build_model(
         apply_liger_kernels(llm, str(family.llm_traits.liger_name))
     if strategy.fused_adapters:
         layers = decoder_layers(llm)
-        fuse_adapters(layers, fp8_layers(layers, family.dims.llm_dim) if strategy.fp8 else ())
+        fuse_adapters(layers, fp8.fp8_layers(layers) if strategy.fp8 else ())
     like = torch.empty(0, device=device, dtype=dtype)
     model = assemble(family, connector, llm, strategy.fast_path, chunk_frames, like, ranks)
-    text = family.llm_config.get_text_config()
-    if device.type == "cuda" and strategy.fast_path.packing and linear_attention_layers(text):
-        pack_linear_attention(decoder_layers(llm), kernels_for_training(text.hidden_act, dtype))
+    model.fuse_linear_attention()
     return model

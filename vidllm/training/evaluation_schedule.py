@@ -45,7 +45,7 @@ class BestTracker:
             names = [key.removeprefix("eval_") for key in metrics]
             raise VidllmError(
                 f"eval.best is {name}, which the evaluation does not give.{did_you_mean(name, names)} "
-                f"It gives {format_list(names, 12)}."
+                f"It gives {format_list(names, 12)}. A plug-in's own must be listed in eval.scorers or eval.metrics."
             )
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:

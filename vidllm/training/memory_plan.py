@@ -1,6 +1,7 @@
-"""Estimate a run's memory from configs alone, and find the cheapest settings that make it fit."""
+"""Estimate a run's memory without loading it, and find the cheapest settings that make it fit."""
 
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from vidllm.compat.torch import count_weights
@@ -14,9 +15,9 @@ from vidllm.families.building import build_on_meta
 from vidllm.model import quantization
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
 from vidllm.model.generation.memory import generation_bytes
-from vidllm.model.ops import fp8
+from vidllm.objectives.base import HELD_SHARE
 from vidllm.objectives.choice import build_objective
-from vidllm.objectives.rollouts import HELD_SHARE
+from vidllm.pipeline.step_sizes import Size, StepSizes
 from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
 from vidllm.types import Overrides
@@ -53,14 +54,18 @@ class MemoryEstimate:
 class MemoryPlanner:
     """Estimates the memory that a model needs on GPUs, under the `Strategy` that training would choose."""
 
-    def __init__(self, family: Family, config: Config, user_file: dict[str, Any]) -> None:
-        """`config` and `user_file` are what `with_user_file` returns. Later configs must train the same parts."""
+    def __init__(
+        self, family: Family, config: Config, user_file: dict[str, Any], sizes: StepSizes | None = None
+    ) -> None:
+        """`config` and `user_file` are what `with_user_file` returns. Later configs must train the same parts.
+
+        Without the steps' `sizes`, every sample counts as being as large as the settings allow.
+        """
+        self._sizes = sizes
         self._family = family
         self._user_file = user_file
         self._videos: dict[str, VideoSize] = {}
         connector, llm = build_on_meta(family)
-        if config.train.fp8:
-            fp8.check_llm(llm)
         trainable = self._strategy(config, config.train.sequence_parallel).trainable
         freeze(connector, llm, trainable)
         self._tower = family.tower_size()
@@ -76,14 +81,11 @@ class MemoryPlanner:
             quantization.check_llm(llm)
             self._quantized = sum(linear.weight.numel() for linear in quantization.quantizable_layers(llm))
             self._weights -= self._quantized
-        self._other_weights = build_objective(config.train).other_weights(config, family)
+        self._memory_use = cache(partial(build_objective(config.train).memory_use, config, family))
         self._trained = sum(p.numel() for p in [*connector.parameters(), *llm.parameters()] if p.requires_grad)
 
     def estimate(self, config: Config, gpus: int, memory: float) -> MemoryEstimate:
-        """Return the metrics for a step whose videos are all as large as they may be, on GPUs of `memory` bytes.
-
-        Shorter samples can fill a micro-batch further. If only such a one does not fit, the metrics are for that.
-        """
+        """Return the memory of the run's fullest micro-batch, on GPUs of `memory` bytes."""
         return self._estimate(self.with_stage(config, gpus, memory), gpus, memory)
 
     def with_stage(self, config: Config, gpus: int, memory: float) -> Config:
@@ -102,18 +104,32 @@ class MemoryPlanner:
 
     def _estimate(self, config: Config, gpus: int, memory: float) -> MemoryEstimate:
         strategy = self._strategy(config, gpus)
-        longest, _, parts = self._part(config, strategy)
-        parts_on_rank = parts * _own_samples(config, gpus)
-        limit = strategy.fast_path.max_tokens or 0
-        limit = limit * config.train.sequence_parallel or longest
-        typical = self._micro_batch(
-            config, strategy, gpus, memory, longest * max(min(limit // longest, parts_on_rank), 1)
+        return self._micro_batch(config, strategy, gpus, memory, self._fullest(config, strategy, gpus))
+
+    def _fullest(self, config: Config, strategy: Strategy, gpus: int) -> Size:
+        """Return the fullest micro-batch, over all the ranks that split it."""
+        split = config.train.sequence_parallel
+        limit = (strategy.fast_path.max_tokens or 0) * split
+        shares = not strategy.sharing.obstacle
+        longest, text, parts = self._part(config, strategy)
+        has_branches = text > TEXT_TOKENS and shares
+        if not self._sizes:
+            tokens = max(min(limit, longest * parts * _own_samples(config, gpus)), longest)
+            return Size(tokens, min(tokens * text // longest, tokens), has_branches, longest)
+        found = self._sizes.fullest(config, limit or None, gpus // split, shares)
+        return (
+            found
+            if self._sizes.has_all_samples
+            else max(found, Size(longest, min(text, longest), has_branches, longest))
         )
-        fullest = self._micro_batch(config, strategy, gpus, memory, max(min(limit, longest * parts_on_rank), longest))
-        return fullest if typical.fits and not fullest.fits else typical
 
     def largest_video(self, config: Config) -> VideoSize:
-        """Return the largest video that the settings of the run or of a source allow."""
+        """Return the largest video that the settings of the run or of a source allow, or that the data has."""
+        if self._sizes and self._sizes.has_all_samples:
+            found = self._sizes.largest
+            usual = self._family.preprocessing.resize
+            width = round(usual.width * found.frames / found.frame_count) if found.frame_count else usual.width
+            return VideoSize(found.frame_count, usual.height, width, found.media_end)
         key = config.video.model_dump_json(include=set(SamplingConfig.model_fields)) + str(
             config.data.max_sample_tokens
         )
@@ -180,13 +196,15 @@ class MemoryPlanner:
         together = 1 if strategy.sharing.why_never else max(min(questions, (limit - video) // text), 1)
         return alone + together * text - TEXT_TOKENS, together * text, -(-questions // together)
 
-    def _micro_batch(self, config: Config, strategy: Strategy, gpus: int, memory: float, tokens: int) -> MemoryEstimate:
+    def _micro_batch(self, config: Config, strategy: Strategy, gpus: int, memory: float, size: Size) -> MemoryEstimate:
         train = config.train
         family = self._family
         element = strategy.dtype.itemsize
+        use = self._memory_use(memory)
         memory = _usable(config, memory)
         tower_trains = strategy.trainable.tower != "frozen"
         gpu, host = self._model_states(strategy, gpus)
+        gpu["teacher or reference"] = use.other_weights * element
 
         video = self.largest_video(config)
         dims = family.dims
@@ -195,22 +213,23 @@ class MemoryPlanner:
         unit = self._tower.frames_per_feature
         # From here on, tokens and frames are one rank's part.
         split = train.sequence_parallel
-        all_tokens = tokens
+        all_tokens = size.tokens
         video_frames = -(-video.frames // split)
-        tokens = -(-tokens // split)
+        tokens = -(-size.tokens // split)
         own_frames = video_frames * _own_samples(config, gpus)
-        longest, text, parts = self._part(config, strategy)
-        per_video = longest if text > TEXT_TOKENS and not strategy.sharing.obstacle else video.tokens
+        parts = self._part(config, strategy)[2]
+        per_video = max(size.longest, video.tokens) if size.has_branches else video.tokens
         frames = min(all_tokens * video_frames / max(per_video, 1), own_frames)
         frame_bytes = dims.patches * dims.vision_dim * element * area / unit
         prefetched = min(own_frames * frame_bytes, strategy.prefetch_bytes)
         kept = video_frames if parts > 1 else 0  # Of a video whose questions take several micro-batches.
         gpu["features"] = max((frames + kept) * frame_bytes * (3 if tower_trains else 1), prefetched)
-        sampling = 0.0
-        if isinstance(train.objective, RolloutSettings):
+        if use.holds_features:
             held = min(own_frames * frame_bytes, HELD_SHARE * max(memory - sum(gpu.values()), 0))
             gpu["features"] = max(gpu["features"], held + (held < own_frames * frame_bytes) * gpu["features"])
             host["features"] = own_frames * frame_bytes - held
+        sampling = 0.0
+        if isinstance(train.objective, RolloutSettings):
             sizes = min(video.tokens + TEXT_TOKENS, config.data.max_sample_tokens), train.objective.answers_each
             shares = strategy.fast_path.own_attention
             sampling = (
@@ -237,10 +256,10 @@ class MemoryPlanner:
         if config.data.cache and config.data.cache_features and not tower_trains:
             host["frames"] = max(host["frames"], read * frame_bytes)
 
-        label_tokens = min(tokens * text // longest, tokens)
+        label_tokens = -(-size.label_tokens // split)
         activations = strategy.activations
-        if text > TEXT_TOKENS and not strategy.sharing.obstacle:
-            gpu["attention masks"] = element * label_tokens * split * longest
+        if size.has_branches:
+            gpu["attention masks"] = element * size.label_tokens * size.longest
             activations = activations.with_branches()
         budget = MEMORY_FRACTION * memory - sum(gpu.values())
         policy = activations.cheapest(tokens, label_tokens, budget, train)
@@ -265,7 +284,6 @@ class MemoryPlanner:
         zero = strategy.zero.options
         element = strategy.dtype.itemsize
         gpu: dict[str, float] = {"tower": self._tower.weights * element + 16 * self._tower_trained}
-        gpu["teacher or reference"] = self._other_weights * element
         gpu["4-bit weights"] = self._quantized * quantization.BYTES_PER_WEIGHT
         host: dict[str, float] = {"loading" if self._quantized else "loading, on rank 0": self._llm_weights * element}
         stage = sharding.stage

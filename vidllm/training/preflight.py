@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from vidllm.artifacts import hub
-from vidllm.artifacts.checkpoints import list_checkpoints
+from vidllm.artifacts.checkpoints import fold_folder, list_checkpoints
 from vidllm.config import Config
 from vidllm.config.checks import check_trainable
 from vidllm.config.connectors import validated_connector
@@ -44,11 +44,6 @@ def check_run(config: Config) -> None:
         raise VidllmError("model.quantize needs the bitsandbytes package. Run `pip install bitsandbytes`.")
     if config.log.wandb and not find_spec("wandb"):
         raise VidllmError("log.wandb needs the wandb package. Run `pip install wandb`.")
-
-
-def fold_folder(run: Path, fold: int) -> Path:
-    """Return where a cross-validation has the run of a fold."""
-    return run / f"fold-{fold}"
 
 
 def _check_output_dir(config: Config) -> None:

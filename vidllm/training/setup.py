@@ -48,7 +48,8 @@ def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitSt
     """Collective. Return the loop that takes the run's remaining steps. `cleanup` gets what must be closed."""
     config = run.config
     family = family_of(run.spec)
-    strategy = _strategy(run, family, device)
+    memory = _least_memory(device)
+    strategy = _strategy(run, family, device, memory)
     resumed = None if run.is_finished else run.checkpoint
     if resumed:
         check_loadable(resumed, strategy.zero)
@@ -87,6 +88,7 @@ def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitSt
             is_finished=run.is_finished,
             checkpoint=run.checkpoint,
             device=device,
+            memory=memory,
             start=[run.state.start, run.state.chat_template],
             processor=processor,
             workers=workers,
@@ -112,16 +114,21 @@ def set_up(run: Run, device: torch.device, heartbeat: Heartbeat, cleanup: ExitSt
     return loop
 
 
-def _strategy(run: Run, family: Family, device: torch.device) -> Strategy:
-    """Collective. Return the strategy for these ranks, and for the least memory that one of them has."""
+def _least_memory(device: torch.device) -> float:
+    """Collective. Return the bytes that the rank with the least has on its device."""
+    on_host = psutil.virtual_memory().total / collectives.world_size()
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else on_host
+    return min(collectives.all_gather_object(memory, "the devices' memory"))
+
+
+def _strategy(run: Run, family: Family, device: torch.device, memory: float) -> Strategy:
+    """Return the strategy for these ranks."""
     ranks = collectives.world_size()
     on_gpu = device.type == "cuda"
     strategy = Strategy.choose(run.config, run.user_file, family, ranks, on_gpu)
     if ranks == 1 or not strategy.is_replicated:
         return strategy
-    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total / ranks
-    least = min(collectives.all_gather_object(memory, "the devices' memory"))
-    config = MemoryPlanner(family, run.config, run.user_file).with_stage(run.config, ranks, least)
+    config = MemoryPlanner(family, run.config, run.user_file).with_stage(run.config, ranks, memory)
     return Strategy.choose(config, run.user_file, family, ranks, on_gpu)
 
 

@@ -14,6 +14,7 @@ from vidllm.families.base import Family
 from vidllm.families.building import sharing_of
 from vidllm.model.activations.policy import ActivationMemoryEstimator, ActivationPolicy, free_memory
 from vidllm.model.fast_path import FastPath
+from vidllm.model.ops import fp8
 from vidllm.model.ops.attention import has_flash
 from vidllm.model.replayed_decoder import can_replay_training
 
@@ -76,7 +77,7 @@ class Strategy:
             ).split_over(train.sequence_parallel),
             sharing=sharing_of(family, fast_path, config.data.max_sample_tokens),
             fused_adapters=train.kernels == "fast",
-            fp8=train.fp8,
+            fp8=train.fp8 and fp8.speeds_up(family.llm_config),
             compiled_tower=fast_on_gpu,
             prefetch_bytes=_PREFETCH_BYTES if prefetches else 0,
             replays=is_replicated and can_replay_training(family.llm_traits, fast_path, train),
@@ -89,4 +90,5 @@ class Strategy:
             return 0
         each = self.activations.peak_bytes(1024, 0, ActivationPolicy()) / 1024
         host_bound = _HOST_BOUND_WORK / self.activations.hidden**2
-        return int(min(host_bound, _MOST_REPLAYED_TOKENS, _REPLAYED_SHARE * free_memory(device) / each))
+        most = 0.75 * fp8.LEAST_TOKENS if self.fp8 else _MOST_REPLAYED_TOKENS  # With its padding, it stays in bf16.
+        return int(min(host_bound, most, _REPLAYED_SHARE * free_memory(device) / each))

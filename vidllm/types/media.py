@@ -50,6 +50,15 @@ class Augmentation(NamedTuple):
     shift: float = 0
     """By how much of their spacing the frames are taken later."""
 
+    def __str__(self) -> str:
+        said = {
+            f"cropped to {self.side**2:.0%}": self.side != 1,
+            "mirrored": self.flip,
+            "recoloured": (self.brightness, self.contrast, self.saturation) != (1, 1, 1),
+            f"shifted by {self.shift:+.2f} of the frames' spacing": self.shift,
+        }
+        return ", ".join(words for words, applies in said.items() if applies) or "unchanged"
+
 
 class Media(NamedTuple):
     """One video or image of a sample."""

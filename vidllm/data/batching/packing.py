@@ -14,29 +14,33 @@ T = TypeVar("T", Example, MicroBatch)
 
 
 def pack(examples: Sequence[T], max_tokens: int | None, preferred: Sequence[int] = ()) -> list[list[T]]:
-    """Group examples into micro-batches of up to `max_tokens`, longest first in each. With None, each is alone.
+    """Group examples into micro-batches, as `pack_lengths` does."""
+    groups = pack_lengths([len(example.input_ids) for example in examples], max_tokens, preferred)
+    return [[examples[index] for index in group] for group in groups]
 
-    `preferred` has the micro-batch that load balancing chose for each example. Without it, the groups are as few as
+
+def pack_lengths(lengths: Sequence[int], max_tokens: int | None, preferred: Sequence[int] = ()) -> list[list[int]]:
+    """Return the indices in each micro-batch of up to `max_tokens`, longest first. With None, each is alone.
+
+    `preferred` has the micro-batch that load balancing chose for each. Without it, the groups are as few as
     first-fit finds, and then of even length, which needs the least memory.
     """
-    groups = _first_fit(examples, max_tokens, preferred or [0] * len(examples))
+    groups = _first_fit(lengths, max_tokens, preferred or [0] * len(lengths))
     if any(preferred) or len(groups) < 2:
         return groups
-    lengths = [len(example.input_ids) for example in examples]
     even, *more = balance_across_ranks(lengths, lengths, len(groups), max_tokens)
-    return groups if more else [[examples[index] for index in group] for group in even]
+    return groups if more else even
 
 
-def _first_fit(examples: Sequence[T], max_tokens: int | None, preferred: Sequence[int]) -> list[list[T]]:
-    """Put each example into its preferred group if it fits there, and otherwise into the first with room."""
-    groups: list[list[T]] = [[] for _ in range(len(examples) + max(preferred, default=0))]
+def _first_fit(lengths: Sequence[int], max_tokens: int | None, preferred: Sequence[int]) -> list[list[int]]:
+    """Put each sequence into its preferred group if it fits there, and otherwise into the first with room."""
+    groups: list[list[int]] = [[] for _ in range(len(lengths) + max(preferred, default=0))]
     used = [0] * len(groups)
-    longest_first = sorted(zip(examples, preferred, strict=True), key=lambda pair: -len(pair[0].input_ids))
-    for example, preferred_index in longest_first:
-        length = len(example.input_ids)
-        candidates = (preferred_index, *range(len(groups)))
+    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        length = lengths[number]
+        candidates = (preferred[number], *range(len(groups)))
         index = next(i for i in candidates if not groups[i] or (max_tokens and used[i] + length <= max_tokens))
-        groups[index].append(example)
+        groups[index].append(number)
         used[index] += length
     return [group for group in groups if group]
 

@@ -21,6 +21,9 @@ class GroupSize(NamedTuple):
     frames: float
     attention: AttentionLayout
     known: bool
+    label_tokens: int
+    largest: SizeEstimate | None
+    """Its sample whose media have the most tokens, if it has a good one."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,14 @@ class PrefixSharing:
             opening = "".join(message.content for message in sample.messages).rpartition(TAG)[0]
             key = number if self.obstacle else (media, opening, self.reads_question and sample.number)
             alike.setdefault(key, []).append(size)
-        return GroupSize(sum(frames.values()), AttentionLayout.joined(map(_estimated_layout, alike.values())), known)
+        sizes = [size for same in alike.values() for size in same]
+        return GroupSize(
+            frames=sum(frames.values()),
+            attention=AttentionLayout.joined(map(_estimated_layout, alike.values())),
+            known=known,
+            label_tokens=sum(size.label_tokens for size in sizes),
+            largest=max(sizes, key=lambda size: size.media_end, default=None),
+        )
 
     def opening(self, example: Example) -> object:
         """Return what is equal in the examples that are the same up to their last visual token."""

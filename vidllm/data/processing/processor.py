@@ -15,7 +15,18 @@ from vidllm.data.processing.chat_template import RESERVED, SPAN, MediaPrompt
 from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, WrittenMedium
 from vidllm.data.processing.tokenization import ChatFormat, Tokens, without_tags
 from vidllm.errors import BadSample, VidllmError
-from vidllm.types import IGNORE_INDEX, TAG, Example, FramePlan, Media, Message, Overrides, Sample, VisualInput
+from vidllm.types import (
+    IGNORE_INDEX,
+    TAG,
+    Example,
+    FramePlan,
+    Media,
+    Message,
+    Overrides,
+    Sample,
+    VisualInput,
+    count_frames,
+)
 
 _LEAST_KEPT = 1 / 8
 """Media that a long text leaves less of than this no longer show what the text is about."""
@@ -30,6 +41,8 @@ class SizeEstimate(NamedTuple):
     known: bool
     """Whether every video's duration is known. If not, that video counts as a long one."""
     media_end: int
+    label_tokens: int
+    frame_count: int
 
 
 class Processor:
@@ -175,12 +188,19 @@ class Processor:
         )
 
     def estimate_size(self, sample: Sample, estimate: Callable[[Media], MediaInfo | None]) -> SizeEstimate:
-        """Return the size of the example that is planned from headers alone. It only guides load balancing."""
+        """Return the size of the example that is planned from headers alone."""
         infos = {media: self._estimated_info(media, estimate) for media in sample.media}
         example = self.attempts(sample, lambda media: infos[media] or self._largest_info(media))[-1]
         pixels = sum(visual.plan.num_frames * math.prod(visual.plan.size) for visual in example.visual_inputs)
         frames = pixels / (self.format.usual_size.height * self.format.usual_size.width)
-        return SizeEstimate(frames, len(example.input_ids), all(infos.values()), example.media_end)
+        return SizeEstimate(
+            frames,
+            len(example.input_ids),
+            all(infos.values()),
+            example.media_end,
+            example.num_label_tokens,
+            count_frames(example.visual_inputs),
+        )
 
     def within_limit(self, example: Example, whole: Example) -> Example:
         """Return an example whose media have shrunk from those of `whole`, if that has left it fit to train on."""

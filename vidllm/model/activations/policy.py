@@ -128,14 +128,14 @@ class ActivationMemoryEstimator:
         inputs = policy.checkpointed_layers - policy.offloaded_layers
         skipped = tokens - label_tokens if self.tiling and kept else 0  # Positions that the last MLP leaves out.
         outputs = 1.1 * policy.kept_attention_layers * tokens * self.query_dim  # With their padding and log-sum-exp.
-        held = inputs * state + outputs + kept * attention + (kept * tokens - skipped) * mlp
+        held = inputs * state + outputs + kept * (attention + 0.35 * fused * state) + (kept * tokens - skipped) * mlp
 
         logits = min(label_tokens, TILE_ELEMENTS // self.vocabulary) if self.tiling else label_tokens
         logits *= self.vocabulary
         peaks = [held + 3 * state + logits * (2.2 if fused and logits >= COMPILED_LOGITS else 7)]
         tile = min(policy.mlp_tile_tokens or tokens, tokens)
         attending = (2 + 4 / policy.head_groups) * state + tokens * self.exchanged_dim
-        joined = tokens * self.query_dim if policy.head_groups > 1 else 0  # A copy of the groups' outputs.
+        joined = 1.4 * tokens * self.query_dim if policy.head_groups > 1 else 0  # Copies of the groups' outputs.
         if kept:
             freed = attention if self.tiling else 0  # Then the top MLP that runs on all positions is the last but one.
             peaks.append(held + max(attending, 3 * state + tile * mlp_work - freed))

@@ -9,15 +9,18 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig
 
 from vidllm.errors import VidllmError
-from vidllm.model.llm import decoder_layers
 
 VALUES = torch.float8_e4m3fn
 GRADIENTS = torch.float8_e5m2
 ALIGNMENT = 16
 """The kernels need widths that are multiples of this."""
+LEAST_WIDTH = 1750
+"""A product's work grows as inputs * outputs, and its casts' as their sum. Under this ratio FP8 gains nothing."""
+LEAST_TOKENS = 4096
+"""For fewer, casting the weight and launching the further kernels would take longer than FP8 saves."""
 _FIRST_CAPABILITY = (8, 9)
 
 
@@ -65,17 +68,26 @@ def _cast(matrix: torch.Tensor, scale: torch.Tensor, target: torch.Tensor, trans
     return Scaled(target, scale)
 
 
-def fp8_layers(layers: Sequence[nn.Module], hidden_size: int) -> list[nn.Module]:
-    """Return the linear layers that FP8 speeds up. In narrow ones, such as grouped keys, the casts would cost more."""
+def fp8_layers(layers: Sequence[nn.Module]) -> list[nn.Module]:
+    """Return the linear layers that FP8 speeds up."""
     return [
         module
         for layer in layers
         for name, module in layer.named_modules()
-        if type(module) is nn.Linear
-        and "lora_" not in name
-        and min(module.in_features, module.out_features) > hidden_size / 2
-        and module.in_features % ALIGNMENT == module.out_features % ALIGNMENT == 0
+        if type(module) is nn.Linear and "lora_" not in name and _pays(module.in_features, module.out_features)
     ]
+
+
+def speeds_up(llm_config: PreTrainedConfig) -> bool:
+    """Say whether FP8 pays in this LLM's widest layers. Raise a `VidllmError` if it cannot reach those."""
+    text = llm_config.get_text_config()
+    if getattr(text, "num_experts_per_tok", None):
+        raise VidllmError("train.fp8 does not cover the experts of a mixture of experts. Remove the setting.")
+    return _pays(text.hidden_size, getattr(text, "intermediate_size", None) or 4 * text.hidden_size)
+
+
+def _pays(inputs: int, outputs: int) -> bool:
+    return inputs * outputs >= LEAST_WIDTH * (inputs + outputs) and inputs % ALIGNMENT == outputs % ALIGNMENT == 0
 
 
 def check_device(device: torch.device) -> None:
@@ -85,16 +97,4 @@ def check_device(device: torch.device) -> None:
         raise VidllmError(
             f"train.fp8 needs a GPU of compute capability 8.9 or more, such as an L40S, RTX 4090 or H100, but this run "
             f"is on {name}. Remove the setting."
-        )
-
-
-def check_llm(llm: PreTrainedModel) -> None:
-    """Raise a `VidllmError` if FP8 would leave the LLM's large products as they are. It may be on the meta device."""
-    text = llm.config.get_text_config()
-    if getattr(text, "num_experts_per_tok", None):
-        raise VidllmError("train.fp8 does not cover the experts of a mixture of experts. Remove the setting.")
-    if not fp8_layers(decoder_layers(llm), text.hidden_size):
-        raise VidllmError(
-            f"train.fp8 needs linear layers whose widths are multiples of 16, and this {text.model_type} model has "
-            "none. Remove the setting."
         )

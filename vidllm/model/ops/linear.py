@@ -44,6 +44,7 @@ def _forward(
         up = adapter.lora_B["default"].weight
         scaling = adapter.scaling["default"]
     rows = inputs.reshape(-1, inputs.shape[-1])
+    in_fp8 = in_fp8 and len(rows) >= fp8.LEAST_TOKENS
     weight = getattr(base, "quantized", base.weight)
     return _Linear.apply(rows, weight, base.bias, down, up, scaling, in_fp8).view(*inputs.shape[:-1], -1)
 

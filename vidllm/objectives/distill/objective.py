@@ -19,7 +19,7 @@ from vidllm.families.base import Family
 from vidllm.families.building import count_all_weights
 from vidllm.model.ops.losses import Score
 from vidllm.model.video_llm import ModelOutput
-from vidllm.objectives.base import Job, Loss, Step, StepTotals, StepWork, with_router_loss
+from vidllm.objectives.base import Job, Loss, MemoryUse, Step, StepTotals, StepWork, with_router_loss
 from vidllm.objectives.distill.teacher import Teacher
 from vidllm.objectives.rollouts import RolloutObjective
 from vidllm.pipeline.preparer import GroupPreparer
@@ -42,8 +42,8 @@ class Distillation(RolloutObjective):
         self._teacher = Teacher(self._settings, chat.template.arguments)
         self._teacher.require_tokens_of(chat, reads_answers=self._settings.on_policy < 1)
 
-    def other_weights(self, config: Config, family: Family) -> int:
-        return count_all_weights(Teacher(self._settings, {}).family, with_tower=True)
+    def memory_use(self, config: Config, family: Family, memory: float) -> MemoryUse:
+        return MemoryUse(count_all_weights(Teacher(self._settings, {}).family, with_tower=True), holds_features=True)
 
     def check(self, split: str, sample: Sample) -> None:
         super().check(split, sample)
@@ -83,7 +83,7 @@ class Distillation(RolloutObjective):
                 prompts.append(self._prompt_of(step, examples[0]))
             else:
                 given.append(examples)
-        features = self.encode(step) if self._settings.on_policy else step.loaded.features
+        features = step.encode() if self._settings.on_policy else step.loaded.features
         rollouts = self.roll_out(step, prompts, features) if self._settings.on_policy else []
         self.record(step, rollouts)
         conversations = given + [(rollout.prompt.with_answer(rollout.answers[0].token_ids),) for rollout in rollouts]

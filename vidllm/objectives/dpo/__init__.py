@@ -1,4 +1,4 @@
-"""DPO's loss and metrics, against log-probabilities that the reference model gave beforehand."""
+"""DPO's loss and metrics, against log-probabilities that the reference model gives once."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -11,12 +11,24 @@ import torch
 import torch.nn.functional as F
 
 from vidllm.compat.torch import to_device
-from vidllm.config import DpoConfig, TrainConfig
+from vidllm.config import Config, DpoConfig, TrainConfig
 from vidllm.data.dataset import Dataset
 from vidllm.errors import BadSample
+from vidllm.families.base import Family
 from vidllm.model.video_llm import ModelOutput
-from vidllm.objectives.base import Job, LoadModel, Loss, Objective, StepTotals, with_router_loss
-from vidllm.objectives.dpo.reference import ReferenceLogProbs, pair_log_probs, score_in_order
+from vidllm.objectives.base import (
+    Job,
+    LoadModel,
+    Loss,
+    MemoryUse,
+    Objective,
+    Step,
+    StepTotals,
+    StepWork,
+    with_router_loss,
+)
+from vidllm.objectives.dpo.reference import ReferenceLogProbs, fits_in_steps, pair_log_probs, score_in_order
+from vidllm.objectives.first_model import copied_weights
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.workers import WorkerPool
 from vidllm.types import Lines, MicroBatch, Sample
@@ -37,6 +49,9 @@ class Dpo(Objective):
         chosen = [pair for pair in zip(batch.samples, batch.label_counts, strict=True) if not pair[0].is_rejected]
         return StepTotals(sum(not sample.is_earlier_answer for sample, _ in chosen), sum(count for _, count in chosen))
 
+    def prepare_step(self, step: Step) -> StepWork:
+        return super().prepare_step(step)._replace(features=self._reference.compute_in(step))
+
     def loss(self, output: ModelOutput, batch: MicroBatch, totals: StepTotals) -> Loss:
         numbers, policy = pair_log_probs(output.log_probs, batch)
         of_pairs = _pair_metrics(policy, to_device(self._values["train"][numbers], policy.device), self._settings.beta)
@@ -47,8 +62,13 @@ class Dpo(Objective):
         return with_router_loss(loss, output, batch, 2 * totals.samples, self.router_weight)
 
     def check(self, split: str, sample: Sample) -> None:
-        if sample.rejected and split in self._values and not np.isfinite(self._values[split][sample.number]).all():
+        if sample.rejected and split in self._values and np.isinf(self._values[split][sample.number]).any():
             raise BadSample("it could not be used when DPO's reference was computed. The next job tries that again.")
+
+    def memory_use(self, config: Config, family: Family, memory: float) -> MemoryUse:
+        if not fits_in_steps(config, family, memory):
+            return MemoryUse()
+        return MemoryUse(copied_weights(config, family), holds_features=True)
 
     def start(self, job: Job) -> None:
         self._reference = ReferenceLogProbs(job)

@@ -1,5 +1,7 @@
-"""DPO's reference is the model at step 0. Its log-probabilities are computed once, so no second model is ever loaded.
+"""DPO's reference is the model at step 0. Its log-probabilities are computed once for each pair.
 
+Where it costs next to no memory, that happens in the pair's first step, on the features that the step needs anyway.
+Otherwise the model itself scores all pairs before it trains.
 They are stored by each pair's number in its dataset, which no number of ranks changes.
 """
 
@@ -8,7 +10,7 @@ import json
 import logging
 import time
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -21,30 +23,53 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from vidllm.artifacts.atomic import atomic_file
+from vidllm.artifacts.manifest import START, ModelSpec
+from vidllm.artifacts.tensors import DTYPES
 from vidllm.compat.torch import to_device
+from vidllm.config import Config
 from vidllm.config.changes import fixed_settings
 from vidllm.data.batching.packing import dummy_micro_batch
 from vidllm.data.dataset import Dataset
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.errors import VidllmError, pluralize
+from vidllm.families.base import Family
+from vidllm.families.loading import family_of
 from vidllm.inference.runner import Runner
 from vidllm.model.video_llm import evaluating
-from vidllm.objectives.base import Job
+from vidllm.objectives.base import Job, Step
+from vidllm.objectives.first_model import FirstModel, copied_weights
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.pipeline.media_loader import load_alone
 from vidllm.pipeline.ordered_loader import SetActivity, batches_in_step
 from vidllm.pipeline.training_loader import TrainingLoader
 from vidllm.pipeline.workers import Dropped, WorkerPool
 from vidllm.types import MicroBatch, Sample
-from vidllm.vision.features import StepFeatures
+from vidllm.vision.features import FeatureSource, StepFeatures
 
 log = logging.getLogger(__name__)
 FILE = "reference.safetensors"
 _SAVE_SECONDS = 60
 _DECIDING_SETTINGS = ("seed", "model.", "video.", "data.max_sample_tokens", "train.precision")
+_COPY_SHARE = 0.05
+"""How much of a device's memory a copy of the first model may take: half of what is kept free."""
 _UNREADABLE = np.float32(np.inf)
 """Stands in place of the log-probabilities of a pair that was bad when they were computed."""
+
+
+def fits_in_steps(config: Config, family: Family, memory: float) -> bool:
+    """Say whether the first model can share each step's features, on devices of `memory` bytes."""
+    if config.train.lr.tower is not None:
+        return False
+    usable = min(memory, (config.train.gpu_memory or memory) * 2**30)
+    return copied_weights(config, family) * DTYPES[config.train.precision].itemsize <= _COPY_SHARE * usable
+
+
+def _stays_at_hand(config: Config, first: ModelSpec) -> bool:
+    """Say whether all that a resumed run would need of the first model is in its folder, or needed by it anyway."""
+    needed = {first.tower.name} | ({first.llm.name} if first.lora or config.train.lr.llm is None else set())
+    kept = (config.output_dir / START).absolute()
+    return all(ref.name in needed or Path(ref.name).is_relative_to(kept) for ref in first.weight_refs())
 
 
 class ReferenceLogProbs:
@@ -62,20 +87,21 @@ class ReferenceLogProbs:
         self._stored = collectives.run_on_rank0(self._read, "the reference's log-probabilities")
         self._datasets = {"train": job.groups.dataset} | ({"eval": job.eval_dataset} if job.eval_dataset else {})
         self.values = {split: self._values_of(split, dataset) for split, dataset in self._datasets.items()}
+        self._in_steps: FirstModel | None = None
         self.seconds = 0.0
-        """How long this job has spent on computing them."""
+        """How long this job has spent on computing them ahead of its steps."""
 
     @property
     def is_complete(self) -> bool:
-        """Whether all that the rest of the run needs has been computed."""
+        """Whether all that the rest of the run needs beforehand has been computed."""
         return not self._missing() and not self._eval_is_missing()
 
     def catch_up(self) -> None:
-        """Collective. Take in the pairs that were repaired. A resumed run loads its first model for those it lacks."""
+        """Collective. Take in the pairs that were repaired, and load the first model if it is needed."""
         job = self._job
         repaired = {split: self._find_repaired(split) for split in self.values}
         first_model = None
-        if job.checkpoint and (any(repaired.values()) or not self.is_complete):
+        if any(repaired.values()) or not self.is_complete:
             try:
                 first_model = job.find_first_model()
             except VidllmError as error:
@@ -86,7 +112,12 @@ class ReferenceLogProbs:
                 return
         for split, numbers in repaired.items():
             self.values[split][numbers] = np.nan
-        if first_model and not self.is_complete:
+        if not first_model:
+            return
+        is_at_hand = _stays_at_hand(job.config, first_model)
+        if self._missing() and is_at_hand and fits_in_steps(job.config, family_of(first_model), job.memory):
+            self._in_steps = FirstModel(job, first_model)
+        if job.checkpoint and not self.is_complete:
             with job.load_to_train(first_model) as loaded:
                 self.compute(loaded, lambda: None)
 
@@ -123,6 +154,26 @@ class ReferenceLogProbs:
         self._save_for_next_job()
         self.seconds += time.monotonic() - began
         return pause
+
+    def compute_in(self, step: Step) -> FeatureSource:
+        """Collective. Score the step's new pairs, if that is left to the steps. Return where its features come from."""
+        if not self._in_steps:
+            return step.loaded.features
+        values = self.values["train"]
+        batches = [
+            batch
+            for batch in step.batch.micro_batches
+            if any(np.isnan(values[sample.number, 0]) for sample in batch.samples)
+        ]
+        if not collectives.all_reduce_max(len(batches)):
+            return step.loaded.features
+        features = step.encode()
+        begin = partial(step.begin, "llm", "the reference's pass")
+        found = self._in_steps.log_probs(step.loaded, batches, features, None, begin)
+        scored = _by_number(list(map(pair_log_probs, found, batches)))
+        for number, pair in ChainMap(*collectives.all_gather_object(scored, "the reference")).items():
+            self._record(number, pair)
+        return features
 
     def write(self, checkpoint: Path) -> None:
         """Put the values into a checkpoint."""
@@ -162,7 +213,9 @@ class ReferenceLogProbs:
         return list(chain.from_iterable(collectives.all_gather_object(good, "the repaired pairs")))
 
     def _missing(self) -> list[int]:
-        """Return the groups that the steps to come will draw, and that have a pair without values."""
+        """Return the groups that the steps to come will draw, and that have a pair whose values must be there."""
+        if self._in_steps:
+            return []
         lacking = self._job.groups.any_of(np.isnan(self.values["train"][:, 0]))
         return self._job.sampler.first_draws(self._job.step + 1, lacking).tolist()
 
@@ -173,9 +226,11 @@ class ReferenceLogProbs:
         """Collective. Record a batch's values. Those that its groups had already stay as they are."""
         found = ChainMap(*collectives.all_gather_object(scored, "the reference"))
         for number in (number for index in indices for number in self._job.groups.numbers(index).tolist()):
-            if np.isnan(self.values["train"][number, 0]):
-                values = found.get(number, _UNREADABLE)
-                self.values["train"][number] = values if np.isfinite(values).all() else _UNREADABLE
+            self._record(number, found.get(number, _UNREADABLE))
+
+    def _record(self, number: int, values: Any) -> None:
+        if np.isnan(self.values["train"][number, 0]):
+            self.values["train"][number] = values if np.isfinite(values).all() else _UNREADABLE
 
     def _save_for_next_job(self) -> None:
         if collectives.rank() == 0:
@@ -233,4 +288,8 @@ def _score_batch(
             loader.start_reading()
             results.append(pair_log_probs(output.log_probs, micro_batch))
             features.release(number)
+    return _by_number(results)
+
+
+def _by_number(results: Sequence[tuple[list[int], torch.Tensor]]) -> dict[int, list[float]]:
     return {n: pair for numbers, values in results for n, pair in zip(numbers, values.tolist(), strict=True)}

@@ -15,12 +15,11 @@ from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.distributed import collectives
 from vidllm.errors import BadSample, StepRefused, VidllmError
 from vidllm.families.base import Family
-from vidllm.families.building import count_all_weights
 from vidllm.model.ops.losses import Score, token_log_probs
 from vidllm.model.video_llm import ModelOutput
-from vidllm.objectives.base import Job, Loss, Step, StepTotals, StepWork, with_router_loss
+from vidllm.objectives.base import Job, Loss, MemoryUse, Step, StepTotals, StepWork, with_router_loss
+from vidllm.objectives.first_model import FirstModel, copied_weights
 from vidllm.objectives.grpo.losses import Tokens, advantages_of, policy_loss
-from vidllm.objectives.grpo.reference import Reference, needs_a_copy
 from vidllm.objectives.grpo.review import review_rewards
 from vidllm.objectives.grpo.rewards import Rewards, mean_rewards
 from vidllm.objectives.rollouts import Rollout, RolloutObjective
@@ -39,7 +38,7 @@ class Grpo(RolloutObjective):
     def __init__(self, train: TrainConfig, settings: GrpoConfig) -> None:
         super().__init__(train, settings)
         self._settings = settings
-        self._reference: Reference | None = None
+        self._reference: FirstModel | None = None
         self._flat_steps = 0.0
         self._advantages: dict[int, float] = {}
         self._old: dict[int, torch.Tensor] = {}
@@ -57,9 +56,8 @@ class Grpo(RolloutObjective):
     def review(self, dataset: Dataset) -> list[str]:
         return review_rewards(self._rewards, self._chat, dataset, self._settings.max_new_tokens)
 
-    def other_weights(self, config: Config, family: Family) -> int:
-        has_copy = self._settings.beta and needs_a_copy(config, family.spec)
-        return count_all_weights(family, with_tower=config.train.lr.tower is not None) if has_copy else 0
+    def memory_use(self, config: Config, family: Family, memory: float) -> MemoryUse:
+        return MemoryUse(copied_weights(config, family) if self._settings.beta else 0, holds_features=True)
 
     def check(self, split: str, sample: Sample) -> None:
         super().check(split, sample)
@@ -73,10 +71,10 @@ class Grpo(RolloutObjective):
     def start(self, job: Job) -> None:
         super().start(job)
         if self._settings.beta and not job.is_finished:
-            self._reference = Reference(job)
+            self._reference = FirstModel(job, job.find_first_model())
 
     def prepare_step(self, step: Step) -> StepWork:
-        features = self.encode(step)
+        features = step.encode()
         rollouts = self.roll_out(step, [examples[0] for examples in step.batch.conversations], features)
         own, all_groups = self._rewarded(step, rollouts)
         self.record(step, rollouts, own)
@@ -96,9 +94,12 @@ class Grpo(RolloutObjective):
         batch = self.repacked(step, [(example,) for example in examples])
         if self._reference:
             begin = partial(step.begin, "llm", "the reference's pass")
-            self._of_reference = self._reference.log_probs(
-                step.loaded, batch.micro_batches, features, self._score, begin
-            )
+            found = self._reference.log_probs(step.loaded, batch.micro_batches, features, self._score, begin)
+            self._of_reference = {
+                id(sample): log_probs
+                for own, of_batch in zip(batch.micro_batches, found, strict=True)
+                for sample, log_probs in zip(own.samples, of_batch.split(own.label_counts), strict=False)
+            }
         lengths = [len(answer.token_ids) for rollout in rollouts for answer in rollout.answers]
         return StepWork(batch, StepTotals(len(lengths), sum(lengths)), features, self._settings.updates)
 

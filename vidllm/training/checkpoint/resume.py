@@ -99,6 +99,8 @@ def first_model(config: Config, state: TrainState, now: ModelSpec) -> ModelSpec:
             first = first_spec(config, now)
         except VidllmError as error:
             raise VidllmError(f"It needs the weights that the run began with. {error}") from None
+        pins = {ref.name: ref.revision for ref in now.weight_refs() if ref.revision}  # The hub may have moved on.
+        first = first.map_weights(lambda ref: ref.model_copy(update={"revision": pins.get(ref.name, ref.revision)}))
         if _identities(first) != state.start:
             raise VidllmError("The weights that the run began with have changed. Put them back.")
         return first

@@ -1,4 +1,4 @@
-"""The model of step 0, which GRPO's KL term keeps the training near."""
+"""The model of step 0 beside the one that trains, as the reference of DPO and of GRPO's KL term."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,8 @@ from vidllm.artifacts.manifest import Manifest, ModelSpec
 from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import Config
 from vidllm.data.batching.packing import dummy_micro_batch
+from vidllm.families.base import Family
+from vidllm.families.building import count_all_weights
 from vidllm.model import lora
 from vidllm.model.ops.losses import Score
 from vidllm.model.video_llm import evaluating
@@ -28,20 +30,27 @@ def needs_a_copy(config: Config, first: ModelSpec) -> bool:
     return not (has_new_adapters and rates.connector is None and rates.tower is None)
 
 
-class Reference:
+def copied_weights(config: Config, family: Family) -> int:
+    """Return how many weights each rank holds of the first model."""
+    if not needs_a_copy(config, family.spec):
+        return 0
+    return count_all_weights(family, with_tower=config.train.lr.tower is not None)
+
+
+class FirstModel:
     """Gives the first model's log-probabilities. It takes the step's own features, unless the tower trains."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, first: ModelSpec) -> None:
         """Collective."""
         config = job.config
-        first = job.find_first_model()
         self._has_own_tower = config.train.lr.tower is not None
         self._copy: LoadedModel | None = None
         if needs_a_copy(config, first):
-            log.info("Loading a copy of the model of step 0, for the KL term")
+            log.info("Loading a copy of the model of step 0, as the reference")
             manifest = Manifest(kind="checkpoint", model=first, video=config.video.kept(), precision="fp32")
             uncached = config.model_copy(update={"data": config.data.model_copy(update={"cache": None})})
             self._copy = load_on_every_rank(manifest, job.device, uncached, True, DTYPES[config.train.precision])
+            self._copy.model.fuse_linear_attention()
             if not self._has_own_tower:
                 self._copy.encoder.tower.to("meta")
 
@@ -53,16 +62,16 @@ class Reference:
         features: FeatureSource,
         score: Score | None,
         note_progress: Callable[[], None],
-    ) -> dict[int, torch.Tensor]:
-        """Collective. Return those of each conversation's label tokens, by the `id` of its sample."""
-        found: dict[int, torch.Tensor] = {}
+    ) -> list[torch.Tensor]:
+        """Collective. Return those of each micro-batch's label tokens."""
+        found = []
         with self._first_model(loaded) as first:
             source = first.features if self._has_own_tower else features
             for batch in first.peers.in_step(batches, dummy_micro_batch()):
                 note_progress()
                 output = first.model(batch, source.features(batch.visual_inputs), first.choose_policy, score=score)
-                found.update(zip(map(id, batch.samples), output.log_probs.split(batch.label_counts), strict=False))
-        return found
+                found.append(output.log_probs)
+        return found[: len(batches)]
 
     @contextmanager
     def _first_model(self, loaded: LoadedModel) -> Iterator[LoadedModel]:
