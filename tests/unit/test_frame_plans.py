@@ -115,7 +115,7 @@ def test_check_and_plan_say_what_becomes_of_own_settings(configure, data, tmp_pa
     assert "lowers the own video settings of 2 samples" in said and "their video settings differ" in said
     most = max(example.num_frames for example in examples(config))
     config.data.train.pop()
-    report(config, 1, 1, 80)
+    report(config, 1, 1, 80, reads_data=False)
     assert 2 < most < 200 and f"has {most} frames" in capsys.readouterr().out
 
 

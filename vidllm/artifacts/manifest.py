@@ -21,6 +21,8 @@ START = "start"
 START_MARK = ".kept-by-vidllm"
 
 
+_LATER_KEYS = {"times_from"}
+"""The keys of a model or of its `video` that were added after runs first stored a model's identity."""
 _LISTS = ("merged", "merged_into_tower", "merged_into_connector")
 
 
@@ -155,9 +157,9 @@ class Manifest(BaseModel):
     def identity(self) -> str:
         """Return what is equal for models that give the same answers, by their content."""
         weights = [ref.identity() for ref in self.model.weight_refs()]
+        nameless = self.model.map_weights(lambda _: WeightsRef(name=""))
         left_out = {"origins", "lora_on_experts"}  # The adapter's own identity covers the second.
-        nameless = self.model.map_weights(lambda _: WeightsRef(name="")).model_dump(mode="json", exclude=left_out)
-        described = [weights, nameless, self.video.model_dump(), self.precision]
+        described = [weights, _identifying(nameless, left_out), _identifying(self.video, set()), self.precision]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
     def write(self, folder: Path) -> None:
@@ -202,3 +204,10 @@ class Manifest(BaseModel):
         if manifest.format <= 2:
             model.format_2_frames = model.format_2_samples = True
         return manifest.model_copy(update={"model": model, "folder": folder})
+
+
+def _identifying(settings: BaseModel, left_out: set[str]) -> dict[str, Any]:
+    """Return the settings without the later keys that have their defaults, so that stored identities stay valid."""
+    fields = type(settings).model_fields
+    unused = {name for name in _LATER_KEYS & fields.keys() if getattr(settings, name) == fields[name].default}
+    return settings.model_dump(mode="json", exclude=left_out | unused)
