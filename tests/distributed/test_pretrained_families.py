@@ -146,7 +146,7 @@ def test_new_tokens_start_as_the_mean_and_train_with_the_whole_llm(train, releas
 @pytest.mark.parametrize("name", some("qwen3_vl_moe"))
 @pytest.mark.exhaustive
 def test_bf16_trains_and_exports(train, released, model, tmp_path, name):
-    balance = ["train.router_aux_loss=0.001"] if "moe" in name else []
+    balance = ["train.router_aux_loss=0.001"] if name.startswith("qwen") and "moe" in name else []
     base = in_bf16(model(name), tmp_path / "base")
     config = released(
         name,

@@ -84,7 +84,12 @@ def test_two_steps_equal_those_of_plain_torch(train, model, onevision, data, tmp
         start, before = tmp_path / name, recipe
 
 
-FAMILY_RECIPES = [f"{name}_{kind}" for name in FAMILIES if name != "qwen3_5_moe" for kind in ("lora", "full")]
+FAMILY_RECIPES = [
+    f"{name}_{kind}"
+    for name in FAMILIES
+    if name not in ("qwen3_5_moe", "glm4v_moe", "glm46v")
+    for kind in ("lora", "full")
+]
 
 
 @pytest.mark.parametrize("name", [FAMILY_RECIPES[0], *exhaustive(*FAMILY_RECIPES[1:])])
@@ -99,7 +104,7 @@ def test_a_pretrained_models_recipe_trains_as_its_transformers_class(train, mode
 def with_adapters(reference, config):
     if lora := config.model.lora:
         torch.manual_seed(config.seed)
-        targets = r".*(language|text)_model.*\.([a-z]+_proj|in_proj_[a-z]+)"
+        targets = r".*(language|text)_model.*\.([a-z_]+_proj|in_proj_[a-z]+)"
         settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
         peft.inject_adapter_in_model(settings, reference.model)
     return reference

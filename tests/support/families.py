@@ -81,6 +81,34 @@ def qwen(name):
     return config, processor(tf.Qwen2VLImageProcessor(**pixels(2000)), tokenizer, videos, chat_template=QWEN)
 
 
+def glm(name):
+    marks = [f"<|{mark}|>" for mark in ("im_start", "im_end", "image", "video")]
+    marks += [f"<|{side}_of_{kind}|>" for kind in ("image", "video") for side in ("begin", "end")]
+    tokenizer, parts = words(marks), "glm4v_moe" if "moe" in name else "glm4v"
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+    text = TEXT | {"vocab_size": len(tokenizer), "rope_parameters": rope, "pad_token_id": None}
+    if "moe" in name:
+        text |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 16}
+        rope["partial_rotary_factor"] = 0.5
+    vision = {"depth": 2, "num_heads": 2, "patch_size": 4, "image_size": 20, "initializer_range": 0.1}
+    vision |= {"hidden_size": 24, "out_hidden_size": tiny.HIDDEN, "intermediate_size": 40}
+    kinds = ("image", "video", "image_start", "image_end", "video_start", "video_end")
+    config = tf.AutoConfig.for_model(
+        name,
+        text_config=text | {"model_type": f"{parts}_text"},
+        vision_config=vision | {"model_type": f"{parts}_vision"},
+        tie_word_embeddings=False,
+        **{f"{kind}_token_id": number for number, kind in enumerate(kinds, 2)},
+    )
+    prefix = "Glm46V" if name == "glm46v" else "Glm4v"
+    images, videos = (
+        getattr(tf, f"{prefix}{kind}Processor")(patch_size=4, size={"shortest_edge": 512, "longest_edge": most})
+        for kind, most in [("Image", 4000), ("Video", 6 * 48 * 64)]
+    )
+    template = chatml(*(f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in ("image", "video")))
+    return config, getattr(tf, f"{prefix}Processor")(images, tokenizer, videos, chat_template=template)
+
+
 def internvl():
     named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
     named["video_token"] = "<video>"
@@ -122,6 +150,7 @@ FIXTURES = {
         name: partial(qwen, name)
         for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     },
+    **{name: partial(glm, name) for name in ("glm4v", "glm4v_moe", "glm46v")},
     "internvl": internvl,
     "smolvlm": smolvlm,
 }

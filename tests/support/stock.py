@@ -15,7 +15,7 @@ from vidllm.compat.transformers import use_torch_delta_rules
 
 # What makes a processor sample as its makers recommend, where it takes every frame by default.
 RECOMMENDED = {"qwen2_vl": {"fps": 2}, "qwen2_5_vl": {"fps": 2}, "internvl": {"num_frames": 8}}
-CONNECTOR = re.compile(r"merger|multi_modal_projector|\.connector\.|image_newline")
+CONNECTOR = re.compile(r"merger|downsample|multi_modal_projector|\.connector\.|image_newline")
 TOWER = re.compile(r"\.visual\.|vision_tower|vision_model")
 
 
@@ -54,6 +54,11 @@ class Stock:
         use_torch_delta_rules(self.model)
         self.processor = tf.AutoProcessor.from_pretrained(folder)
         self.kind, self.sampling, self.as_stored = self.model.config.model_type, sampling, as_stored
+        if "glm" in self.kind and sampling:
+            settings = self.processor.video_processor.to_dict() | {
+                "max_duration": sampling.pop("max_frames") // 2 * 2 / sampling["fps"]
+            }
+            self.processor.video_processor = tf.Glm4vVideoProcessor(**settings)
         if most := sampling.pop("max_frames", None):
             setattr(self.processor.video_processor, "max_frames" if "qwen" in self.kind else "num_frames", most)
 
@@ -74,7 +79,7 @@ class Stock:
                 {"num_frames": min(options["num_frames"], len(frames))} if "num_frames" in options else {}
             )
             indices = np.asarray(self.processor.video_processor.sample_frames(metadata, **options)).tolist()
-        if len(indices) == 1 and self.kind.startswith("qwen3"):  # Its processor refuses a single frame.
+        if len(indices) == 1 and self.kind.startswith(("qwen3", "glm")):  # Its processor refuses a single frame.
             indices *= 2
         metadata.frames_indices = indices
         return frames[indices], metadata

@@ -84,6 +84,7 @@ def test_several_media_of_odd_sizes_are_the_stock_models_too(released, model, mi
     rows, folder = mixed
     # SmolVLM's own processor cannot mix videos with images, or with videos of another length.
     rows = [row for row in rows if (name, row["id"]) not in [("smolvlm", "both"), ("smolvlm", "videos")]]
+    rows = [row for row in rows if row["id"] != "both" or "glm" not in name]  # GLM's class has one token for both.
     own = Unsharded(released(name, source(tmp_path, rows, folder)))
     assert own.backward()[0] == pytest.approx(Stock(model(name)).loss(rows, folder).item(), rel=1e-5)
 

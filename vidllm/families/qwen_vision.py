@@ -42,7 +42,7 @@ class QwenTower(PretrainedTower):
             model.deepstack_merger_list[index] = _SideBySide(self._merged)
         model.patch_embed.forward = partial(_embed_patches, model.patch_embed.proj)
         set_attention_implementation(model, FRAME_ATTENTION)
-        self._geometry = lru_cache(maxsize=32)(partial(_geometry, model))
+        self._geometry = lru_cache(maxsize=32)(self.geometry)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         """Map [frames, 3, height, width] to [frames / 2, tokens, width], with DeepStack's features after the last."""
@@ -55,6 +55,10 @@ class QwenTower(PretrainedTower):
         with self._kernels(pixels.device):
             output = self.visual(patches, **self._geometry(pairs, rows, columns, pixels.device))
         return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], -1).unflatten(0, (pairs, -1))
+
+    def geometry(self, pairs: int, rows: int, columns: int, device: torch.device) -> dict[str, Any]:
+        """Return the vision model's arguments for a chunk. Its own way to find them makes the host wait for the GPU."""
+        return _geometry(self.visual, pairs, rows, columns, device)
 
     def compile_kernels(self) -> None:
         """Fuse the blocks if they are frozen. Otherwise compile the rotary embedding, once for all sizes."""
@@ -103,7 +107,6 @@ def _embed_patches(convolution: nn.Conv3d, patches: torch.Tensor) -> torch.Tenso
 
 
 def _geometry(model: PreTrainedModel, pairs: int, rows: int, columns: int, device: torch.device) -> dict[str, Any]:
-    """Return the vision model's arguments for a chunk. Its own way to find them makes the host wait for the GPU."""
     config = model.config
     grid = torch.tensor([[pairs, rows, columns]])
     merge = config.spatial_merge_size

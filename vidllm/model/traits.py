@@ -22,11 +22,10 @@ from vidllm.compat.transformers import takes_attention_function
 _DENSE = {"llama": "llama", "mistral": "mistral", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5_text": "qwen3_5"}
 _MIXTURES = {"mixtral": "mixtral", "qwen3_moe": "qwen3_moe", "qwen3_5_moe_text": "qwen3_5_moe"}
 LIGER_NAMES = _DENSE | _MIXTURES
-"""The architectures whose fused kernels are checked against the plain path, and what Liger calls each.
-
-In these each layer ends by adding the output of an `mlp` that takes tokens one by one, and nothing changes the logits
-after the head.
-"""
+"""The architectures whose fused kernels are checked against the plain path, and what Liger calls each."""
+# In these each layer ends by adding what an `mlp` makes of the tokens one by one, and nothing changes the logits after
+# the head.
+_TILEABLE = {*LIGER_NAMES, "glm4", "glm4_moe"}
 _PACKABLE_HYBRIDS = {"qwen3_5_text", "qwen3_5_moe_text"}  # Their linear attention has a state for each sample.
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _PACKABLE = """
@@ -70,7 +69,7 @@ class LlmTraits:
     @property
     def can_tile(self) -> bool:
         """Whether the MLPs and the loss may run on a part of the tokens at a time."""
-        return bool(self.liger_name)
+        return (self.like or self.config.model_type) in _TILEABLE
 
     @property
     def expert_widths(self) -> tuple[int, int] | None:

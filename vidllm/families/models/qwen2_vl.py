@@ -31,7 +31,7 @@ _USUAL_SIDE = 16
 """In tokens. It only sets the scale for `video.chunk_frames` and for estimates."""
 # In a sample that is too long, frames shrink to the first number of tokens before any is left out, and then the second.
 _FEWEST_TOKENS = 64
-_LAST_RESORT_TOKENS = 4
+LAST_RESORT_TOKENS = 4
 
 
 class Qwen2VlFormat(PretrainedFormat):
@@ -55,7 +55,7 @@ class Qwen2VlFormat(PretrainedFormat):
         videos.max_frames = limits.max_frames or videos.max_frames
         videos.num_frames = None
         if not self.format_2:
-            most_pairs = (limits.max_tokens or sys.maxsize) // _LAST_RESORT_TOKENS
+            most_pairs = (limits.max_tokens or sys.maxsize) // LAST_RESORT_TOKENS
             videos.max_frames = max(min(videos.max_frames, 2 * most_pairs), 2)
         if limits.num_frames and not self.format_2:  # vLLM takes no rate above 30.
             videos.fps = _HIGHEST_SERVED_FPS
@@ -79,9 +79,10 @@ class Qwen2VlFormat(PretrainedFormat):
         videos = self.hf_videos
         side = self._token_side
         no_videos = torch.empty(0, max(frames, self.frames_per_group), 3, height, width, dtype=torch.uint8)
-        options = {"temporal_factor": self.frames_per_group, "cap_pixels_per_frame": videos.cap_pixels_per_frame}
+        is_capped = getattr(videos, "cap_pixels_per_frame", False)
+        options = {"temporal_factor": self.frames_per_group, "cap_pixels_per_frame": is_capped}
         size = videos.resize(no_videos, SizeDict(**dict(videos.size)), videos.resample, side, **options).shape[-2:]
-        most_tokens = max(most_tokens, _FEWEST_TOKENS if frames > self.frames_per_group else _LAST_RESORT_TOKENS)
+        most_tokens = max(most_tokens, _FEWEST_TOKENS if frames > self.frames_per_group else LAST_RESORT_TOKENS)
         return TorchResize((self._within(height, width, tuple(size), most_tokens),), int(videos.resample))
 
     def _within(self, height: int, width: int, size: Any, most_tokens: int) -> tuple[int, int]:
@@ -98,7 +99,7 @@ class Qwen2VlFormat(PretrainedFormat):
     def plan_image(self, whole: FramePlan, most_tokens: int) -> FramePlan:
         limits = self.hf_images.size
         size = smart_resize(*whole.size, self._token_side, limits["shortest_edge"], limits["longest_edge"])
-        return replace(whole, size=self._within(*whole.size, size, max(most_tokens, _LAST_RESORT_TOKENS)))
+        return replace(whole, size=self._within(*whole.size, size, max(most_tokens, LAST_RESORT_TOKENS)))
 
     def cut_image(self, pixels: np.ndarray, plan: FramePlan) -> np.ndarray:
         return resize_with_torch(pixels[0], TorchResize((plan.size,), int(self.hf_images.resample)))[None]
@@ -160,7 +161,7 @@ class Qwen2Vl(PretrainedFamily):
     llm_like: ClassVar[str | None] = "qwen2"  # The three axes are mixed into the cosines before the first layer.
     tower_name = "visual"
     connector_parent = "visual."
-    connector_names = ("merger", "deepstack_merger_list")
+    connector_names: ClassVar[tuple[str, ...]] = ("merger", "deepstack_merger_list")
     format_class: ClassVar[type[PretrainedFormat]] = Qwen2VlFormat
     vision_class_name = "Qwen2VisionTransformerPretrainedModel"
     merger_class_name = "PatchMerger"

@@ -38,7 +38,7 @@ def apply_activation_checkpointing(
             positions = used_positions if index == len(layers) - 1 else None
             if policy.mlp_tile_tokens or positions is not None:
                 mlp = layer.get_submodule("mlp")
-                mlp_forward = _PartialMlp(mlp.forward, policy.mlp_tile_tokens, positions)
+                mlp_forward = _PartialMlp(mlp.forward, policy.mlp_tile_tokens, positions, _norms_its_mlp(layer))
                 forward = partial(_with_mlp, forward, mlp, mlp_forward)
             if index < policy.kept_attention_layers and torch.is_grad_enabled():
                 forward = partial(_checkpointed_but_attention, forward)
@@ -72,6 +72,10 @@ def _checkpointed_but_attention(forward: Forward, /, *args: Any, **kwargs: Any) 
     return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, kept_attention=kept, **kwargs)
 
 
+def _norms_its_mlp(layer: nn.Module) -> bool:
+    return hasattr(layer, "post_mlp_layernorm") or hasattr(layer, "post_feedforward_layernorm")
+
+
 def _with_mlp(forward: Forward, mlp: nn.Module, mlp_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     with patched(mlp, "forward", mlp_forward):
         return forward(*args, **kwargs)
@@ -80,7 +84,11 @@ def _with_mlp(forward: Forward, mlp: nn.Module, mlp_forward: Forward, /, *args: 
 class _PartialMlp:
     """One layer's MLP for one forward pass, on some of the positions at a time. Each tile is a checkpoint itself."""
 
-    def __init__(self, forward: Forward, tile_tokens: int | None, positions: torch.Tensor | None) -> None:
+    def __init__(
+        self, forward: Forward, tile_tokens: int | None, positions: torch.Tensor | None, is_normed: bool
+    ) -> None:
+        """With `is_normed`, backward needs the MLP's output too."""
+        self._is_normed = is_normed
         self._forward = forward
         self._tile_tokens = tile_tokens
         self._positions = positions
@@ -96,7 +104,7 @@ class _PartialMlp:
         if not self._tile_tokens or hidden.shape[1] <= self._tile_tokens:
             return self._forward(hidden)
         # A second call is the layer's recomputation, of which backward reads only the tiles' inputs.
-        forward = nn.Identity() if self._has_run else self._forward
+        forward = nn.Identity() if self._has_run and not self._is_normed else self._forward
         self._has_run = True
         run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
         return torch.cat([run(part) for part in hidden.split(self._tile_tokens, dim=1)], dim=1)
