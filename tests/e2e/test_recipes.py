@@ -65,7 +65,7 @@ def test_two_steps_equal_those_of_plain_torch(train, model, onevision, data, tmp
             assert before is None or before.output_dir.match(recipe.model.init_from)
             overrides.append(f"model.init_from={start}")
         else:
-            if from_open_clip := recipe.model.tower.startswith("open_clip:"):
+            if from_open_clip := recipe.model.towers[0].startswith("open_clip:"):
                 assert open_clip.is_pretrained_cfg(*recipe.model.tower.partition(":")[2].split("/"))
             overrides += [
                 f"model.llm={model('qwen2')}",

@@ -99,6 +99,21 @@ def make_model(name, folder):
     elif name == "dinov2":
         model = tf.Dinov2Model(tf.Dinov2Config(**VISION | {"image_size": 64}))
         parts = [shaken(model), tf.BitImageProcessor(size={"shortest_edge": 46}, crop_size=square)]
+    elif name == "dinov3":
+        model = tf.DINOv3ViTModel(tf.DINOv3ViTConfig(**vision, num_register_tokens=2))
+        parts = [shaken(model), tf.DINOv3ViTImageProcessor(size=square)]
+    elif name == "siglip2":
+        sizes = {key: value for key, value in vision.items() if key != "image_size"}
+        model = tf.Siglip2VisionModel(tf.Siglip2VisionConfig(**sizes, num_patches=16))
+        parts = [shaken(model), tf.Siglip2ImageProcessor(patch_size=8, max_num_patches=25)]
+    elif name == "vjepa2":
+        sizes = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 3, "patch_size": 8, "crop_size": 32}
+        predictor = {"pred_hidden_size": 12, "pred_num_attention_heads": 1, "pred_num_hidden_layers": 1}
+        model = tf.VJEPA2Model(tf.VJEPA2Config(**sizes, **predictor, frames_per_clip=6, initializer_range=0.1))
+        parts = [shaken(model), tf.VJEPA2VideoProcessor(crop_size=32)]
+    elif name == "videomae":
+        model = tf.VideoMAEForVideoClassification(tf.VideoMAEConfig(**vision, num_frames=4, initializer_range=0.1))
+        parts = [shaken(model), tf.VideoMAEImageProcessor(size={"shortest_edge": EDGE}, crop_size=square)]
     elif name.startswith("open_clip"):
         return make_open_clip(name, folder)
     elif name == "bert":

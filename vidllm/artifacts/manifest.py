@@ -21,9 +21,9 @@ START = "start"
 START_MARK = ".kept-by-vidllm"
 
 
-_LATER_KEYS = {"times_from"}
+_LATER_KEYS = {"times_from", "further_towers"}
 """The keys of a model or of its `video` that were added after runs first stored a model's identity."""
-_LISTS = ("merged", "merged_into_tower", "merged_into_connector")
+_LISTS = ("merged", "merged_into_tower", "merged_into_connector", "further_towers")
 
 
 class DamagedManifest(VidllmError):
@@ -46,6 +46,8 @@ class ModelSpec(BaseModel):
 
     llm: WeightsRef
     tower: WeightsRef
+    further_towers: list[WeightsRef] = []
+    """Their features are joined to the first one's. Once they are saved, `tower` has a folder for each."""
     tower_layer: int
     connector: AnyConnectorConfig
     connector_weights: WeightsRef | None = None
@@ -81,6 +83,11 @@ class ModelSpec(BaseModel):
     """Whether a pretrained model gets the frames that formats 1 and 2 gave it. Later stages inherit this."""
     format_2_samples: bool = False
     """Whether samples are labelled and cut as in formats 1 and 2. It holds for the run that began then, alone."""
+
+    @property
+    def towers(self) -> list[WeightsRef]:
+        """Where the towers are."""
+        return [self.tower, *self.further_towers]
 
     def map_weights(self, change: Callable[[WeightsRef], WeightsRef]) -> "ModelSpec":
         """Return a copy in which `change` is applied to every reference to weights."""

@@ -84,3 +84,8 @@ def _undecorated(function: Any) -> Callable[..., Any]:
     if isinstance(function, nn.Module):  # With the `kernels` package, a function becomes a module that calls it.
         function = next(filter(inspect.isfunction, inspect.getclosurevars(function.forward).nonlocals.values()))
     return inspect.unwrap(function)
+
+
+def dinov3_rotations(model: Any, pixels: Any) -> Any:
+    """Return the cosines and sines for a DINOv3 model's patches. Their module has had two names."""
+    return (model.rotary_emb if hasattr(model, "rotary_emb") else model.rope_embeddings)(pixels)

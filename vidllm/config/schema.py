@@ -53,8 +53,8 @@ class ModelConfig(Section):
 
     llm: ByEffect[str | None] = None
     """A causal language model with a chat template. Hub id or folder."""
-    tower: ByEffect[str | None] = None
-    """The vision encoder: a CLIP, SigLIP or DINOv2 model (hub id or folder), or `open_clip:<name>`."""
+    tower: ByEffect[str | Annotated[list[str], Field(min_length=1, max_length=8)] | None] = None
+    """The vision encoder, as a hub id, a folder or `open_clip:<name>`. A list's features are joined."""
     tower_layer: Annotated[int, BeforeValidator(_not_a_flag)] = -2
     """Index into the tower's hidden states. Later layers are not run."""
     connector: AnyConnectorConfig = MlpConfig()
@@ -82,6 +82,11 @@ class ModelConfig(Section):
             if name in _OWN_TEMPLATE_ARGUMENTS or not name.isidentifier():
                 raise ValueError(f"has {name} in chat_template_kwargs, which is not an argument that you can set")
         return self
+
+    @property
+    def towers(self) -> list[str]:
+        """The names in `tower`."""
+        return [self.tower] if isinstance(self.tower, str) else self.tower or []
 
 
 class HoldoutConfig(Section):

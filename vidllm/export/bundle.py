@@ -43,6 +43,7 @@ def write_parts(
     spec.merged_into_connector = []
     if "tower" in writers:
         spec.merged_into_tower = []
+        spec.further_towers = []
     if "llm" in writers:  # Its weights have all adapters merged in.
         spec.lora = None
         spec.adapter = None
@@ -64,7 +65,7 @@ def write_bundle(family: Family, manifest: Manifest, folder: Path, adapter: bool
     dtype = DTYPES[manifest.precision]
     spec = family.spec
     writers: Writers = {"connector": lambda into: write_tensors(into, family.connector_weights(seed=0).items())}
-    if not adapter or not spec.tower.is_pinned:
+    if not adapter or not all(ref.is_pinned for ref in spec.towers):
         load = family.load_tower if adapter else partial(load_merged_tower, family)
         writers["tower"] = lambda into: load(dtype).save(into)
     if adapter and spec.adapter:

@@ -1,7 +1,8 @@
 """Models that are put together from any tower, connector and LLM, among them LLaVA-OneVision."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,9 @@ from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.model.llm import causal_lm_config, read_tokenizer
 from vidllm.model.traits import LlmTraits
 from vidllm.types import VisualTokenLayout
-from vidllm.vision.loading import count_tower_weights, describe_tower, read_tower
-from vidllm.vision.tower import Tower, TowerSize, TowerSource
+from vidllm.vision.joined_tower import PART
+from vidllm.vision.loading import count_tower_weights, describe_tower, read_tower, tower_timing
+from vidllm.vision.tower import Timing, Tower, TowerSize, TowerSource
 
 ONEVISION = "llava_onevision"
 # For each part: how the names of its weights start, in old and in new files, and what replaces that start.
@@ -51,15 +53,19 @@ class Composed(Family):
             config = config.text_config
         config = causal_lm_config(config, spec.llm_config)
         super().__init__(spec, config, read_tokenizer(folder, spec.chat_template))
-        self.preprocessing, patches, vision_dim = describe_tower(tower_source(spec.tower), spec.tower_layer)
+        self.preprocessing, patches, vision_dim = describe_tower(tower_sources(spec.towers), spec.tower_layer)
         source = spec.connector_source.files(weights=False) if spec.connector_source else None
         self.dims = ConnectorDims(patches, vision_dim, config.get_text_config().hidden_size, source)
 
     def media_format(self, video: SamplingConfig, max_tokens: int | None) -> MediaFormat:
         arguments = self.chat, self._layout, self.preprocessing.resize, video, max_tokens
+        if self.spec.anyres and self._timing.window > 1:
+            raise VidllmError(
+                "model.anyres cuts images into tiles, which a video tower would take for a clip. Remove it."
+            )
         if self.spec.anyres:
             return AnyResFormat(self.preprocessing, self.spec.anyres, self.dims.patches, *arguments)
-        return ComposedFormat(*arguments)
+        return ComposedFormat(*arguments, *self._timing)
 
     def connector_growth(self) -> float:
         return 1 + 1.3 * self.dims.llm_dim / self.dims.vision_dim
@@ -69,13 +75,22 @@ class Composed(Family):
         with torch.device("meta"):
             return self.new_connector().layout
 
+    @property
+    def _sources(self) -> list[TowerSource]:
+        return tower_sources(self.spec.towers, self._layout.frames_per_group)
+
+    @cached_property
+    def _timing(self) -> Timing:
+        return tower_timing(self._sources)
+
     def tower_size(self) -> TowerSize:
-        weights = count_tower_weights(tower_source(self.spec.tower))
+        weights = sum(map(count_tower_weights, self._sources))
         width = self.dims.vision_dim
-        return TowerSize(weights, layers=weights / (12 * width**2), hidden_elements=self.dims.patches * width)
+        window, unit = self._timing
+        return TowerSize(weights, weights / (12 * width**2), self.dims.patches * width / unit, unit, window)
 
     def _read_tower(self, dtype: torch.dtype) -> Tower:
-        return read_tower(tower_source(self.spec.tower), self.spec.tower_layer, dtype)
+        return read_tower(self._sources, self.spec.tower_layer, dtype)
 
     def new_connector(self) -> Connector:
         return build_connector(self.spec.connector, self.dims)
@@ -119,10 +134,15 @@ def describe_onevision(weights: WeightsRef, config: Mapping[str, Any]) -> Manife
     return Manifest(kind="onevision", model=spec, video=SamplingConfig(), precision=stored_precision(config))
 
 
-def tower_source(weights: WeightsRef) -> TowerSource:
-    """Return how a tower is stored in these files."""
-    key_map = _key_map("tower", weights)
-    return TowerSource(weights, key_map, has_video_processor=key_map is not None)
+def tower_sources(refs: Sequence[WeightsRef], clip_frames: int = 1) -> list[TowerSource]:
+    """Return how the towers are stored in these files. One folder may hold several, which were saved together."""
+    folders = (Path(refs[0].name, PART.format(number)) for number in count(1))
+    refs = [WeightsRef(name=str(folder)) for folder in takewhile(Path.is_dir, folders)] or refs
+    maps = [_key_map("tower", ref) for ref in refs]
+    return [
+        TowerSource(ref, key_map, key_map is not None, clip_frames, is_joined=len(refs) > 1)
+        for ref, key_map in zip(refs, maps, strict=True)
+    ]
 
 
 def _key_map(part: str, weights: WeightsRef) -> Mapping[str, str] | None:

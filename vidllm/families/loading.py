@@ -16,7 +16,7 @@ from vidllm.artifacts.manifest import MANIFEST, Manifest, ModelSpec
 from vidllm.errors import VidllmError, format_list
 from vidllm.families import models, peft_adapter
 from vidllm.families.base import Family
-from vidllm.families.composed import ONEVISION, Composed, describe_onevision, tower_source
+from vidllm.families.composed import ONEVISION, Composed, describe_onevision, tower_sources
 from vidllm.families.pretrained import PretrainedFamily
 from vidllm.progress import working_on
 from vidllm.vision.loading import read_tower
@@ -102,4 +102,4 @@ def load_tower(name: str | Path | WeightsRef, layer: int = -2, dtype: torch.dtyp
     Call this before `zero.Init` or `HfDeepSpeedConfig`, which would shard it.
     """
     weights = name if isinstance(name, WeightsRef) else hub.find_tower(str(name))
-    return read_tower(tower_source(weights), layer, dtype)
+    return read_tower(tower_sources([weights]), layer, dtype)

@@ -10,7 +10,7 @@ from vidllm.config import AnyConnectorConfig, Config, LoraConfig, ModelConfig
 from vidllm.config.checks import inherits_model, require_parts
 from vidllm.config.connectors import validated_connector, with_defaults
 from vidllm.data.history import earlier_stage
-from vidllm.errors import VidllmError
+from vidllm.errors import VidllmError, pluralize
 from vidllm.families.anyres import stored_anyres
 from vidllm.families.loading import family_class, open_model
 
@@ -43,16 +43,19 @@ def new_spec(config: ModelConfig, parent: Manifest | None, train_llm: bool) -> M
         spec = _inherit(parent.model, config, train_llm)
     else:
         assert config.llm and config.tower
+        llm = hub.find(config.llm, "model.llm")
+        towers = list(map(find_tower, config.towers))
         spec = ModelSpec(
-            llm=hub.find(config.llm, "model.llm"),
-            tower=find_tower(config.tower),
+            llm=llm,
+            tower=towers[0],
+            further_towers=towers[1:],
             tower_layer=config.tower_layer,
             connector=with_defaults(config.connector),
             connector_weights=hub.find(config.init_from, "model.init_from") if config.init_from else None,
             lora=config.lora,
             quantize=config.quantize,
         )
-        spec.origins = {"llm": spec.llm, "tower": spec.tower}
+        spec.origins = {"llm": spec.llm} | {_tower_key(number): ref for number, ref in enumerate(towers)}
         if source := validated_connector(config.connector).pretrained_source():
             setting, name = source
             spec.connector_source = spec.origins[setting] = hub.find(name, f"model.connector.{setting}")
@@ -141,12 +144,18 @@ def _inherit(parent: ModelSpec, config: ModelConfig, train_llm: bool) -> ModelSp
 
 def _relocated(spec: ModelSpec, config: ModelConfig, owner: str) -> ModelSpec:
     """Return a copy with the LLM and the tower where the config has them. Parts in the same files move with them."""
-    moves = {
-        getattr(spec, part): _relocate(getattr(spec, part), name, part, spec.origins.get(part), owner)
-        for part in ("llm", "tower")
-        if (name := getattr(config, part)) is not None
-    }
+    count = max(sum(key.startswith("tower") for key in spec.origins), 1)
+    if config.towers and len(config.towers) != count:
+        raise VidllmError(f"model.tower names {len(config.towers)}, but {owner} has {pluralize(count, 'tower')}.")
+    named = [("llm", spec.llm, config.llm)] if config.llm is not None else []
+    held = spec.towers if spec.further_towers else [spec.tower] * count  # Once trained, they are in one folder.
+    named += [(_tower_key(number), held[number], name) for number, name in enumerate(config.towers)]
+    moves = {ref: _relocate(ref, name, part, spec.origins.get(part), owner) for part, ref, name in named}
     return spec.map_weights(lambda ref: moves.get(ref, ref))
+
+
+def _tower_key(number: int) -> str:
+    return f"tower.{number}" if number else "tower"
 
 
 def _relocate(held: WeightsRef, name: str, part: str, origin: WeightsRef | None, owner: str) -> WeightsRef:
@@ -154,7 +163,7 @@ def _relocate(held: WeightsRef, name: str, part: str, origin: WeightsRef | None,
     names = {ref.name for ref in (held, origin) if ref}
     if names & {name, str(Path(name).expanduser().absolute())} and (not held.digest or Path(held.name).exists()):
         return held
-    named = find_tower(name) if part == "tower" else hub.find(name, "model.llm")
+    named = find_tower(name) if part.startswith("tower") else hub.find(name, "model.llm")
     for ref in (held, origin):
         if ref and (ref.digest or ref.revision) and _digest(ref) == _digest(named):
             return named.model_copy(update={"settings": named.settings and held.settings}) if ref is held else held

@@ -209,6 +209,9 @@ def tower_identity(tower: Tower) -> str:
         weights.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         weights.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     configs = [module.config.to_json_string() for module in tower.children() if isinstance(module, PreTrainedModel)]
+    towers = [inner for inner in tower.modules() if isinstance(inner, Tower)]
+    if len(towers) > 1 or tower.window > 1:
+        configs += [str((inner.preprocessing, inner.window, inner.frames_per_feature)) for inner in towers]
     return key_of(weights.hexdigest(), str(tower), configs, len(tower.blocks), tower.preprocessing)
 
 

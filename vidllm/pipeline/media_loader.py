@@ -75,7 +75,8 @@ class MediaLoader:
     def _input(self, media: Media, plan: FramePlan) -> VisualInput:
         if not self.ranks or plan.kind == "image":
             return self._load(media, plan)
-        shares = _shares(media, plan.num_frames, self.ranks.size, self.processor.format.frames_per_group)
+        together = math.lcm(self.processor.format.frames_per_group, self.processor.format.window)
+        shares = _shares(media, plan.num_frames, self.ranks.size, together)
         first, last = shares[self.ranks.rank]
         part = VisualInput(plan.part(first, last))
         if self.decodes_all:

@@ -269,7 +269,7 @@ class MemoryPlanner:
         sharding = strategy.zero
         stepping = 4 * min(self._trained / gpus, sharding.stepped_weights) if sharding.offloaded_fraction < 1 else 0
         stepping *= not strategy.is_replicated
-        chunk_frames = frames_per_chunk(config.video.chunk_frames, area, unit, tower_trains)
+        chunk_frames = max(frames_per_chunk(config.video.chunk_frames, area, unit, tower_trains), self._tower.window)
         chunk = chunk_frames * area * self._tower.hidden_elements * element
         encoding = chunk * LAYER_WORK * (self._tower.layers if tower_trains else 2)
         others = stepping + encoding if prefetched else max(stepping, encoding), connecting - gpu["connector"]

@@ -1,26 +1,50 @@
 """Load a tower, from transformers or from open_clip."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from transformers import AutoModel
 
 from vidllm.artifacts.hub import OPEN_CLIP, WeightsRef
 from vidllm.errors import VidllmError
-from vidllm.vision.tower import Preprocessing, Tower, TowerSource, layers_to_run
-from vidllm.vision.transformers_tower import TransformersTower, count_patches, describe
+from vidllm.vision.joined_tower import JoinedTower, largest
+from vidllm.vision.tower import Preprocessing, Timing, Tower, TowerSource, layers_to_run
+from vidllm.vision.transformers_tower import VIDEO_MODELS, TransformersTower, count_patches, describe
+from vidllm.vision.video_tower import VideoTower, timing_of
 
 
-def read_tower(source: TowerSource, layer: int, dtype: torch.dtype) -> Tower:
-    """Return a frozen tower on the CPU."""
-    if _is_open_clip(source.weights):
-        tower = _open_clip(source.weights, layer, dtype, weights=True)
-    else:
-        tower = TransformersTower(source, layer, dtype)
+def read_tower(sources: Sequence[TowerSource], layer: int, dtype: torch.dtype) -> Tower:
+    """Return a frozen tower on the CPU, which joins the sources' if there are several."""
+    towers = [_read_one(source, layer, dtype) for source in sources]
+    tower = JoinedTower(towers) if len(towers) > 1 else towers[0]
     require_unsharded(tower)
     return tower.eval().requires_grad_(False)
 
 
-def describe_tower(source: TowerSource, layer: int) -> tuple[Preprocessing, int, int]:
-    """Return a tower's preprocessing, patch count and width, without reading its weights."""
+def describe_tower(sources: Sequence[TowerSource], layer: int) -> tuple[Preprocessing, int, int]:
+    """Return that tower's preprocessing, patch count and width, without reading its weights."""
+    preprocessings, patches, widths = zip(*(_describe_one(source, layer) for source in sources), strict=True)
+    return largest(preprocessings), patches[0], sum(widths)
+
+
+def tower_timing(sources: Sequence[TowerSource]) -> Timing:
+    """Return how that tower goes through a video."""
+    timings = [timing_of(describe(source)[1], source) for source in sources if _sees_motion(source)] or [Timing()]
+    return Timing(math.lcm(*(timing.window for timing in timings)), timings[0].frames_per_feature)
+
+
+def _read_one(source: TowerSource, layer: int, dtype: torch.dtype) -> Tower:
+    if _is_open_clip(source.weights):
+        return _open_clip(source.weights, layer, dtype, weights=True)
+    return (VideoTower if _sees_motion(source) else TransformersTower)(source, layer, dtype)
+
+
+def _sees_motion(source: TowerSource) -> bool:
+    return not _is_open_clip(source.weights) and source.weights.stored_config().get("model_type") in VIDEO_MODELS
+
+
+def _describe_one(source: TowerSource, layer: int) -> tuple[Preprocessing, int, int]:
     if _is_open_clip(source.weights):
         tower = _open_clip(source.weights, layer, torch.float32, weights=False)
         return tower.preprocessing, tower.patches, tower.width

@@ -1,9 +1,9 @@
 """Feed a tower a few frames at a time, so that its working memory does not depend on the video's length."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from vidllm.vision.fused import can_fuse, fused_siglip
 from vidllm.vision.loading import require_unsharded
 from vidllm.vision.tower import Tower
 
+T = TypeVar("T")
 LAYER_WORK = 18
 """The memory that a tower's layer works in, as a multiple of its chunk's features."""
 _ANY_SIZE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -130,18 +131,20 @@ class StreamingEncoder:
         preprocessing = self.tower.preprocessing
         weight = next(self.tower.parameters())
         unit = self.tower.frames_per_feature
+        window = self.tower.window
         usual_area = preprocessing.resize.height * preprocessing.resize.width
         for (shape, normalization, _), run in groupby(inputs, _kind_of_chunk):
             *statistics, rescale = normalization or preprocessing.normalization
             on_host = torch.tensor(statistics, dtype=torch.float32, pin_memory=weight.is_cuda)
             mean, std = on_host.to(weight.device, non_blocking=True)
-            frames = ((frame, visual.plan.augmentation) for visual in run for frame in _whole_groups(visual, unit))
             count = frames_per_chunk(self.chunk_frames, shape[0] * shape[1] / usual_area, unit, self._trains)
-            while chunk := list(islice(frames, count)):
-                pixels = self._on_device([frame for frame, _ in chunk], weight.device)
-                changes = [change for _, change in chunk]
+            videos = ([(frame, visual.plan.augmentation) for frame in _whole_groups(visual, unit)] for visual in run)
+            for clips in _clips(videos, window, count):
+                frames, changes = map(list, zip(*chain.from_iterable(clips), strict=True))
+                pixels = self._on_device(frames, weight.device)
                 pixels = ((augmented(pixels, changes) if any(changes) else pixels) * rescale - mean) / std
-                yield pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)
+                pixels = pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)
+                yield pixels.unflatten(0, (len(clips), -1)) if window > 1 else pixels
 
     def _on_device(self, chunk: list[Any], device: torch.device) -> torch.Tensor:
         """Copy frames to the device as bytes, on a stream of their own, while it works on the chunk before."""
@@ -157,6 +160,14 @@ class StreamingEncoder:
         torch.cuda.current_stream(device).wait_stream(self._copies)
         frames.record_stream(torch.cuda.current_stream(device))
         return frames
+
+
+def _clips(videos: Iterable[list[T]], window: int, most_frames: int) -> Iterator[list[list[T]]]:
+    """Cut each video into clips of `window` frames. Yield equally long ones together: up to so many frames, or one."""
+    clips = (frames[start : start + window] for frames in videos for start in range(0, len(frames), window))
+    for length, same in groupby(clips, len):
+        while chunk := list(islice(same, max(most_frames // length, 1))):
+            yield chunk
 
 
 def _kind_of_chunk(visual: VisualInput) -> tuple[tuple[int, int], Normalization | None, type]:

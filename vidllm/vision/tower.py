@@ -38,6 +38,7 @@ class TowerSize(NamedTuple):
     hidden_elements: float
     """The size of a layer's output, for a frame of the usual size."""
     frames_per_feature: int = 1
+    window: int = 1
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,18 @@ class TowerSource:
     """Inside a larger model: patterns for the start of its weights' names, and what replaces each."""
     has_video_processor: bool = False
     """Whether the model's video processor says how to preprocess frames, and not its image processor."""
+    clip_frames: int = 1
+    """How many frames the connector takes together."""
+    is_joined: bool = False
+    """Whether its features stand beside those of other towers."""
+
+
+class Timing(NamedTuple):
+    """How a tower goes through a video's frames."""
+
+    window: int = 1
+    """So many frames in a row attend to each other."""
+    frames_per_feature: int = 1
 
 
 class Tower(nn.Module, ABC):
@@ -63,6 +76,8 @@ class Tower(nn.Module, ABC):
     """The layers that run, up to the selected one."""
     frames_per_feature: int = 1
     """How many frames in a row make one row of features. A video's last frame is repeated to fill them."""
+    window: int = 1
+    """How many frames in a row attend to each other. With several, `forward` takes a batch of such clips."""
     takes_any_size: bool = False
     """Whether each video has a size of its own. `preprocessing` then has a typical one."""
 

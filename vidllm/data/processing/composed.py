@@ -25,8 +25,19 @@ class ComposedFormat(MediaFormat):
     needs_size = False
 
     def __init__(
-        self, chat: ChatFormat, layout: VisualTokenLayout, resize: Resize, video: SamplingConfig, max_tokens: int | None
+        self,
+        chat: ChatFormat,
+        layout: VisualTokenLayout,
+        resize: Resize,
+        video: SamplingConfig,
+        max_tokens: int | None,
+        window: int = 1,
+        frames_per_feature: int = 1,
     ) -> None:
+        """The last two are the tower's. The connector's layout counts its rows of features, and not frames."""
+        layout = replace(layout, frames_per_group=layout.frames_per_group * frames_per_feature)
+        self.window = window
+        self.frames_per_feature = frames_per_feature
         self._chat = chat
         self._layout = layout
         self.max_tokens = max_tokens
@@ -58,7 +69,8 @@ class ComposedFormat(MediaFormat):
         count = math.ceil(plan.num_frames / per_group)
         # A still image fills its clip by repeating.
         frames = np.minimum(np.arange(count * per_group), plan.num_frames - 1).reshape(count, per_group)
-        groups = [FrameGroup(index, tuple(group), question) for group in frames.tolist()]
+        rows = frames[:, :: self.frames_per_feature] // self.frames_per_feature
+        groups = [FrameGroup(index, tuple(group), question) for group in rows.tolist()]
         tokens = self._layout.tokens_per_group
         with_separators = tokens + self._layout.num_separator_tokens
         if self.states_times and plan.duration:

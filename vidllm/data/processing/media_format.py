@@ -63,6 +63,8 @@ class MediaFormat(ABC):
     """How many frames of a video the connector takes together."""
     frames_per_feature = 1
     """How many frames make one row of the tower's features."""
+    window = 1
+    """How many frames in a row the tower must get together."""
     states_times = False
     """Whether the prompt says when each frame appears."""
     per_question = False

@@ -67,7 +67,8 @@ def fits_in_steps(config: Config, family: Family, memory: float) -> bool:
 
 def _stays_at_hand(config: Config, first: ModelSpec) -> bool:
     """Say whether all that a resumed run would need of the first model is in its folder, or needed by it anyway."""
-    needed = {first.tower.name} | ({first.llm.name} if first.lora or config.train.lr.llm is None else set())
+    needed = {ref.name for ref in first.towers}
+    needed |= {first.llm.name} if first.lora or config.train.lr.llm is None else set()
     kept = (config.output_dir / START).absolute()
     return all(ref.name in needed or Path(ref.name).is_relative_to(kept) for ref in first.weight_refs())
 
