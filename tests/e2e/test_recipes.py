@@ -37,6 +37,7 @@ CHAINS = [
             "lora_24gb",
             "qlora",
             "open_clip",
+            "hearing",
         ]
     ),
     ["nvme"],
@@ -71,6 +72,13 @@ def test_two_steps_equal_those_of_plain_torch(train, model, onevision, data, tmp
                 f"model.llm={model('qwen2')}",
                 f"model.tower={model('open_clip' if from_open_clip else 'clip')}",
             ]
+            overrides += [
+                f"model.audio_tower={model('whisper')}",
+                "video.num_frames=null",
+                "data.holdout=null",
+                "data.cache=null",
+                "train.epochs=null",
+            ] * (name == "hearing")
             overrides += [f"model.connector.bert={model('instructblip')}"] * ("llama_vid" in name)
         config = load_config(file, [*overrides, *SMALL, *IN_ORDER])
         metrics = train(2, config)

@@ -12,7 +12,8 @@ from vidllm.data.dataset import Dataset
 
 def llava_row(id_, medium, *texts):
     turns = [{"from": ("human", "gpt")[number % 2], "value": text} for number, text in enumerate(texts)]
-    return {"id": id_, "conversations": turns} | ({"image" if "png" in medium else "video": medium} if medium else {})
+    kind = "image" if "png" in medium else "audio" if "wav" in medium else "video"
+    return {"id": id_, "conversations": turns} | ({kind: medium} if medium else {})
 
 
 # Two at a time, these make updates of: long video and text; text alone; image and video; two videos.
@@ -26,13 +27,20 @@ ROWS = [
     llava_row("turns", "3s.mp4", "what moves?", "a ball", "how many?", "two"),
     llava_row("late-tag", "5s.mp4", "what is it?\n<video>", "é 猫 green"),
 ]
+# Two at a time: a sound file and text; a silent video and one with sound; an image and text; sound alone.
+HEARD_ROWS = [
+    llava_row("tune", "tune.wav", "<audio>\nwhat is it?", "a ball"),
+    *(ROWS[number] for number in (1, 5, 0, 4, 2, 6)),
+    llava_row("late-tune", "tune.wav", "how many? <audio>", "two"),
+]
 
 
 def write_data(folder):
-    """Write the media of ROWS, and ROWS as train.json."""
+    """Write the media of ROWS, and ROWS as train.json. The videos of 3 and 9 seconds have sound."""
     folder.mkdir(exist_ok=True)
     for seconds in (1, 3, 5, 9):
-        tiny.write_video(folder / f"{seconds}s.mp4", seconds, seed=seconds)
+        tiny.write_video(folder / f"{seconds}s.mp4", seconds, seed=seconds, sound=seconds in (3, 9))
+    tiny.write_sound(folder / "tune.wav", tiny.tune(2.537))
     Image.fromarray(tiny.pictures(1, height=70, width=45)[0]).save(folder / "still.png")
     (folder / "train.json").write_text(json.dumps(ROWS, indent=1))
     return folder

@@ -25,6 +25,28 @@ def shown(path):
     return np.frombuffer(done.stdout, np.uint8).reshape(-1, height, width, 3), times - times[0]
 
 
+def heard(path, first_frame=0):
+    """Return the sound as 16 kHz mono, from that time of the file's own clock on, with silence in its gaps."""
+    filters = f"asetpts=PTS-{first_frame}/TB,aresample=async=1:first_pts=0:min_hard_comp=0.001"
+    command = ["ffmpeg", "-v", "error", "-copyts", "-i", path, "-vn", "-af", filters, "-ac", "1", "-ar", "16000"]
+    return np.frombuffer(
+        subprocess.run([*command, "-f", "s16le", "-"], capture_output=True, check=True).stdout, np.int16
+    )
+
+
+def played(path):
+    """Return a sound file's samples as 16 kHz mono."""
+    command = ["ffmpeg", "-v", "error", "-i", path, "-vn", "-ac", "1", "-ar", "16000", "-f", "s16le", "-"]
+    return np.frombuffer(subprocess.run(command, capture_output=True, check=True).stdout, np.int16)
+
+
+def first_frame_time(path):
+    command = ["ffmpeg", "-copyts", "-i", path, "-an", "-vf", "showinfo", "-frames:v", "1", "-f", "null", "-"]
+    said = subprocess.run(command, capture_output=True, check=True).stderr.decode(errors="replace")
+    found = re.search(r"time_base: (\d+)/(\d+).*? pts: *(-?\d+)", said, re.DOTALL)
+    return int(found[3]) * int(found[1]) / int(found[2])
+
+
 def assert_shows(frames, expected, everything):
     """FFmpeg's versions interpolate chroma differently. So brightness must agree, and no other frame be nearer."""
     assert frames.shape == expected.shape

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import transformers as tf
 from PIL import Image
 
+from support import tiny
 from support.experts import inject_peft
 from vidllm.types import FrameGroup
 
@@ -97,6 +98,7 @@ def resampled(own, clip):
 
 class Reference:
     def __init__(self, config):
+        from vidllm.families.building import new_connectors, weights_of_connectors
         from vidllm.families.loading import family_of
         from vidllm.families.spec import resolve_model_spec
 
@@ -109,10 +111,26 @@ class Reference:
         if lora := config.model.lora:
             inject_peft(self.llm, lora, lora.targets or r".*(attn|mlp)\.[a-z]+_proj", config.seed)
         family = family_of(resolve_model_spec(config.model, True))
-        self.connector = family.new_connector()
-        self.connector.load_state_dict(family.connector_weights(config.seed))
+        self.connector = new_connectors(family)
+        self.connector.load_state_dict(weights_of_connectors(family, config.seed))
         if config.train.lr.connector is None:
             self.connector.requires_grad_(False)
+
+    def heard(self, path):
+        """Return the embeddings of a file's sound, by Whisper's own extractor and class, a window at a time."""
+        name = self.config.model.audio_tower
+        if not name or path.suffix == ".png" or (samples := tiny.read_sound(path)) is None:
+            return []
+        if self.config.video.sound is False and path.suffix != ".wav":
+            return []
+        extractor, encoder = tf.AutoFeatureExtractor.from_pretrained(name), tf.AutoModel.from_pretrained(name).encoder
+        windows = np.split(samples, range(extractor.n_samples, len(samples), extractor.n_samples))
+        with torch.no_grad():
+            spectra = extractor(windows, sampling_rate=16000, return_tensors="pt").input_features
+            states = encoder(spectra).last_hidden_state.flatten(0, 1)
+        features = torch.stack([five.flatten() for five in states.split(5)])[: math.ceil(len(samples) / 1600)]
+        first, _, second = self.connector.sound
+        return [second(F.gelu(first(features)))]
 
     def visual(self, path, question):
         """Return the embeddings that replace one tag."""
@@ -141,7 +159,7 @@ class Reference:
 
     def sequence(self, row, root, prompt_only=False):
         """Write ChatML by hand for a LLaVA row with at most one medium. Return embeddings and labels."""
-        medium = row.get("video") or row.get("image")
+        medium = row.get("video") or row.get("image") or row.get("audio")
         turns = row["conversations"][: -1 if prompt_only else None]
         pieces = []
         for number, turn in enumerate(turns):
@@ -150,12 +168,13 @@ class Reference:
                 pieces += ["<|im_start|>assistant\n", (text + "<|im_end|>",), "\n"]
                 continue
             again = self.config.model.connector.type == "llama_vid"
-            if medium and not re.search("<video>|<image>", text) and (number == 0 or again):
+            if medium and not re.search("<video>|<image>|<audio>", text) and (number == 0 or again):
                 text = "<video>\n" + text
-            before, *after = re.split("<video>|<image>", text)
+            before, *after = re.split("<video>|<image>|<audio>", text)
             pieces.append("<|im_start|>user\n" + before)
             if after:
-                pieces += [*self.visual(root / medium, (before + after[0]).strip()), after[0]]
+                seen = [] if "audio" in row else self.visual(root / medium, (before + after[0]).strip())
+                pieces += [*seen, *self.heard(root / medium), after[0]]
             pieces.append("<|im_end|>\n")
         joined = []
         for piece in pieces + ["<|im_start|>assistant\n"] * prompt_only:

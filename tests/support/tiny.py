@@ -114,6 +114,11 @@ def make_model(name, folder):
     elif name == "videomae":
         model = tf.VideoMAEForVideoClassification(tf.VideoMAEConfig(**vision, num_frames=4, initializer_range=0.1))
         parts = [shaken(model), tf.VideoMAEImageProcessor(size={"shortest_edge": EDGE}, crop_size=square)]
+    elif name == "whisper":  # Its windows are 2 seconds.
+        sizes = {"d_model": 16, "encoder_ffn_dim": 24, "decoder_ffn_dim": 8, "encoder_layers": 2, "decoder_layers": 1}
+        sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 1, "max_source_positions": 100}
+        model = tf.WhisperForConditionalGeneration(tf.WhisperConfig(**sizes, num_mel_bins=20, init_std=0.2))
+        parts = [shaken(model), tf.WhisperFeatureExtractor(20, chunk_length=2)]
     elif name.startswith("open_clip"):
         return make_open_clip(name, folder)
     elif name == "bert":
@@ -165,14 +170,45 @@ def pictures(count, seed=0, height=48, width=64):
     return fine.permute(0, 2, 3, 1).to(torch.uint8).contiguous().numpy()
 
 
-def write_video(path, seconds, seed=0, rate=5, height=48, width=64):
+def tune(seconds, seed=0):
+    """int16 samples at 16 kHz, in which each tenth of a second has a pitch and a loudness of its own."""
+    random, count = np.random.default_rng(seed), round(seconds * 16000)
+    pitch, loudness = (
+        random.uniform(*span, count // 1600 + 1).repeat(1600)[:count] for span in [(0.05, 2), (1e3, 2e4)]
+    )
+    return (loudness * np.sin(pitch.cumsum()) + random.normal(0, 30, count)).astype(np.int16)
+
+
+def _sound_packets(container, codec, samples):
+    stream = container.add_stream(codec, rate=16000, layout="mono", format="s16")
+    frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
+    frame.sample_rate, frame.pts = 16000, 0
+    return lambda: [*stream.encode(frame), *stream.encode()]
+
+
+def write_sound(path, samples):
+    with av.open(str(path), "w") as file:
+        file.mux(_sound_packets(file, "pcm_s16le", samples)())
+    return Path(path)
+
+
+def read_sound(path):
+    """Return the samples that `write_sound` or `write_video` wrote, from -1 to 1, or None if there are none."""
+    with av.open(str(path)) as file:
+        if not file.streams.audio:
+            return None
+        return np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)]).astype(np.float32) / 32768
+
+
+def write_video(path, seconds, seed=0, rate=5, height=48, width=64, sound=False):
     with av.open(str(path), "w") as video:
         stream = video.add_stream(
             "libx264", rate=rate, width=width, height=height, pix_fmt="yuv420p", options={"g": "8"}
         )
+        track = _sound_packets(video, "flac", tune(seconds, seed)) if sound else list
         for picture in pictures(round(seconds * rate), seed, height, width):
             video.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
-        video.mux(stream.encode())
+        video.mux([*stream.encode(), *track()])
     return Path(path)
 
 

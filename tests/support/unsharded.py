@@ -7,7 +7,14 @@ from support.runs import family_and_strategy
 from vidllm import StreamingEncoder
 from vidllm.data.batching.packing import collate, pack
 from vidllm.data.dataset import Dataset
-from vidllm.families.building import add_llm_adapters, assemble, seeded
+from vidllm.families.building import (
+    add_llm_adapters,
+    assemble,
+    load_audio_tower,
+    new_connectors,
+    seeded,
+    weights_of_connectors,
+)
 from vidllm.model.activations.policy import PolicyChooser
 from vidllm.objectives.base import StepTotals
 from vidllm.objectives.choice import build_objective
@@ -22,8 +29,8 @@ class Unsharded:
         self.config = config
         family, strategy = family_and_strategy(config)
         self.family = family
-        connector, llm = family.new_connector(), family.load_llm(torch.float32)
-        connector.load_state_dict(family.connector_weights(config.seed))
+        connector, llm = new_connectors(family), family.load_llm(torch.float32)
+        connector.load_state_dict(weights_of_connectors(family, config.seed))
         with seeded(config.seed):
             add_llm_adapters(family, llm)
         freeze(connector, llm, strategy.trainable)
@@ -31,7 +38,8 @@ class Unsharded:
         self.model = assemble(
             family, connector, llm, strategy.fast_path, config.video.connector_frames, like, None
         ).train()
-        self.source = TowerFeatures(StreamingEncoder(family.load_tower(torch.float32), config.video.chunk_frames))
+        encoder = StreamingEncoder(family.load_tower(torch.float32), config.video.chunk_frames)
+        self.source = TowerFeatures(encoder, load_audio_tower(family, torch.float32, CPU))
         self.choose_policy = PolicyChooser(strategy.activations, config.train, CPU)
         processor = family.processor(config.video, config.data.max_sample_tokens)
         self.examples = [example_of(processor, sample) for sample in Dataset(config.data.train, 0, "data.train")]

@@ -167,7 +167,7 @@ def test_the_models_own_placeholder_is_refused_beside_media_and_is_text_elsewher
     [
         (
             {"model_type": "gemma3"},
-            r"is a gemma3 model\. .* are InternVL, Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5, Smol",
+            r"is a gemma3 model\. .* are .*InternVL, .*Qwen3-VL, Qwen3.5, Smol",
         ),
         ({"model_type": "internvl_chat"}, "ends in -hf"),
         ({"quantization_config": {"quant_method": "fp8"}}, "is quantised"),

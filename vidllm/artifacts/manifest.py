@@ -14,14 +14,14 @@ from vidllm.config import AnyConnectorConfig, LoraConfig, Precision, SamplingCon
 from vidllm.errors import VidllmError
 
 MANIFEST = "vidllm.json"
-FORMAT = 4
+FORMAT = 5
 """Each format added keys, whose defaults describe the one before, but for those named after format 2."""
 START = "start"
 """The folder in which a run keeps the checkpoint that it started from, since that one's own run may prune it."""
 START_MARK = ".kept-by-vidllm"
 
 
-_LATER_KEYS = {"times_from", "further_towers"}
+_LATER_KEYS = {"times_from", "further_towers", "sound", "audio_tower", "sound_connector"}
 """The keys of a model or of its `video` that were added after runs first stored a model's identity."""
 _LISTS = ("merged", "merged_into_tower", "merged_into_connector", "further_towers")
 
@@ -54,6 +54,10 @@ class ModelSpec(BaseModel):
     """None for a new connector."""
     connector_source: WeightsRef | None = Field(default=None, validation_alias="bert", serialization_alias="bert")
     """The pretrained model that a connector is built from: its config and tokenizer, and for a new one its weights."""
+    audio_tower: WeightsRef | None = None
+    """A Whisper model, for a model that has no sound encoder of its own."""
+    sound_connector: WeightsRef | None = None
+    """The weights among which that encoder's connector is. None for a new one."""
     merged: list[WeightsRef] = []
     """Adapters of earlier stages, folded into the LLM as it loads."""
     merged_into_tower: list[WeightsRef] = []

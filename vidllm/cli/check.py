@@ -17,12 +17,13 @@ from vidllm.data.batching.prefix_sharing import PrefixSharing
 from vidllm.data.dataset import Group, GroupedDataset
 from vidllm.data.media.reader import Reader
 from vidllm.data.processing.conversations import Conversations, prompt_warnings, removal_warning
+from vidllm.data.processing.processor import Processor
 from vidllm.errors import pluralize, printable
 from vidllm.pipeline.augmenter import Augmenter
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import Dropped
 from vidllm.scoring.sensitivity import clip_time_warnings
-from vidllm.types import count_frames
+from vidllm.types import Example, count_frames
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Sizes(NamedTuple):
     frames: int
     tokens: int
     label_tokens: int
+    sound_seconds: float
 
 
 class GroupReport(NamedTuple):
@@ -50,6 +52,8 @@ class GroupReport(NamedTuple):
     lowered: int
     """How many have `video` settings of their own that the limit lowers."""
     is_hdr: bool
+    silent: int
+    """How many have a video whose sound the model would hear, if it had any."""
     shared_frames: int
     shared_tokens: int
     why_apart: str
@@ -89,6 +93,7 @@ def check(config: Config) -> int:
             shrunk = 0
             lowered = 0
             hdr = 0
+            silent = 0
             for report in inputs.with_progress(reports, len(groups), split):
                 for dropped in report.dropped:
                     tqdm.write(printable(f"{dropped.location}: id {dropped.id}: {dropped.reason}"))
@@ -98,6 +103,7 @@ def check(config: Config) -> int:
                 removal = removal or next(iter(report.removals), "")
                 shrunk += report.shrunk
                 lowered += report.lowered
+                silent += report.silent
                 hdr += report.is_hdr * len(report.sizes)
                 shared += report.shared_frames, report.shared_tokens
                 apart.update(filter(None, [report.why_apart]))
@@ -110,6 +116,8 @@ def check(config: Config) -> int:
                 print(f"Frames or resolution are lost to data.max_sample_tokens in {pluralize(shrunk, 'sample')}.")
             if lowered:
                 print(f"data.max_sample_tokens lowers the own video settings of {pluralize(lowered, 'sample')}.")
+            if silent:
+                print(f"A video has no sound in {pluralize(silent, 'sample')}, and is seen alone.")
             if hdr:
                 print(f"HDR video, which looks pale here as it does when served, is in {pluralize(hdr, 'sample')}.")
             if split == "train" and shared[0]:
@@ -134,17 +142,25 @@ def _measure(preparer: GroupPreparer, group: Group, reader: Reader) -> GroupRepo
         shrunk=sum(sample[0].is_shrunk for sample in good),
         lowered=sum(any(m.overrides and is_lowered(m.overrides) for m in sample[0].sample.media) for sample in good),
         is_hdr=bool(good) and any(info and info.is_hdr for info in map(reader.estimate, good[0][0].sample.media)),
+        silent=sum(_has_silent_video(preparer.processor, sample[0]) for sample in good),
         shared_frames=count_frames({visual for sample in good for e in sample for visual in e.visual_inputs}),
         shared_tokens=sum(len(sequence.input_ids) for sequence in sharing.sequences(good)),
         why_apart=sharing.why_apart(good),
     )
 
 
+def _has_silent_video(processor: Processor, example: Example) -> bool:
+    plans = [visual.plan for visual in example.visual_inputs]
+    videos = sum(plan.kind == "video" and processor.hears(m) for m, plan in zip(example.media, plans, strict=True))
+    return videos > sum(plan.is_track for plan in plans)
+
+
 def _sizes(sample: Conversations, sharing: PrefixSharing) -> Sizes:
     """Return what a sample costs by itself, which for a preference pair is both answers."""
     batch = concatenate(sharing.sequences([sample]))
     seconds = sum(visual.plan.clip_seconds for visual in sample[0].visual_inputs)
-    return Sizes(seconds, count_frames({*batch.visual_inputs}), len(batch.input_ids), len(batch.target_ids))
+    heard = sum(visual.plan.sound.seconds for visual in sample[0].visual_inputs if visual.plan.sound)
+    return Sizes(seconds, count_frames({*batch.visual_inputs}), len(batch.input_ids), len(batch.target_ids), heard)
 
 
 def _print_sharing(limit: int, groups: GroupedDataset, alone: np.ndarray, shared: np.ndarray) -> None:
@@ -168,8 +184,8 @@ def _print_obstacles(why_never: str, apart: Counter[str]) -> None:
 
 def _print_spread(sizes: np.ndarray) -> None:
     print(f"{'':16}" + "".join(f"{name:>10}" for name in _PERCENTILES) + f"{'total':>16}")
-    for name, column in zip(("duration (s)", "frames", "tokens", "labelled tokens"), sizes.T, strict=True):
+    for name, column in zip(("duration (s)", "frames", "tokens", "labelled tokens", "sound (s)"), sizes.T, strict=True):
         if column.any():  # Text has no duration and no frames, and should not pull those metrics down.
             spread = np.percentile(column[column > 0], list(_PERCENTILES.values()), method="nearest")
-            digits = 1 if name.startswith("duration") else 0
+            digits = 1 if name.endswith("(s)") else 0
             print(f"{name:16}" + "".join(f"{value:10,.{digits}f}" for value in spread) + f"{column.sum():16,.0f}")

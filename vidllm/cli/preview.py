@@ -1,5 +1,8 @@
 """`vidllm preview`: one page of samples as the model will see them."""
 
+import base64
+import io
+import wave
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -18,10 +21,11 @@ from vidllm.pipeline.augmenter import Augmenter
 from vidllm.pipeline.workers import Dropped
 from vidllm.report.html import require_own_page, thumbnail, write_page
 from vidllm.scoring.sensitivity import clip_time_problem
-from vidllm.types import IGNORE_INDEX, Example, Media, VisualInput
+from vidllm.types import IGNORE_INDEX, SAMPLE_RATE, Example, Media, VisualInput
 from vidllm.vision.augmentation import augmented
 
 _EDGE = 1024
+_PLAYED_SECONDS = 30
 
 
 def preview(config: Config, out: Path, count: int) -> Path:
@@ -48,9 +52,12 @@ def _sample(result: Conversations | Dropped, processor: Processor) -> dict[str, 
     conversations = []
     for example in result:
         shown = example.visual_inputs if example is first or example.visual_inputs != first.visual_inputs else ()
-        pictures = map(partial(_pictures, processor), example.sample.media, shown)
+        pictures = map(partial(_pictures, processor), example.media, shown)
+        sounds = [_sound(visual) for visual in shown if visual.plan.sound]
         pieces = _pieces(example, processor.chat.tokenizer)
-        conversations.append({"media": pictures, "pieces": pieces, "is_earlier": example.sample.is_earlier_answer})
+        conversations.append(
+            {"media": pictures, "sounds": sounds, "pieces": pieces, "is_earlier": example.sample.is_earlier_answer}
+        )
     about = f"{sample.location} · {pluralize(len(first.input_ids), 'token')}, {first.num_label_tokens:,} labelled"
     about += "".join(f" · augmented: {media.augmentation}" for media in sample.media if media.augmentation)
     warning = sample.media and clip_time_problem(sample, processor.format_of(sample.media[0]).video.times_from)
@@ -58,6 +65,8 @@ def _sample(result: Conversations | Dropped, processor: Processor) -> dict[str, 
 
 
 def _pictures(processor: Processor, media: Media, visual: VisualInput) -> Iterator[tuple[str, str]]:
+    if visual.plan.sound:
+        return
     plan = processor.as_shown(media, visual.plan)
     still = "image" if plan.num_frames == 1 else "tile"
     for frame, time in zip(np.asarray(visual.pixels), plan.times, strict=True):
@@ -65,10 +74,24 @@ def _pictures(processor: Processor, media: Media, visual: VisualInput) -> Iterat
         yield thumbnail(changed, _EDGE), f"{time:.2f} s" if plan.kind == "video" else still
 
 
+def _sound(visual: VisualInput) -> tuple[str, str]:
+    """Return the start of a sound as a data URL, and its caption."""
+    content = io.BytesIO()
+    with wave.open(content, "wb") as file:
+        file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+        file.writeframes(visual.samples[: _PLAYED_SECONDS * SAMPLE_RATE].tobytes())
+    seconds = len(visual.samples) / SAMPLE_RATE
+    caption = f"{seconds:.2f} s of sound" + f", of which this is the first {_PLAYED_SECONDS} s" * (
+        seconds > _PLAYED_SECONDS
+    )
+    return f"data:audio/wav;base64,{base64.b64encode(content.getvalue()).decode()}", caption
+
+
 def _pieces(example: Example, tokenizer: Any) -> Iterator[tuple[str, str]]:
-    """Yield the runs of tokens that are read, labelled or visual, each with its text."""
+    """Yield the runs of tokens that are read, labelled, seen or heard, each with its text."""
     kinds = np.where(example.labels == IGNORE_INDEX, "read", "label").astype(object)
     kinds[example.visual_positions[example.visual_positions >= 0]] = "visual"
+    kinds[example.visual_positions[example.is_sound]] = "sound"
     for kind, run in groupby(zip(kinds, example.input_ids.tolist(), strict=True), key=lambda pair: pair[0]):
         ids = [id_ for _, id_ in run]
-        yield kind, pluralize(len(ids), "visual token") if kind == "visual" else tokenizer.decode(ids)
+        yield kind, pluralize(len(ids), f"{kind} token") if kind in ("visual", "sound") else tokenizer.decode(ids)

@@ -57,6 +57,8 @@ class ModelConfig(Section):
     """The vision encoder, as a hub id, a folder or `open_clip:<name>`. A list's features are joined."""
     tower_layer: Annotated[int, BeforeValidator(_not_a_flag)] = -2
     """Index into the tower's hidden states. Later layers are not run."""
+    audio_tower: ByEffect[str | None] = None
+    """A Whisper model, whose encoder lets the model hear. It is frozen, and its connector has `train.lr.connector`."""
     connector: AnyConnectorConfig = MlpConfig()
     """One of the connectors below, chosen by `type`."""
     lora: LoraConfig | None = None

@@ -15,6 +15,8 @@ class FieldsConfig(Section):
     """The video's path, or a list of them. The suffix may be left out."""
     image: str | None = None
     """The image's path, or a list of them."""
+    audio: str | None = None
+    """The sound file's path, or a list of them."""
     conversation: str | None = None
     """A list of turns, or of question and answer pairs."""
     question: str | None = None
@@ -31,6 +33,8 @@ class FieldsConfig(Section):
     """The video of the rejected answer, if that has another."""
     rejected_image: str | None = None
     """The image of the rejected answer, if that has another."""
+    rejected_audio: str | None = None
+    """The sound file of the rejected answer, if that has another."""
     system: str | None = None
     """The system prompt."""
     start: str | None = None
@@ -60,6 +64,8 @@ class TemplatesConfig(Section):
     """The video's path."""
     image: str | None = None
     """The image's path."""
+    audio: str | None = None
+    """The sound file's path."""
     start: str | None = None
     """Where the clip starts, in seconds."""
     end: str | None = None
@@ -125,7 +131,7 @@ class SourceConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key in ("video", "image", "start", "end"):
+        for key in ("video", "image", "audio", "start", "end"):
             if getattr(self.fields, key) and getattr(self.templates, key):
                 raise ValueError(f"has both fields.{key} and templates.{key}. Remove one")
         if self.fields.conversation and (self.fields.question or self.templates.prompt):

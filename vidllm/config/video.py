@@ -54,6 +54,8 @@ class SamplingConfig(Section):
     """Write each frame's or clip's time into the prompt."""
     times_from: TimesFrom = "video"
     """For a record with a `start`: whether the times in the prompt count from the video's start or from the clip's."""
+    sound: bool | None = None
+    """Give the model each video's sound too. Default: true for a model that hears."""
 
     def over(self, inherited: "SamplingConfig") -> Self:
         """Return these settings, with those of a trained model where they are not set."""
@@ -101,6 +103,8 @@ class SourceVideoConfig(Section):
     """Write each frame's or clip's time into the prompt."""
     times_from: TimesFrom | None = None
     """Whether a clip's times count from the `video`'s start or from the `clip`'s."""
+    sound: bool | None = None
+    """Give the model each video's sound too."""
 
     @property
     def overrides(self) -> Overrides:

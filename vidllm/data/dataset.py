@@ -196,7 +196,7 @@ class _Selection:
                 f"{probes[0].location}: {probes[0].error} None of {len(probes)} samples tried there can be used."
             )
         paths = [m.files[0].path for sample in probes for m in sample.media if not is_url(m.files[0].path)]
-        if paths and not any(map(find_file, paths)):
+        if paths and not any(find_file(path, may_be_sound=True) for path in paths):
             raise VidllmError(
                 f"{source.key}: none of {len(set(paths))} media files tried exists, such as {paths[0]}. "
                 "Set media_root to the folder that the annotation's paths start from. If the files' names have more "

@@ -20,7 +20,7 @@ from vidllm.errors import VidllmError, without_secrets
 from vidllm.progress import progress_bar
 from vidllm.types import FileRef, Media, Message, Sample
 
-INDEX_VERSION = 6
+INDEX_VERSION = 7
 """Raise this whenever a record would be read or stored differently, so that cached indexes are built again."""
 _SCHEMA = pa.schema(
     [("sample", pa.large_string()), ("file", pa.int32()), ("digest", pa.int64()), ("media", pa.int64())]
@@ -98,7 +98,8 @@ def _from_values(values: list[Any], number: int, is_rejected: bool) -> Sample:
 
 def _medium(stored: Any) -> Media:
     overrides = stored.overrides and tuple(map(tuple, stored.overrides))
-    return stored._replace(files=tuple(FileRef(*ref) for ref in stored.files), overrides=overrides)
+    files = tuple(FileRef(*ref) for ref in stored.files)
+    return stored._replace(files=files, overrides=overrides, track=stored.track and FileRef(*stored.track))
 
 
 def _values(sample: Sample) -> list[Any]:
@@ -144,6 +145,8 @@ def _digest(sample: Sample) -> int:
         rest.append([medium.overrides for medium in sample.media])
     if sample.record:
         rest.append(sample.record)
+    if any(medium.track for medium in sample.media):
+        rest.append([medium.track and (medium.track.name, medium.track.size) for medium in sample.media])
     return _hash([_stored(sample.messages), media, *rest])
 
 

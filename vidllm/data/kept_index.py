@@ -131,6 +131,9 @@ def _moved_sample(sample: Sample, before: list[str], path: str, options: SourceO
         sample,
         location=sample.location.replace(old_path, without_secrets(path), 1),
         source=options.source if sample.source == old_name else sample.source,
-        media=tuple(media._replace(files=tuple(map(moved, media.files))) for media in sample.media),
+        media=tuple(
+            media._replace(files=tuple(map(moved, media.files)), track=media.track and moved(media.track))
+            for media in sample.media
+        ),
         rejected=sample.rejected and _moved_sample(sample.rejected, before, path, options),
     )

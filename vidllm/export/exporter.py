@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 def export_model(source: str | Path, out: str | Path, adapter: bool = False) -> str:
     """Write a checkpoint, or a run's newest one, to the folder `out`, and return its kind.
 
-    That is "transformers" or "adapter" for a Qwen, InternVL or SmolVLM2 model, and else "onevision" or "bundle".
+    That is "transformers" or "adapter" for a pretrained model with no `audio_tower`, and else "onevision" or "bundle".
     The folder is complete or absent, and its logits are checked first. With `adapter`, LoRA is kept as a peft adapter
     and not merged. In a process group, any or all ranks may call this: the first does the work, and the others wait.
     """
@@ -102,6 +102,8 @@ def _in_export_precision(
 def _write(family: Family, manifest: Manifest, folder: Path, adapter: bool) -> tuple[Manifest, torch.Tensor]:
     """Write a transformers model if a class fits, and else a bundle. Return the logits that its files give."""
     try:
+        if family.spec.audio_tower:
+            raise UnsupportedModel("it hears by model.audio_tower")
         if isinstance(family, PretrainedFamily):
             written = (write_adapter if adapter else write_model)(family, manifest, folder)
         elif adapter:

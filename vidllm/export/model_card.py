@@ -43,6 +43,7 @@ def write_card(manifest: Manifest, family: Family, folder: Path, note: str = "")
         model=manifest.model,
         family=family,
         format=media_format,
+        sampling=processor.describe_format(media_format),
         task=task,
         note=note,
         hub_ids=sorted({ref.name for ref in manifest.model.origins.values() if ref.revision}),

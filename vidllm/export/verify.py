@@ -20,7 +20,7 @@ from vidllm.errors import VidllmError, format_list
 from vidllm.families.base import Family
 from vidllm.pipeline.loaded_model import load_whole
 from vidllm.progress import working_on
-from vidllm.types import Media, Message, Sample, place_media
+from vidllm.types import SAMPLE_RATE, FramePlan, Media, Message, Sample, SoundSpan, VisualInput, place_media
 
 _CHECKED_POSITIONS = 8
 _QUESTION = "What happens in this video?"
@@ -33,6 +33,12 @@ TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}
 def question_of(manifest: Manifest) -> str:
     """Return the question that the model was trained on most, or else a general one."""
     return without_tags(manifest.tasks[0].prompt) if manifest.tasks else _QUESTION
+
+
+def noise_track(frames: FramePlan) -> VisualInput:
+    """Return noise as the sound of a video."""
+    samples = np.random.default_rng(0).integers(-8000, 8000, round((frames.clip_seconds or 1) * SAMPLE_RATE), np.int16)
+    return VisualInput(FramePlan.of_sound(SoundSpan(0, len(samples), is_track=True)), samples.view(np.uint8))
 
 
 class VidllmLogits:
@@ -51,7 +57,8 @@ class VidllmLogits:
         loaded = load_whole(manifest, torch.device("cpu"), DTYPES[manifest.precision], family=family)
         video = loaded.processor.format.noise_video()[1]
         sample = Sample(0, "", "", *place_media([Message("user", question_of(manifest))], [Media("video", ())], []))
-        batch = collate([loaded.processor.encode(sample, [video])])
+        inputs = [video, noise_track(video.plan)] if family.hearing else [video]
+        batch = collate([loaded.processor.encode(sample, inputs)])
         batch = replace(batch, logit_positions=np.arange(len(batch.input_ids))[-_CHECKED_POSITIONS:])
         # The tower takes most of the time, and adapters on the LLM alone leave its features as they are.
         tower = manifest.precision, spec.adapter if spec.lora and spec.lora.tower else None, *spec.merged_into_tower

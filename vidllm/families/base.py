@@ -16,6 +16,8 @@ from vidllm.data.processing.chat_template import Placeholders
 from vidllm.data.processing.media_format import MediaFormat
 from vidllm.data.processing.processor import Processor
 from vidllm.data.processing.tokenization import ChatFormat
+from vidllm.errors import VidllmError
+from vidllm.families.hearing import Hearing, WhisperHearing
 from vidllm.model import lora, quantization
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.model.traits import LlmTraits
@@ -68,6 +70,17 @@ class Family(ABC):
             tokenizer, spec.chat_template_kwargs, text.vocab_size, placeholders, spec.format_2_samples
         )
 
+    @classmethod
+    def has_own_hearing(cls, spec: ModelSpec) -> bool:
+        """Say whether a model of this family comes with a sound encoder."""
+        return False
+
+    @property
+    def hearing(self) -> Hearing | None:
+        """Its parts for sound, if it hears."""
+        spec = self.spec
+        return WhisperHearing(spec.audio_tower, spec.sound_connector, self.dims.llm_dim) if spec.audio_tower else None
+
     def with_weights(self, spec: ModelSpec) -> Self:
         """Return the family of a spec that differs only in its adapters or its quantisation, and read nothing again."""
         other = copy.copy(self)
@@ -82,14 +95,18 @@ class Family(ABC):
         """
         limit = None if self.spec.format_2_frames else max_tokens or trained
 
+        hearing = self.hearing
+
         def make_format(video: SamplingConfig) -> MediaFormat:
+            if video.sound and not hearing:
+                raise VidllmError("video.sound is true, but this model cannot hear. Set model.audio_tower.")
             if limit:
                 unlimited = self.media_format(video, None)
                 if unlimited.largest_video().tokens > limit:
                     video = unlimited.settings_within(limit - min(limit // 8, _MOST_TEXT_TOKENS))
             return self.media_format(video, max_tokens)
 
-        return Processor(self.chat, make_format, video, max_tokens)
+        return Processor(self.chat, make_format, video, max_tokens, hearing.format if hearing else None)
 
     @abstractmethod
     def media_format(self, video: SamplingConfig, max_tokens: int | None) -> MediaFormat:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from vidllm.audio.tower import AudioTower
 from vidllm.compat.torch import count_weights
 from vidllm.config.connectors import PluginConnectorConfig
 from vidllm.data.batching.prefix_sharing import PrefixSharing
@@ -17,25 +18,57 @@ from vidllm.families.base import Family, Part
 from vidllm.model import lora
 from vidllm.model.connectors.base import Connector
 from vidllm.model.connectors.checks import reads_question
-from vidllm.model.connectors.chunked import ChunkedConnector
+from vidllm.model.connectors.chunked import SOUND, ChunkedConnector
 from vidllm.model.fast_path import FastPath
 from vidllm.model.video_llm import VideoLLM
 from vidllm.types import SequenceGroup
 from vidllm.vision.tower import Tower
 
 
+def new_connectors(family: Family) -> Connector:
+    """Return the connector, whose weights are yet to be loaded. If the model hears, it holds the one for sound too."""
+    connector = family.new_connector()
+    if hearing := family.hearing:
+        connector.add_module(SOUND, hearing.new_connector())
+    return connector
+
+
+def weights_of_connectors(family: Family, seed: int) -> dict[str, torch.Tensor]:
+    """Return the weights for `new_connectors`: the saved ones, or new ones that depend on the seed alone."""
+    weights = dict(family.connector_weights(seed))
+    if hearing := family.hearing:
+        with seeded(seed + 1):
+            of_sound = hearing.saved_connector()
+            of_sound = hearing.new_connector().state_dict() if of_sound is None else of_sound
+        weights |= {f"{SOUND}.{name}": tensor for name, tensor in of_sound.items()}
+    return weights
+
+
+def load_audio_tower(family: Family, dtype: torch.dtype, device: torch.device) -> AudioTower | None:
+    """Return the frozen sound encoder on the device, if the model hears."""
+    hearing = family.hearing
+    return hearing.load_tower(dtype).to(device) if hearing else None
+
+
 def build_on_meta(family: Family) -> tuple[Connector, PreTrainedModel]:
     """Return the connector and the LLM, with its adapters, on the meta device: as shapes without memory."""
     with torch.device("meta"):
-        connector = family.new_connector()
+        connector = new_connectors(family)
         llm = family.llm_traits.empty_llm(torch.float32)
         add_llm_adapters(family, llm)
     return connector, llm
 
 
 def count_all_weights(family: Family, with_tower: bool) -> int:
-    """Return how many weights the connector and the LLM have, and the tower if that is asked for."""
-    return sum(map(count_weights, build_on_meta(family))) + with_tower * family.tower_size().weights
+    """Return how many weights the connector and the LLM have, and the towers if that is asked for."""
+    towers = family.tower_size().weights + count_audio_weights(family) if with_tower else 0
+    return sum(map(count_weights, build_on_meta(family))) + towers
+
+
+def count_audio_weights(family: Family) -> int:
+    """Return how many weights the sound encoder has, if there is one."""
+    hearing = family.hearing
+    return hearing.count_tower_weights() if hearing else 0
 
 
 def add_llm_adapters(family: Family, llm: PreTrainedModel) -> None:
@@ -63,8 +96,14 @@ def assemble(
 ) -> VideoLLM:
     """Return the connector and the LLM as one model, which computes on the device and in the type of `like`."""
     dummy = like.new_zeros(connector.layout.frames_per_group, family.dims.patches, family.dims.vision_dim)
+    hearing = family.hearing
+    dummy_sound = like.new_zeros(1, hearing.width) if hearing else None
     return VideoLLM(
-        ChunkedConnector(connector, dummy, chunk_frames), llm, fast_path, family.llm_traits.add_extras, ranks
+        ChunkedConnector(connector, dummy, chunk_frames, dummy_sound),
+        llm,
+        fast_path,
+        family.llm_traits.add_extras,
+        ranks,
     )
 
 
@@ -73,10 +112,10 @@ def load_parts(
 ) -> tuple[Connector, PreTrainedModel]:
     """Return the connector and the LLM, unsharded. The seed decides a connector that has not trained yet."""
     spec = family.spec
-    connector = family.new_connector()
+    connector = new_connectors(family)
     llm = family.load_llm(dtype, quantize_on=device)
     try:
-        connector.load_state_dict(_with_shared_names(connector, family.connector_weights(seed)))
+        connector.load_state_dict(_with_shared_names(connector, weights_of_connectors(family, seed)))
         if spec.lora and spec.adapter:
             add_llm_adapters(family, llm)
             llm.load_state_dict(saved_adapters(family, "llm", llm), strict=False)

@@ -57,7 +57,10 @@ def resolved_config(config: Config, spec: ModelSpec) -> Config:
     if defaults and "lr" not in config.train.model_fields_set:
         rate, of_adapters = defaults
         is_plain_lora = spec.lora and has_own_processor  # Servers take no adapter that holds a connector.
-        rates = RatesConfig(connector=None if is_plain_lora else rate, llm=of_adapters if spec.lora else rate)
+        of_connector = None if is_plain_lora else rate
+        if spec.audio_tower and not config.train.objective.rates:  # Its connector has more to learn.
+            of_connector = of_adapters
+        rates = RatesConfig(connector=of_connector, llm=of_adapters if spec.lora else rate)
         resolved["train"] = config.train.model_copy(update={"lr": rates})
     return config.model_copy(update=resolved)
 

@@ -59,6 +59,13 @@ def new_spec(config: ModelConfig, parent: Manifest | None, train_llm: bool) -> M
         if source := validated_connector(config.connector).pretrained_source():
             setting, name = source
             spec.connector_source = spec.origins[setting] = hub.find(name, f"model.connector.{setting}")
+    if config.audio_tower and not spec.audio_tower:
+        if family_class(spec).has_own_hearing(spec):
+            raise VidllmError(
+                "model.audio_tower is set, but model.init_from has a sound encoder of its own. Remove it."
+            )
+        spec.audio_tower = hub.find(config.audio_tower, "model.audio_tower")
+        spec.origins = spec.origins | {"audio_tower": spec.audio_tower}
     if spec.quantize and train_llm and not spec.lora:
         raise VidllmError("model.quantize is set, but weights of 4 bits cannot train. Add `lora: {}` to the model.")
     spec.lora_on_experts |= not spec.adapter
@@ -99,6 +106,11 @@ def resume_model(saved: ModelSpec, config: ModelConfig, moved: ModelSpec | None)
         return ref.model_copy(update={"name": places[ref.digest].name})
 
     saved = saved.map_weights(relocated)
+    if config.audio_tower and not saved.audio_tower:
+        raise VidllmError(
+            "model.audio_tower is set, but the checkpoint has none. To add one, start a new run from it, with "
+            "model.init_from and another output_dir."
+        )
     return _relocated(saved, config, "the checkpoint")
 
 
@@ -150,6 +162,8 @@ def _relocated(spec: ModelSpec, config: ModelConfig, owner: str) -> ModelSpec:
     named = [("llm", spec.llm, config.llm)] if config.llm is not None else []
     held = spec.towers if spec.further_towers else [spec.tower] * count  # Once trained, they are in one folder.
     named += [(_tower_key(number), held[number], name) for number, name in enumerate(config.towers)]
+    if spec.audio_tower and config.audio_tower:
+        named.append(("audio_tower", spec.audio_tower, config.audio_tower))
     moves = {ref: _relocate(ref, name, part, spec.origins.get(part), owner) for part, ref, name in named}
     return spec.map_weights(lambda ref: moves.get(ref, ref))
 
@@ -163,7 +177,7 @@ def _relocate(held: WeightsRef, name: str, part: str, origin: WeightsRef | None,
     names = {ref.name for ref in (held, origin) if ref}
     if names & {name, str(Path(name).expanduser().absolute())} and (not held.digest or Path(held.name).exists()):
         return held
-    named = find_tower(name) if part.startswith("tower") else hub.find(name, "model.llm")
+    named = find_tower(name) if part.startswith("tower") else hub.find(name, f"model.{part}")
     for ref in (held, origin):
         if ref and (ref.digest or ref.revision) and _digest(ref) == _digest(named):
             return named.model_copy(update={"settings": named.settings and held.settings}) if ref is held else held

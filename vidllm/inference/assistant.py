@@ -10,6 +10,7 @@ import torch
 from transformers import TextStreamer
 
 from vidllm.artifacts.manifest import Task
+from vidllm.data.media.file_names import is_sound
 from vidllm.data.media.reader import LocalReader
 from vidllm.data.processing.media_format import UNLIMITED
 from vidllm.data.processing.tokenization import ChatFormat
@@ -63,7 +64,7 @@ class Assistant:
         end: float | None = None,
         **sampling: Any,
     ) -> str:
-        """Answer one question about a video or an image, or with None about nothing."""
+        """Answer one question about a video, an image or a sound, or with None about nothing."""
         return self.conversation(video, system, frame_rate, start, end).ask(prompt, max_new_tokens, **sampling)
 
     def chat_batch(
@@ -103,7 +104,7 @@ class Assistant:
         start: float | None = None,
         end: float | None = None,
     ) -> "Conversation":
-        """Return a new conversation about a video or an image."""
+        """Return a new conversation about a video, an image or a sound."""
         if not 0 <= (start or 0) < (math.inf if end is None else end):
             raise VidllmError(f"A clip cannot run from {start or 0:g} s to {'the end' if end is None else end}.")
         clip = tuple(media._replace(start=start, end=end) for media in _media(video, frame_rate))
@@ -156,7 +157,9 @@ class Conversation:
 
 
 def _media(video: VideoPath, frame_rate: float | None) -> tuple[Media, ...]:
-    return () if video is None else (Media("video", (FileRef(str(video)),), frame_rate=frame_rate),)
+    if video is None:
+        return ()
+    return (Media("sound" if is_sound(str(video)) else "video", (FileRef(str(video)),), frame_rate=frame_rate),)
 
 
 def _as_prompt(messages: Sequence[Message], media: tuple[Media, ...], number: int = 0) -> Sample:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from vidllm.audio.tower import AudioTower
 from vidllm.config import DataConfig
 from vidllm.data.identity import Identities, files_of
 from vidllm.data.media.planning import USUAL_SIZE, Correction, MediaInfo, Timeline
@@ -36,7 +37,7 @@ from vidllm.vision.tower import Tower
 T = TypeVar("T")
 
 _MOST_UNWRITTEN_BYTES = 2 << 30
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 """Raise this whenever the same file and settings would give other frames or features."""
 _remote_version = lru_cache(maxsize=1 << 14)(remote_version)  # A shard is asked about once, and not for each member.
 
@@ -47,12 +48,15 @@ class MediaCache:
     A medium has an entry for its probe, and one for each plan: the frames, the features, or the plan's correction.
     """
 
-    def __init__(self, data: DataConfig, decoder: str, tower: Tower, tower_trains: bool) -> None:
+    def __init__(
+        self, data: DataConfig, decoder: str, tower: Tower, tower_trains: bool, audio_tower: AudioTower | None = None
+    ) -> None:
         assert data.cache is not None
         self._folder = CacheFolder(data.cache, data.cache_gib * 2**30)
         self._decoder = decoder
         self.holds_features = data.cache_features and not tower_trains
         self._tower = tower_identity(tower) if self.holds_features else None
+        self._audio_tower = _module_identity(audio_tower) if self.holds_features and audio_tower else None
         weight = next(tower.parameters())
         self._device = weight.device
         self._dtype = weight.dtype
@@ -76,8 +80,8 @@ class MediaCache:
         if plan.augmentation and plan.augmentation.shift:  # These frames will hardly be taken again.
             return VisualInput(plan, decode())
         identity = media_identity(media)
-        tower = self._tower if self._keeps_features(plan) else None
-        key = key_of(identity, self._decoder, plan, None if plan.resize else packing, tower)
+        tower = (self._audio_tower if plan.sound else self._tower) if self._keeps_features(plan) else None
+        key = key_of(identity, self._decoder, plan, None if plan.resize or plan.sound else packing, tower)
         if identity and (cached := self._cached(key, media, plan)):
             return cached
         try:
@@ -204,15 +208,18 @@ def media_identity(media: Media) -> str | None:
 
 def tower_identity(tower: Tower) -> str:
     """Return a hash of all of a tower's weights, its modules, its settings and the layer at which it is cut off."""
+    towers = [inner for inner in tower.modules() if isinstance(inner, Tower)]
+    timings = [(inner.preprocessing, inner.window, inner.frames_per_feature) for inner in towers]
+    return key_of(_module_identity(tower), len(tower.blocks), timings)
+
+
+def _module_identity(module: torch.nn.Module) -> str:
     weights = hashlib.sha256()
-    for name, tensor in tower.state_dict().items():
+    for name, tensor in module.state_dict().items():
         weights.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         weights.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    configs = [module.config.to_json_string() for module in tower.children() if isinstance(module, PreTrainedModel)]
-    towers = [inner for inner in tower.modules() if isinstance(inner, Tower)]
-    if len(towers) > 1 or tower.window > 1:
-        configs += [str((inner.preprocessing, inner.window, inner.frames_per_feature)) for inner in towers]
-    return key_of(weights.hexdigest(), str(tower), configs, len(tower.blocks), tower.preprocessing)
+    configs = [child.config.to_json_string() for child in module.children() if isinstance(child, PreTrainedModel)]
+    return key_of(weights.hexdigest(), str(module), configs)
 
 
 def _version(ref: FileRef) -> object:

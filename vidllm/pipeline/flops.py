@@ -72,7 +72,7 @@ def frames_of_usual_size(tower: Tower, inputs: Iterable[VisualInput]) -> float:
     """Return how many frames of its usual size would cost the tower as much as these inputs."""
     unit = tower.frames_per_feature
     usual = tower.preprocessing.resize
-    plans = (visual.plan for visual in inputs)
+    plans = (visual.plan for visual in inputs if not visual.plan.sound)
     work = sum(-(-plan.num_frames // unit) * unit * tower.frame_flops(*plan.size) for plan in plans)
     return work / max(tower.frame_flops(usual.height, usual.width), 1)
 

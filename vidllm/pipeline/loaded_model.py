@@ -20,7 +20,14 @@ from vidllm.distributed import collectives
 from vidllm.distributed.launchers import launched_world_size
 from vidllm.distributed.process_group import process_group, unsupervised_timeout
 from vidllm.families.base import Family
-from vidllm.families.building import assemble, load_parts, load_tower_with_adapters, seeded, sharing_of
+from vidllm.families.building import (
+    assemble,
+    load_audio_tower,
+    load_parts,
+    load_tower_with_adapters,
+    seeded,
+    sharing_of,
+)
 from vidllm.families.defaults import sample_limit
 from vidllm.families.loading import family_of
 from vidllm.model.activations.policy import ActivationMemoryEstimator, PolicyChooser
@@ -116,6 +123,7 @@ def load_whole(
     fast_path = FastPath.choose(family.llm_traits, how, device.type == "cuda", limit)
     with seeded(0):  # Modules draw their first weights, which must not move the caller's random numbers on.
         tower = load_tower_with_adapters(family, dtype).requires_grad_(False).to(device)
+        audio_tower = load_audio_tower(family, dtype, device)
         parts = load_parts(family, device, dtype, config.seed)
         processor = family.processor(manifest.video, limit, manifest.max_sample_tokens)
     like = torch.empty(0, device=device, dtype=dtype)
@@ -123,13 +131,14 @@ def load_whole(
     if fast_path.fused_kernels:
         apply_liger_kernels(model.llm, str(family.llm_traits.liger_name))
     encoder = StreamingEncoder(tower, config.video.chunk_frames)
-    cache = MediaCache(config.data, config.video.decoder, tower, tower_trains=False) if config.data.cache else None
+    cache = MediaCache(config.data, config.video.decoder, tower, False, audio_tower) if config.data.cache else None
+    source = TowerFeatures(encoder, audio_tower)
     estimator = ActivationMemoryEstimator.of(family.llm_config, fast_path, dtype.itemsize, head_trains=False)
     return LoadedModel(
         family=family,
         processor=processor,
         encoder=encoder,
-        features=cache.around(TowerFeatures(encoder)) if cache else TowerFeatures(encoder),
+        features=cache.around(source) if cache else source,
         model=model.to(device).eval().requires_grad_(False),
         choose_policy=PolicyChooser(
             estimator.split_over(dims.split), config.train, device, sequence_group=dims.sequence

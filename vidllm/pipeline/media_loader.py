@@ -47,7 +47,7 @@ class MediaLoader:
         return with_corrections(plan_and_load, self._probe)
 
     def _loaded(self, example: Example) -> Example:
-        planned = zip(example.sample.media, example.visual_inputs, strict=True)
+        planned = zip(example.media, example.visual_inputs, strict=True)
         inputs = (self._once(media, visual.plan, partial(self._input, media, visual.plan)) for media, visual in planned)
         return self.processor.with_positions(replace(example, visual_inputs=tuple(inputs)))
 
@@ -73,7 +73,7 @@ class MediaLoader:
         return result
 
     def _input(self, media: Media, plan: FramePlan) -> VisualInput:
-        if not self.ranks or plan.kind == "image":
+        if not self.ranks or plan.kind != "video":
             return self._load(media, plan)
         together = math.lcm(self.processor.format.frames_per_group, self.processor.format.window)
         shares = _shares(media, plan.num_frames, self.ranks.size, together)

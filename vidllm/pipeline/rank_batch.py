@@ -84,5 +84,8 @@ def _with_tokens(stats: RankBatchStats, loaded: LoadedModel, packed: Sequence[Mi
         "visual_tokens": sum(int((batch.visual_positions >= 0).sum()) for batch in counted),
         "labelled_tokens": sum(sum(batch.label_counts) for batch in counted),
     }
+    if loaded.processor.sound:
+        counts["sound_tokens"] = sum(int(batch.is_sound.sum()) for batch in counted)
+        counts["visual_tokens"] -= counts["sound_tokens"]
     attention = AttentionLayout.joined(batch.attention for batch in counted)
     return replace(stats, micro_batches=len(packed), counts=stats.counts | counts, attention=attention)

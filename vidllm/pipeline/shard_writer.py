@@ -16,6 +16,7 @@ from vidllm.data.media import frame_archive
 from vidllm.data.media.file_names import (
     FRAME_ARCHIVE_SUFFIX,
     IMAGE_SUFFIXES,
+    SOUND_SUFFIXES,
     VIDEO_SUFFIXES,
     frame_files,
     with_suffixes,
@@ -27,7 +28,8 @@ from vidllm.data.processing.processor import Processor
 from vidllm.data.storage import open_file
 from vidllm.errors import BadSample
 from vidllm.pipeline.workers import Dropped
-from vidllm.types import TAG, FileRef, FramePlan, Media, Message, Sample
+from vidllm.types import TAG, Example, FileRef, FramePlan, Media, Message, Sample, VisualInput
+from vidllm.types.samples import SOUND_TAG
 
 Members = dict[str, bytes]
 Archives = Mapping[Media, tuple[bytes, float]]
@@ -67,17 +69,28 @@ def members_of(processor: Processor | None, sample: Sample, reader: Reader) -> M
         record["rejected_messages"] = _turns(rejected, archives)
         if rejected.media != sample.media:
             fields = _add_media(members, record, "rejected.", rejected, archives)
-            record |= {f"rejected_{key}": fields[key] for key in ("videos", "images", "start", "end") if key in fields}
+            record |= {
+                f"rejected_{key}": fields[key]
+                for key in ("videos", "images", "audios", "start", "end")
+                if key in fields
+            }
     return members | {"json": json.dumps(record).encode()}
 
 
 def _kind(media: Media, archives: Archives) -> str:
     """Return the field that names a medium, by which an animated image is a video or an image."""
+    if media.kind == "sound":
+        return "audio"
     return "image" if media.kind == "image" and not archives else "video"
 
 
+def _keeps_track(media: Media, archives: Archives) -> bool:
+    """Say whether a video's sound file is a member of its own, and not inside the archive of its frames."""
+    return bool(media.track) and media not in archives
+
+
 def _turns(sample: Sample, archives: Archives) -> list[dict[str, Any]]:
-    tags = (f"<{_kind(media, archives)}>" for media in sample.media)
+    tags = (f"<{_kind(media, archives)}>" + SOUND_TAG * _keeps_track(media, archives) for media in sample.media)
     return [_turn(message, lambda _: next(tags)) for message in sample.messages]
 
 
@@ -100,7 +113,15 @@ def _add_media(
             record.setdefault("vidllm_video", {})[first] = dict(media.overrides)
         name = list(added) if not content and frame_files(media) else first
         times = {"start": media.start, "end": media.end, "duration": duration, "frame_rate": media.frame_rate}
-        for key, value in ({"images": name} if _kind(media, archives) == "image" else {"videos": name} | times).items():
+        kind = _kind(media, archives)
+        entry: dict[str, Any] = {"images": name} if kind == "image" else {"videos": name} | times
+        if kind == "audio":
+            entry = {"audios": {"path": name, "start": media.start, "end": media.end}}
+        elif _keeps_track(media, archives):
+            track = _copy(with_suffixes(media.sound), f"{prefix}track.")
+            members |= track
+            entry["audios"] = next(iter(track))
+        for key, value in entry.items():
             fields.setdefault(key, []).append(value)
     return fields
 
@@ -118,7 +139,11 @@ def _archives(processor: Processor, sample: Sample, reader: Reader, probe: Probe
         media_format = processor.format_of(media)
         frames = np.concatenate([reader.decode(media, plan) for plan in plans])
         times = np.concatenate([plan.times if plan.duration else [0.0] for plan in plans])
-        content = frame_archive.write(frames, times, plans[0].duration, media_format.packing)
+        sound = None
+        if processor.sound and processor.hears(media):
+            track = processor.sound.plan_track(media, probe(media), plans[0])
+            sound = VisualInput(track, reader.decode(media.sound, track)).samples if track else np.empty(0, np.int16)
+        content = frame_archive.write(frames, times, plans[0].duration, media_format.packing, sound)
         archives[media] = content, plans[0].duration or 1 / media_format.sampling.fps
     return archives
 
@@ -132,23 +157,30 @@ def _plans_to_keep(processor: Processor, sample: Sample, probe: Probe) -> dict[M
     plans: dict[Media, list[FramePlan]] = {}
     if "rule" in processor.format.packing:
         for example in plan_conversations(processor, sample, probe):
-            for media, visual in zip(example.sample.media, example.visual_inputs, strict=True):
-                plans.setdefault(media, [visual.plan])
+            for media, plan in _frame_plans(example):
+                plans.setdefault(media, [plan])
         return plans
-    for media in media_of(sample):
+    for media in (media for media in media_of(sample) if media.kind != "sound"):
         plans[media] = [
             probe(media).plan_evenly(media, processor.format_of(media).sampling, processor.format.usual_size)
         ]
     with suppress(BadSample):  # It may still suit a run with another model or a higher limit.
         parts = [part for side in (sample, sample.rejected) if side for part in split_answers(processor, side)]
         for example in (example for part in parts for example in processor.attempts(part, probe)):
-            for media, visual in zip(example.sample.media, example.visual_inputs, strict=True):
-                plans[media] += [visual.plan] * (visual.plan not in plans[media])
+            for media, plan in _frame_plans(example):
+                plans[media] += [plan] * (plan not in plans[media])
     return plans
+
+
+def _frame_plans(example: Example) -> list[tuple[Media, FramePlan]]:
+    planned = zip(example.media, example.visual_inputs, strict=True)
+    return [(media, visual.plan) for media, visual in planned if not visual.plan.sound]
 
 
 def _copy(media: Media, prefix: str) -> Members:
     def named(ref: FileRef, is_image: bool) -> str:
+        if media.kind == "sound":  # The suffix of a video would make it the sample's video.
+            return next((end for end in SOUND_SUFFIXES if str(ref).lower().endswith(end)), ".audio")[1:]
         known = IMAGE_SUFFIXES if is_image else VIDEO_SUFFIXES + IMAGE_SUFFIXES
         return next((end for end in known if str(ref).lower().endswith(end)), ".png" if is_image else ".video")[1:]
 

@@ -20,11 +20,18 @@ from vidllm.errors import BadSample
 from vidllm.pipeline.ordered_loader import Loaded, Question
 from vidllm.pipeline.workers import Dropped, WorkerPool, or_dropped, read_ahead
 from vidllm.prediction.windows import Windows
-from vidllm.types import Example, FramePlan, Media, Sample, VisualInput
+from vidllm.types import Example, FramePlan, Media, Pixels, Sample, VisualInput
 
 _BLOCK_FRAMES = 16
 """A block ends at the first key frame after so many wanted frames."""
-Planned = tuple[Sample, Example | Dropped]
+
+
+class Planned(NamedTuple):
+    """A window, with its example and with its sound, which a worker decodes by itself."""
+
+    sample: Sample
+    example: Example | Dropped
+    track: Future[Pixels] | None = None
 
 
 class _Decoding(NamedTuple):
@@ -59,11 +66,11 @@ def load_windows(
                 held |= {(plan.resize, index): frame for index, frame in frames.items()}
         except BadSample as error:
             reason = str(error)
-        for sample, example in decoding.finished:
+        for sample, example, track in decoding.finished:
             if isinstance(example, Dropped):
                 yield sample, example
             else:
-                yield sample, or_dropped(_question, sample, example, held, processor, reason)
+                yield sample, or_dropped(_question, sample, example, track, held, processor, reason)
         held = {key: frame for key, frame in held.items() if key[1] >= decoding.keep_from}
         reason = reason if decoding.keep_from < np.inf else ""
 
@@ -79,7 +86,7 @@ def _decodings(
 ) -> Iterator[_Decoding]:
     """Plan one video's windows, and start on each block as soon as no later window can want more of it."""
     if isinstance(survey, Dropped):
-        yield _Decoding([], None, [(sample, survey) for sample in samples], np.inf)
+        yield _Decoding([], None, [Planned(sample, survey) for sample in samples], np.inf)
         return
     pool = in_order if survey.entries is None else workers
     wanted: dict[FramePlan, set[int]] = {}
@@ -106,10 +113,13 @@ def _decodings(
         if sum(index < end for indices in wanted.values() for index in indices) >= _BLOCK_FRAMES:
             yield start(media, int(end))
         example = or_dropped(_planned, sample, survey, processor)
-        waiting.append((sample, example))
+        track = None
         if not isinstance(example, Dropped):
+            for visual in example.visual_inputs[1:]:
+                track = workers.start(partial(_decode, media.sound, visual.plan))
             plan = example.visual_inputs[0].plan
             wanted.setdefault(FramePlan(times=(), size=plan.size, resize=plan.resize), set()).update(plan.indices)
+        waiting.append(Planned(sample, example, track))
     yield start(media, np.inf)
 
 
@@ -121,19 +131,29 @@ def _planned(sample: Sample, survey: Survey, processor: Processor) -> Example:
 
 
 def _indices(window: Planned) -> Sequence[int]:
-    return () if isinstance(window[1], Dropped) else window[1].visual_inputs[0].plan.indices
+    return () if isinstance(window.example, Dropped) else window.example.visual_inputs[0].plan.indices
 
 
 def _scan(media: Media, plans: Sequence[FramePlan], in_order: bool, reader: Reader) -> Block:
     return reader.scan(media, plans, in_order)
 
 
+def _decode(media: Media, plan: FramePlan, reader: Reader) -> Pixels:
+    return reader.decode(media, plan)
+
+
 def _question(
-    sample: Sample, example: Example, held: dict[tuple[object, int], np.ndarray], processor: Processor, reason: str
+    sample: Sample,
+    example: Example,
+    track: Future[Pixels] | None,
+    held: dict[tuple[object, int], np.ndarray],
+    processor: Processor,
+    reason: str,
 ) -> Question:
     plan = example.visual_inputs[0].plan
     if any((plan.resize, index) not in held for index in plan.indices):
         raise BadSample(reason or f"{sample.media[0].files[0]}: the video is damaged here.")
     pixels = np.stack([held[plan.resize, index] for index in plan.indices])
-    prompt = processor.with_positions(replace(example, visual_inputs=(VisualInput(plan, pixels),)))
+    heard = [VisualInput(example.visual_inputs[1].plan, track.result())] if track else []
+    prompt = processor.with_positions(replace(example, visual_inputs=(VisualInput(plan, pixels), *heard)))
     return Question(sample, (prompt,), prompt)

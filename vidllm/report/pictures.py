@@ -32,6 +32,8 @@ def _pictures(media: Media, reader: Reader) -> list[tuple[str, str]] | str:
             return info.plan_all(media, _FRAMES)
         return info.plan_evenly(media, Sampling(max_frames=_FRAMES, is_fixed=True), Resize(_EDGE, _EDGE, "longest"))
 
+    if media.kind == "sound":
+        return f"{media.files[0]} is a sound."
     try:
         video = read_planned(reader, media, make_plan)
     except (VidllmError, OSError) as error:

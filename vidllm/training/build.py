@@ -25,9 +25,13 @@ from vidllm.families.building import (
     add_llm_adapters,
     assemble,
     build_on_meta,
+    count_audio_weights,
+    load_audio_tower,
     load_tower_with_adapters,
+    new_connectors,
     saved_adapters,
     seeded,
+    weights_of_connectors,
 )
 from vidllm.model import lora, quantization
 from vidllm.model.activations.policy import PolicyChooser, free_memory
@@ -85,6 +89,7 @@ def load_sharded(
         # The tower comes first: whatever is built under zero.Init is sharded.
         tower = load_tower_with_adapters(family, strategy.dtype, config.seed).to(device)
         encoder = StreamingEncoder(tower, config.video.chunk_frames, strategy.compiled_tower)
+        audio_tower = load_audio_tower(family, strategy.dtype, device)
         replicated = None if strategy.trainable.tower == "frozen" else tower_optimizer(encoder, train)
         dims = collectives.parallel_dims(train.sequence_parallel)
         model = build_model(family, strategy, config.seed, config.video.connector_frames, device, dims.sequence)
@@ -106,8 +111,10 @@ def load_sharded(
         cache = None
         prefetcher = None
         if config.data.cache:
-            cache = stack.enter_context(closing(MediaCache(config.data, config.video.decoder, tower, bool(replicated))))
-        source = cache.around(TowerFeatures(encoder)) if cache else TowerFeatures(encoder)
+            cache = MediaCache(config.data, config.video.decoder, tower, bool(replicated), audio_tower)
+            stack.callback(cache.close)
+        towers = TowerFeatures(encoder, audio_tower)
+        source = cache.around(towers) if cache else towers
         if strategy.prefetch_bytes:
             stepping = 4 * sharding.stepped_weights  # The optimizer's step holds these gradients in fp32.
             prefetcher = FeaturePrefetcher(
@@ -134,7 +141,7 @@ def describe_weights(loaded: LoadedModel) -> str:
     """Say how many weights of each part train."""
     parts = {"tower": loaded.encoder.tower, "connector": loaded.model.connector, "llm": loaded.model.llm}
     quantized = quantization.count_quantized(loaded.model.llm)
-    total = quantized + sum(map(count_weights, parts.values()))
+    total = quantized + count_audio_weights(loaded.family) + sum(map(count_weights, parts.values()))
     said = []
     for part, module in parts.items():
         name = part.replace("llm", "LLM")
@@ -169,7 +176,7 @@ def build_model(
     size_swap_buffers(sharding, [shapes[0], *decoder_layers(shapes[1])], torch.nn.ModuleList(shapes), dtype)
     with partitioning(sharding, dtype):
         with no_init_weights():
-            connector = family.new_connector()
+            connector = new_connectors(family)
         llm = None if spec.quantize else family.llm_traits.empty_llm(dtype)
     if sharding.stage < 3:
         connector.to(dtype)
@@ -187,7 +194,7 @@ def build_model(
     else:
         load_weights(llm, pretrained, spec.llm.name)
     source = spec.connector_weights or spec.connector_source
-    load_weights(connector, lambda: family.connector_weights(seed), source.name if source else "a new connector")
+    load_weights(connector, lambda: weights_of_connectors(family, seed), source.name if source else "a new connector")
     if spec.lora:
         with seeded(seed):
             add_llm_adapters(family, llm)

@@ -11,7 +11,7 @@ from vidllm.data.media.nvdec import decoder as nvdec
 from vidllm.data.processing.media_format import VideoSize
 from vidllm.distributed.launchers import MOST_WORKERS
 from vidllm.families.base import Family
-from vidllm.families.building import build_on_meta
+from vidllm.families.building import build_on_meta, count_audio_weights
 from vidllm.model import quantization
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
 from vidllm.model.generation.memory import generation_bytes
@@ -69,6 +69,7 @@ class MemoryPlanner:
         trainable = self._strategy(config, config.train.sequence_parallel).trainable
         freeze(connector, llm, trainable)
         self._tower = family.tower_size()
+        self._audio_weights = count_audio_weights(family)
         self._tower_trained: float = {
             "frozen": 0,
             "full": self._tower.weights,
@@ -138,7 +139,7 @@ class MemoryPlanner:
             settings = {
                 largest for source in config.data.train + config.data.eval for largest in _largest_settings(source)
             }
-            videos = (processor.format_with(overrides).largest_video() for overrides in settings or [()])
+            videos = (processor.largest_video(overrides) for overrides in settings or [()])
             self._videos[key] = max(videos, key=lambda video: video.tokens)
         return self._videos[key]
 
@@ -284,6 +285,7 @@ class MemoryPlanner:
         zero = strategy.zero.options
         element = strategy.dtype.itemsize
         gpu: dict[str, float] = {"tower": self._tower.weights * element + 16 * self._tower_trained}
+        gpu["audio tower"] = self._audio_weights * element
         gpu["4-bit weights"] = self._quantized * quantization.BYTES_PER_WEIGHT
         host: dict[str, float] = {"loading" if self._quantized else "loading, on rank 0": self._llm_weights * element}
         stage = sharding.stage

@@ -23,7 +23,7 @@ def check_run(config: Config) -> None:
     _check_output_dir(config)
     resuming = bool(list_checkpoints(fold_folder(config.output_dir, 1) if config.folds else config.output_dir))
     model = config.model
-    names = {"llm": model.llm, "init_from": None if resuming else model.init_from}
+    names = {"llm": model.llm, "audio_tower": model.audio_tower, "init_from": None if resuming else model.init_from}
     names |= {f"tower.{number}" if number else "tower": name for number, name in enumerate(model.towers)}
     if source := validated_connector(model.connector).pretrained_source():
         names[f"connector.{source[0]}"] = source[1]

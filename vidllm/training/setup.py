@@ -135,7 +135,8 @@ def _strategy(run: Run, family: Family, device: torch.device, memory: float) -> 
 def _checked_processor(run: Run, family: Family, strategy: Strategy, objective: Objective) -> Processor:
     """Return the run's processor, once its data and its model are seen to go together."""
     config = run.config
-    is_frozen_new = run.spec.connector_weights is None and strategy.trainable.connector == "frozen"
+    is_new = run.spec.connector_weights is None or (run.spec.audio_tower and run.spec.sound_connector is None)
+    is_frozen_new = is_new and strategy.trainable.connector == "frozen"
     if is_frozen_new and "connector" not in config.train.lr.model_fields_set:
         raise VidllmError(
             "The connector is new and train.lr.connector is not set, so it would keep its random weights. "

@@ -12,6 +12,7 @@ from vidllm.types.batches import (
     VisualTokenLayout,
 )
 from vidllm.types.media import (
+    SAMPLE_RATE,
     Augmentation,
     FileRef,
     FramePlan,
@@ -22,6 +23,7 @@ from vidllm.types.media import (
     PictureSize,
     Pixels,
     Resize,
+    SoundSpan,
     TorchResize,
     VisualInput,
     count_frames,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vidllm.types.media import ImageTiles, VisualInput, count_frames
+from vidllm.types.media import ImageTiles, Media, VisualInput, count_frames
 from vidllm.types.samples import Sample
 
 IGNORE_INDEX = -100
@@ -36,7 +36,8 @@ class FrameGroup(NamedTuple):
     input: int
     """An index into the `visual_inputs` of the example or micro-batch."""
     frames: tuple[int, ...]
-    """Indices into that input's features, which have a row for each frame or tile, or in Qwen for each two frames."""
+    """Indices into that input's features, which have a row for each frame or tile, or in Qwen for each two frames.
+    A sound's have a row for each token."""
     question: str = ""
     """The text of the user's turn in which the tokens stand."""
     tiles: ImageTiles | None = None
@@ -58,6 +59,20 @@ class Example:
     removed: str = ""  # some of the sample's text that the chat template leaves out
     is_shrunk: bool = False  # whether its media have lost frames or resolution to data.max_sample_tokens
     twin: "Example | None" = None  # the same conversation as a second model takes it, such as a teacher
+
+    @property
+    def media(self) -> list[Media]:
+        """The medium of each of `visual_inputs`. A video's sound follows it."""
+        tagged = iter(self.sample.media)
+        media: list[Media] = []
+        for visual in self.visual_inputs:
+            media.append(media[-1].sound if visual.plan.is_track else next(tagged))
+        return media
+
+    @property
+    def is_sound(self) -> np.ndarray:
+        """For each of `visual_positions`, whether it is that of a sound's token."""
+        return _is_sound(self)
 
     @property
     def num_label_tokens(self) -> int:
@@ -201,3 +216,13 @@ class MicroBatch:
     group_sizes: np.ndarray
     split: TokenSplit | None = None
     """Set in one rank's part of a micro-batch. Its `samples`, `attention` and `label_counts` are still the whole's."""
+
+    @property
+    def is_sound(self) -> np.ndarray:
+        """For each of `visual_positions`, whether it is that of a sound's token."""
+        return _is_sound(self)
+
+
+def _is_sound(holder: Example | MicroBatch) -> np.ndarray:
+    of_groups = [holder.visual_inputs[group.input].plan.kind == "sound" for group in holder.frame_groups]
+    return np.repeat(np.array(of_groups, bool), holder.group_sizes)

@@ -1,4 +1,4 @@
-"""Where a video or an image is, which of its frames are taken, and their pixels."""
+"""Where a video, an image or a sound is, which part of it is taken, and its pixels or samples."""
 
 import os
 from collections.abc import Iterable
@@ -17,6 +17,10 @@ Overrides = tuple[tuple[str, Any], ...]
 """Settings by their names."""
 Pixels = Union[np.ndarray, "torch.Tensor"]
 """uint8 [frames, height, width, 3]. It is a tensor only where NVDEC has left the frames on the GPU."""
+
+
+SAMPLE_RATE = 16_000
+"""Of all sound, once it is decoded."""
 
 
 class FileRef(NamedTuple):
@@ -61,9 +65,9 @@ class Augmentation(NamedTuple):
 
 
 class Media(NamedTuple):
-    """One video or image of a sample."""
+    """One video, image or sound of a sample."""
 
-    kind: Literal["video", "image", "frames"]
+    kind: Literal["video", "image", "frames", "sound"]
     files: tuple[FileRef, ...]
     """One file or folder, or for `frames` one image each."""
     start: float | None = None
@@ -78,19 +82,26 @@ class Media(NamedTuple):
     """The `video` settings of its source and its record, which override the run's."""
     augmentation: Augmentation | None = None
     """Only while a step trains on it."""
+    track: FileRef | None = None
+    """A sound file that goes with the frames, in place of the video's own sound."""
 
     @property
     def key(self) -> tuple[object, ...]:
         """What is equal in two media that are the same clip, however their records write them."""
         files = tuple((os.path.normpath(ref.path), ref.offset) for ref in self.files)
-        return self.kind, files, self.start or 0.0, self.end, self.frame_rate
+        track = [(os.path.normpath(self.track.path), self.track.offset)] if self.track else []
+        return self.kind, files, self.start or 0.0, self.end, self.frame_rate, *track
+
+    @property
+    def sound(self) -> "Media":
+        """A video's sound, as a medium of its own."""
+        return Media("sound", (self.track,) if self.track else self.files, self.start, self.end)
 
     def to_json(self) -> dict[str, Any]:
         """Return the medium as results list it. A file is its path, and a shard's member a list."""
         files = [[without_secrets(ref.path), *ref[1:]] if ref.offset else str(ref) for ref in self.files]
-        return {
-            name: value for name, value in self._replace(augmentation=None)._asdict().items() if value is not None
-        } | {"files": files}
+        values = self._replace(augmentation=None)._asdict() | {"files": files, "track": self.track and str(self.track)}
+        return {name: value for name, value in values.items() if value is not None}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Media":
@@ -159,9 +170,27 @@ class ImageTiles(NamedTuple):
     """For AnyRes: the features are scaled down to about this many tiles' worth."""
 
 
+class SoundSpan(NamedTuple):
+    """The part of a sound that is taken."""
+
+    start: float
+    """In seconds from the first shown frame, or in a file without frames from the first sample."""
+    samples: int
+    is_track: bool = False
+    """Whether it belongs to the video before it, and has no tag of its own."""
+
+    @property
+    def seconds(self) -> float:
+        """Its length."""
+        return self.samples / SAMPLE_RATE
+
+
 @dataclass(frozen=True, kw_only=True)
 class FramePlan:
-    """Which frames of a video or an image are taken, and at what size. Equal plans of a medium give equal pixels."""
+    """Which frames of a video or an image are taken, and at what size. Equal plans of a medium give equal pixels.
+
+    A sound's plan has no frames.
+    """
 
     times: tuple[float, ...]
     """In seconds, for each frame. An image has a frame for each of its tiles."""
@@ -186,10 +215,23 @@ class FramePlan:
     """Whether `indices` count the frames that decoding gives, since the file's packets have proved wrong."""
     augmentation: Augmentation | None = field(default=None, repr=False)
     """How the pixels change just before the tower. The cache's keys leave it out."""
+    sound: SoundSpan | None = None
+
+    @classmethod
+    def of_sound(cls, span: SoundSpan) -> "FramePlan":
+        """Return the plan that takes this part of a sound."""
+        return cls(times=(), size=(0, 0), indices=(), sound=span)
 
     @property
-    def kind(self) -> Literal["video", "image"]:
+    def is_track(self) -> bool:
+        """Whether it is the sound of the video before it."""
+        return bool(self.sound and self.sound.is_track)
+
+    @property
+    def kind(self) -> Literal["video", "image", "sound"]:
         """What the model takes it for."""
+        if self.sound:
+            return "sound"
         return "video" if self.duration else "image"
 
     @property
@@ -204,19 +246,24 @@ class FramePlan:
 
 @dataclass(frozen=True, eq=False)
 class VisualInput:
-    """One video or image of an example: its plan, and once it is loaded, its pixels or its cached features.
+    """One video, image or sound of an example: its plan, and once it is loaded, its pixels or its cached features.
 
     Inputs compare by identity, so that one can be the key to its features.
     """
 
     plan: FramePlan
-    pixels: Pixels | None = None
+    pixels: Pixels | None = None  # a sound has the two bytes of each 16-bit sample here
     features: "torch.Tensor | None" = None  # on the host
     is_cached: bool = False  # whether its pixels or its features come from data.cache
     cache_key: str | None = None  # under which its features are to be stored
     # Under sequence parallelism a video is loaded in parts. These are each rank's frames, and this rank's part.
     shares: tuple[tuple[int, int], ...] = ()
     part: "VisualInput | None" = None
+
+    @property
+    def samples(self) -> np.ndarray:
+        """A loaded sound's samples, as int16."""
+        return np.asarray(self.pixels).view(np.int16).reshape(-1)
 
 
 def count_frames(inputs: Iterable[VisualInput]) -> int:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 Lines = list[dict[str, Any]]
 """An evaluation's predictions."""
 TAG = "<video>"
+SOUND_TAG = "<audio>"
 ANY_TAG = re.compile("<video>|<image>")
 
 

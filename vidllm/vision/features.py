@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import torch
 
+from vidllm.audio.tower import AudioTower
 from vidllm.types import FramePlan, VisualInput
 from vidllm.vision.streaming import LAYER_WORK, StreamingEncoder
 
@@ -20,7 +22,7 @@ class FeatureSource(Protocol):
     """Gives the tower's features for visual inputs. No method is collective."""
 
     def features(self, inputs: Inputs) -> list[torch.Tensor]:
-        """Return [frames, patches, vision_dim] for each input, with no graph behind them."""
+        """Return [frames, patches, vision_dim] for each input, or [tokens, width] for a sound, with no graph."""
 
     def backward(self, features: Sequence[torch.Tensor], inputs: Inputs) -> None:
         """Pass the gradients that these features have collected on to the tower, if it trains."""
@@ -28,15 +30,20 @@ class FeatureSource(Protocol):
 
 @dataclass(frozen=True)
 class TowerFeatures(FeatureSource):
-    """Runs the tower whenever features are asked for."""
+    """Runs the towers whenever features are asked for."""
 
     encoder: StreamingEncoder
+    audio_tower: AudioTower | None = None
 
     def features(self, inputs: Inputs) -> list[torch.Tensor]:
-        return self.encoder.encode_each(inputs)
+        seen = iter(self.encoder.encode_each([visual for visual in inputs if not visual.plan.sound]))
+        sounds = [visual.samples for visual in inputs if visual.plan.sound]
+        heard = iter(self.audio_tower.encode(sounds) if self.audio_tower else ())
+        return [next(heard if visual.plan.sound else seen) for visual in inputs]
 
     def backward(self, features: Sequence[torch.Tensor], inputs: Inputs) -> None:
-        self.encoder.backward_each(features, inputs)
+        is_seen = [not visual.plan.sound for visual in inputs]
+        self.encoder.backward_each(list(compress(features, is_seen)), list(compress(inputs, is_seen)))
 
 
 class StepFeatures:

@@ -12,9 +12,11 @@ from vidllm.data.annotations.records.field_mapping import FieldMapping, Pairs
 from vidllm.data.annotations.records.media import SourceOptions, named_media, read_media
 from vidllm.data.annotations.records.messages import is_conversation, read_turns, which_field
 from vidllm.data.annotations.records.rl_forms import add_usual_fields
+from vidllm.data.annotations.records.sounds import place_sounds
 from vidllm.data.annotations.records.tools import read_tools
 from vidllm.errors import BadSample, NoMedia
 from vidllm.types import TAG, Media, Message, Sample, place_media
+from vidllm.types.samples import SOUND_TAG
 
 _PLACEHOLDER = re.compile("<bbox>|<ref-object>")
 PAIR_FIELDS = {
@@ -22,6 +24,7 @@ PAIR_FIELDS = {
     "rejected": ("rejected_messages", "rejected_response", "rejected"),
     "rejected_video": ("rejected_videos", "rejected_video"),
     "rejected_image": ("rejected_images", "rejected_image"),
+    "rejected_audio": ("rejected_audios", "rejected_audio"),
     "rejected_start": ("rejected_start",),
     "rejected_end": ("rejected_end",),
 }
@@ -94,8 +97,6 @@ def _read_pair(record: Record, source_options: SourceOptions, empty: Sample) -> 
 
 
 def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
-    if record.first(("audio", "audios")):
-        raise BadSample("it has audio, which vidllm cannot hear. To train without it, list that field under `ignore`.")
     named, subject = named_media(record, source_options.mapping)
     messages, inline = read_turns(
         record, source_options.mapping, subject and (source_options.config.caption_prompt or f"Describe the {subject}.")
@@ -104,7 +105,12 @@ def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message,
         raise BadSample(f"its text is over {MAX_RECORD_CHARACTERS:,} characters long.")
     if instruction := source_options.config.instruction:
         messages = _with_instruction(messages, instruction)
-    placed, media = place_media(messages, *read_media(named, inline, record, source_options))
+    videos, images, sounds = read_media(named, inline, record, source_options)
+    placed, media = place_media(messages, videos, images)
+    if sounds or any(kind == "audio" for kind, *_ in inline):
+        placed, media = place_sounds(placed, media, sounds)
+    elif any(SOUND_TAG in message.content for message in placed if message.role != "assistant"):
+        record.notes.append(f"have an {SOUND_TAG} tag but no sound file, so the tag is trained on as text.")
     if not source_options.mapping.format_2:
         _refuse_placeholders(record, placed)
     last = Sample(0, "", "", placed).answer_turn
@@ -142,7 +148,7 @@ def chosen_mapping(record: Record, mapping: FieldMapping, pairs: Pairs) -> Field
 def rejected_mapping(record: Record, chosen: FieldMapping) -> FieldMapping | None:
     """Return the mapping that reads a record's rejected conversation, if it has one. That keeps what is not named."""
     fields: dict[str, str | None] = {}
-    for role in ("video", "image", "start", "end"):
+    for role in ("video", "image", "audio", "start", "end"):
         if name := _find(record, chosen, f"rejected_{role}"):
             fields[role] = name
     if name := _find(record, chosen, "rejected"):

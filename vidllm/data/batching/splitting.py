@@ -45,7 +45,7 @@ def part_of(batch: MicroBatch, rank: int, ranks: int, frames_per_feature: int) -
 
 
 def _group_owners(batch: MicroBatch, ranks: int, frames_per_feature: int) -> np.ndarray:
-    """Return each frame group's rank. All have an image's pixels, so it goes to the one with fewest tokens."""
+    """Return each frame group's rank. All have an image or a sound whole, so it goes where tokens are fewest."""
     inputs = np.array([group.input for group in batch.frame_groups], np.int64)
     frames = np.array([group.frames[0] for group in batch.frame_groups], np.int64) * frames_per_feature
     owners = np.full(len(inputs), -1)
@@ -53,7 +53,9 @@ def _group_owners(batch: MicroBatch, ranks: int, frames_per_feature: int) -> np.
         for rank, (first, last) in enumerate(visual.shares):
             owners[(inputs == index) & (first <= frames) & (frames < last)] = rank
     for index in np.unique(inputs[owners < 0]):
-        owners[inputs == index] = np.bincount(owners + 1, batch.group_sizes, ranks + 1)[1:].argmin()
+        groups = np.flatnonzero(inputs == index)
+        for together in groups[:, None] if batch.visual_inputs[index].plan.sound else [groups]:
+            owners[together] = np.bincount(owners + 1, batch.group_sizes, ranks + 1)[1:].argmin()
     return owners
 
 

@@ -20,12 +20,21 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"),
     *(".jfif", ".jp2", ".pbm", ".pnm", ".tga"),
 )
+SOUND_SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".m4a", ".aac", ".ogg", ".oga", ".opus", ".wma", ".aif", ".aiff", ".ac3", ".mka"),
+    *(".caf", ".amr", ".audio"),
+)
 _TIME_IN_NAME = re.compile(r"(.*?)(?<![\d.])(\d+(?:\.\d+)?)(\D*\.\w+)")
 
 
 def is_image(name: str) -> bool:
     """Say whether a name has an image's suffix."""
     return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_sound(name: str) -> bool:
+    """Say whether a name has a sound file's suffix."""
+    return name.lower().endswith(SOUND_SUFFIXES)
 
 
 def has_images(folder: str) -> bool:
@@ -35,12 +44,13 @@ def has_images(folder: str) -> bool:
     return False
 
 
-def find_file(path: str, prefer_images: bool = False) -> str | None:
+def find_file(path: str, prefer_images: bool = False, may_be_sound: bool = False) -> str | None:
     """Return a local path as it is if it names media, or else with the first media suffix that makes it exist."""
     if os.path.isfile(path) or has_images(path):  # noqa: PTH113
         return path
     known = IMAGE_SUFFIXES + VIDEO_SUFFIXES if prefer_images else VIDEO_SUFFIXES + IMAGE_SUFFIXES
-    candidates = (path + spelling for suffix in (*known, "") for spelling in dict.fromkeys((suffix, suffix.upper())))
+    suffixes = (*(SOUND_SUFFIXES if may_be_sound else ()), *known, "")
+    candidates = (path + spelling for suffix in suffixes for spelling in dict.fromkeys((suffix, suffix.upper())))
     return next(filter(os.path.exists, candidates), None)
 
 
@@ -50,7 +60,9 @@ def with_suffixes(media: Media) -> Media:
     def complete(ref: FileRef) -> FileRef:
         if ref.offset or is_url(ref.path) or ref.path.lower().endswith(VIDEO_SUFFIXES + IMAGE_SUFFIXES):
             return ref
-        return ref._replace(path=find_file(ref.path, prefer_images=media.kind != "video") or ref.path)
+        return ref._replace(
+            path=find_file(ref.path, media.kind in ("image", "frames"), media.kind == "sound") or ref.path
+        )
 
     return media._replace(files=tuple(map(complete, media.files)))
 
@@ -76,7 +88,7 @@ def in_frame_order(names: Iterable[str]) -> list[str]:
 
 def lacks_times(media: Media) -> bool:
     """Say whether a medium is a list or a folder of frames whose rate is not given."""
-    if media.kind == "image" or media.frame_rate:
+    if media.kind in ("image", "sound") or media.frame_rate:
         return False
     return media.kind == "frames" or _is_folder(with_suffixes(media).files[0])
 

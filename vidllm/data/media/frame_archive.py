@@ -19,10 +19,11 @@ from vidllm.data.media.resizing import resize_image
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import FramePlan, PictureSize, Resize
 
-FORMAT = 3
+FORMAT = 4
 """Format 2 added `rule`. Such an archive holds the very frames that training takes, and serves only those settings.
 
-In format 3 a pretrained model's processor has picked them.
+In format 3 a pretrained model's processor has picked them. Format 4 added `sound`, the clip's int16 samples, if they
+were packed for a model that hears.
 """
 MAX_BYTES = 1 << 34
 _RESIZE_KEYS = ("height", "width", "mode", "edge", "resample", "fill", "round_crop")
@@ -37,8 +38,13 @@ def describe(sampling: Sampling, resize: Resize) -> dict[str, Any]:
     }
 
 
-def write(frames: np.ndarray, times: np.ndarray, duration: float, packing: Mapping[str, Any]) -> bytes:
-    """Return the bytes of an archive of these frames. `packing` is what `describe` gives, or a `rule`."""
+def write(
+    frames: np.ndarray, times: np.ndarray, duration: float, packing: Mapping[str, Any], sound: np.ndarray | None = None
+) -> bytes:
+    """Return the bytes of an archive of these frames. `packing` is what `describe` gives, or a `rule`.
+
+    `sound` is empty for a silent video, and None if it was not asked for.
+    """
     import pyarrow  # Slow to import, and most decoder processes never need it.
 
     kept = np.arange(len(times)) if "rule" in packing else np.unique(times, return_index=True)[1]
@@ -47,7 +53,11 @@ def write(frames: np.ndarray, times: np.ndarray, duration: float, packing: Mappi
     about = {"format": FORMAT, "shape": rows.shape, "duration": duration, **packing}
     packed = np.frombuffer(pyarrow.compress(rows.reshape(-1).data, "zstd"), np.uint8)
     archive = io.BytesIO()
-    np.savez(archive, about=json.dumps(about), times=times[kept], rows=packed)
+    arrays: dict[str, Any] = {"times": times[kept], "rows": packed}
+    if sound is not None:
+        about["sound"] = len(sound)
+        arrays["sound"] = sound
+    np.savez(archive, about=json.dumps(about), **arrays)
     return archive.getvalue()
 
 
@@ -55,7 +65,8 @@ def probe(file: IO[bytes]) -> MediaInfo:
     """Return an archive's info. Its timeline has the stored frames alone."""
     with _opened(file) as (archive, about):
         timeline = Timeline(archive["times"], about["duration"])
-        return MediaInfo("archive", PictureSize(*about["shape"][1:3]), timeline, about, is_size_decoded=True)
+        size = PictureSize(*about["shape"][1:3])
+        return MediaInfo("archive", size, timeline, about, is_size_decoded=True, has_sound=bool(about.get("sound")))
 
 
 def decode(file: IO[bytes], plan: FramePlan) -> np.ndarray:
@@ -63,6 +74,8 @@ def decode(file: IO[bytes], plan: FramePlan) -> np.ndarray:
     import pyarrow
 
     with _opened(file) as (archive, about):
+        if plan.sound:
+            return _samples(archive["sound"], plan.sound.samples)
         unpacked = pyarrow.decompress(archive["rows"], math.prod(about["shape"]), "zstd")
         frames = np.frombuffer(unpacked, np.uint8).reshape(about["shape"])[list(plan.indices)]
     for row in range(1, frames.shape[1]):  # Ten times as fast as cumsum, which does not use vector instructions.
@@ -70,6 +83,21 @@ def decode(file: IO[bytes], plan: FramePlan) -> np.ndarray:
     if plan.resize is None or frames.shape[1:3] == plan.size:
         return frames
     return np.stack([resize_image(Image.fromarray(frame), plan.resize) for frame in frames])
+
+
+def _samples(stored: np.ndarray, count: int) -> np.ndarray:
+    if stored.dtype != np.int16 or stored.shape != (count,):
+        raise BadSample("its packed sound is not that of its start and end. Pack it again.")
+    return stored.view(np.uint8)
+
+
+def require_sound(info: MediaInfo) -> None:
+    """Raise a `VidllmError` if the medium is an archive of a video whose sound was left out."""
+    if info.kind == "archive" and "sound" not in info.packing:
+        raise VidllmError(
+            "These shards hold frames that were packed without their sound. Pack them again with this config, or set "
+            "video.sound=false."
+        )
 
 
 def require_rule(info: MediaInfo, rule: str) -> None:

@@ -22,7 +22,7 @@ from vidllm.data.storage import is_url, open_file, stamp_of
 from vidllm.errors import BadSample
 from vidllm.types import FileRef, PictureSize
 
-_VERSION = 1
+_VERSION = 2
 _LEAST_KEPT_PACKETS = 4096
 _ARRAYS = ("pts", "dts", "position", "keys", "shown", "shifts")
 

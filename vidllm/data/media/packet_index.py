@@ -55,24 +55,38 @@ class PacketIndex:
     stated_duration: float
     codec: str
     pixel_format: str | None
+    has_sound: bool
     is_cut_off: bool = False
 
 
-def open_video(file: IO[bytes], hwaccel: HWAccel | None = None) -> tuple[InputContainer, VideoStream]:
-    """Return a file's container and its video stream, or raise `BadSample` with the reason that it has none."""
+def open_container(file: IO[bytes], kind: str, hwaccel: HWAccel | None = None) -> InputContainer:
+    """Return a file's container, or raise `BadSample`. `kind` is what the file should be."""
     file.seek(0)
     try:
         # An empty whitelist keeps a playlist that poses as a video from opening other files or the network.
         options = {"protocol_whitelist": "none"}
-        container = av.open(file, "r", container_options=options, buffer_size=1 << 17, hwaccel=hwaccel, **_ANY_TAGS)
+        return av.open(file, "r", container_options=options, buffer_size=1 << 17, hwaccel=hwaccel, **_ANY_TAGS)
     except (av.FFmpegError, OSError) as error:
         if lacks_index(file):
             raise BadSample("the file is cut off: its index (the moov atom) is missing.") from None
-        raise BadSample(f"it is not a video, or its header is damaged ({error.strerror}).") from None
+        raise BadSample(f"it is not a {kind}, or its header is damaged ({error.strerror}).") from None
+
+
+def video_stream(container: InputContainer) -> VideoStream | None:
+    """Return the stream that a player shows. A sound file's cover is none."""
     stream = container.streams.best("video")
+    return (
+        stream if isinstance(stream, VideoStream) and not stream.disposition & stream.disposition.attached_pic else None
+    )
+
+
+def open_video(file: IO[bytes], hwaccel: HWAccel | None = None) -> tuple[InputContainer, VideoStream]:
+    """Return a file's container and its video stream, or raise `BadSample` with the reason that it has none."""
+    container = open_container(file, "video", hwaccel)
+    stream = video_stream(container)
     if container.format.name == "tty":  # FFmpeg will render a text file.
         raise BadSample("it is not a video, but text.")
-    if not isinstance(stream, VideoStream) or stream.disposition & stream.disposition.attached_pic:
+    if stream is None:
         raise BadSample("it has no video stream" + (", only audio." if container.streams.audio else "."))
     if stream.codec_context is None:
         raise BadSample("FFmpeg has no decoder for its video codec. Convert it to H.264.")
@@ -100,7 +114,7 @@ def scan(file: IO[bytes], until: float | None = None) -> PacketIndex:
     container, stream = open_video(file)
     assert stream.time_base is not None
     tick = float(stream.time_base)
-    clock = _Clock(tick, may_jump=av.format.Flags.ts_discont in av.format.Flags(container.format.flags))
+    clock = Clock(tick, container)
     rows = array("q")
     ends: dict[int, int] = {}
     is_whole = True
@@ -143,12 +157,12 @@ def timeline_of(times: np.ndarray, last_length: int, stream: VideoStream) -> Tim
     return Timeline(starts, float(starts[-1]) + interval)
 
 
-class _Clock:
+class Clock:
     """Follows the clock of a broadcast or of joined files, which may jump ahead or start again."""
 
-    def __init__(self, tick: float, may_jump: bool) -> None:
+    def __init__(self, tick: float, container: InputContainer) -> None:
         self._tick = tick
-        self._may_jump = may_jump
+        self._may_jump = av.format.Flags.ts_discont in av.format.Flags(container.format.flags)
         self._shift = 0
         self._last: int | None = None
         self._step = 0
@@ -187,7 +201,9 @@ def _tabulate(table: np.ndarray, container: InputContainer, stream: VideoStream)
     seekable = timed and not shifts.any() and codec.pix_fmt != "pal8"
     timeline = timeline_of(times[shown], int(length[shown[-1]]), stream)
     header = stated_size(stream), stated_duration(container, stream) or 0, codec.codec.canonical_name, codec.pix_fmt
-    return PacketIndex(pts, dts, position, keys, shown, timeline, timed, shifts, seekable, *header)
+    return PacketIndex(
+        pts, dts, position, keys, shown, timeline, timed, shifts, seekable, *header, bool(container.streams.audio)
+    )
 
 
 def _ends_early(container: InputContainer, stream: VideoStream, packets: PacketIndex, reached: float) -> bool:

@@ -110,7 +110,7 @@ def stated_rate(frames: int, seconds: float, format_2: bool) -> float:
 class MediaInfo:
     """A medium's frames and their size, as far as its headers tell."""
 
-    kind: Literal["image", "video", "frames", "archive"]
+    kind: Literal["image", "video", "frames", "archive", "sound"]
     size: PictureSize
     timeline: Timeline = field(default_factory=lambda: Timeline(np.zeros(1), 0))
     packing: Mapping[str, Any] = field(default_factory=dict)
@@ -118,6 +118,7 @@ class MediaInfo:
     is_hdr: bool = False
     is_size_decoded: bool = False
     is_timeline_decoded: bool = False
+    has_sound: bool = False
 
     @classmethod
     def guess(
@@ -127,6 +128,11 @@ class MediaInfo:
         seconds = duration - (start or 0)
         count = min(max(round(seconds * (rate or _USUAL_RATE)), 1), _MOST_GUESSED_FRAMES)
         return cls("video", size, Timeline((start or 0) + np.arange(count) * seconds / count, duration))
+
+    @classmethod
+    def of_sound(cls, duration: float) -> "MediaInfo":
+        """Return the info of a sound file."""
+        return cls("sound", PictureSize(0, 0), Timeline(np.zeros(1), duration), has_sound=True)
 
     def timeline_at(self, media: Media, fps: float) -> Timeline:
         """Return the timeline. Frames with no rate of their own follow one another at `fps`."""

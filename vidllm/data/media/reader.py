@@ -1,4 +1,4 @@
-"""Probe and decode any medium, in the calling process: a video, an image, a folder of frames or a frame archive."""
+"""Probe and decode any medium, in the calling process: a video, an image, a sound, frames or their archive."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,7 +9,7 @@ from typing import IO, NamedTuple, Protocol
 import av
 import numpy as np
 
-from vidllm.data.media import decord_reader, frame_archive, images, pyav_reader
+from vidllm.data.media import decord_reader, frame_archive, images, pyav_reader, sound
 from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX, frame_files, is_video_file, with_suffixes
 from vidllm.data.media.packet_cache import packets_of
 from vidllm.data.media.packet_index import open_video, stated_duration, stated_size
@@ -42,7 +42,7 @@ class Reader(Protocol):
         """Return what a plan needs to know, without decoding a video."""
 
     def decode(self, media: Media, plan: FramePlan) -> Pixels:
-        """Return the planned frames, or raise a `Correction`."""
+        """Return the planned frames, or the bytes of the planned samples. It may raise a `Correction`."""
 
     def survey(self, media: Media) -> Survey:
         """Return what scanning needs to know of a medium's whole video."""
@@ -74,7 +74,10 @@ class LocalReader(Reader):
                     return None
                 info = MediaInfo.guess(duration, media.start, float(stream.average_rate or 0), stated_size(stream))
                 is_hdr = stream.codec_context.color_trc in _HDR_TRANSFERS
-                return replace(info, timeline=info.timeline.around(media.start, media.end), is_hdr=is_hdr)
+                has_sound = bool(container.streams.audio)
+                return replace(
+                    info, timeline=info.timeline.around(media.start, media.end), is_hdr=is_hdr, has_sound=has_sound
+                )
 
     def probe(self, media: Media) -> MediaInfo:
         ref = with_suffixes(media).files[0]
@@ -86,9 +89,12 @@ class LocalReader(Reader):
                 size = images.probe(file, may_move=False).size
             return MediaInfo("frames", size, Timeline.even(len(frames), 1))
         with self._open(ref) as file:
+            if media.kind == "sound":
+                return sound.probe(ref, file, media.end)
             if is_video_file(media):
                 packets = packets_of(ref, file, media.end)
-                return MediaInfo("video", packets.size, packets.timeline.around(media.start, media.end))
+                timeline = packets.timeline.around(media.start, media.end)
+                return MediaInfo("video", packets.size, timeline, has_sound=packets.has_sound)
             if str(ref).endswith(FRAME_ARCHIVE_SUFFIX):
                 return frame_archive.probe(file)
             return images.probe(file, may_move=media.kind != "image")
@@ -102,7 +108,7 @@ class LocalReader(Reader):
     def survey(self, media: Media) -> Survey:
         whole = media._replace(start=None, end=None)
         info = self.probe(whole)
-        if info.kind in ("image", "archive"):
+        if info.kind in ("image", "archive", "sound"):
             raise BadSample(
                 f"{media.files[0]}: it is no video that could be cut into windows. "
                 "For a folder of frames, name the folder that holds it."
@@ -143,6 +149,8 @@ class LocalReader(Reader):
         with self._open(ref) as file:
             if str(ref).endswith(FRAME_ARCHIVE_SUFFIX):
                 return frame_archive.decode(file, plan)
+            if plan.sound:
+                return sound.decode(ref, file, plan.sound).view(np.uint8)
             if not is_video_file(media):
                 return images.decode(file, plan)
             if self._backend == "decord":

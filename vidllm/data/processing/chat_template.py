@@ -45,6 +45,17 @@ class Placeholders(NamedTuple):
     """What the template writes around a video, and the processor leaves out."""
     video_template: str | None = None
     """The template that the processor swaps in for a conversation that has a video."""
+    audio: str | None = None
+    """Without it, a sound stands where an image would."""
+
+    @property
+    def marks(self) -> dict[str, str]:
+        """The placeholder for each type of part."""
+        return {"video": self.video, "image": self.image} | ({"audio": self.audio} if self.audio else {})
+
+    def part_type(self, kind: str) -> str:
+        """Return the type of the part that stands for a planned medium of this kind."""
+        return kind if kind != "sound" else "audio" if self.audio else "image"
 
     def unwrapped(self, text: str) -> str:
         """Return a rendered text without what the template writes around each video."""
@@ -129,11 +140,11 @@ class ChatTemplate:
 
     def _with_media(self, text: str, media: Sequence[MediaPrompt]) -> str:
         assert self.placeholders is not None
-        video, image, *_ = self.placeholders
-        text = self.placeholders.unwrapped(text)
-        pieces = re.split(f"({re.escape(video)}|{re.escape(image)})", text)
-        if pieces[1::2] != [video if medium.kind == "video" else image for medium in media]:
-            raise BadSample(f"the chat template does not write {video} for each video and {image} for each image.")
+        marks = self.placeholders.marks
+        pieces = re.split(f"({'|'.join(map(re.escape, marks.values()))})", self.placeholders.unwrapped(text))
+        if pieces[1::2] != [marks[medium.kind] for medium in media]:
+            wanted = " and ".join(f"{mark} for each {kind}" for kind, mark in marks.items())
+            raise BadSample(f"the chat template does not write {wanted}.")
         pieces[1::2] = [medium.text for medium in media]
         return "".join(pieces)
 

@@ -25,7 +25,7 @@ class VideoSize(NamedTuple):
 
 
 class WrittenMedium(NamedTuple):
-    """A video or an image as it stands in a prompt."""
+    """A video, an image or a sound as it stands in a prompt."""
 
     text: str
     """With a SPAN for each unbroken run of visual tokens."""
@@ -33,6 +33,13 @@ class WrittenMedium(NamedTuple):
     groups: Sequence[FrameGroup]
     offsets: np.ndarray
     """Where each of the groups' tokens goes, counted through the runs; -1 for one that is unused."""
+    sizes: Sequence[int] = ()
+    """How many of the offsets each group has, if they differ in that."""
+
+    @property
+    def group_sizes(self) -> Sequence[int]:
+        """How many of the offsets each group has."""
+        return self.sizes or [len(self.offsets) // len(self.groups)] * len(self.groups)
 
 
 class Drafting(Protocol):
@@ -71,6 +78,8 @@ class MediaFormat(ABC):
     """Whether each user turn needs visual tokens of its own."""
     needs_size = True
     """Whether a medium's size affects its tokens."""
+    places_sound = False
+    """Whether `position_ids` knows of sound. Otherwise a sound's tokens count as text there."""
 
     @abstractmethod
     def plan(self, media: Media, info: MediaInfo, budget: int = UNLIMITED, is_only_image: bool = True) -> FramePlan:

@@ -166,8 +166,9 @@ class PretrainedFormat(MediaFormat):
             if budget == 1:
                 return
             costs = [self._cost(visual.plan) for visual in example.visual_inputs]
+            left = max(room - int(example.is_sound.sum()), 1)  # Sound never shrinks.
             ceiling = budget // 2 if costs == earlier_costs else budget - 1  # Some media cannot shrink.
-            share = _fair_share(costs, sum(costs) * room // (room + len(example.input_ids) - limit))
+            share = _fair_share(costs, sum(costs) * left // (left + len(example.input_ids) - limit))
             budget = max(min(share, ceiling), 1)
             earlier_costs = costs
 

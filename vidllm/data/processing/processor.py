@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from vidllm.config import DataConfig, SamplingConfig
 from vidllm.data.media.file_names import lacks_times
 from vidllm.data.media.planning import USUAL_SIZE, MediaInfo, Probe
 from vidllm.data.processing.chat_template import RESERVED, SPAN, MediaPrompt
-from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, WrittenMedium
+from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, VideoSize, WrittenMedium
+from vidllm.data.processing.sound_format import SoundFormat
 from vidllm.data.processing.tokenization import ChatFormat, Tokens, without_tags
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import (
@@ -57,8 +59,11 @@ class Processor:
         make_format: Callable[[SamplingConfig], MediaFormat],
         video: SamplingConfig,
         max_tokens: int | None,
+        sound: SoundFormat | None = None,
     ) -> None:
         self.chat = chat
+        self.sound = sound
+        """None for a model that does not hear."""
         self.max_tokens = max_tokens
         """The limit for a training example, if there is one."""
         self.format = make_format(video)
@@ -75,6 +80,10 @@ class Processor:
         except VidllmError as error:
             raise BadSample(f"with its own video settings, {error}") from None
 
+    def hears(self, media: Media) -> bool:
+        """Say whether a video's sound is taken, if it has any."""
+        return self.sound is not None and self.format_of(media).video.sound is not False
+
     def as_shown(self, media: Media, plan: FramePlan) -> FramePlan:
         """Return a plan with the times and the duration that the prompt states."""
         is_clip = plan.clip_seconds and (media.start or media.end is not None)
@@ -82,6 +91,13 @@ class Processor:
             return plan
         times = tuple(round(max(time - (media.start or 0), 0), 6) for time in plan.times)
         return replace(plan, times=times, duration=plan.clip_seconds)
+
+    def largest_video(self, overrides: Overrides) -> VideoSize:
+        """Return the largest video that these settings allow. With sound, a long enough one fills any limit."""
+        media_format = self.format_with(overrides)
+        video = media_format.largest_video()
+        is_heard = self.sound and media_format.video.sound is not False
+        return video._replace(tokens=max(video.tokens, self.max_tokens or 0)) if is_heard else video
 
     def is_lowered(self, overrides: Overrides | None) -> bool:
         """Say whether the run's settings, or these in their place, were lowered so that a video fits into the limit."""
@@ -93,16 +109,21 @@ class Processor:
     def describe(self, data: DataConfig) -> list[str]:
         """Say which frames the run takes, and each source that has its own settings. Raise for ones that it refuses."""
         lowered = f" That is less than asked, to fit into data.max_sample_tokens ({self.max_tokens or 0:,})."
-        lines = [self.format.describe() + lowered * self.is_lowered(None)]
+        lines = [self.describe_format(self.format) + lowered * self.is_lowered(None)]
         for split in ("train", "eval"):
             for number, source in enumerate(getattr(data, split)):
                 if overrides := source.video.overrides:
                     try:
-                        line = self.format_with(overrides).describe() + lowered * self.is_lowered(overrides)
+                        line = self.describe_format(self.format_with(overrides)) + lowered * self.is_lowered(overrides)
                     except VidllmError as error:
                         raise VidllmError(f"data.{split}.{number}: {error}") from None
                     lines.append(f"data.{split}.{number}.video: {line}")
         return lines
+
+    def describe_format(self, media_format: MediaFormat) -> str:
+        """Say which frames one of its formats takes, and whether it takes their sound."""
+        heard = " Their sound is left out." if media_format.video.sound is False else " Their sound is heard, whole."
+        return media_format.describe() + heard * bool(self.sound)
 
     def check(self, sample: Sample) -> None:
         """Raise `BadSample` if a sample cannot be used, as far as that shows without reading its media."""
@@ -111,16 +132,26 @@ class Processor:
         if self.chat.format_2:
             return
         for media in sample.media:
-            has_bounds = bool(media.start) or media.end is not None
-            if (self.format_of(media).states_times or has_bounds) and lacks_times(media):
-                need = "it has a start or an end" if has_bounds else "the model's prompt states their times"
+            has_sound_file = media.kind == "sound" or (media.track and self.format_of(media).video.sound is not False)
+            if has_sound_file and not self.sound:
+                raise BadSample(
+                    "it has audio, which this model cannot hear. Set model.audio_tower, or list that field under "
+                    "`ignore`."
+                )
+            needs = {
+                "it has a start or an end": bool(media.start) or media.end is not None,
+                "its sound must last as long as they do": has_sound_file,
+                "the model's prompt states their times": self.format_of(media).states_times,
+            }
+            need = next((reason for reason, holds in needs.items() if holds), None)
+            if need and lacks_times(media):
                 raise BadSample(
                     f"the rate of its frames is not known, and {need}. Give `frame_rate`, in frames a second, in the "
                     "source or the record."
                 )
         placeholders = self.chat.template.placeholders
         prompts = "\n".join(message.content for message in sample.messages if message.role != "assistant")
-        for placeholder in (placeholders.video, placeholders.image) if placeholders and sample.media else ():
+        for placeholder in placeholders.marks.values() if placeholders and sample.media else ():
             if placeholder in prompts.replace(TAG, ""):
                 raise BadSample(
                     f"its text has the model's own placeholder {placeholder}. Write <video> or <image> in its place, "
@@ -155,15 +186,19 @@ class Processor:
         owners = np.full(len(example.input_ids) + 1, -1)
         owners[example.visual_positions] = inputs  # Unused tokens go to the spare place at the end.
         plans = [visual.plan for visual in example.visual_inputs[: owners.max() + 1]]
-        return replace(example, position_ids=self.format.position_ids(plans, owners[:-1]))
+        is_placed = np.array([self.format.places_sound or not plan.sound for plan in plans], bool)
+        numbers = np.append(np.where(is_placed, is_placed.cumsum() - 1, -1), -1)
+        position_ids = self.format.position_ids(list(compress(plans, is_placed)), numbers[owners[:-1]])
+        return replace(example, position_ids=position_ids)
 
     def lay_out(self, sample: Sample, inputs: Sequence[VisualInput]) -> Example:
         """Return what `encode` does, without position ids."""
         messages, written = self._write_media(sample, inputs)
         enough = self.max_tokens if sample.has_answer else None
         prompts = []
-        if self.chat.template.placeholders:
-            prompts = [MediaPrompt(inputs[medium.groups[0].input].plan.kind, medium.text) for medium in written]
+        if placeholders := self.chat.template.placeholders:
+            kinds = (placeholders.part_type(inputs[medium.groups[0].input].plan.kind) for medium in written)
+            prompts = [MediaPrompt(kind, medium.text) for kind, medium in zip(kinds, written, strict=True)]
             enough = enough and enough + sum(len(medium.text) for medium in written)  # To shrink, they must be reached.
         tokens = self.chat.encode(messages, not sample.has_answer, sample.tools, enough, prompts)
         lengths = [length for medium in written for length in medium.run_lengths]
@@ -174,7 +209,7 @@ class Processor:
         for medium in written:
             places, remaining = np.split(remaining, [sum(medium.run_lengths)])
             positions.append(np.where(medium.offsets < 0, -1, places[medium.offsets]))
-        sizes = [len(medium.offsets) // len(medium.groups) for medium in written for _ in medium.groups]
+        sizes = [size for medium in written for size in medium.group_sizes]
         return Example(
             sample=sample,
             input_ids=input_ids,
@@ -205,6 +240,12 @@ class Processor:
     def within_limit(self, example: Example, whole: Example) -> Example:
         """Return an example whose media have shrunk from those of `whole`, if that has left it fit to train on."""
         limit = self.max_tokens or UNLIMITED
+        if len(example.input_ids) > limit and example.is_sound.any():
+            raise BadSample(
+                f"it has at least {len(example.input_ids):,} tokens even with the fewest frames, and its sound, which "
+                f"is never cut, takes {example.is_sound.sum():,}. Raise data.max_sample_tokens, give it a start and "
+                "an end, or set video.sound=false."
+            )
         if len(example.input_ids) > limit:
             return _truncated(example, limit, is_allowed=self.chat.format_2)
         kept = example.num_visual_tokens
@@ -221,6 +262,7 @@ class Processor:
         messages = []
         written = []
         shown = range(0)
+        places = [index for index, visual in enumerate(inputs) if not visual.plan.is_track]
         for message in sample.messages:
             refuse_reserved(message)
             if message.role == "assistant":
@@ -232,14 +274,23 @@ class Processor:
             elif self.format.per_question and message.role == "user":
                 text = f"{TAG}\n" * len(shown) + text
             content, *rest = text.split(TAG)
-            for index, following in zip(shown, rest, strict=False):
-                plan = self.as_shown(sample.media[index], inputs[index].plan)
-                medium = self.format_of(sample.media[index]).write(plan, index, without_tags(text))
+            for number, following in zip(shown, rest, strict=False):
+                medium = self._write(sample.media[number], inputs, places[number], without_tags(text))
                 written.append(medium)
                 # A template with placeholders of its own says where in the turn the medium's text goes.
                 content += (SPAN if self.chat.template.placeholders else medium.text) + following
             messages.append(message._replace(content=content))
         return messages, written
+
+    def _write(self, media: Media, inputs: Sequence[VisualInput], index: int, question: str) -> WrittenMedium:
+        """Return what stands for the input with this index, and for its track if that follows it."""
+        plan = inputs[index].plan
+        if self.sound and plan.sound:
+            return self.sound.write(plan, index)
+        written = self.format_of(media).write(self.as_shown(media, plan), index, question)
+        if self.sound and index + 1 < len(inputs) and inputs[index + 1].plan.is_track:
+            return self.sound.joined(written, plan, self.sound.write(inputs[index + 1].plan, index + 1))
+        return written
 
     def _estimated_info(self, media: Media, estimate: Callable[[Media], MediaInfo | None]) -> MediaInfo | None:
         """Return what the annotation says of a medium if that is enough, and else what its header does."""
@@ -247,15 +298,16 @@ class Processor:
             return MediaInfo("image", USUAL_SIZE)
         duration = media.end or media.duration
         stated = MediaInfo.guess(duration, media.start) if duration else None
-        if stated and not self.format.needs_size:
+        if stated and not self.format.needs_size and not self.hears(media):
             return stated
-        return estimate(media) or stated
+        return estimate(media) or (stated and replace(stated, has_sound=True))
 
     def _largest_info(self, media: Media) -> MediaInfo:
         if media.kind == "image":
             return MediaInfo("image", USUAL_SIZE)
         sampling = self.format_of(media).sampling
-        return MediaInfo.guess((media.start or 0) + sampling.max_frames / sampling.fps, media.start)
+        longest = MediaInfo.guess((media.start or 0) + sampling.max_frames / sampling.fps, media.start)
+        return replace(longest, has_sound=True)
 
 
 @dataclass
@@ -267,10 +319,16 @@ class _Draft(Drafting):
     def within(self, budget: int) -> Example:
         is_only_image = sum(not info.timeline.duration for info in self.infos) == 1
         plans = []
+        sound = self.processor.sound
         for media, info in zip(self.sample.media, self.infos, strict=True):
+            if sound and media.kind == "sound":
+                plans.append(sound.plan(media, info))
+                continue
             media_format = self.processor.format_of(media)
             plan = media_format.plan(media, info, budget, is_only_image)
             plans.append(info.augmented(plan, media, media_format.sampling.fps))
+            if sound and self.processor.hears(media) and (track := sound.plan_track(media, info, plan)):
+                plans.append(track)
         return self.with_plans(plans)
 
     def with_plans(self, plans: Iterable[FramePlan]) -> Example:

@@ -293,7 +293,7 @@ class ChatFormat:
         }
         media = ["<video>", "<image>"] if self.template.wants_parts else []
         if placeholders := self.template.placeholders:
-            media += [placeholders.video, placeholders.image]
+            media += placeholders.marks.values()
         return dict.fromkeys(media, -1) | markers
 
     def _escaped(self, message: Message) -> Message:

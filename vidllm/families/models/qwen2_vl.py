@@ -141,7 +141,9 @@ class Qwen25VlFormat(Qwen2VlFormat):
     def check_example(self, example: Example, probe: Probe) -> None:
         if not any(_COORDINATES.search(message.content) for message in example.sample.messages):
             return
-        for media, visual in zip(example.sample.media, example.visual_inputs, strict=True):
+        for media, visual in zip(example.media, example.visual_inputs, strict=True):
+            if visual.plan.sound:
+                continue
             shown = visual.plan.size
             # Sizes are rounded to whole tokens.
             change = max(abs(ours - stored) for ours, stored in zip(shown, probe(media).size[:2], strict=True))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from vidllm.data.media.file_names import VIDEO_SUFFIXES, is_image, natural_order
+from vidllm.data.media.file_names import SOUND_SUFFIXES, VIDEO_SUFFIXES, is_image, is_sound, natural_order
 from vidllm.errors import VidllmError, format_list
 
 MAX_FILES = 5_000_000
@@ -45,7 +45,7 @@ def read_folder(folder: Path, has_classes: bool, has_stills: bool = False, forma
     records = []
     passed_over: list[Path] = []
     depth = int(has_classes or has_stills)
-    for path in _format_2_media(folder, depth) if format_2 else _media(folder, depth, has_classes, passed_over):
+    for path in _format_2_media(folder, depth) if format_2 else _samples(folder, depth, has_classes, passed_over):
         if has_classes and len(path.parts) == 1:
             raise VidllmError(f"{folder / path} is in no class's folder. Move it into one, or out of {folder}.")
         record = record_of(path)
@@ -61,23 +61,25 @@ def read_folder(folder: Path, has_classes: bool, has_stills: bool = False, forma
 
 
 def record_of(path: Path) -> dict[str, str]:
-    """Return the record of a video or an image, by its path inside its folder."""
+    """Return the record of a video, an image or a sound, by its path inside its folder."""
+    if is_sound(path.name):
+        return {"id": str(path), "audio": str(path)}
     return {"id": str(path), "image" if _is_still(path.name) else "video": str(path)}
 
 
 def is_media_file(path: Path) -> bool:
-    """Say whether a path is that of a file with a video's or an image's suffix."""
-    return (path.name.lower().endswith(_VIDEOS) or _is_still(path.name)) and path.is_file()
+    """Say whether a path is that of a file with a video's, an image's or a sound's suffix."""
+    return (path.name.lower().endswith(_VIDEOS + SOUND_SUFFIXES) or _is_still(path.name)) and path.is_file()
 
 
 def has_media(folder: Path) -> bool:
     """Say whether there is a video or an image anywhere below a folder."""
-    return any(_media(folder, 1, False, []))
+    return any(_samples(folder, 1, False, []))
 
 
 def has_media_in_folders(folder: Path) -> bool:
     """Say whether there is a video or an image in the folders below a folder."""
-    return any(len(path.parts) > 1 for path in _media(folder, 1, False, []))
+    return any(len(path.parts) > 1 for path in _samples(folder, 1, False, []))
 
 
 def split_folders(folder: Path) -> dict[str, Path]:
@@ -109,6 +111,17 @@ def _check_classes(folder: Path, records: list[dict[str, str]], passed_over: lis
         )
     if len(classes) == 1 and len({path.parts[1] for path in paths}) > 1 and all(len(path.parts) > 2 for path in paths):
         raise VidllmError(f"{folder} has one class alone, with folders in it. Name {folder / classes.pop()}.")
+
+
+def _samples(folder: Path, image_depth: int, has_classes: bool, passed_over: list[Path]) -> Iterator[Path]:
+    """Yield the videos and images, or in a folder that has none the sounds."""
+    path = None
+    for path in _media(folder, image_depth, has_classes, passed_over):
+        yield path
+    if path is None:
+        sounds = [other for other in passed_over if is_sound(other.name)]
+        passed_over[:] = [other for other in passed_over if not is_sound(other.name)]
+        yield from sounds
 
 
 def _media(folder: Path, image_depth: int, has_classes: bool, passed_over: list[Path]) -> Iterator[Path]:

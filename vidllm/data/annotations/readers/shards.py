@@ -11,7 +11,7 @@ from vidllm.data.annotations.record import MAX_RECORD_CHARACTERS, Record, from_p
 from vidllm.data.annotations.records.field_mapping import DEFAULT_FIELDS
 from vidllm.data.annotations.records.media import SourceOptions
 from vidllm.data.annotations.samples import to_samples
-from vidllm.data.media.file_names import VIDEO_SUFFIXES, in_frame_order, is_image, natural_order
+from vidllm.data.media.file_names import VIDEO_SUFFIXES, in_frame_order, is_image, is_sound, natural_order
 from vidllm.data.storage import kept_copy, open_span, size_of
 from vidllm.errors import BadSample, VidllmError, format_list, json_cause
 from vidllm.types import FileRef, Sample
@@ -53,8 +53,12 @@ def shard_samples(
     is_mapped = source_options.mapping.sets("video") or source_options.mapping.sets("image")
     if (videos or images) and not is_mapped and not _names_members(record, names):
         record = _with_members(record, videos, images)
+    sounds = _sound_members(record, files, source_options) if source_options.mapping.reads_sound else []
+    if sounds and not (videos or images or _first(record, DEFAULT_FIELDS["audio"])):
+        record["audios"] = sounds
     # Any other member counts as a field, so that it is reported if nothing reads it.
-    record |= {f"key.{field}": ref.name for field, ref in files.items() if field not in (*_NOTES, *videos, *images)}
+    read = (*_NOTES, *videos, *images, *sounds)
+    record |= {f"key.{field}": ref.name for field, ref in files.items() if field not in read}
     return to_samples(record, key, location, replace(source_options, members=names), audit)
 
 
@@ -112,6 +116,15 @@ def _annotation(key: str, texts: dict[str, bytes]) -> dict[str, Any]:
 
 def _first(record: dict[str, Any], names: tuple[str, ...]) -> Any:
     return next((record[name] for name in names if record.get(name)), [])
+
+
+def _sound_members(record: dict[str, Any], files: dict[str, FileRef], options: SourceOptions) -> list[str]:
+    """Return the sounds that the record names, or else all of a sample that has nothing to see."""
+    sounds = [field for field in files if is_sound(f".{field}")]
+    if options.mapping.sets("audio") or len(sounds) == len(files.keys() - set(_NOTES)):
+        return sounds
+    named = str([record.get(name) for name in (*DEFAULT_FIELDS["audio"], "rejected_audios")])
+    return [field for field in sounds if field in named]
 
 
 def _names_members(record: dict[str, Any], names: dict[str, FileRef]) -> bool:

@@ -13,6 +13,7 @@ from vidllm.errors import BadSample
 DEFAULT_FIELDS = {
     "video": ("videos", "video", "video_path", "video_file"),
     "image": ("images", "image", "image_path"),
+    "audio": ("audios", "audio"),
     "file": ("file_name", "filename", "file", "path"),
     "conversation": ("messages", "conversations", "conversation"),
     "question": ("question", "query", "prompt", "instruction", "q"),
@@ -31,6 +32,7 @@ _TAKEN_BY = {
     "answer": ("start", "end"),
     "video": ("image", "file"),
     "image": ("video", "file"),
+    "audio": ("file",),
 }
 
 
@@ -76,6 +78,7 @@ class FieldMapping:
         """`has_json_lists` says whether some record has a list in a field that can only be meant as JSON."""
         self.format_2 = options.format_2
         self.reads_json = options.format is None
+        self.reads_sound = options.format is None
         self.has_json_lists = has_json_lists
         self.fields = {role: field_name(name) for role, name in config.fields if isinstance(name, str)}
         self.question = config.question
@@ -99,6 +102,7 @@ class FieldMapping:
             self.question or self.is_unlabelled or self.may_lack_answers
         ):  # The media may then be a table's only usual column.
             self.columns |= {*DEFAULT_FIELDS["video"], *DEFAULT_FIELDS["file"], *DEFAULT_FIELDS["image"]}
+            self.columns |= {*DEFAULT_FIELDS["audio"]} if self.reads_sound else set()
         """The fields by which a table's header can be told."""
         self.hidden = {*map(field_name, config.ignore), *(self.named - {self.fields.get("id")})}
         """The fields that do not have their usual meaning."""

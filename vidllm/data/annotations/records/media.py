@@ -1,4 +1,4 @@
-"""Find a record's videos and images, with their bounds and their own settings."""
+"""Find a record's videos, images and sounds, with their bounds and their own settings."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from vidllm.config import SourceConfig, SourceVideoConfig
 from vidllm.data.annotations.record import Record, is_blank, parse_list
 from vidllm.data.annotations.records.field_mapping import DEFAULT_FIELDS, FieldMapping, ReadOptions
 from vidllm.data.annotations.records.messages import Inline
-from vidllm.data.media.file_names import is_image
+from vidllm.data.media.file_names import is_image, is_sound
 from vidllm.data.storage import is_url
 from vidllm.errors import BadSample, without_secrets
 from vidllm.types import FileRef, Media
@@ -43,14 +43,20 @@ class SourceOptions:
 
 
 def named_media(record: Record, mapping: FieldMapping) -> tuple[dict[str, Any], str | None]:
-    """Return the record's videos and images as it has them, and which of the two a caption would describe."""
+    """Return the record's videos, images and sounds as it has them, and which kind a caption would describe."""
     named = {kind: mapping.read(record, kind) for kind in ("video", "image")}
+    named["audio"] = mapping.read(record, "audio") or None
+    if named["audio"] and not mapping.reads_sound:
+        raise BadSample("it has audio, which vidllm cannot hear. To train without it, list that field under `ignore`.")
     named |= {kind: parse_list(value) for kind, value in named.items() if kind in mapping.fields}
     subject = next((kind for kind, value in named.items() if value is not None), None)
     if named["video"] is None and not mapping.sets("video") and (name := record.find(DEFAULT_FIELDS["file"])):
         still = isinstance(record.peek(name), str) and is_image(record.peek(name))
-        is_images_name = subject and (still or record.peek(name) == named["image"])
-        if not is_images_name:
+        is_images_name = named["image"] is not None and (still or record.peek(name) == named["image"])
+        if mapping.reads_sound and is_sound(str(record.peek(name))):
+            named["audio"] = named["audio"] or record.get(name)
+            subject = subject or "audio"
+        elif not is_images_name:
             named["video"] = record.get(name)
             subject = "image" if still else "video"
     # A list of images where one video belongs is that video's frames.
@@ -63,17 +69,18 @@ def named_media(record: Record, mapping: FieldMapping) -> tuple[dict[str, Any], 
 def read_media(
     named: Mapping[str, Any], inline: Inline, record: Record, options: SourceOptions
 ) -> list[Sequence[Media]]:
-    """Return a record's videos and its images, from the fields that name them and from the parts of its turns."""
-    videos, images = (_media(kind, named[kind], inline, record, options) for kind in ("video", "image"))
-    if videos:
-        times = [_times(record, options.mapping, key, len(videos)) for key in _TIME_KEYS]
-        videos = list(map(_clip, videos, *times))
+    """Return a record's videos, images and sounds, from the fields that name them and from the parts of its turns."""
+    videos, images, sounds = (_media(kind, value, inline, record, options) for kind, value in named.items())
+    if clips := videos or sounds:
+        times = [_times(record, options.mapping, key, len(clips)) for key in _TIME_KEYS]
+        clips[:] = map(_clip, list(clips), *times)
     elif not images:
         _note_blank_media(record, options.mapping)
-    media = _with_origins((*videos, *images), record, options.members)
+    media = _with_origins((*videos, *images, *sounds), record, options.members)
     if options.run.format is None:
         media = _with_video_settings(media, record, options)
-    return [media[: len(videos)], media[len(videos) :]]
+    seen = len(videos) + len(images)
+    return [media[: len(videos)], media[len(videos) : seen], media[seen:]]
 
 
 def _with_origins(media: tuple[Media, ...], record: Record, members: Mapping[str, FileRef]) -> tuple[Media, ...]:
@@ -137,14 +144,17 @@ def _medium(entry: Any, kind: str, record: Record, options: SourceOptions) -> Me
             frame_rate=options.config.frame_rate,
         )
     files = (_file_ref(entry, kind, options),)
-    return Media("video", files, frame_rate=options.config.frame_rate) if kind == "video" else Media("image", files)
+    if kind == "video":
+        return Media("video", files, frame_rate=options.config.frame_rate)
+    return Media("image" if kind == "image" else "sound", files)
 
 
 def _with_own_bounds(medium: Media, beside: Record) -> Media:
     """Read the bounds that stand beside a video's path, which can mean nothing else."""
     if medium.kind == "image":
         return medium
-    start, end = (_seconds(beside.first((*DEFAULT_FIELDS[key], f"video_{key}")), key) for key in ("start", "end"))
+    kind = "audio" if medium.kind == "sound" else "video"
+    start, end = (_seconds(beside.first((*DEFAULT_FIELDS[key], f"{kind}_{key}")), key) for key in ("start", "end"))
     return medium if start is None and end is None else medium._replace(start=start, end=end)
 
 

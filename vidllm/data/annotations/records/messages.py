@@ -358,8 +358,8 @@ class _TurnReader:
         kind = str(part.get("type")).lower().removesuffix("_url")
         if kind == "text":
             return kind, self._bare(part.get("text"))
-        if kind not in ("video", "image"):
-            raise BadSample(f"a turn has content of type {kind!r}. The types are text, video and image.")
+        if kind not in ("video", "image") and not (kind == "audio" and self._mapping.reads_sound):
+            raise BadSample(f"a turn has content of type {kind!r}. The types are text, video, image and audio.")
         self.inline.append((kind, part.first((kind, f"{kind}_url", "path", "url")), part))
         return kind, f"<{kind}>"
 
