@@ -64,7 +64,7 @@ def test_a_released_familys_run_continues_and_its_exports_open(train, released, 
         assert_same_run(train(1, starting_from(tmp_path, export, tmp_path / f"new-{export}")), released[export])
 
 
-@pytest.fixture(params=[2, 3, *exhaustive(FORMAT)], ids="format-{}".format)
+@pytest.fixture(params=[2, 3, *exhaustive(4, FORMAT)], ids="format-{}".format)
 def features(request, tmp_path):
     return unpack(f"format-{request.param}-features", tmp_path)
 
@@ -87,6 +87,20 @@ def test_a_run_whose_sources_have_their_own_settings_continues_from_its_index(tr
 def test_a_run_that_samples_answers_goes_on_with_the_same_ones(train, tmp_path, run):
     losses = unpack("format-4-features", tmp_path)
     assert_same_run(train(1, load_config(tmp_path / f"{run}.yaml")), losses[run])
+
+
+@pytest.mark.parametrize("run", ["hearing", *exhaustive("omni", "gemma", "towers")])
+def test_a_run_with_sound_or_several_towers_continues(train, tmp_path, run):
+    losses = unpack("format-5-features", tmp_path)
+    assert_same_run(train(1, load_config(tmp_path / f"{run}.yaml")), losses[run])
+
+
+@pytest.mark.exhaustive
+def test_an_export_hears_what_it_heard(tmp_path):
+    losses = unpack("format-5-features", tmp_path)
+    for export in ("hearing-merged", "omni-adapter"):
+        loss = vidllm.evaluate(tmp_path / export, tmp_path / "new.yaml")["eval_loss"]
+        assert loss == pytest.approx(losses[export], rel=1e-4)
 
 
 def test_a_new_run_takes_the_frames_of_stored_shards(train, features, tmp_path):

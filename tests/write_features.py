@@ -13,7 +13,7 @@ from PIL import Image
 import conftest  # noqa: F401  It sets the environment.
 import vidllm
 from support import ranks, tiny
-from support.data import ROWS, llava_row, write_classes, write_data
+from support.data import HEARD_ROWS, ROWS, llava_row, write_classes, write_data
 from support.families import make_released
 from support.faults import stopping_after
 from support.formats import write_archive
@@ -75,11 +75,29 @@ train: {objective: {type: grpo, rewards: {rouge_l: 1}, max_new_tokens: 8, beta: 
 model: {init_from: ROOT/qwen2_5_vl, lora: {rank: 2}}
 data: {train: [{path: ROOT/data/train.json}]}
 train: {objective: {type: distill, teacher: ROOT/qwen2_5_vl, teacher_video: {num_frames: 2}, max_new_tokens: 4}}""",
+    "hearing": f"""
+model: {{{COMPOSED}, audio_tower: ROOT/whisper, lora: {{rank: 2}}}}
+data: {{train: [{{path: ROOT/heard-shards}}, {{path: ROOT/data/heard.json}}]}}
+train: {{{RATES}}}""",
+    "omni": """
+model: {init_from: ROOT/qwen3_omni_moe, lora: {rank: 2}}
+data: {train: [{path: ROOT/data/heard.json}]}""",
+    "gemma": """
+model: {init_from: ROOT/gemma4}
+data: {train: [{path: ROOT/data/heard.json}]}
+train: {lr: {connector: 1e-3, llm: 1e-3, tower: 1e-3}}""",
+    "towers": f"""
+model: {{llm: ROOT/llama, tower: [ROOT/clip-vision, ROOT/vjepa2], lora: {{rank: 2}}}}
+video: {{augment: {{crop: 0.6, flip: true, colour: 0.3, time: true}}}}
+data: {{train: [{{path: ROOT/classes, balance: true}}], holdout: {{folds: 3, fold: 2}}}}
+train: {{{RATES}}}""",
     "later": """
 model: {init_from: ROOT/questions/checkpoint-2}
 data: {train: [{path: ROOT/data/train.json}]}""",
 }
 EXPORTS = {"qlora-merged": ("qlora", False), "anyres-merged": ("anyres", False), "clips-merged": ("clips", False)}
+EXPORTS |= {"hearing-merged": ("hearing", False), "omni-adapter": ("omni", True)}
+WITH_TRACK = llava_row("track", "5s.mp4", "<video><audio>why?", "red") | {"audio": "tune.wav", "end": 2}
 UNUSUAL = [
     ROWS[6],
     llava_row("frames", "frames", "<video>\nwhat moves?", "a ball"),
@@ -92,12 +110,17 @@ UNUSUAL = [
 
 
 def write_inputs(root):
-    for name in ("llama", "clip-vision"):
+    for name in ("llama", "clip-vision", "vjepa2", "whisper"):
         tiny.make_model(name, root / name)
-    for name in ("qwen2_5_vl", "qwen3_5", "smolvlm"):
+    for name in ("qwen2_5_vl", "qwen3_5", "smolvlm", "qwen3_omni_moe", "gemma4"):
         make_released(name, root / name)
     data = write_data(root / "data")
-    for name, rows in {"pairs": PAIRS, "questions": QUESTIONS, "unusual": UNUSUAL}.items():
+    for name, rows in {
+        "pairs": PAIRS,
+        "questions": QUESTIONS,
+        "unusual": UNUSUAL,
+        "heard": [*HEARD_ROWS, WITH_TRACK],
+    }.items():
         (data / f"{name}.json").write_text(json.dumps(rows))
     (data / "thinking.jinja").write_text(MAY_THINK)
     (data / "frames").mkdir()
@@ -127,12 +150,14 @@ def write(root, scratch, group):
         (root / f"{name}.yaml").write_text(text.replace("ROOT", str(root)))
     unpacked = f"data={{train: [{{path: {root / 'data/questions.json'}}}]}}"
     pack(load_config(root / "packed.yaml", [unpacked]), root / "shards", frames=True, shard_size=5)
+    unpacked = f"data={{train: [{{path: {root / 'data/heard.json'}}}]}}"
+    pack(load_config(root / "hearing.yaml", [unpacked]), root / "heard-shards", frames=True, shard_size=5)
     losses = {}
     for name in RUNS:
         losses[name] = train(load_config(root / f"{name}.yaml", [f"output_dir={scratch / name}"]))
         train(load_config(root / f"{name}.yaml"), partial(stopping_after, 2))
         shutil.rmtree(root / name / "ranks")
-    tiny.write_video(root / "data/new.mp4", 7, seed=77)
+    tiny.write_video(root / "data/new.mp4", 7, seed=77, sound=True)
     (root / "data/new.json").write_text(json.dumps([llava_row("new", "new.mp4", "why?", "red")]))
     (root / "new.yaml").write_text(f"base: base.yaml\ndata: {{eval: [{{path: {root / 'data/new.json'}}}]}}\n")
     for name, (run, adapter) in EXPORTS.items():

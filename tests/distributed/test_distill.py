@@ -7,11 +7,9 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers as tf
 
-from support import tiny
 from support.data import ROWS, source, write_classes
-from support.families import FIXTURES, some
+from support.families import make_released, some
 from support.faults import stopping_after
 from support.rollouts import DistillOracle, distill, favouring, marks_of, rollouts_of
 from support.runs import LORA, OFFLOAD, WHOLE, assert_same_run, exhaustive
@@ -30,17 +28,14 @@ def teacher(tmp_path_factory, model):
     """Return a model of the same family and tokenizer, with more layers, more spare rows and other weights."""
     root = tmp_path_factory.mktemp("teachers")
 
+    def widen(config):
+        config.text_config.intermediate_size += 8
+        config.text_config.vocab_size += 8
+        if "vocab_size" in vars(config):
+            config.vocab_size += 8
+
     def make(name):
-        if not (root / name).exists():
-            config = FIXTURES[name]()[0]
-            config.text_config.intermediate_size += 8
-            config.text_config.vocab_size += 8
-            if "vocab_size" in vars(config):
-                config.vocab_size += 8
-            shutil.copytree(model(name), root / name, ignore=shutil.ignore_patterns("*.safetensors*"))
-            torch.manual_seed(1)
-            tiny.shaken(tf.AutoModelForImageTextToText.from_config(config)).save_pretrained(root / name)
-        return root / name
+        return root / name if (root / name).exists() else make_released(name, root / name, widen, seed=1)
 
     return make
 

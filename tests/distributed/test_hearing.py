@@ -11,7 +11,7 @@ from support.families import some
 from support.faults import stopping_after
 from support.questions import DPO, PAIRS, QUESTIONS, SEPARATE, SHARED, plain_dpo
 from support.reference import Reference
-from support.rollouts import distill, grpo, rollouts_of
+from support.rollouts import PLUGIN, distill, grpo, rollouts_of
 from support.runs import LORA, OFFLOAD, WHOLE, assert_same_run, exhaustive, read_lines
 
 pytestmark = pytest.mark.nccl
@@ -104,9 +104,9 @@ def test_preferences_are_those_of_plain_torch(train, configure, hearing, data, t
 
 @pytest.mark.exhaustive
 def test_rewards_and_a_teacher_hear_too(train, configure, hearing, tmp_path):
-    steps = "train.steps=2", "train.batch_size=4", "log.rollouts_every=1"
+    steps = PLUGIN, "train.steps=2", "train.batch_size=4", "log.rollouts_every=1"
     train(1, teacher := configure(*hearing, "train.steps=1"))
-    for objective in (grpo(), distill(teacher.output_dir)):
+    for objective in (grpo(rewards={"scrambled": 1}), distill(teacher.output_dir)):
         plain = train(1, configure(*hearing, *steps, objective, "train.kernels=plain"))
         assert_same_run(train(2, config := configure(*hearing, *steps, objective, *OFFLOAD)), plain)
         assert rollouts_of(config, 1) and plain[0]["grad_norm"] > 0

@@ -11,7 +11,7 @@ import transformers as tf
 
 import vidllm
 from support.data import ROWS, llava_row, source
-from support.families import FAMILIES, in_bf16, some
+from support.families import ONE_OF_EACH, in_bf16, some, stock_class
 from support.faults import stopping_after
 from support.runs import OFFLOAD, assert_same_run, exhaustive, read_lines
 from support.stock import Stock, run_the_cards_example
@@ -27,7 +27,7 @@ WITH_TIMES = [
 ]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", some(*ONE_OF_EACH))
 def test_two_ranks_with_offload_train_evaluate_and_export_as_the_stock_model(
     train, released, model, data, tmp_path, name
 ):
@@ -117,7 +117,8 @@ def test_an_adapter_holds_only_what_has_changed(train, released, model, data, tm
     settings = source(tmp_path, ROWS, data, "eval"), "eval.max_new_tokens=0", "train.steps=1"
     [metrics] = train(1, config := released(name, "model.lora={rank: 2}", f"train.lr={rates}", *settings))
     vidllm.export_model(config.output_dir, out := tmp_path / "adapter", adapter=True)
-    assert len(peft.LoraConfig.from_pretrained(out).modules_to_save or []) == saved
+    modules = peft.LoraConfig.from_pretrained(out).modules_to_save or []
+    assert sum("audio" not in module for module in modules) == saved
     with torch.no_grad():
         assert with_adapter(model(name), out).loss(ROWS, data).item() == pytest.approx(metrics["eval_loss"], rel=1e-3)
     assert vidllm.evaluate(out, config)["eval_loss"] == pytest.approx(metrics["eval_loss"], rel=1e-3)
@@ -133,7 +134,8 @@ def test_new_tokens_start_as_the_mean_and_train_with_the_whole_llm(train, releas
     before = len(stock.processor.tokenizer)
     stock.processor.tokenizer.add_tokens(TIME_TOKENS)
     stock.model.resize_token_embeddings(before + len(TIME_TOKENS))
-    for module in (stock.model.get_input_embeddings(), stock.model.get_output_embeddings()):
+    per_layer = [module for key, module in stock.model.named_modules() if key.endswith("embed_tokens_per_layer")]
+    for module in (stock.model.get_input_embeddings(), stock.model.get_output_embeddings(), *per_layer):
         module.weight.data[before:] = module.weight.data[:before].mean(0)
     train(2, config, functools.partial(stopping_after, 1))
     assert_same_run(train(1, config), stock.train(config))
@@ -160,4 +162,4 @@ def test_bf16_trains_and_exports(train, released, model, tmp_path, name):
     [metrics], [(loss, _)] = train(2, config), Stock(model(name)).train(config)
     assert metrics["loss"] == pytest.approx(loss, rel=2e-2) and ("router_aux_loss" in metrics) == bool(balance)
     vidllm.export_model(config.output_dir, tmp_path / "out")
-    assert tf.AutoModelForImageTextToText.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
+    assert stock_class(tmp_path / "out").from_pretrained(tmp_path / "out").dtype == torch.bfloat16

@@ -50,7 +50,9 @@ def test_steps_equal_those_of_plain_torch(train, configure, plain, model, count,
     assert_same_run(train(count, configure(*settings, f"train.sequence_parallel={split}")), plain(*settings))
 
 
-@pytest.mark.parametrize("name", some("qwen3_vl", among=[name for name in FAMILIES if not name.startswith("qwen3_5")]))
+@pytest.mark.parametrize(
+    "name", some("qwen3_vl", among=[name for name in FAMILIES if not name.startswith(("qwen3_5", "minicpm"))])
+)
 def test_every_family_trains_and_evaluates_as_its_stock_class(train, released, model, data, tmp_path, name):
     rows = [ROWS[0], ROWS[1], ROWS[4], ROWS[5], ROWS[6]]
     settings = source(tmp_path, rows, data, "eval"), "eval.max_new_tokens=4", "train.steps=2", "train.batch_size=4"

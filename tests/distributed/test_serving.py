@@ -1,6 +1,7 @@
 """An export is its source, changed only by training, and other tools give it what its training did."""
 
 import json
+import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -17,12 +18,13 @@ import vidllm
 from support import ffmpeg, tiny
 from support import ranks as ranks_module
 from support.data import ROWS, as_lines, source, write_classes
-from support.families import FAMILIES, in_bf16, some
+from support.families import FAMILIES, HEARING, ONE_OF_EACH, in_bf16, some
 from support.faults import stopping_after
 from support.media import example_of, inputs_of, video_at
 from support.runs import exhaustive
 from support.stock import Stock, decode, run_the_cards_example
 from vidllm.cli import inputs
+from vidllm.compat.transformers import with_masks_of_generation
 from vidllm.data.batching.packing import collate
 from vidllm.data.dataset import Dataset
 from vidllm.data.media.reader import LocalReader
@@ -56,6 +58,8 @@ def videos(tmp_path_factory):
     ffmpeg.run(f"-r 30000/1001 -i {plain} ntsc.mkv", folder)
     ffmpeg.run(f"-i {plain} -vf setsar=64/45 wide-pixels.mp4", folder)
     ffmpeg.run(f"-i {plain} -c copy -metadata:s:v rotate=90 turned.mp4", folder)
+    late = "-itsoffset 0.5 -f lavfi -i sine=frequency=300:duration=3 -c:v copy -c:a pcm_s16le"
+    ffmpeg.run(f"-i {plain} {late} late-sound.mkv", folder)
     return folder
 
 
@@ -70,7 +74,9 @@ def assert_the_card_agrees_with_predict(export, base, videos, out):
         batch = replace(batch, logit_positions=np.array([len(batch.input_ids) - 1]))
         with torch.no_grad():
             ours = assistant.loaded.model.logits(batch, assistant.loaded.features.features(batch.visual_inputs))[0]
-            theirs = card["model"](**card["inputs"]).logits[0, -1, : len(ours)]
+            theirs = card["model"](
+                **with_masks_of_generation(card["model"], card["inputs"]), **card.get("options", {})
+            ).logits[0, -1, : len(ours)]
         assert card["inputs"]["input_ids"].shape[1] == len(batch.input_ids), line["id"]
         torch.testing.assert_close(theirs, ours, rtol=0, atol=2e-4, msg=lambda text, line=line: f"{line}: {text}")
         assert card["answer"] == line["prediction"]
@@ -103,7 +109,7 @@ def test_a_task_is_served_with_its_sources_own_settings(train, released, model, 
         assistant = vidllm.load(tmp_path / "out", "cpu")
         assistant.chat_batch([data / "9s.mp4"] * 2, [QUESTION, "and then?"], 1)
         assistant.chat(data / "9s.mp4", QUESTION, 1)
-    trained, other, *_, in_chat = (call.args[2].num_frames for call in decoding.call_args_list)
+    trained, other, *_, in_chat = filter(None, (call.args[2].num_frames for call in decoding.call_args_list))
     assert trained == in_chat == 2 < other
 
 
@@ -156,7 +162,7 @@ def tensors_in(folder):
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", some(*ONE_OF_EACH))
 def test_an_export_has_its_sources_tensors_and_suits_servers(train, released, model, clips, data, tmp_path, name):
     original = shutil.copytree(model(name), tmp_path / "original")
     barely = "train.lr={connector: 1e-5, llm: 1e-5, tower: 1e-5}"
@@ -165,13 +171,15 @@ def test_an_export_has_its_sources_tensors_and_suits_servers(train, released, mo
     vidllm.export_model(config.output_dir, out := tmp_path / "out")
     before, after = tensors_in(type(out)(model(name))), tensors_in(out)
     torch.testing.assert_close(after, before, rtol=0, atol=1e-4)
-    assert sum(not torch.equal(after[key], before[key]) for key in before) > len(before) / 2
-    assert all(torch.equal(after[key], before[key]) for key in before if key.startswith("mtp."))
+    kept = {key for key in before if re.search(r"^(mtp|talker|code2wav)\.|audio_tower\.(?!proj)|put_m(in|ax)$", key)}
+    assert sum(not torch.equal(after[key], before[key]) for key in before) > (len(before) - len(kept)) / 2
+    assert all(torch.equal(after[key], before[key]) for key in kept)
+    assert (out / "spk_dict.pt").exists() == (name == "qwen2_5_omni")
 
     settings = tf.GenerationConfig.from_pretrained(out)
     assert not settings.do_sample and settings.to_diff_dict().keys().isdisjoint({"temperature", "repetition_penalty"})
     assert not [file.name for file in out.iterdir() if str(tmp_path.parent).encode() in file.read_bytes()]
-    if name.startswith("qwen"):
+    if name.startswith("qwen") and name not in HEARING:
         assert_servers_get_the_trained_frames(out, data / "9s.mp4", samples_itself=name.startswith("qwen3"))
 
 

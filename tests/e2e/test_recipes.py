@@ -95,7 +95,7 @@ def test_two_steps_equal_those_of_plain_torch(train, model, onevision, data, tmp
 FAMILY_RECIPES = [
     f"{name}_{kind}"
     for name in FAMILIES
-    if name not in ("qwen3_5_moe", "glm4v_moe", "glm46v")
+    if name not in ("qwen3_5_moe", "glm4v_moe", "glm46v", "gemma4_moe", "gemma4_unified", "minicpmv4_7")
     for kind in ("lora", "full")
 ]
 
@@ -112,7 +112,7 @@ def test_a_pretrained_models_recipe_trains_as_its_transformers_class(train, mode
 def with_adapters(reference, config):
     if lora := config.model.lora:
         torch.manual_seed(config.seed)
-        targets = r".*(language|text)_model.*\.([a-z_]+_proj|in_proj_[a-z]+)"
+        targets = r".*(language|text)_model.layers.*\.([a-z_]+_proj|in_proj_[a-z]+|per_layer_(input_gate|projection))"
         settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
         peft.inject_adapter_in_model(settings, reference.model)
     return reference

@@ -13,12 +13,13 @@ from support import tiny
 from support.runs import exhaustive
 
 
-def chatml(image, video, opening=""):
+def chatml(image, video, opening="", audio=""):
     """A template that takes text or typed parts."""
     return (
         opening + "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}"
         "{% else %}{% for part in m.content %}{% if part.type == 'image' %}{{ " + repr(image) + " }}"
-        "{% elif part.type == 'video' %}{{ " + repr(video) + " }}{% else %}{{ part.text }}{% endif %}{% endfor %}"
+        "{% elif part.type == 'video' %}{{ " + repr(video) + " }}"
+        "{% elif part.type == 'audio' %}{{ " + repr(audio) + " }}{% else %}{{ part.text }}{% endif %}{% endfor %}"
         "{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
 
@@ -35,6 +36,7 @@ OLD_NAMES = {
     "qwen2_vl": {"model.visual.": "visual.", "model.language_model.": "model."},
     "internvl": {"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head.", "model.": ""},
 }
+SIDES = {"image": "vision", "video": "vision", "audio": "audio"}
 TEXT = tiny.SIZES | {"num_hidden_layers": 3}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 
@@ -109,6 +111,108 @@ def glm(name):
     return config, getattr(tf, f"{prefix}Processor")(images, tokenizer, videos, chat_template=template)
 
 
+def omni(name):
+    named = {f"{kind}_token": f"<|{kind.upper()}|>" for kind in ("image", "video", "audio")}
+    named |= {f"{kind}_{side}_token": f"<|{kind}_{side}|>" for kind in ("vision", "audio") for side in ("bos", "eos")}
+    tokenizer, is_new = words(["<|im_start|>", "<|im_end|>", *named.values()], **named), name == "qwen3_omni_moe"
+    like, pictures = qwen("qwen3_vl_moe" if is_new else "qwen2_5_vl")
+    text, vision = (
+        {key: value for key, value in part.to_dict().items() if key != "model_type"}
+        for part in (like.text_config, like.vision_config)
+    )
+    # Its encoder takes 16 windows at a time, so that the longest sound here has several parts.
+    audio = {
+        "d_model": 16,
+        "encoder_layers": 2,
+        "encoder_attention_heads": 2,
+        "encoder_ffn_dim": 24,
+        "num_mel_bins": 16,
+    }
+    audio |= {"output_dim": tiny.HIDDEN, "initializer_range": 0.2}
+    audio |= {"n_window": 50, "n_window_infer": 200, "downsample_hidden_size": 4} if is_new else {"n_window": 10}
+    kinds = ("image", "video", "audio", "vision_start", "vision_end", "audio_start", "audio_end")
+    thinker = {f"{kind}_token_id": number for number, kind in enumerate(kinds, 2)}
+    thinker |= {
+        "text_config": text | {"vocab_size": len(tokenizer) + 5},
+        "vision_config": vision,
+        "audio_config": audio,
+    }
+    thinker |= {"position_id_per_seconds": 13 if is_new else 25, "tie_word_embeddings": False}
+    marked = {kind: f"<|{side}_bos|><|{kind.upper()}|><|{side}_eos|>" for kind, side in SIDES.items()}
+    videos = tf.Qwen2VLVideoProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 1000})
+    processor = (tf.Qwen3OmniMoeProcessor if is_new else tf.Qwen2_5OmniProcessor)(
+        pictures.image_processor, videos, tf.WhisperFeatureExtractor(16, chunk_length=80), tokenizer, chatml(**marked)
+    )
+    return tf.AutoConfig.for_model(name, thinker_config=thinker), processor
+
+
+def gemma(name):
+    """The small one has sound, per-layer embeddings and shared keys. The others have two-way frames."""
+    has_experts = name == "gemma4_moe"
+    named = {f"{kind}_token": f"<|{kind}|>" for kind in ("image", "audio", "boi", "eoi", "boa", "eoa")}
+    tokenizer = words(["<|im_start|>", "<|im_end|>", *named.values(), "<|video|>"], **named)
+    text = TEXT | {"vocab_size": len(tokenizer), "vocab_size_per_layer_input": len(tokenizer), "pad_token_id": 3}
+    text |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 24}
+    text |= {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+    vision = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "head_dim": 12, "patch_size": 2}
+    vision |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "position_embedding_size": 128,
+        "pooling_kernel_size": 2,
+    }
+    vision |= {"standardize": has_experts, "use_clipped_linears": not has_experts, "initializer_range": 0.1}
+    audio = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 20}
+    audio |= {"subsampling_conv_channels": [16, 4], "attention_chunk_size": 1, "attention_context_left": 3}
+    if has_experts:
+        text |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8}
+        text |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+    elif name == "gemma4":
+        text |= {"hidden_size_per_layer_input": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    ids = {f"{kind}_token_id": number for number, kind in enumerate(("image", "audio", "boi", "eoi", "boa"), 2)}
+    audio = None if has_experts else audio | {"initializer_range": 0.2}
+    prefix, extractor = "Gemma4", tf.Gemma4AudioFeatureExtractor(16)
+    if name == "gemma4_unified":
+        prefix, extractor = "Gemma4Unified", tf.Gemma4UnifiedAudioFeatureExtractor()
+        vision = {
+            "patch_size": 2,
+            "pooling_kernel_size": 2,
+            "mm_embed_dim": 24,
+            "output_proj_dims": 24,
+            "mm_posemb_size": 64,
+        }
+        audio = {"initializer_range": 0.05}
+    config = tf.AutoConfig.for_model(
+        name.removesuffix("_moe"), text_config=text, vision_config=vision, audio_config=audio, video_token_id=8, **ids
+    )
+    pixels = {"patch_size": 2, "pooling_kernel_size": 2}
+    images = getattr(tf, f"{prefix}ImageProcessor")(**pixels, max_soft_tokens=140)
+    videos = getattr(tf, f"{prefix}VideoProcessor")(**pixels, num_frames=4)
+    template = chatml("<|image|>", "<|video|>", audio="<|audio|>")
+    return config, getattr(tf, f"{prefix}Processor")(extractor, images, tokenizer, videos, template)
+
+
+def minicpm(name):
+    named = {
+        f"{kind}_{side}_token": f"<{kind}_{side}>"
+        for kind in ("image", "slice", "image_id")
+        for side in ("start", "end")
+    }
+    named |= {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+    tokenizer = words(["<|im_start|>", "<|im_end|>", *named.values()], **named)
+    text = qwen("qwen3_5")[0].text_config.to_dict() | {"vocab_size": len(tokenizer), "mtp_num_hidden_layers": 0}
+    vision = tiny.VISION | {"intermediate_size": 40, "patch_size": 2, "image_size": 12}
+    ids = {"image_token_id": 8, "video_token_id": 9, "insert_layer_id": 1}
+    if name == "minicpmv4_7":
+        ids |= {"image_start_id": 2, "image_end_id": 3, "slice_start_id": 4, "slice_end_id": 5}
+        ids["newline_id"] = tokenizer.encode("\n")[0]
+    pixels = {"patch_size": 2, "scale_resolution": 24, "max_slice_nums": 4}
+    images, videos = tf.MiniCPMV4_6ImageProcessor(**pixels), tf.MiniCPMV4_6VideoProcessor(**pixels, max_num_frames=6)
+    template = chatml("<|image_pad|>", "<|video_pad|>")
+    processor = getattr(tf, f"MiniCPMV{name[-3:]}Processor")(images, videos, tokenizer, template)
+    return tf.AutoConfig.for_model(name, text_config=text, vision_config=vision, **ids), processor
+
+
 def internvl():
     named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
     named["video_token"] = "<video>"
@@ -151,25 +255,54 @@ FIXTURES = {
         for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     },
     **{name: partial(glm, name) for name in ("glm4v", "glm4v_moe", "glm46v")},
+    **{name: partial(omni, name) for name in ("qwen2_5_omni", "qwen3_omni_moe")},
+    **{name: partial(gemma, name) for name in ("gemma4", "gemma4_moe", "gemma4_unified")},
+    **{name: partial(minicpm, name) for name in ("minicpmv4_6", "minicpmv4_7") if name in tf.CONFIG_MAPPING},
     "internvl": internvl,
     "smolvlm": smolvlm,
 }
 """For each family, by its `model_type`: a function that returns a tiny config and its processor."""
 FAMILIES = list(FIXTURES)
+ONE_OF_EACH = [
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_5_moe",
+    "glm4v",
+    "qwen3_omni_moe",
+    "gemma4",
+    "minicpmv4_6",
+    "internvl",
+    "smolvlm",
+]
+"""A family from each file. The others run on ranks in the long test sets."""
+HEARING = ["qwen2_5_omni", "qwen3_omni_moe", "gemma4", "gemma4_unified"]
 
 
-def make_released(name, folder):
-    torch.manual_seed(sum(name.encode()))
-    config, processor = FIXTURES[name]()
+def make_released(name, folder, change=lambda config: None, seed=None):
+    """`change` gets the config of the part that trains."""
+    torch.manual_seed(seed or sum(name.encode()))
+    whole, processor = FIXTURES[name]()
+    change(config := getattr(whole, "thinker_config", whole))
     model = tiny.shaken(tf.AutoModelForImageTextToText.from_config(config))
     for key, weight in model.state_dict().items():
         # If linear attention forgets at once or has narrow keys, its norm divides by products that can be near zero.
         # Rounding the weights to bf16 then doubles transformers' own gradient.
         if key.endswith("A_log"):
             weight -= 5
+        if name.startswith("gemma") and key.endswith(("q_norm.weight", "k_norm.weight")):
+            weight *= 0.5  # Its scores have no other scale. With weights of 1, rounding alone moves later steps by 3%.
+        if key.endswith(("layer_scalar", "std_scale", "std_bias")):
+            weight.uniform_(0.7, 1.2)
+        if key.endswith("embed_vision.pos_embedding") or ("vit_merger" in key and weight.ndim > 1):
+            weight.normal_(0, 0.1)
+        if key.endswith(("put_min", "put_max")):
+            weight.fill_(2 if "max" in key else -2)
     model.generation_config = tf.GenerationConfig(do_sample=True, temperature=0.7, top_k=20, repetition_penalty=1.05)
     model.save_pretrained(folder)
+    whole.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if name == "qwen2_5_omni":
+        torch.save({"a voice": torch.randn(4)}, folder / "spk_dict.pt")
     save_file(as_released(name, model), folder / "model.safetensors", {"format": "pt"})
     return folder
 
@@ -184,9 +317,32 @@ def as_released(name, model):
     if name.startswith("qwen3_5"):
         tensors["mtp.fc.weight"] = torch.randn(tiny.HIDDEN, 2 * tiny.HIDDEN)
         tensors["mtp.layers.0.mlp.experts.0.up_proj.weight"] = torch.randn(8, tiny.HIDDEN)
+    if "omni" in name:
+        tensors = dict(pair for key, tensor in tensors.items() for pair in as_in_omni(key, tensor))
+        tensors |= {"talker.model.norm.weight": torch.randn(8), "code2wav.decoder.0.weight": torch.randn(2, 3)}
     for new, old in OLD_NAMES.get(name.replace("2_5", "2"), {}).items():
         tensors = {re.sub(f"^{re.escape(new)}", old, key): tensor for key, tensor in tensors.items()}
     return {key: tensor.contiguous() for key, tensor in tensors.items()}
+
+
+def as_in_omni(name, tensor):
+    """Their files have the thinker's parts side by side, and each expert by itself."""
+    name = "thinker." + re.sub(r"^model\.(?=visual|audio_tower)|language_model\.", "", name)
+    if ".experts." not in name:
+        return [(name, tensor)]
+    experts, _, fused = name.rpartition(".")
+    kinds = fused.split("_")[:-1]
+    return [
+        (f"{experts}.{number}.{kind}_proj.weight", part.clone())
+        for number, expert in enumerate(tensor)
+        for kind, part in zip(kinds, expert.chunk(len(kinds)), strict=True)
+    ]
+
+
+def stock_class(folder):
+    """Return the class that loads the part of a model that trains."""
+    thinker = getattr(tf.AutoConfig.from_pretrained(folder), "thinker_config", None)
+    return tf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(thinker)] if thinker else tf.AutoModelForImageTextToText
 
 
 def in_bf16(original, folder):

@@ -12,6 +12,11 @@ def letters(prediction):
     return 0.25 if prediction.fields.get("flat") else sum(map(ord, prediction.text)) % 7 * prediction.fields["Scale"]
 
 
+@vidllm.register_scorer("scrambled")
+def scrambled(prediction):
+    return sum(map(ord, prediction.text)) % 7
+
+
 @vidllm.register_scorer("fickle")
 def fickle(_):
     return random.Random(os.urandom(8)).random()

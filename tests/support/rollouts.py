@@ -52,6 +52,7 @@ def rollouts_of(config, step):
 def marks_of(folder):
     """Return the ids of a model's end of turn and of its placeholder for media."""
     config = tf.AutoConfig.from_pretrained(folder)
+    config = getattr(config, "thinker_config", config)
     placeholder = getattr(config, "video_token_id", None) or getattr(config, "image_token_id", None) or 0
     return [tf.AutoTokenizer.from_pretrained(folder).eos_token_id, placeholder]
 
@@ -81,9 +82,15 @@ def answer_logits(stock, row, root, ids):
     for key, filler in {"input_ids": word, "attention_mask": 1, "mm_token_type_ids": 0}.items():
         if key in inputs:
             inputs[key] = torch.nn.functional.pad(inputs[key], (0, len(ids)), value=filler)
-    embedding = stock.model.get_input_embeddings()
-    with embedding.register_forward_pre_hook(lambda _, given: true_ids if given[0].shape == true_ids.shape else None):
-        return stock.model(**inputs, use_cache=False).logits[0, length - 1 : -1]
+
+    def with_answer(_, given):
+        return torch.cat([given[0][:, :length], true_ids[:, length:]], 1) if given[0].shape == true_ids.shape else None
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in stock.model.named_modules():
+            if name.endswith(("embed_tokens", "embed_tokens_per_layer")):
+                hooks.enter_context(module.register_forward_pre_hook(with_answer))
+        return stock.logits(inputs)[length - 1 : -1]
 
 
 class Oracle(Stock):
@@ -97,7 +104,8 @@ class Oracle(Stock):
         self.first = copy.deepcopy(self)
         if lora := config.model.lora:
             decoder = self.model.get_decoder()
-            targets = {name.rpartition(".")[2] for name, m in decoder.named_modules() if type(m) is torch.nn.Linear}
+            linear = (name for name, m in decoder.layers.named_modules() if type(m) is torch.nn.Linear)
+            targets = {name.rpartition(".")[2] for name in linear if "router" not in name}
             inject_peft(decoder, lora, [*targets], config.seed)
             self.model.get_output_embeddings().requires_grad_(False)
 

@@ -117,6 +117,8 @@ def make_model(name, folder):
     elif name == "whisper":  # Its windows are 2 seconds.
         sizes = {"d_model": 16, "encoder_ffn_dim": 24, "decoder_ffn_dim": 8, "encoder_layers": 2, "decoder_layers": 1}
         sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 1, "max_source_positions": 100}
+        sizes |= {"vocab_size": 4, "max_target_positions": 4, "begin_suppress_tokens": None}
+        sizes |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
         model = tf.WhisperForConditionalGeneration(tf.WhisperConfig(**sizes, num_mel_bins=20, init_std=0.2))
         parts = [shaken(model), tf.WhisperFeatureExtractor(20, chunk_length=2)]
     elif name.startswith("open_clip"):

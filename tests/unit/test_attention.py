@@ -3,6 +3,8 @@
 from unittest import mock
 
 import pytest
+import torch
+import torch.nn.functional as F
 import transformers as tf
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,8 +14,10 @@ from support.attention import check_attention, check_kept_attention, conversatio
 from support.runs import exhaustive
 from vidllm.errors import VidllmError
 from vidllm.model.ops import attention
+from vidllm.model.ops.attention import packed_attention
 from vidllm.model.ops.attention_shapes import mask_elements, mask_shapes, padded_length
 from vidllm.model.traits import PACKABLE, LlmTraits
+from vidllm.types import AttentionLayout
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -102,3 +106,31 @@ def test_a_layout_counts_each_pair_of_tokens_once(sequences):
 
 def test_branches_keep_their_attention_through_recomputation():
     assert check_kept_attention([[1030, 5, 9], 7, [4, 2, 3]]) == [24, 16]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 6), st.integers(1, 9), st.booleans()), min_size=1, max_size=8), st.integers(1, 14)
+)
+def test_a_frames_tokens_see_each_other_within_the_window(pieces, window):
+    """Each piece is some text, a frame, and whether its sequence ends there."""
+    lengths, spans = [0], []
+    for text, frame, ends in pieces:
+        spans.append((sum(lengths) + text, sum(lengths) + text + frame))
+        lengths[-1] += text + frame
+        lengths += [0] * ends
+    layout = AttentionLayout(tuple(filter(None, lengths)), two_way=tuple(spans))
+    count = sum(lengths)
+    allowed = torch.block_diag(*(torch.ones(length, length).tril() for length in layout.lengths)).bool()
+    for start, end in spans:
+        allowed[start:end, start:end] = True
+    query, key, value = (torch.randn(1, heads, count, 8, requires_grad=True) for heads in (4, 2, 2))
+    found = packed_attention(
+        torch.nn.Module(), query, key, value, None, attention_layout=layout, sliding_window=window
+    )[0]
+    expected = F.scaled_dot_product_attention(query, key, value, allowed.triu(1 - window), enable_gqa=True).transpose(
+        1, 2
+    )
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(output.square().sum(), (query, key, value)) for output in (found, expected))
+    )

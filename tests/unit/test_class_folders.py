@@ -71,7 +71,7 @@ def test_num_frames_holds_for_short_and_long_videos(configure, released, data, f
     config = released(family, "video.num_frames=6") if family else configure("video.num_frames=6")
     processor = inputs.preparer(config).processor
     for name in ("3s.mp4", "9s.mp4"):
-        [visual] = inputs_of(processor, Media("video", (FileRef(str(data / name)),)))
+        visual = inputs_of(processor, Media("video", (FileRef(str(data / name)),)))[0]
         assert len(visual.pixels) == 6
 
 

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from support import tiny
-from support.data import ROWS, llava_row, read, source
-from support.families import FAMILIES
+from support.data import HEARD_ROWS, ROWS, llava_row, read, source
+from support.families import FAMILIES, HEARING, some
 from support.media import as_input, example_of, inputs_of
 from support.stock import Stock
 from support.unsharded import Unsharded
@@ -38,14 +38,16 @@ from vidllm.types import FileRef, Media
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_ids_labels_loss_and_gradients_are_the_stock_models(released, model, data, name):
-    own, stock = Unsharded(released(name, "train.recompute=true", "train.tile_tokens=16")), Stock(model(name))
-    for example, row in zip(own.examples, ROWS, strict=True):
+def test_ids_labels_loss_and_gradients_are_the_stock_models(released, model, data, tmp_path, name):
+    rows = [*ROWS, HEARD_ROWS[0], HEARD_ROWS[-1]] if name in HEARING else ROWS
+    own = Unsharded(released(name, source(tmp_path, rows, data), "train.recompute=true", "train.tile_tokens=16"))
+    stock = Stock(model(name))
+    for example, row in zip(own.examples, rows, strict=True):
         ids = stock.inputs(row, data)["input_ids"][0]
         assert example.labels.tolist() == stock.labels(ids).tolist()
         ids[example.visual_positions] = 0
         assert example.input_ids.tolist() == ids.tolist()
-    (expected := stock.loss(ROWS, data)).backward()
+    (expected := stock.loss(rows, data)).backward()
     assert own.backward() == (pytest.approx(expected.item(), rel=1e-5), 1)
     for part, module in {"connector": own.model.connector, "llm": own.model.llm}.items():
         weights = stock.parts()[part]
@@ -85,6 +87,7 @@ def test_several_media_of_odd_sizes_are_the_stock_models_too(released, model, mi
     # SmolVLM's own processor cannot mix videos with images, or with videos of another length.
     rows = [row for row in rows if (name, row["id"]) not in [("smolvlm", "both"), ("smolvlm", "videos")]]
     rows = [row for row in rows if row["id"] != "both" or "glm" not in name]  # GLM's class has one token for both.
+    rows = [row for row in rows if row["id"] != "videos" or "omni" not in name]  # Theirs takes one rate for all.
     own = Unsharded(released(name, source(tmp_path, rows, folder)))
     assert own.backward()[0] == pytest.approx(Stock(model(name)).loss(rows, folder).item(), rel=1e-5)
 
@@ -94,7 +97,9 @@ def exact_processor(family, video, limit):
     return Processor(family.chat, lambda settings: family.media_format(settings, limit), video, limit)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "internvl", "smolvlm"])
+@pytest.mark.parametrize(
+    "name", some("qwen2_5_vl", "qwen3_vl", "internvl", "smolvlm", among=["gemma4_moe", "minicpmv4_6"])
+)
 class TestSizes:
     def test_a_sample_that_is_too_long_shrinks_and_keeps_its_alignment(self, released, mixed, tmp_path, name):
         rows, folder = mixed
@@ -110,7 +115,7 @@ class TestSizes:
             assert len(tokens) == len(short.visual_positions) and short.position_ids.shape[-1] == len(short.input_ids)
 
     def test_one_setting_bounds_a_videos_tokens_and_the_export_has_it(self, released, model, data, tmp_path, name):
-        limit = 16 if name in ("internvl", "smolvlm") else 80
+        limit = {"internvl": 16, "smolvlm": 16, "gemma4_moe": 150, "minicpmv4_6": 200}.get(name, 80)
         processor = processor_for(config := released(name, f"video.max_tokens={limit}"))
         example = example_of(processor, read(config.data.train[0].path)[0])
         assert limit / 2 < len(example.visual_positions) <= limit

@@ -30,6 +30,7 @@ _SMALL_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model*", "spiece.model", "sentencepiece*.model"),
     *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*", "qformer_tokenizer/*"),
+    "spk_dict.pt",  # Qwen2.5-Omni's voices, which are only ever copied.
     TRAINED_MEDIA,
 ]
 _ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]

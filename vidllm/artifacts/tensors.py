@@ -110,6 +110,18 @@ def load_model(
     return model
 
 
+def assign_weights(
+    module: torch.nn.Module, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, source: str
+) -> None:
+    """Make these tensors the module's weights. `source` is what an error calls them."""
+    try:
+        module.load_state_dict({name: tensor.to(dtype) for name, tensor in weights.items()}, assign=True)
+    except RuntimeError as error:
+        raise VidllmError(
+            f"The weights in {source} do not fit the model: {' '.join(str(error).split())[:600]}"
+        ) from None
+
+
 def _weight_files(path: Path, is_wanted: Callable[[str], object]) -> list[Path]:
     if path.is_file():
         return [path]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ class AudioTower(nn.Module, ABC):
     @torch.no_grad()
     def encode(self, sounds: Sequence[np.ndarray]) -> list[torch.Tensor]:
         """Return the features of each sound, given as int16 samples."""
-        device = next(self.parameters()).device
+        device = next(chain(self.parameters(), self.buffers())).device
         return self([torch.tensor(samples, device=device) / _FULL_SCALE for samples in sounds])
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,6 +21,30 @@ def decoder_layer_class_names(llm: PreTrainedModel) -> Collection[str]:
 def takes_attention_function(llm_class: type[PreTrainedModel]) -> bool:
     """Say whether, in this version of transformers, the model passes its arguments on to a registered attention."""
     return llm_class._supports_attention_backend and llm_class._supports_sdpa
+
+
+def build_from_config(model_class: type[PreTrainedModel], config: Any, dtype: Any) -> PreTrainedModel:
+    """Do what `AutoModel.from_config` does, for a class that it does not know."""
+    return model_class._from_config(config, dtype=dtype)
+
+
+def omni_track_arguments(processor: Any) -> dict[str, Any]:
+    """Return what tells an Omni model's processor that its one sound belongs to its one video."""
+    if hasattr(processor, "load_audio_from_video"):
+        return {"load_audio_from_video": True, "audio_from_video_indices": [0]}
+    return {"use_audio_in_video": True}
+
+
+def with_masks_of_generation(model: PreTrainedModel, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a forward pass's inputs, with the masks that `generate` would use.
+
+    The unified Gemma 4's `forward` lets a frame see itself both ways in all layers, and not only in the sliding ones.
+    """
+    if model.config.model_type != "gemma4_unified":
+        return dict(inputs)
+    embeddings = model.get_input_embeddings()(inputs["input_ids"])
+    given = model.config, embeddings, inputs["attention_mask"], None, None, inputs["mm_token_type_ids"]
+    return {**inputs, "attention_mask": model.create_masks_for_generate(*given)}
 
 
 def attention_implementation(llm: PreTrainedModel) -> str:

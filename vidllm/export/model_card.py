@@ -31,6 +31,8 @@ def write_card(manifest: Manifest, family: Family, folder: Path, note: str = "")
     media_format = processor.format_with(tuple(task.video.items()))
     is_plain_lora = manifest.kind == "adapter" and _is_plain_lora(manifest, folder)
     is_servable = manifest.kind != "adapter" or is_plain_lora
+    hears = family.hearing is not None and media_format.video.sound is not False
+    is_servable = is_servable and not hears
     packages = [
         "transformers",
         *["peft"] * (manifest.kind == "adapter"),
@@ -54,6 +56,7 @@ def write_card(manifest: Manifest, family: Family, folder: Path, note: str = "")
         resample=Image.Resampling(media_format.usual_size.resample).name,
         messages=_messages(task, takes_parts=family.has_own_processor or family.chat.template.wants_parts),
         changed_settings=_changed_settings(processor.format, media_format),
+        hears=hears,
         is_plain_lora=is_plain_lora,
         servers=media_format.server_options(not is_plain_lora and not task.video) if is_servable else {},
     )

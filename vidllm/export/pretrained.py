@@ -1,4 +1,4 @@
-"""Export a Qwen, InternVL or SmolVLM2 model as the class that it came from, or as an adapter for the original."""
+"""Export a pretrained model as the class that it came from, or as an adapter for the original."""
 
 import copy
 import json
@@ -20,6 +20,7 @@ from vidllm.families.base import Part
 from vidllm.families.building import load_merged_llm, load_merged_tower
 from vidllm.families.pretrained import PretrainedFamily
 from vidllm.model import lora
+from vidllm.model.connectors.chunked import SOUND
 
 _DTYPE_KEYS = {"dtype", "torch_dtype"}
 # vidllm's answers and metrics are greedy.
@@ -80,8 +81,8 @@ def write_adapter(family: PretrainedFamily, manifest: Manifest, folder: Path) ->
 
     config = peft.LoraConfig.from_pretrained(str(spec.adapter.files()))
     modules = [family.stored_name("tower", family.tower_name)] if "tower" in changed else []
-    if "connector" in changed and not is_inside_tower:
-        names = (_first_module(name) for name in state["connector"])
+    if "connector" in changed:
+        names = (_first_module(name) for name in state["connector"] if not is_inside_tower or name.startswith(SOUND))
         modules += [family.stored_name("connector", name) for name in dict.fromkeys(names)]
     config.modules_to_save = modules or None
     config.base_model_name_or_path = without_place(base).name
@@ -139,7 +140,7 @@ def _write_config(family: PretrainedFamily, dtype: torch.dtype, folder: Path) ->
         config = family.whole_config(text)
         if hasattr(stored_text, "mtp_num_hidden_layers"):
             config.text_config.mtp_num_hidden_layers = stored_text.mtp_num_hidden_layers
-        config.save_pretrained(folder)
+        family.save_config(config, folder)
     with _editing(folder / "config.json") as settings:
         settings["tie_word_embeddings"] = text.tie_word_embeddings
         if not settings.keys() & _DTYPE_KEYS:
@@ -168,4 +169,4 @@ def _differ(one: Any, other: Any, dtype: torch.dtype) -> bool:
 def _first_module(name: str) -> str:
     """Return the top module of a weight. peft cannot save a list of modules, but each of its entries."""
     first, second, *_ = name.split(".")
-    return f"{first}.{second}" if second.isdigit() else first
+    return f"{first}.{second}" if second.isdigit() or first == SOUND else first

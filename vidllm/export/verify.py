@@ -1,20 +1,23 @@
 """Check an export by its logits on one sample, computed from the files as a user would."""
 
 import gc
+import inspect
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import peft
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor
+import transformers
+from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
-from vidllm.compat.transformers import use_torch_delta_rules
+from vidllm.compat.transformers import use_torch_delta_rules, with_masks_of_generation
 from vidllm.data.batching.packing import collate
-from vidllm.data.processing.pretrained import NOISE_FPS
+from vidllm.data.processing.pretrained import NOISE_FPS, PretrainedFormat
 from vidllm.data.processing.tokenization import without_tags
 from vidllm.errors import VidllmError, format_list
 from vidllm.families.base import Family
@@ -84,7 +87,9 @@ def transformers_logits(family: Family, export: Manifest, folder: Path) -> torch
     processor = AutoProcessor.from_pretrained(folder)
     dtype = DTYPES[export.precision]
     weights = export.model.llm.files() if export.kind == "adapter" else folder
-    model, report = AutoModelForImageTextToText.from_pretrained(weights, dtype=dtype, output_loading_info=True)
+    model_class = getattr(transformers, family.loading_class)
+    model, report = model_class.from_pretrained(weights, dtype=dtype, output_loading_info=True)
+    arguments = inspect.signature(model.forward).parameters
     if export.kind == "adapter":
         if len(processor.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
@@ -93,13 +98,18 @@ def transformers_logits(family: Family, export: Manifest, folder: Path) -> torch
     elif lost := sorted({*report["missing_keys"], *(report["unexpected_keys"] if export.kind == "onevision" else ())}):
         raise VidllmError(f"transformers does not load {format_list(lost)} from the export, so it was not written.")
     use_torch_delta_rules(model)
-    turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": question_of(export)}]}
+    media_format = family.media_format(export.video, None)
+    has_sound_part = family.hearing and not media_format.places_sound
+    parts = [{"type": "video"}, {"type": "audio"}] if has_sound_part else [{"type": "video"}]
+    turn = {"role": "user", "content": [*parts, {"type": "text", "text": question_of(export)}]}
     template = {"chat_template": processor.chat_template} if export.model.chat_template else {}
     text = processor.apply_chat_template([turn], add_generation_prompt=True, **template)
     if placeholders := family.chat.template.placeholders:
         text = placeholders.unwrapped(text)
-    frames = family.media_format(export.video, None).noise_video()[0]
-    if export.kind == "onevision":  # The frames are at the tower's size already.
+    frames, video = media_format.noise_video()
+    of_model: dict[str, Any] = {}
+    options: dict[str, Any]
+    if not isinstance(media_format, PretrainedFormat):  # The frames are at the tower's size already.
         options = {
             "videos": [frames],
             "do_resize": False,
@@ -110,10 +120,20 @@ def transformers_logits(family: Family, export: Manifest, folder: Path) -> torch
         metadata = VideoMetadata(len(frames), NOISE_FPS, duration=len(frames) / NOISE_FPS)
         metadata.frames_indices = list(range(len(frames)))
         options = {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}
+        options |= media_format.processor_arguments() | ({"fps": NOISE_FPS} if media_format.is_told_rate else {})
+        if family.hearing:
+            of_processor, of_model = media_format.track_arguments()
+            options |= {"audio": [noise_track(video.plan).samples / np.float32(32768)]} | of_processor
     inputs = processor(text=[text], **options, add_special_tokens=False, return_tensors="pt")
     inputs.pop("token_type_ids", None)
-    pixels = {key: value.to(dtype) for key, value in inputs.items() if key.startswith("pixel_values")}
-    return model(**{**inputs, **pixels}, logits_to_keep=_CHECKED_POSITIONS).logits[0]
+    pixels = {
+        key: value.to(dtype)
+        for key, value in inputs.items()
+        if key.startswith("pixel_values") or key == "input_features"
+    }
+    if "logits_to_keep" in arguments:
+        of_model["logits_to_keep"] = _CHECKED_POSITIONS
+    return model(**with_masks_of_generation(model, {**inputs, **pixels}), **of_model).logits[0, -_CHECKED_POSITIONS:]
 
 
 def require_equal(found: torch.Tensor, expected: torch.Tensor, precision: str) -> None:

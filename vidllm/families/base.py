@@ -65,21 +65,28 @@ class Family(ABC):
         self.new_token_ids = range(first, ids[-1] + 1) if new else range(0)
         """The added tokens that the stored LLM lacks."""
         text.vocab_size = max(text.vocab_size, self.new_token_ids.stop)
+        if getattr(text, "hidden_size_per_layer_input", None) and new:
+            text.vocab_size_per_layer_input = text.vocab_size
         self.llm_traits = self._llm_traits(self.llm_config)
         self.chat = ChatFormat(
             tokenizer, spec.chat_template_kwargs, text.vocab_size, placeholders, spec.format_2_samples
         )
 
-    @classmethod
-    def has_own_hearing(cls, spec: ModelSpec) -> bool:
-        """Say whether a model of this family comes with a sound encoder."""
-        return False
+    @property
+    def loading_class(self) -> str:
+        """The name of transformers' class with which users load an export."""
+        return "AutoModelForImageTextToText"
+
+    @property
+    def added_hearing(self) -> WhisperHearing | None:
+        """What `model.audio_tower` has added to it, if anything."""
+        spec = self.spec
+        return WhisperHearing(spec.audio_tower, spec.sound_connector, self.dims.llm_dim) if spec.audio_tower else None
 
     @property
     def hearing(self) -> Hearing | None:
-        """Its parts for sound, if it hears."""
-        spec = self.spec
-        return WhisperHearing(spec.audio_tower, spec.sound_connector, self.dims.llm_dim) if spec.audio_tower else None
+        """Its encoder and its format for sound, if it hears."""
+        return self.added_hearing
 
     def with_weights(self, spec: ModelSpec) -> Self:
         """Return the family of a spec that differs only in its adapters or its quantisation, and read nothing again."""

@@ -28,7 +28,7 @@ from vidllm.vision.tower import Tower
 def new_connectors(family: Family) -> Connector:
     """Return the connector, whose weights are yet to be loaded. If the model hears, it holds the one for sound too."""
     connector = family.new_connector()
-    if hearing := family.hearing:
+    if hearing := family.added_hearing:
         connector.add_module(SOUND, hearing.new_connector())
     return connector
 
@@ -36,7 +36,7 @@ def new_connectors(family: Family) -> Connector:
 def weights_of_connectors(family: Family, seed: int) -> dict[str, torch.Tensor]:
     """Return the weights for `new_connectors`: the saved ones, or new ones that depend on the seed alone."""
     weights = dict(family.connector_weights(seed))
-    if hearing := family.hearing:
+    if hearing := family.added_hearing:
         with seeded(seed + 1):
             of_sound = hearing.saved_connector()
             of_sound = hearing.new_connector().state_dict() if of_sound is None else of_sound

@@ -2,16 +2,17 @@
 
 import copy
 import re
+import sys
 from abc import abstractmethod
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModel,
     AutoProcessor,
     PreTrainedConfig,
     PreTrainedModel,
@@ -20,23 +21,29 @@ from transformers.initialization import no_init_weights
 
 from vidllm.artifacts.hub import WeightsRef, copy_small_files
 from vidllm.artifacts.manifest import Manifest, ModelSpec
-from vidllm.artifacts.tensors import load_model, read_config, read_tensors, write_tensors
+from vidllm.artifacts.tensors import assign_weights, load_model, read_config, read_tensors, write_tensors
+from vidllm.audio.tower import AudioTower
 from vidllm.config import SamplingConfig
 from vidllm.config.connectors import PretrainedConnectorConfig
 from vidllm.data.processing.chat_template import Placeholders
 from vidllm.data.processing.pretrained import PretrainedFormat, normalization_of
+from vidllm.data.processing.sound_format import SoundFormat
 from vidllm.errors import VidllmError
 from vidllm.families import source_weights
 from vidllm.families.base import Family, Part, stored_precision
+from vidllm.families.hearing import Hearing, OwnHearing
 from vidllm.model import lora
 from vidllm.model.connectors.base import ConnectorDims
+from vidllm.model.connectors.chunked import SOUND
 from vidllm.model.llm import read_tokenizer, with_overrides
 from vidllm.types import Resize
 from vidllm.vision.loading import require_unsharded
 from vidllm.vision.tower import Preprocessing, Tower, TowerSize
 
 # What may stand before a part's own names: in a peft adapter, in today's transformers files, and in older ones.
-_OUTER = r"(base_model\.model\.)?(model\.)?"
+_OUTER = r"(base_model\.model\.)?(thinker\.)?(model\.)?"
+AUDIO_TOWER = "audio_tower"
+"""Where a sound encoder is in transformers' base model."""
 
 
 class PretrainedTower(Tower):
@@ -74,19 +81,29 @@ class PretrainedFamily(Family):
     connector_parent: ClassVar[str] = ""
     """The path of the module that holds the connector's modules, if that is not the base model."""
     connector_names: ClassVar[tuple[str, ...]]
+    sound_connector_parent: ClassVar[str] = ""
+    sound_connector_names: ClassVar[tuple[str, ...]] = ()
+    """The same for a sound encoder's connector, which the family's own holds as `sound`."""
     format_class: ClassVar[type[PretrainedFormat]]
+    section: ClassVar[str | None] = None
+    """The key in config.json of the model that trains, if that is only a part of what is stored."""
 
     def __init__(self, spec: ModelSpec) -> None:
         assert spec.processor is not None
         folder = spec.processor.files(weights=False)
-        self.config = read_config(folder)
+        self.config = self._read_config(folder)
         """The whole model's config, as it was released."""
         self.hf_processor = _read_processor(folder)
         llm_folder = spec.llm.files(weights=False)
-        text = read_config(llm_folder)
-        if text.model_type == self.config.model_type:
-            text.text_config.tie_word_embeddings = _is_tied(text, spec.llm.stored_config())
-            text = text.text_config
+        stored = spec.llm.stored_config()
+        if stored.get("model_type") == self.model_type:
+            whole = self._read_config(llm_folder)
+            text = whole.text_config
+            text.tie_word_embeddings = _is_tied(whole, stored.get(self.section or "", stored))
+        else:
+            text = (
+                type(self.config.text_config).from_pretrained(llm_folder) if self.section else read_config(llm_folder)
+            )
         if hasattr(text, "num_experts"):
             text.output_router_logits = False  # The causal class reads it, and not every family's config has it.
         tokenizer = read_tokenizer(llm_folder, spec.chat_template)
@@ -107,7 +124,39 @@ class PretrainedFamily(Family):
 
     def _placeholders(self, spec: ModelSpec) -> Placeholders:
         """Return how the chat template marks media."""
-        return Placeholders(self.hf_processor.video_token, self.hf_processor.image_token)
+        audio = self.hf_processor.audio_token if getattr(self.config, "audio_config", None) else None
+        return Placeholders(self.hf_processor.video_token, self.hf_processor.image_token, audio=audio)
+
+    def _modeling(self, name: str) -> Any:
+        """Return one of transformers' classes for this model."""
+        return getattr(sys.modules[self.model_class.__module__], name)
+
+    @cached_property
+    def _on_meta(self) -> PreTrainedModel:
+        """transformers' base model without its weights, for its methods."""
+        with torch.device("meta"):
+            return AutoModel.from_config(self.config)
+
+    def _own_hearing(self, sound_format: SoundFormat, width: int, new_tower: Callable[[], AudioTower]) -> Hearing:
+        """Return what `hearing` does, for a family that has a sound encoder."""
+        names = rf"{_OUTER}(?!{self._sound_connector_pattern})(?={AUDIO_TOWER}\.)"
+        return OwnHearing(self.spec, sound_format, width, new_tower, names)
+
+    @property
+    def _sound_connector_pattern(self) -> str:
+        return f"{re.escape(self.sound_connector_parent)}(?=({'|'.join(self.sound_connector_names)})\\.)"
+
+    def _read_config(self, folder: Path) -> PreTrainedConfig:
+        config = read_config(folder)
+        return getattr(config, self.section) if self.section else config
+
+    def save_config(self, config: PreTrainedConfig, folder: Path) -> None:
+        """Put what `whole_config` gave into the config.json of an export."""
+        if self.section:
+            stored = read_config(folder)
+            setattr(stored, self.section, config)
+            config = stored
+        config.save_pretrained(folder)
 
     @classmethod
     def describe_pretrained(cls, weights: WeightsRef, config: Mapping[str, Any]) -> Manifest:
@@ -154,7 +203,7 @@ class PretrainedFamily(Family):
             return weights
         with torch.device("meta"):
             connector = self.new_connector()
-        _assign(connector, weights, torch.float32, self.spec.connector_weights.name)
+        assign_weights(connector, weights, torch.float32, self.spec.connector_weights.name)
         for adapter in self.spec.merged_into_connector:
             lora.merge_adapters(connector, adapter.files(), partial(self.stored_name, "connector"))
         return connector.state_dict()
@@ -162,6 +211,8 @@ class PretrainedFamily(Family):
     def stored_name(self, part: Part, name: str) -> str:
         if part == "llm":
             return re.sub(r"^model\.", f"model.{self.decoder_name}.", name)
+        if part == "connector" and name.startswith(f"{SOUND}."):
+            return f"model.{self.sound_connector_parent}{name.removeprefix(f'{SOUND}.')}"
         return f"model.{self.connector_parent if part == 'connector' else ''}{name}"
 
     def save_processor(self, folder: Path, saved: ModelSpec) -> None:
@@ -172,15 +223,20 @@ class PretrainedFamily(Family):
             source_weights.keep(self.spec, self.shapes(), folder)
 
     def shapes(self) -> Mapping[str, torch.Tensor]:
-        """Return the whole model's weights on the meta device."""
+        """Return the whole model's weights that may train, on the meta device."""
         with torch.device("meta"):
-            return self.model_class(self.whole_config(self.llm_config)).state_dict()
+            weights = self.model_class(self.whole_config(self.llm_config)).state_dict()
+        frozen = re.compile(rf"{_OUTER}(?!{self._sound_connector_pattern}){AUDIO_TOWER}\.")
+        return {name: weight for name, weight in weights.items() if not frozen.match(name)}
 
     def read_part(self, part: Part, weights: WeightsRef) -> dict[str, torch.Tensor]:
         """Return the tower's or the connector's weights by its own names, from a larger model or its own folder."""
         connector = f"({re.escape(self.connector_parent)})?(?=({'|'.join(self.connector_names)})\\.)"
         pattern = _OUTER + (connector if part == "connector" else rf"(?!{connector})(?={self.tower_name}\.)")
-        return read_tensors(weights.files(part=[pattern]), {pattern: ""})
+        renames = {pattern: ""}
+        if part == "connector" and self.sound_connector_names:
+            renames[rf"{_OUTER}({SOUND}\.|{self._sound_connector_pattern})"] = f"{SOUND}."
+        return read_tensors(weights.files(part=renames), renames)
 
     def whole_config(self, text_config: PreTrainedConfig) -> PreTrainedConfig:
         """Return the whole model's config, with this one for its LLM."""
@@ -199,26 +255,30 @@ class PretrainedFamily(Family):
         """transformers' class for the whole model."""
         return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self.config)]
 
+    @property
+    def loading_class(self) -> str:
+        return self.model_class.__name__ if self.section else super().loading_class
+
     def _read_tower(self, dtype: torch.dtype) -> Tower:
         with no_init_weights():
             tower = self._new_tower(copy.deepcopy(self.config.vision_config))
         require_unsharded(tower)
-        _assign(tower, self.read_part("tower", self.spec.tower), dtype, self.spec.tower.name)
+        assign_weights(tower, self.read_part("tower", self.spec.tower), dtype, self.spec.tower.name)
         return tower.eval().requires_grad_(False)
 
     def _read_llm(self, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
         folder = self.spec.llm.files()
         llm = self._llm_traits(config).empty_llm(dtype)  # Memory that is never written to costs nothing.
-        if self.spec.llm.stored_config()["model_type"] == self.config.model_type:
+        if self.spec.llm.stored_config()["model_type"] == self.model_type:
             # Only the whole class knows how the released files differ from the modules, as in the experts' layout.
             whole = load_model(self.model_class, folder, self.whole_config(config), dtype)
-            llm.model = getattr(whole.model, self.decoder_name)
+            llm.model = getattr(whole.model, self.decoder_name, whole.model)
             llm.lm_head = whole.lm_head
             llm.config = llm.model.config
         else:
             stored = read_tensors(folder)
             tied = {"lm_head.weight": stored["model.embed_tokens.weight"]} if config.tie_word_embeddings else {}
-            _assign(llm, tied | stored, dtype, self.spec.llm.name)
+            assign_weights(llm, tied | stored, dtype, self.spec.llm.name)
             llm.tie_weights()
         return llm.eval()
 
@@ -229,15 +289,6 @@ def _is_tied(config: PreTrainedConfig, stored: Mapping[str, Any]) -> bool:
         return config.tie_word_embeddings
     default = getattr(config.text_config, "tie_word_embeddings", config.tie_word_embeddings)
     return stored.get("text_config", {}).get("tie_word_embeddings", default)
-
-
-def _assign(module: nn.Module, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, source: str) -> None:
-    try:
-        module.load_state_dict({name: tensor.to(dtype) for name, tensor in weights.items()}, assign=True)
-    except RuntimeError as error:
-        raise VidllmError(
-            f"The weights in {source} do not fit the model: {' '.join(str(error).split())[:600]}"
-        ) from None
 
 
 def _read_processor(folder: Path) -> Any:

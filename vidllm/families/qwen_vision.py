@@ -135,15 +135,23 @@ def _compiled(function: Any) -> Any:
 class Mergers(Connector):
     """Qwen's merger, and DeepStack's if it has any. Their outputs stand side by side."""
 
-    def __init__(self, merger: nn.Module, deepstack: Sequence[nn.Module], hidden: int, dims: ConnectorDims) -> None:
+    def __init__(
+        self,
+        merger: nn.Module,
+        deepstack: Sequence[nn.Module],
+        hidden: int,
+        dims: ConnectorDims,
+        list_name: str = "deepstack_merger_list",
+    ) -> None:
         super().__init__()
         self.layout = VisualTokenLayout(dims.patches)
         self._hidden = hidden
         self.merger = merger
-        self.deepstack_merger_list = nn.ModuleList(deepstack)
+        self.add_module(list_name, nn.ModuleList(deepstack))
+        self._mergers = [merger, *deepstack]
 
     def forward(self, features: torch.Tensor, groups: Sequence[FrameGroup]) -> torch.Tensor:
-        mergers = [self.merger, *self.deepstack_merger_list]
+        mergers = self._mergers
         inputs = (part.reshape(-1, self._hidden) for part in features.chunk(len(mergers), dim=-1))
         tokens = torch.cat([merger(part) for merger, part in zip(mergers, inputs, strict=True)], dim=-1)
         return tokens.unflatten(0, (len(groups), -1))

@@ -1,7 +1,7 @@
 """Give an export's tensors the names, shapes and layout of the pretrained model that it comes from.
 
 Servers read the released form. transformers changes it as it loads, and leaves out what it has no use for, such as the
-layers for multi-token prediction.
+layers for multi-token prediction. What never trains is kept as it is too: a sound encoder, and an Omni model's talker.
 """
 
 import json
@@ -29,20 +29,22 @@ def whole_model(spec: ModelSpec) -> WeightsRef | None:
     return next((ref for ref in (spec.llm, spec.tower) if ref.stored_config().get("model_type") == spec.family), None)
 
 
-def read(spec: ModelSpec) -> Tensors:
+def read(spec: ModelSpec, part: str = "") -> Tensors:
     """Return the source's tensors. Those of which a checkpoint has kept only the shape are on the meta device.
 
-    There are none for a checkpoint of format 2 whose source is gone.
+    With `part`, only those whose names begin with that pattern, without what it matches. There are none for a
+    checkpoint of format 2 whose source is gone.
     """
+    renames = {part: ""}
     if whole := whole_model(spec):
-        return read_tensors(whole.files())
+        return read_tensors(whole.files(part=[part] if part else []), renames)
     assert spec.processor is not None
     folder = spec.processor.files(weights=False)
     if (folder / _LAYOUT).is_file():
-        layout = json.loads((folder / _LAYOUT).read_bytes())
+        layout = {} if part else json.loads((folder / _LAYOUT).read_bytes())
         shapes = {name: torch.empty(shape, dtype=_dtype(kind), device="meta") for name, (shape, kind) in layout.items()}
         unused = folder / f"{_UNUSED}.safetensors"
-        return shapes | (read_tensors(unused) if unused.is_file() else {})
+        return shapes | (read_tensors(unused, renames) if unused.is_file() else {})
     origin = spec.origins["llm"]
     return read_tensors(origin.files()) if origin.revision or Path(origin.name, "config.json").is_file() else {}
 

@@ -12,7 +12,7 @@ from vidllm.config.connectors import validated_connector, with_defaults
 from vidllm.data.history import earlier_stage
 from vidllm.errors import VidllmError, pluralize
 from vidllm.families.anyres import stored_anyres
-from vidllm.families.loading import family_class, open_model
+from vidllm.families.loading import family_class, family_of, open_model
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def new_spec(config: ModelConfig, parent: Manifest | None, train_llm: bool) -> M
             setting, name = source
             spec.connector_source = spec.origins[setting] = hub.find(name, f"model.connector.{setting}")
     if config.audio_tower and not spec.audio_tower:
-        if family_class(spec).has_own_hearing(spec):
+        if family_of(spec).hearing:
             raise VidllmError(
                 "model.audio_tower is set, but model.init_from has a sound encoder of its own. Remove it."
             )

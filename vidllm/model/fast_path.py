@@ -29,11 +29,12 @@ class FastPath:
     replays: bool = False
     """Whether its passes may be recorded as CUDA graphs."""
     fused_experts: bool = False
+    needs_own_attention: bool = False
 
     @property
     def own_attention(self) -> bool:
         """Whether the LLM runs vidllm's attention, with all sequences of a micro-batch in one row."""
-        return self.packing or self.splits
+        return self.packing or self.splits or self.needs_own_attention
 
     @property
     def packing(self) -> bool:
@@ -79,4 +80,5 @@ class FastPath:
             splits=train.sequence_parallel > 1,
             replays=fast and gpu_kernels and traits.can_replay and train.sequence_parallel == 1,
             fused_experts=fast and widths is not None and all(width % ALIGNMENT == 0 for width in widths),
+            needs_own_attention=traits.needs_own_attention,
         )

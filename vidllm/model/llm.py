@@ -3,8 +3,9 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -34,10 +35,10 @@ def causal_lm_config(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> 
     if MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is config.sub_configs.get("text_config", False):
         config = config.get_text_config()
     config = with_overrides(config, overrides)
-    if getattr(config.get_text_config(), "hidden_size_per_layer_input", None):
+    if getattr(config.get_text_config(), "hidden_size_per_layer_input", None) and config.model_type != "gemma4_text":
         raise VidllmError(
             f"model.llm is a {config.model_type} model with per-layer embeddings, which are looked up by token and "
-            "so cannot take visual tokens. Choose another LLM."
+            "so cannot take visual tokens. Choose another LLM. A whole Gemma 4 goes in model.init_from."
         )
     return config
 
@@ -117,16 +118,30 @@ def context_length(llm_config: PreTrainedConfig) -> int | None:
     return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
 
 
-def head_dim(text_config: PreTrainedConfig) -> int:
-    """Return the width of an attention head. All heads together need not be as wide as the hidden state."""
-    return getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
+class AttentionSizes(NamedTuple):
+    """The sizes of an LLM's attention. Where its layers differ, the widths are their means."""
+
+    heads: int
+    key_heads: int
+    """The fewest that a layer has."""
+    query_dim: int
+    """The width of all query heads together, which need not be that of the hidden state."""
+    key_dim: int
+
+
+def attention_sizes(text_config: PreTrainedConfig) -> AttentionSizes:
+    """Return the sizes that this config gives."""
+    layers = list(text_config.per_layer_config) if getattr(text_config, "is_heterogeneous", False) else [text_config]
+    heads = text_config.num_attention_heads
+    widths = np.array([getattr(layer, "head_dim", None) or layer.hidden_size // heads for layer in layers])
+    key_heads = np.array([getattr(layer, "num_key_value_heads", None) or heads for layer in layers])
+    return AttentionSizes(heads, int(key_heads.min()), int(heads * widths.mean()), int((key_heads * widths).mean()))
 
 
 def cached_elements(llm_config: PreTrainedConfig) -> int:
     """Return about how many numbers a token's keys and values have in all layers."""
     text = llm_config.get_text_config()
-    key_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    return 2 * key_heads * head_dim(text) * (text.num_hidden_layers - linear_attention_layers(text))
+    return 2 * attention_sizes(text).key_dim * (text.num_hidden_layers - linear_attention_layers(text))
 
 
 def linear_attention_layers(text_config: PreTrainedConfig) -> int:

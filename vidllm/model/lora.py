@@ -24,7 +24,7 @@ from vidllm.model.llm import decoder_layers
 
 PREFIX = "base_model.model."
 """What peft puts before the name of each weight in its files."""
-_OUTER_MODULES = re.compile(r"^((base_model|model|language_model|text_model)\.)+")
+_OUTER_MODULES = re.compile(r"^((base_model|model|thinker|language_model|text_model)\.)+")
 _BASE_LAYER = re.compile(r"\.base_layer(?=\.(?!lora_))")
 _EXPERT_ADAPTER = re.compile(rf"lora_({'|'.join(expert_lora.WRAPPERS)})\.(lora_[AB])$")
 _STORED_ROWS = "token_adapter.trainable_tokens_delta"
@@ -209,7 +209,8 @@ def make_room(llm: PreTrainedModel, ids: range) -> None:
     """Give these tokens the mean embedding of the ones before them. As means, they never have the top logit."""
     if ids.stop > llm.get_input_embeddings().num_embeddings:
         llm.resize_token_embeddings(ids.stop, mean_resizing=False)
-    for module in (llm.get_input_embeddings(), llm.get_output_embeddings()):
+    per_layer = getattr(llm.get_decoder(), "embed_tokens_per_layer", None)
+    for module in filter(None, (llm.get_input_embeddings(), llm.get_output_embeddings(), per_layer)):
         for parameter in module.parameters():
             parameter[ids.start : ids.stop] = parameter[: ids.start].mean(0)
 

@@ -17,15 +17,15 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
-from vidllm.compat.transformers import takes_attention_function
+from vidllm.compat.transformers import build_from_config, takes_attention_function
 
 _DENSE = {"llama": "llama", "mistral": "mistral", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5_text": "qwen3_5"}
 _MIXTURES = {"mixtral": "mixtral", "qwen3_moe": "qwen3_moe", "qwen3_5_moe_text": "qwen3_5_moe"}
 LIGER_NAMES = _DENSE | _MIXTURES
 """The architectures whose fused kernels are checked against the plain path, and what Liger calls each."""
-# In these each layer ends by adding what an `mlp` makes of the tokens one by one, and nothing changes the logits after
-# the head.
-_TILEABLE = {*LIGER_NAMES, "glm4", "glm4_moe"}
+GEMMA_4 = {"gemma4_text", "gemma4_unified_text"}
+# In these each layer's `mlp` takes the tokens one by one, and at most a cap changes the logits after the head.
+_TILEABLE = {*LIGER_NAMES, "glm4", "glm4_moe", *GEMMA_4}
 _PACKABLE_HYBRIDS = {"qwen3_5_text", "qwen3_5_moe_text"}  # Their linear attention has a state for each sample.
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _PACKABLE = """
@@ -55,6 +55,8 @@ class LlmTraits:
     extra_inputs: int = 0
     """How many further vectors the connector gives for each visual token, side by side with its embedding."""
     add_extras: AddExtras | None = None
+    decoder_class: type[PreTrainedModel] | None = None
+    """For such a decoder, its class, if transformers' `AutoModel` does not know it."""
 
     @property
     def causal_class(self) -> type[PreTrainedModel]:
@@ -78,6 +80,11 @@ class LlmTraits:
         if self.liger_name not in _MIXTURES.values() or text.hidden_act != "silu":
             return None
         return text.hidden_size, getattr(text, "moe_intermediate_size", None) or text.intermediate_size
+
+    @property
+    def needs_own_attention(self) -> bool:
+        """Whether it takes vidllm's attention even unpacked. transformers can generate for it only from token ids."""
+        return self._kind in GEMMA_4
 
     @property
     def can_split(self) -> bool:
@@ -119,7 +126,7 @@ class LlmTraits:
         config = copy.deepcopy(self.config)
         with no_init_weights():
             if self.like:
-                llm = _with_borrowed_head(self.causal_class, config, dtype)
+                llm = _with_borrowed_head(self.causal_class, self.decoder_class, config, dtype)
             else:
                 llm = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
         llm.tie_weights()
@@ -130,18 +137,21 @@ class LlmTraits:
         return self.like or self.config.get_text_config().model_type
 
     def _takes_packed_attention(self) -> bool:
-        return self._kind in PACKABLE and takes_attention_function(self.causal_class)
+        return self._kind in PACKABLE | GEMMA_4 and takes_attention_function(self.causal_class)
 
     def _has_plain_layers(self, *also: str) -> bool:
         text = self.config.get_text_config()
         layers = set(getattr(text, "layer_types", None) or ())
-        return layers <= {*_PLAIN_LAYERS, *also} and not getattr(text, "use_bidirectional_attention", None)
+        two_way = getattr(text, "use_bidirectional_attention", None)
+        return layers <= {*_PLAIN_LAYERS, *also} and (not two_way or (self._kind in GEMMA_4 and two_way == "vision"))
 
 
-def _with_borrowed_head(lender: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def _with_borrowed_head(
+    lender: type[PreTrainedModel], decoder: type[PreTrainedModel] | None, config: PreTrainedConfig, dtype: torch.dtype
+) -> PreTrainedModel:
     llm = object.__new__(lender)  # Its own __init__ would build its own kind of decoder.
     PreTrainedModel.__init__(llm, config)
-    llm.model = AutoModel.from_config(config, dtype=dtype)
+    llm.model = build_from_config(decoder, config, dtype) if decoder else AutoModel.from_config(config, dtype=dtype)
     llm.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, dtype=dtype)
     for name in ("vocab_size", "num_experts", "num_experts_per_tok"):
         setattr(llm, name, getattr(config, name, None))

@@ -31,7 +31,15 @@ from vidllm.model.ops.experts import fuse_experts
 from vidllm.model.ops.fused_linear_attention import kernels_for_training
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.linear_attention import pack_linear_attention
-from vidllm.model.ops.losses import Score, chunked_log_probs, in_tiles, router_losses, token_log_probs, token_scores
+from vidllm.model.ops.losses import (
+    Score,
+    capped,
+    chunked_log_probs,
+    in_tiles,
+    router_losses,
+    token_log_probs,
+    token_scores,
+)
 from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.replayed_decoder import ReplayedDecoder
 from vidllm.model.traits import AddExtras
@@ -54,6 +62,9 @@ class Embeddings(NamedTuple):
 
     inputs: torch.Tensor  # [tokens, llm_dim]
     extras: Sequence[torch.Tensor]  # [visual tokens, llm_dim] for each of `LlmTraits.extra_inputs`
+    per_layer: torch.Tensor | None = (
+        None  # [tokens, layers, width], for an LLM whose layers have embeddings of their own
+    )
 
 
 class VideoLLM(nn.Module):
@@ -81,9 +92,12 @@ class VideoLLM(nn.Module):
         """Takes the decoder's place for small micro-batches in training, if it is set."""
         self._layers = decoder_layers(llm)
         self._llm_arguments = set(inspect.signature(llm.forward).parameters)
+        self._text_config = llm.config.get_text_config()
+        self._logit_cap = getattr(self._text_config, "final_logit_softcapping", None)
+        self._has_per_layer = bool(getattr(self._text_config, "hidden_size_per_layer_input", None))
         # transformers' SDPA leaves out the cap on attention scores.
-        capped = getattr(llm.config.get_text_config(), "attn_logit_softcapping", None)
-        self._unpacked_attention = "eager" if capped else attention_implementation(llm)
+        has_capped_scores = getattr(self._text_config, "attn_logit_softcapping", None)
+        self._unpacked_attention = "eager" if has_capped_scores else attention_implementation(llm)
         set_attention_implementation(llm, PACKED if fast_path.own_attention else self._unpacked_attention)
         if fast_path.packing:
             pack_linear_attention(self._layers)
@@ -128,7 +142,7 @@ class VideoLLM(nn.Module):
         """
         embeds = self.embed(batch, features)
         if self.replay and self.training and torch.is_grad_enabled() and self.replay.takes(batch):
-            return ModelOutput(self._tiled_head(batch, cache, score)(self.replay(batch, *embeds)))
+            return ModelOutput(self._tiled_head(batch, cache, score)(self.replay(batch, embeds.inputs, embeds.extras)))
         exchange = self._exchange(batch)
         run = partial(self._run_llm, batch, embeds, self._policy(batch, features, choose_policy), exchange, cache)
         balance = None
@@ -169,11 +183,13 @@ class VideoLLM(nn.Module):
 
     def head(self, inputs: torch.Tensor) -> torch.Tensor:
         """Return the logits for some of the rows that `head_inputs` gave."""
-        return self.llm.get_output_embeddings()(inputs) if self.fast_path.tiling else inputs
+        return capped(self.llm.get_output_embeddings()(inputs), self._logit_cap) if self.fast_path.tiling else inputs
 
     def next_logits(self, ids: torch.Tensor, positions: torch.Tensor, cache: AnswerCache) -> torch.Tensor:
         """Return [answers, vocabulary], after one more token of each answer. It copies nothing from the host."""
         options = {"position_ids": positions[..., None, :]} if "position_ids" in self._llm_arguments else {}
+        if self._has_per_layer:
+            options["per_layer_inputs"] = self._per_layer_inputs(ids)[None]
         return self.llm(
             inputs_embeds=self.llm.get_input_embeddings()(ids[None]),
             use_cache=False,
@@ -187,16 +203,23 @@ class VideoLLM(nn.Module):
         anchor = self.chunked.dummy_features.new_zeros((), requires_grad=torch.is_grad_enabled())
         tokens = self.chunked(anchor, features, batch)
         # Unused tokens, such as the newline after any frame but the last, go to a spare position past the end.
-        embeds = self.llm.get_input_embeddings()(to_device(np.append(batch.input_ids, 0), self.device))
+        ids = to_device(np.append(batch.input_ids, 0), self.device)
+        embeds = self.llm.get_input_embeddings()(ids)
         tokens, *extras = tokens.split(embeds.shape[1], dim=1) if tokens.shape[1] > embeds.shape[1] else [tokens]
         positions = to_device(batch.visual_positions % len(embeds), self.device)
-        return Embeddings(embeds.index_copy(0, positions, tokens)[:-1], extras)
+        per_layer = None
+        if self._has_per_layer:  # There a medium's tokens count as padding.
+            per_layer = self._per_layer_inputs(ids.index_fill(0, positions, self._text_config.pad_token_id)[:-1])
+        return Embeddings(embeds.index_copy(0, positions, tokens)[:-1], extras, per_layer)
+
+    def _per_layer_inputs(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.llm.get_decoder().get_per_layer_inputs(ids, None)
 
     @contextmanager
     def padded(self, batch: MicroBatch, features: Features) -> Iterator[dict[str, torch.Tensor]]:
         """Yield the prompts as transformers' `generate` takes them, which may be called inside the block."""
         lengths = list(batch.attention.lengths)
-        inputs, extras = self.embed(batch, features)
+        inputs, extras, _ = self.embed(batch, features)
         prompts = inputs.split(lengths)
         padded = np.arange(len(inputs)) + np.repeat(np.cumsum(max(lengths) - np.array(lengths)), lengths)
         mask = _pad_left([prompt.new_ones(len(prompt), dtype=torch.long) for prompt in prompts])
@@ -227,10 +250,11 @@ class VideoLLM(nn.Module):
         target_ids = to_device(batch.target_ids, self.device)
         if not score:
             compiled = self.fast_path.fused_kernels and not cache
-            return partial(chunked_log_probs, head, target_ids=target_ids, tile_tokens=tile_tokens, compiled=compiled)
+            options: dict[str, Any] = {"tile_tokens": tile_tokens, "compiled": compiled, "cap": self._logit_cap}
+            return partial(chunked_log_probs, head, target_ids=target_ids, **options)
 
         def one_tile(states: torch.Tensor, targets: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-            return token_scores(score, head(states), targets, indices)
+            return token_scores(score, capped(head(states), self._logit_cap), targets, indices)
 
         return lambda hidden: in_tiles(one_tile, tile_tokens, hidden, target_ids, self._label_indices(batch))
 
@@ -271,6 +295,8 @@ class VideoLLM(nn.Module):
         if "position_ids" in self._llm_arguments:
             position_ids = _as_rows(to_device(batch.position_ids, self.device).movedim(-1, 0), lengths)
             options["position_ids"] = position_ids.movedim((0, 1), (-2, -1))  # [..., rows, tokens]
+        if embeds.per_layer is not None:
+            options["per_layer_inputs"] = _as_rows(embeds.per_layer, lengths)
         if self.fast_path.own_attention:
             options["attention_layout"] = batch.attention
         if policy.head_groups > 1:
@@ -283,15 +309,22 @@ class VideoLLM(nn.Module):
         with (
             apply_activation_checkpointing(self._layers, policy, self.device, used_positions),
             self._adding(embeds.extras, places[batch.visual_positions]),
-            patched(self.llm.get_output_embeddings(), "forward", lambda hidden: head(select(hidden)))
-            if head
-            else nullcontext(),
+            self._with_head(lambda hidden: head(select(hidden))) if head else nullcontext(),
         ):
             if "logits_to_keep" in self._llm_arguments:
                 outputs = self.llm(**options, logits_to_keep=positions)
                 return outputs.logits if head else select(outputs.logits), outputs
             outputs = self.llm(**options)
             return select(outputs.logits[:, positions]), outputs
+
+    @contextmanager
+    def _with_head(self, head: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+        """Let the LLM return what this gives in place of its logits, uncapped."""
+        with (
+            patched(self.llm.get_output_embeddings(), "forward", head),
+            patched(self._text_config, "final_logit_softcapping", None) if self._logit_cap else nullcontext(),
+        ):
+            yield
 
     def _exchange(self, batch: MicroBatch) -> HeadExchange | None:
         ranks = self.sequence_group

@@ -8,7 +8,7 @@ import torch
 
 from vidllm.compat.torch import full_shape
 from vidllm.config import TrainableParts
-from vidllm.model.llm import decoder_layers, head_dim, linear_attention_layers
+from vidllm.model.llm import attention_sizes, decoder_layers, linear_attention_layers
 from vidllm.model.lora import is_adapter
 from vidllm.model.quantization import count_quantized
 from vidllm.model.video_llm import VideoLLM
@@ -59,7 +59,7 @@ class Flops:
             * {"frozen": 1, "lora": 2, "full": 3}[trainable.tower],
             per_token=per_weight * weights,
             per_label_token=per_weight * config.hidden_size * config.vocab_size,
-            per_squared_length=6 * attending * config.num_attention_heads * head_dim(config),
+            per_squared_length=6 * attending * attention_sizes(config).query_dim,
         )
 
     def of_layout(self, frames: float, attention: AttentionLayout, label_tokens: int) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,7 @@ class Example:
     group_sizes: np.ndarray  # [frame groups]; how many of the visual positions each has
     removed: str = ""  # some of the sample's text that the chat template leaves out
     is_shrunk: bool = False  # whether its media have lost frames or resolution to data.max_sample_tokens
+    two_way: tuple[tuple[int, int], ...] = ()  # see AttentionLayout
     twin: "Example | None" = None  # the same conversation as a second model takes it, such as a teacher
 
     @property
@@ -118,13 +119,21 @@ class AttentionLayout:
     lengths: tuple[int, ...]
     branches: tuple[tuple[int, ...], ...] = ()
     """The lengths of each sequence's branches. It may be left empty if no sequence has any."""
+    two_way: tuple[tuple[int, int], ...] = ()
+    """The start and the end of each run of tokens that see each other both ways, in the layers with a sliding window.
+    None is in a branch."""
 
     @classmethod
     def joined(cls, layouts: Iterable["AttentionLayout"]) -> "AttentionLayout":
         """Return these layouts end to end."""
+        layouts = list(layouts)
+        starts = accumulate((sum(layout.lengths) for layout in layouts), initial=0)
+        two_way = tuple(
+            (at + a, at + b) for at, layout in zip(starts, layouts, strict=False) for a, b in layout.two_way
+        )
         sequences = [sequence for layout in layouts for sequence in layout.sequences()]
         branches = tuple(lengths for _, lengths in sequences)
-        return cls(tuple(length for length, _ in sequences), branches if any(branches) else ())
+        return cls(tuple(length for length, _ in sequences), branches if any(branches) else (), two_way)
 
     def sequences(self) -> list[tuple[int, tuple[int, ...]]]:
         """Return each sequence's length, with the lengths of its branches."""

@@ -85,9 +85,13 @@ def fused_qwen_block(
     layer = block.attn
     normed = _norm(block.norm1, hidden)
     # Apart, the queries and the keys are contiguous, and so they are turned in place.
+    if hasattr(layer, "qkv"):
+        projections = list(zip(layer.qkv.weight.chunk(3), layer.qkv.bias.chunk(3), strict=True))
+    else:
+        projections = [(linear.weight, linear.bias) for linear in (layer.q, layer.k, layer.v)]
     query, key, value = (
         torch.addmm(bias, normed, weight.T).view(1, len(hidden), layer.num_heads, -1).transpose(1, 2)
-        for weight, bias in zip(layer.qkv.weight.chunk(3), layer.qkv.bias.chunk(3), strict=True)
+        for weight, bias in projections
     )
     query, key = liger_rope(query, key, *(part.float()[None] for part in position_embeddings))
     attended = attention(

@@ -1,6 +1,6 @@
 """Feed a tower a few frames at a time, so that its working memory does not depend on the video's length."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, islice
 from typing import Any, TypeVar
@@ -18,6 +18,8 @@ from vidllm.vision.loading import require_unsharded
 from vidllm.vision.tower import Tower
 
 T = TypeVar("T")
+Chunk = torch.Tensor | list[torch.Tensor]
+"""What a tower takes at a time: normalised frames, or their `Tower.pieces`."""
 LAYER_WORK = 18
 """The memory that a tower's layer works in, as a multiple of its chunk's features."""
 _ANY_SIZE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -118,22 +120,24 @@ class StreamingEncoder:
     def _as_leaf(self, features: torch.Tensor) -> torch.Tensor:
         return features.detach().requires_grad_(self._trains and torch.is_grad_enabled())
 
-    def _encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        forward = partial(fused_siglip, self.tower) if self._fused and not self._trains else self.tower
+    def _encode(self, pixels: Chunk) -> torch.Tensor:
+        forward: Callable[..., torch.Tensor] = (
+            partial(fused_siglip, self.tower) if self._fused and not self._trains else self.tower
+        )
         if not self._compiled or self.tower.takes_any_size or len(pixels) == self.chunk_frames:
             return forward(pixels)
         # The compiler and cuDNN both take time over each new size, which a last, short chunk does not repay.
         with torch.compiler.set_stance("force_eager"), sdpa_kernel(_ANY_SIZE):
             return forward(pixels)
 
-    def _chunks(self, inputs: Sequence[VisualInput]) -> Iterator[torch.Tensor]:
+    def _chunks(self, inputs: Sequence[VisualInput]) -> Iterator[Chunk]:
         """Yield normalised pixels. A chunk runs on into the next video if that has the same size, so few are short."""
         preprocessing = self.tower.preprocessing
         weight = next(self.tower.parameters())
         unit = self.tower.frames_per_feature
         window = self.tower.window
         usual_area = preprocessing.resize.height * preprocessing.resize.width
-        for (shape, normalization, _), run in groupby(inputs, _kind_of_chunk):
+        for (shape, normalization, tile_limit, _), run in groupby(inputs, _kind_of_chunk):
             *statistics, rescale = normalization or preprocessing.normalization
             on_host = torch.tensor(statistics, dtype=torch.float32, pin_memory=weight.is_cuda)
             mean, std = on_host.to(weight.device, non_blocking=True)
@@ -142,8 +146,11 @@ class StreamingEncoder:
             for clips in _clips(videos, window, count):
                 frames, changes = map(list, zip(*chain.from_iterable(clips), strict=True))
                 pixels = self._on_device(frames, weight.device)
-                pixels = ((augmented(pixels, changes) if any(changes) else pixels) * rescale - mean) / std
-                pixels = pixels.permute(0, 3, 1, 2).to(weight.dtype, memory_format=torch.contiguous_format)
+                pixels = augmented(pixels, changes) if any(changes) else pixels
+                if pieces := self.tower.pieces(pixels, tile_limit):
+                    yield [_channels_first((piece * rescale - mean) / std, weight.dtype) for piece in pieces]
+                    continue
+                pixels = _channels_first((pixels * rescale - mean) / std, weight.dtype)
                 yield pixels.unflatten(0, (len(clips), -1)) if window > 1 else pixels
 
     def _on_device(self, chunk: list[Any], device: torch.device) -> torch.Tensor:
@@ -170,8 +177,12 @@ def _clips(videos: Iterable[list[T]], window: int, most_frames: int) -> Iterator
             yield chunk
 
 
-def _kind_of_chunk(visual: VisualInput) -> tuple[tuple[int, int], Normalization | None, type]:
-    return visual.plan.size, visual.plan.normalization, type(visual.pixels)
+def _kind_of_chunk(visual: VisualInput) -> tuple[tuple[int, int], Normalization | None, int | None, type]:
+    return visual.plan.size, visual.plan.normalization, visual.plan.tile_limit, type(visual.pixels)
+
+
+def _channels_first(pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return pixels.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format)
 
 
 def _whole_groups(visual: VisualInput, unit: int) -> list[Any]:

@@ -93,6 +93,13 @@ class Tower(nn.Module, ABC):
     def to_transformers(self) -> Any | None:
         """Return the equal transformers CLIP or SigLIP vision model, if there is one."""
 
+    def pieces(self, pixels: torch.Tensor, tile_limit: int | None) -> list[torch.Tensor] | None:
+        """Return what a tower that slices its frames makes of [frames, height, width, 3], from 0 to 255.
+
+        Each entry has the pieces of one size in that form. `forward` then takes the list, with each normalised.
+        """
+        return None
+
     def compile_kernels(self) -> None:
         """Make the tower faster on a GPU, at the cost of a slow first call."""
         for block in self.blocks:

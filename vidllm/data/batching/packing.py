@@ -64,7 +64,9 @@ def as_sequence(examples: Sequence[Example], prefix: int = 0) -> MicroBatch:
         samples=tuple(example.sample for example in examples),
         input_ids=np.concatenate([first.input_ids, *(example.input_ids[prefix:] for example in examples[1:])]),
         position_ids=np.concatenate([first.position_ids, *(e.position_ids[..., prefix:] for e in examples[1:])], -1),
-        attention=AttentionLayout((prefix + sum(lengths),), (tuple(lengths),) if len(examples) > 1 else ()),
+        attention=AttentionLayout(
+            (prefix + sum(lengths),), (tuple(lengths),) if len(examples) > 1 else (), first.two_way
+        ),
         logit_positions=np.concatenate(
             [positions + shift for positions, shift in zip(predicting, shifts, strict=False)]
         ),

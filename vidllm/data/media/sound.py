@@ -195,7 +195,7 @@ class _Mixer:
 
 
 def _silence(like: av.AudioFrame, samples: int) -> av.AudioFrame:
-    frame = av.AudioFrame(like.format.name, like.layout, samples)  # type: ignore[arg-type]
+    frame = av.AudioFrame(like.format.name, like.layout, samples)
     frame.sample_rate = like.sample_rate
     for plane in frame.planes:
         plane.update((b"\x80" if like.format.bits == 8 else b"\0") * plane.buffer_size)

@@ -78,6 +78,8 @@ class MediaFormat(ABC):
     """Whether each user turn needs visual tokens of its own."""
     needs_size = True
     """Whether a medium's size affects its tokens."""
+    is_two_way = False
+    """Whether the tokens of a frame group see each other both ways, in the layers with a sliding window."""
     places_sound = False
     """Whether `position_ids` knows of sound. Otherwise a sound's tokens count as text there."""
 
@@ -109,11 +111,15 @@ class MediaFormat(ABC):
     def noise_video(self) -> tuple[np.ndarray, VisualInput]:
         """Return a few frames of noise for checking an export, and the input that they become."""
 
+    def label(self, plan: FramePlan, number: int) -> str:
+        """Return the text before a medium that has so many of its kind before it in the sample."""
+        return ""
+
     def cut_image(self, pixels: np.ndarray, plan: FramePlan) -> np.ndarray:
         """Return an image's planned frames or tiles, from the one frame that the decoder gave."""
         return pixels
 
-    def position_ids(self, plans: Sequence[FramePlan], owners: np.ndarray) -> np.ndarray:
+    def position_ids(self, plans: Sequence[FramePlan], owners: np.ndarray, input_ids: np.ndarray) -> np.ndarray:
         """Return the positions. `owners` has the index of the plan that each token shows, or -1 for text."""
         return np.arange(len(owners))
 

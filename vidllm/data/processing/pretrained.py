@@ -43,7 +43,7 @@ NOISE_FPS = 2
 _ANY_CLIP_FPS = 1000
 _PIXEL_SETTINGS = (
     *("size", "resample", "patch_size", "merge_size", "min_frames", "cap_pixels_per_frame", "max_image_size"),
-    *("do_image_splitting", "min_patches", "max_patches"),
+    *("do_image_splitting", "min_patches", "max_patches", "max_soft_tokens"),
 )
 
 
@@ -60,6 +60,9 @@ class PretrainedFormat(MediaFormat):
 
     A budget here counts the text around a medium's frames too.
     """
+
+    is_told_rate = False
+    """Whether transformers' processor takes the rate of the sampled frames as `fps`, and not from their metadata."""
 
     def __init__(
         self,
@@ -126,6 +129,14 @@ class PretrainedFormat(MediaFormat):
     def sampling_code(self) -> str:
         """Return `sampling_arguments` as the code on a model card."""
         return "fps=processor.video_processor.fps"
+
+    def processor_arguments(self) -> dict[str, Any]:
+        """Return what transformers' processor must be told, beside the frames, to treat them as training does."""
+        return {}
+
+    def track_arguments(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return what transformers' processor and its model must be told of a video's sound, beside the samples."""
+        return {}, {}
 
     # What all families share.
 

@@ -188,8 +188,11 @@ class Processor:
         plans = [visual.plan for visual in example.visual_inputs[: owners.max() + 1]]
         is_placed = np.array([self.format.places_sound or not plan.sound for plan in plans], bool)
         numbers = np.append(np.where(is_placed, is_placed.cumsum() - 1, -1), -1)
-        position_ids = self.format.position_ids(list(compress(plans, is_placed)), numbers[owners[:-1]])
-        return replace(example, position_ids=position_ids)
+        position_ids = self.format.position_ids(
+            list(compress(plans, is_placed)), numbers[owners[:-1]], example.input_ids
+        )
+        two_way = _frame_spans(example) if self.format.is_two_way else ()
+        return replace(example, position_ids=position_ids, two_way=two_way)
 
     def lay_out(self, sample: Sample, inputs: Sequence[VisualInput]) -> Example:
         """Return what `encode` does, without position ids."""
@@ -287,7 +290,10 @@ class Processor:
         plan = inputs[index].plan
         if self.sound and plan.sound:
             return self.sound.write(plan, index)
-        written = self.format_of(media).write(self.as_shown(media, plan), index, question)
+        media_format = self.format_of(media)
+        written = media_format.write(self.as_shown(media, plan), index, question)
+        number = sum(earlier.plan.kind == plan.kind for earlier in inputs[:index])
+        written = written._replace(text=media_format.label(plan, number) + written.text)
         if self.sound and index + 1 < len(inputs) and inputs[index + 1].plan.is_track:
             return self.sound.joined(written, plan, self.sound.write(inputs[index + 1].plan, index + 1))
         return written
@@ -351,6 +357,13 @@ def expand_placeholders(
     widths[tokens.spans] = lengths
     labels = np.where(tokens.labelled, tokens.ids, IGNORE_INDEX)
     return np.repeat(tokens.ids, widths), np.repeat(labels, widths), np.repeat(tokens.spans, widths)
+
+
+def _frame_spans(example: Example) -> tuple[tuple[int, int], ...]:
+    """Return where the tokens of each frame group start and end."""
+    by_group = zip(example.frame_groups, np.split(example.visual_positions, example.group_sizes.cumsum()), strict=False)
+    seen = (places for group, places in by_group if not example.visual_inputs[group.input].plan.sound)
+    return tuple((int(places[0]), int(places[-1]) + 1) for places in seen)
 
 
 def _truncated(example: Example, limit: int, is_allowed: bool) -> Example:

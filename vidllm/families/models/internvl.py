@@ -13,7 +13,8 @@ from transformers.image_utils import SizeDict
 from vidllm.artifacts.hub import WeightsRef
 from vidllm.artifacts.manifest import Manifest
 from vidllm.config import SamplingConfig
-from vidllm.data.processing.pretrained import PretrainedFormat, process_image
+from vidllm.data.processing.frame_counts import FrameCountFormat
+from vidllm.data.processing.pretrained import process_image
 from vidllm.errors import VidllmError
 from vidllm.families.pretrained import PretrainedFamily, PretrainedTower
 from vidllm.model.connectors.base import Connector, ConnectorDims
@@ -50,32 +51,13 @@ class InternVlConnector(Connector):
         )
 
 
-class InternVlFormat(PretrainedFormat):
-    """A video gives a number of frames whatever its length, unless the run sets a rate."""
+class InternVlFormat(FrameCountFormat):
+    """Frames have one size, and images are cut into tiles of that size."""
 
     def configure(self, limits: SamplingConfig) -> tuple[float | None, int]:
-        videos = self.hf_videos
         height, width = self.config.vision_config.image_size
-        videos.size = SizeDict(height=height, width=width)  # Some models store a size that their tower cannot take.
-        most = limits.max_frames or videos.num_frames or _RECOMMENDED_FRAMES
-        fps = limits.fps or (None if videos.num_frames or limits.max_frames else videos.fps)
-        if limits.max_tokens:
-            most = min(most, max(limits.max_tokens // self.hf_processor.image_seq_length, 1))
-        # It takes either a rate or a number. Its do_sample_frames stays as it is, since vLLM passes sampled frames.
-        has_rate = fps and not (limits.max_frames or limits.fps)
-        videos.fps = fps if has_rate else None
-        videos.num_frames = None if has_rate else most
-        return fps, most
-
-    def sampling_arguments(self, count: int, rate: float) -> dict[str, Any]:
-        if self.format_2 and self.fps:
-            return {"fps": self.fps}
-        wanted = max(int(count / rate * self.fps), 1) if self.fps else count
-        return {"num_frames": min(wanted, self.sampling.max_frames, count)}
-
-    def sampling_code(self) -> str:
-        by_rate = f", max(int(metadata.duration * {self.fps:g}), 1)" if self.fps else ""
-        return f"num_frames=min({self.sampling.max_frames}, len(times){by_rate})"
+        self.hf_videos.size = SizeDict(height=height, width=width)  # Some store a size that their tower cannot take.
+        return self.set_frames(limits, _RECOMMENDED_FRAMES, self.hf_processor.image_seq_length)
 
     def server_options(self, has_own_processor: bool) -> dict[str, dict[str, Any]]:
         return self.vllm_with_even_frames()

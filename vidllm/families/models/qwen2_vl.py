@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
@@ -108,7 +108,7 @@ class Qwen2VlFormat(PretrainedFormat):
         rows, columns = (side // self.config.vision_config.patch_size for side in plan.size)
         return {f"{plan.kind}_grid_thw": torch.tensor([[self.count_groups(plan.num_frames), rows, columns]])}
 
-    def position_ids(self, plans: Sequence[FramePlan], owners: np.ndarray) -> np.ndarray:
+    def position_ids(self, plans: Sequence[FramePlan], owners: np.ndarray, input_ids: np.ndarray) -> np.ndarray:
         """Return [3, tokens], for time, height and width. Given flat positions, Qwen would train wrongly."""
         kinds = torch.tensor([*(1 if plan.kind == "image" else 2 for plan in plans), 0])[owners][None]
         grids: dict[str, list[torch.Tensor]] = {}
@@ -179,18 +179,9 @@ class Qwen2Vl(PretrainedFamily):
         media_format.rope_index = self._on_meta.get_rope_index
         return media_format
 
-    @cached_property
-    def _on_meta(self) -> PreTrainedModel:
-        with torch.device("meta"):
-            return AutoModel.from_config(self.config)
-
     @property
     def _tower_width(self) -> int:
         return getattr(self.config.vision_config, "embed_dim", self.config.vision_config.hidden_size)
-
-    def _modeling(self, name: str) -> Any:
-        """Return one of transformers' classes for this model."""
-        return getattr(sys.modules[self.model_class.__module__], name)
 
     def _describe_tower(self) -> tuple[Resize, int, int]:
         merge = self.config.vision_config.spatial_merge_size

@@ -12,10 +12,11 @@ from transformers import PreTrainedConfig
 from vidllm.config import TrainConfig
 from vidllm.model.fast_path import TILE_ELEMENTS, FastPath
 from vidllm.model.graphs import graph_memory
-from vidllm.model.llm import head_dim
+from vidllm.model.llm import attention_sizes
 from vidllm.model.ops.attention_shapes import equal_head_groups, mask_elements
 from vidllm.model.ops.losses import COMPILED_LOGITS
 from vidllm.model.ops.sequence_parallel import head_shares
+from vidllm.model.traits import GEMMA_4
 from vidllm.types import MicroBatch, SequenceGroup
 
 MEMORY_FRACTION = 0.9
@@ -74,21 +75,23 @@ class ActivationMemoryEstimator:
         """Return the estimator for an LLM whose activations have `element_bytes` bytes each."""
         text = llm_config.get_text_config()
         dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-        routed = getattr(text, "num_experts_per_tok", None) or 0
-        experts = getattr(text, "moe_intermediate_size", dense) * routed
+        routed = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 0
+        experts = (getattr(text, "moe_intermediate_size", None) or dense) * routed
         shared = getattr(text, "shared_expert_intermediate_size", None) or 0
         has_dense = not routed or not fast_path.fused_experts or getattr(text, "mlp_only_layers", None)
-        query_dim = head_dim(text) * text.num_attention_heads
-        key_dim = head_dim(text) * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads)
+        heads, key_heads, query_dim, key_dim = attention_sizes(text)
         other = (1 if fast_path.fused_kernels else 3) * (query_dim + key_dim) if "qwen3" in text.model_type else 0
         if "qwen3_5" in text.model_type:  # transformers' own linear attention keeps many values in fp32.
             other = (14 if fast_path.packing else 45) * text.linear_num_value_heads * text.linear_value_head_dim
+        mlp_dim = max(dense if has_dense else 0, experts)
+        if text.model_type in GEMMA_4:
+            mlp_dim, other = _gemma_4_widths(text, experts, query_dim, key_dim)
         return cls(
             depth=text.num_hidden_layers,
             hidden=text.hidden_size,
             query_dim=query_dim,
             key_dim=key_dim,
-            mlp_dim=max(dense if has_dense else 0, experts),
+            mlp_dim=mlp_dim,
             vocabulary=text.vocab_size,
             element_bytes=element_bytes,
             fused_kernels=fast_path.fused_kernels,
@@ -99,7 +102,7 @@ class ActivationMemoryEstimator:
             fused_experts=fast_path.fused_experts,
             other_mlp=2 * (getattr(text, "num_experts", None) or 0) + (4 * shared + text.hidden_size) * bool(shared),
             can_keep_attention=fast_path.packing,
-            heads=(text.num_attention_heads, key_dim // head_dim(text)),
+            heads=(heads, key_heads),
         )
 
     def split_over(self, ranks: int) -> "ActivationMemoryEstimator":
@@ -181,6 +184,16 @@ class ActivationMemoryEstimator:
         if setting == "auto":
             return range(self.depth + 1)
         return [self.depth if setting else 0]
+
+
+def _gemma_4_widths(text: PreTrainedConfig, experts: int, query_dim: int, key_dim: int) -> tuple[int, int]:
+    """Return its MLPs' mean width, and what its further norms, per-layer inputs and two-way attention keep."""
+    wide = text.use_double_wide_mlp * text.num_kv_shared_layers / text.num_hidden_layers
+    per_layer = getattr(text, "hidden_size_per_layer_input", None) or 0
+    norms = 2 + bool(per_layer) + 4 * bool(experts)
+    two_way = 9 * query_dim if text.use_bidirectional_attention else 0
+    other = 4 * (norms * text.hidden_size + query_dim + key_dim) + 10 * per_layer + two_way
+    return round(text.intermediate_size * (1 + wide)) + experts, other
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,14 @@ from vidllm.model.ops.attention_shapes import (
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.range_attention import range_attention
 from vidllm.model.ops.sequence_parallel import HeadExchange
+from vidllm.model.ops.two_way_attention import with_two_way_rows
 from vidllm.types import AttentionLayout
 
 PACKED = "vidllm_packed"
 _LONG_PROMPT = 8192  # A shorter prefill would not repay the time that cuDNN takes over each new length.
 _UNSUPPORTED = ("s_aux", "position_bias")
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each.
 
 
 class KeptAttention:
@@ -110,6 +112,9 @@ def packed_attention(
             _attend_all(heads, attention_layout, kernels, kept_attention) for heads in _by_heads(parts, head_groups)
         ]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        if sliding_window and attention_layout.two_way:
+            with sdpa_kernel(_ANY_SHAPE):
+                output = with_two_way_rows(output, parts, attention_layout, sliding_window, scaling, dropout)
     return (head_exchange.to_tokens(output, query.shape[1]) if head_exchange else output)[None], None
 
 

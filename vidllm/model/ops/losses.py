@@ -19,9 +19,14 @@ Score = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Maps logits [tokens, vocabulary], their targets and their indices among the label tokens to a value for each."""
 
 
-def token_log_probs(logits: torch.Tensor, target_ids: torch.Tensor) -> torch.Tensor:
+def capped(logits: torch.Tensor, cap: float | None) -> torch.Tensor:
+    """Return logits that are softly held within a cap, if there is one, as Gemma's are."""
+    return (logits / cap).tanh() * cap if cap else logits
+
+
+def token_log_probs(logits: torch.Tensor, target_ids: torch.Tensor, cap: float | None = None) -> torch.Tensor:
     """Return [tokens] in fp32, from logits [tokens, vocabulary]. A target of IGNORE_INDEX gives 0."""
-    return -F.cross_entropy(logits.float(), target_ids, ignore_index=IGNORE_INDEX, reduction="none")
+    return -F.cross_entropy(capped(logits, cap).float(), target_ids, ignore_index=IGNORE_INDEX, reduction="none")
 
 
 def chunked_log_probs(
@@ -31,13 +36,14 @@ def chunked_log_probs(
     target_ids: torch.Tensor,
     tile_tokens: int,
     compiled: bool,
+    cap: float | None = None,
 ) -> torch.Tensor:
     """Return [tokens] from hidden states [tokens, hidden], with the logits of `tile_tokens` at a time."""
 
     def one_tile(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = head(states)
         is_compiled = compiled and logits.numel() >= COMPILED_LOGITS
-        return (_compiled_log_probs() if is_compiled else token_log_probs)(logits, targets)
+        return (_compiled_log_probs() if is_compiled else token_log_probs)(logits, targets, cap)
 
     return in_tiles(one_tile, tile_tokens, hidden, target_ids)
 
@@ -56,7 +62,7 @@ def in_tiles(function: Callable[..., torch.Tensor], tile_tokens: int, *tensors: 
 
 
 @cache
-def _compiled_log_probs() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+def _compiled_log_probs() -> Callable[..., torch.Tensor]:
     """Compiled, it is one kernel each way, and makes no fp32 copy of the logits."""
     return torch.compile(token_log_probs, dynamic=True)
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 
 _HAS_TRITON = find_spec("triton") is not None
+_WIDEST_HEAD = 256
+"""The kernel's blocks of wider heads would not fit into a GPU's shared memory."""
 _BLOCK = 256
 """How many queries plain torch takes at a time, and from how many keys on it takes separate ranges apart."""
 
@@ -33,7 +35,7 @@ def range_attention(
     """Return [queries, heads, head width]. The pools are in the order of the text, and the last has the query's key."""
     scaling = scaling or query.shape[-1] ** -0.5
     ranges = _within(ranges, window) if window else ranges
-    if has_range_kernel(query):
+    if has_range_kernel(query) and query.shape[-1] <= _WIDEST_HEAD:
         from vidllm.model.ops.range_kernel import attend_in_parts  # Needs Triton.
 
         outputs, sums = attend_in_parts(query, pools, ranges, scaling, softcap)
