@@ -45,7 +45,7 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
     elif is_released or not run.peer:
         # Two steps more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
         lengths = [frames for step in [*run.steps, *run.steps[:2]] for frames in step]
-        path = videos.make_data(work, name, lengths, run.web, run.questions, run.objective == "dpo")
+        path = videos.make_data(work, name, lengths, run.web, run.questions, run.objective == "dpo", run.sound)
         data = {"train": [{"path": path}], "shuffle": False}
         samples = len(run.steps[0]) * (1 if "questions_per_video" in run.options else run.questions)
         config = {

@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import hearing_workloads
 import tokenizers
 import transformers as tf
 import videos
@@ -57,7 +58,7 @@ MODELS: dict[str, tuple[str, bool, dict[str, Any], dict[str, Any]]] = {
     ),
 }
 SMOLVLM = "smolvlm2-256m"
-NAMES = {*MODELS, SMOLVLM}
+NAMES = {*MODELS, SMOLVLM, *hearing_workloads.MAKERS}
 # In the order of Qwen's vocabulary, where they follow 151,643 ordinary tokens, or Qwen3.5's 248,044.
 _MARKS = "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end vision_start"
 _MARKS += " vision_end vision_pad image_pad video_pad"
@@ -81,6 +82,9 @@ def make_model(root: Path, name: str, toy: bool) -> Path:
         return folder
     if name == SMOLVLM:
         return _make_smolvlm(folder, toy)
+    if name in hearing_workloads.MAKERS:
+        hearing_workloads.MAKERS[name](folder, toy)
+        return folder
     kind, tied, text, vision = copy.deepcopy(MODELS[name])
     if toy:
         text |= {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 4}

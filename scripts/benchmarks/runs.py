@@ -34,6 +34,8 @@ class Run:
     objective: str = "sft"
     clips: bool = False
     """Whether it is what `vidllm init` writes for a folder of short clips. `steps` then gives only their numbers."""
+    sound: bool = False
+    """Whether the videos have sound."""
     ranks: int = 1
     """How many ranks share the one card. Such a run measures memory, not speed."""
 
@@ -96,6 +98,10 @@ RUNS = {
     "qwen2.5-vl-lora": Run("qwen2.5-vl-7b", MIXED[-2:] * 3, 2, "model.lora={}"),
     "qwen3.5": Run("qwen3.5-2b", MIXED[-3:] * 3, 3),
     "qwen3.5-swift": Run("qwen3.5-2b", MIXED[-3:] * 3, 3, "tuned", peer=True),
+    "gemma4": Run("gemma4-e2b", MIXED[-3:] * 3, 3),
+    "gemma4-swift": Run("gemma4-e2b", MIXED[-3:] * 3, 3, "tuned", peer=True),
+    "omni": Run("qwen2.5-omni-3b", MIXED[-3:] * 3, 3, sound=True),
+    "omni-swift": Run("qwen2.5-omni-3b", MIXED[-3:] * 3, 3, "tuned", peer=True, sound=True),
     "moe": Run("qwen3-vl-30b-a3b", MIXED[-3:] * 3, 3),
     "moe-lora": Run("qwen3-vl-30b-a3b", MIXED[-3:] * 3, 3, "model.lora={}"),
     "moe-swift": Run("qwen3-vl-30b-a3b", MIXED[-3:] * 3, 3, "tuned", peer=True),

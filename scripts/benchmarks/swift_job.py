@@ -8,6 +8,8 @@ import os
 import sys
 import time
 import zlib
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +22,7 @@ from swift.pipelines import rlhf_main, sft_main
 from swift.rewards import ORM, orms
 from transformers import GenerationMixin
 from transformers.trainer_callback import CallbackHandler
+from transformers.video_utils import load_video
 
 TUNED = {"deepspeed": "zero1", "gradient_checkpointing": False, "use_liger_kernel": True}
 AS_ITS_RECIPE = {"deepspeed": "zero3"}
@@ -27,6 +30,8 @@ FAMILIES = {
     "qwen3_vl": ("qwen3_vl", "Qwen3VLVisionModel"),
     "qwen3_vl_moe": ("qwen3_vl", "Qwen3VLMoeVisionModel"),
     "qwen3_5": ("qwen3_5", "Qwen3_5VisionModel"),
+    "gemma4": ("gemma4_nothinking", "Gemma4VisionModel"),
+    "qwen2_5_omni": ("qwen2_5_omni", "Qwen2_5OmniVisionEncoder"),
 }
 """For each type of model, ms-swift's template and the tower's class."""
 ENCODINGS = {"sft": 1, "dpo": 2 * 2, "grpo": 3 * 8}
@@ -68,6 +73,8 @@ def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[s
     }
     if kind == "qwen3_vl_moe":
         settings |= {"experts_impl": "grouped_mm"}
+    if task["sound"]:  # The frames keep the size that vidllm gives them.
+        os.environ.update(USE_AUDIO_IN_VIDEO="1", SWIFT_AUDIO_LOAD_BACKEND="soundfile_pyav", VIDEO_MAX_TOKEN_NUM="768")
     if task["objective"] == "dpo":
         settings |= {"rlhf_type": "dpo", "beta": 0.1}
     if task["objective"] == "grpo":  # Its batch sizes count answers.
@@ -107,13 +114,36 @@ def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[s
     return [text for key, value in settings.items() for text in (f"--{key}", str(value))]
 
 
+def fetch_with_pyav(processor: Any, videos: Any, sample_indices_fn: Any = None) -> Any:
+    """Stand in for transformers' `fetch_videos`, which takes only torchcodec, with transformers' own PyAV reader."""
+    if isinstance(videos, list):
+        return list(zip(*(fetch_with_pyav(processor, video, sample_indices_fn) for video in videos), strict=True))
+    return load_video(videos, backend="pyav", sample_indices_fn=sample_indices_fn)
+
+
+def prepare_gemma() -> None:
+    """Let ms-swift take Gemma 4's videos. It expects their features in one tensor, and transformers gives a tuple."""
+    features_of = transformers.Gemma4Model.get_video_features
+
+    def joined(*given: Any, **options: Any) -> Any:
+        output = features_of(*given, **options)
+        output.pooler_output = torch.cat(list(output.pooler_output))
+        return output
+
+    transformers.Gemma4Model.get_video_features = joined
+    if not find_spec("torchcodec"):
+        transformers.BaseVideoProcessor.fetch_videos = fetch_with_pyav
+
+
 def main() -> None:
     task = json.loads(sys.stdin.readline() or sys.exit())
     fla_guard.lift_for(task["llm"])
     folder = Path(task["folder"])
     config = yaml.safe_load((folder / "run.yaml").read_text())
     kind = json.loads(Path(config["model"]["init_from"], "config.json").read_text())["model_type"]
-    tower_class = getattr(transformers, FAMILIES[kind][1])
+    if kind == "gemma4":
+        prepare_gemma()
+    tower_class = getattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), FAMILIES[kind][1])
     encode = tower_class.forward
     end_step = CallbackHandler.on_step_end
     generate = GenerationMixin.generate
@@ -126,10 +156,11 @@ def main() -> None:
         sampling += time.perf_counter() - start
         return answers
 
-    def counting(tower: Any, patches: torch.Tensor, *more: Any, **options: Any) -> Any:
+    def counting(*given: Any, **options: Any) -> Any:
         nonlocal visual_tokens
-        visual_tokens += len(patches) // tower.spatial_merge_unit
-        return encode(tower, patches, *more, **options)
+        output = encode(*given, **options)
+        visual_tokens += len(output.last_hidden_state if kind == "gemma4" else output.pooler_output)
+        return output
 
     def timing(*given: Any, **options: Any) -> Any:
         nonlocal began, visual_tokens, sampling

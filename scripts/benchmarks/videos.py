@@ -19,13 +19,20 @@ CLIP_QUESTION = "Does the picture move left or right?"
 _LETTERS = 30, 99  # Of a question and of an answer: one token each, and the template adds the rest.
 
 
-def write_video(path: Path, seconds: int, rate: int) -> None:
-    """H.264 of a texture that pans, with B-frames and a key frame every five seconds."""
+def write_video(path: Path, seconds: int, rate: int, sound: bool = False) -> None:
+    """H.264 of a texture that pans, with B-frames and a key frame every five seconds. Its sound is noise, in AAC."""
     texture = np.random.default_rng(seconds).integers(16, 235, (HEIGHT // 4, WIDTH // 4), np.uint8)
     texture = texture.repeat(6, axis=0).repeat(8, axis=1)
     options = {"preset": "veryfast", "g": str(5 * rate), "threads": "2"}
     with av.open(str(path), "w") as video:
         stream = video.add_stream("libx264", rate=rate, width=WIDTH, height=HEIGHT, options=options)
+        if sound:
+            track = video.add_stream("aac", rate=44100, layout="stereo")
+            noise = np.random.default_rng(seconds).uniform(-0.1, 0.1, (2, 44100 * seconds)).astype(np.float32)
+            frame = av.AudioFrame.from_ndarray(noise, "fltp", "stereo")
+            frame.sample_rate = 44100
+            frame.pts = 0
+            video.mux([*track.encode(frame), *track.encode()])
         for number in range(seconds * rate):
             left = 2 * number % WIDTH
             planes = np.ascontiguousarray(texture[:, left : left + WIDTH])
@@ -62,16 +69,20 @@ def write_web_video(path: Path, seconds: int, seed: int) -> None:
         video.mux(stream.encode())
 
 
-def make_data(root: Path, name: str, seconds: Sequence[int], web: bool, questions: int, pairs: bool) -> Path:
+def make_data(
+    root: Path, name: str, seconds: Sequence[int], web: bool, questions: int, pairs: bool, sound: bool = False
+) -> Path:
     """Write some questions, or preference pairs, for each length. At `fps: 1` a second gives a frame."""
-    videos = [root / (f"web-{n % len(WEB)}-{s}s.mp4" if web else f"{s}s.mp4") for n, s in enumerate(seconds)]
+    videos = [
+        root / (f"web-{n % len(WEB)}-{s}s.mp4" if web else f"{s}s{'-sound' * sound}.mp4") for n, s in enumerate(seconds)
+    ]
 
     def write(path: Path) -> None:
         length = seconds[number := videos.index(path)]
         if web:
             write_web_video(path, length, seed=number)
         else:  # The longest are for memory, and would take minutes to make at the full rate.
-            write_video(path, length, RATE if length <= 256 else 1)
+            write_video(path, length, RATE if length <= 256 else 1, sound)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(write, {path for path in videos if not path.exists()}))

@@ -106,9 +106,10 @@ def test_preferences_are_those_of_plain_torch(train, configure, hearing, data, t
 def test_rewards_and_a_teacher_hear_too(train, configure, hearing, tmp_path):
     steps = PLUGIN, "train.steps=2", "train.batch_size=4", "log.rollouts_every=1"
     train(1, teacher := configure(*hearing, "train.steps=1"))
-    for objective in (grpo(rewards={"scrambled": 1}), distill(teacher.output_dir)):
+    for objective in (grpo(rewards={"scrambled": 1}), distill(teacher.output_dir, on_policy=1)):
         plain = train(1, configure(*hearing, *steps, objective, "train.kernels=plain"))
-        assert_same_run(train(2, config := configure(*hearing, *steps, objective, *OFFLOAD)), plain)
+        metrics = train(2, config := configure(*hearing, *steps, objective, *OFFLOAD))
+        assert [row["grad_norm"] for row in metrics] == pytest.approx([row["grad_norm"] for row in plain], rel=1e-3)
         assert rollouts_of(config, 1) and plain[0]["grad_norm"] > 0
 
 

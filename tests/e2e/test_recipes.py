@@ -3,9 +3,7 @@
 import json
 
 import open_clip
-import peft
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from support.data import source
@@ -111,10 +109,7 @@ def test_a_pretrained_models_recipe_trains_as_its_transformers_class(train, mode
 
 def with_adapters(reference, config):
     if lora := config.model.lora:
-        torch.manual_seed(config.seed)
-        targets = r".*(language|text)_model.layers.*\.([a-z_]+_proj|in_proj_[a-z]+|per_layer_(input_gate|projection))"
-        settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
-        peft.inject_adapter_in_model(settings, reference.model)
+        reference.add_adapters(lora, config.seed)
     return reference
 
 

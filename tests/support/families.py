@@ -261,7 +261,7 @@ FIXTURES = {
     "internvl": internvl,
     "smolvlm": smolvlm,
 }
-"""For each family, by its `model_type`: a function that returns a tiny config and its processor."""
+"""For each family and each of its variants: a function that returns a tiny config and its processor."""
 FAMILIES = list(FIXTURES)
 ONE_OF_EACH = [
     "qwen2_5_vl",

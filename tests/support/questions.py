@@ -81,7 +81,7 @@ class _ComposedDpo(_WithFrozenCopy, Reference):
 class _StockDpo(_WithFrozenCopy, Stock):
     def logits_and_labels(self, row, root):
         inputs = self.inputs(row, root)
-        return self.logits(inputs), self.labels(inputs["input_ids"][0])
+        return self.forward(inputs), self.labels(inputs["input_ids"][0])
 
 
 def plain_dpo(config):

@@ -17,7 +17,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 import vidllm
 from support.data import ROWS
-from support.experts import inject_peft
 from support.runs import read_lines
 from support.stock import Stock
 
@@ -90,7 +89,7 @@ def answer_logits(stock, row, root, ids):
         for name, module in stock.model.named_modules():
             if name.endswith(("embed_tokens", "embed_tokens_per_layer")):
                 hooks.enter_context(module.register_forward_pre_hook(with_answer))
-        return stock.logits(inputs)[length - 1 : -1]
+        return stock.forward(inputs)[length - 1 : -1]
 
 
 class Oracle(Stock):
@@ -103,11 +102,7 @@ class Oracle(Stock):
         self.rows, self.root = json.loads(Path(source.path).read_text()), source.media_root
         self.first = copy.deepcopy(self)
         if lora := config.model.lora:
-            decoder = self.model.get_decoder()
-            linear = (name for name, m in decoder.layers.named_modules() if type(m) is torch.nn.Linear)
-            targets = {name.rpartition(".")[2] for name in linear if "router" not in name}
-            inject_peft(decoder, lora, [*targets], config.seed)
-            self.model.get_output_embeddings().requires_grad_(False)
+            self.add_adapters(lora, config.seed)
 
     def follow(self):
         """Return each step's metrics."""
@@ -241,4 +236,4 @@ class DistillOracle(Oracle):
             return answer_logits(stock, whole, self.root, line["token_ids"])
         inputs = stock.inputs(row, self.root)
         is_labelled = stock.labels(inputs["input_ids"][0])[1:] != -100
-        return stock.model(**inputs, use_cache=False).logits[0, :-1][is_labelled]
+        return stock.forward(inputs)[:-1][is_labelled]

@@ -11,6 +11,7 @@ import transformers as tf
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
+from support.experts import inject_peft
 from support.families import stock_class
 from support.reference import sample_frames
 from support.tiny import read_sound
@@ -158,7 +159,7 @@ class Stock:
             labels[own] = ids[own]
         return labels
 
-    def logits(self, inputs):
+    def forward(self, inputs):
         return self.model(**with_masks_of_generation(self.model, inputs), use_cache=False).logits[0]
 
     def loss(self, rows, root):
@@ -166,7 +167,7 @@ class Stock:
         for row in rows:
             inputs = self.inputs(row, root)
             labels = self.labels(inputs["input_ids"][0])[1:]
-            logits = self.logits(inputs)[:-1]
+            logits = self.forward(inputs)[:-1]
             total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
             count += (labels != -100).sum()
         return total / count
@@ -183,6 +184,13 @@ class Stock:
             pad_token_id=stop,
         )
         return ids[0, inputs["input_ids"].shape[1] :].tolist()
+
+    def add_adapters(self, lora, seed):
+        """Give the decoder's layers peft's adapters, and freeze the rest of the LLM."""
+        decoder = self.model.get_decoder()
+        linear = (name for name, module in decoder.layers.named_modules() if type(module) is torch.nn.Linear)
+        inject_peft(decoder, lora, [*{name.rpartition(".")[2] for name in linear if "router" not in name}], seed)
+        self.model.get_output_embeddings().requires_grad_(False)
 
     def parts(self):
         found = {"connector": {}, "tower": {}, "llm": {}}

@@ -84,6 +84,8 @@ def mixed(data, tmp_path_factory):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_several_media_of_odd_sizes_are_the_stock_models_too(released, model, mixed, tmp_path, name):
     rows, folder = mixed
+    if name == "minicpmv4_6" and "minicpmv4_7" not in FAMILIES:
+        pytest.skip("This version of transformers cannot encode pieces of different sizes together.")
     # SmolVLM's own processor cannot mix videos with images, or with videos of another length.
     rows = [row for row in rows if (name, row["id"]) not in [("smolvlm", "both"), ("smolvlm", "videos")]]
     rows = [row for row in rows if row["id"] != "both" or "glm" not in name]  # GLM's class has one token for both.

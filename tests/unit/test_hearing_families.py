@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import transformers as tf
 
 from support import tiny
-from support.data import llava_row, source
+from support.data import ROWS, llava_row, source
 from support.families import HEARING
 from support.media import example_of, video_at
 from support.stock import Stock
@@ -69,3 +70,17 @@ def test_only_a_model_without_a_sound_encoder_takes_whispers(released, model):
     with pytest.raises(VidllmError, match="has a sound encoder of its own"):
         inputs.preparer(released("gemma4", whisper))
     assert Unsharded(released("gemma4_moe", whisper)).backward()[0] > 0
+
+
+def test_gemma_4s_llm_alone_takes_another_tower(configure, model, data, tmp_path):
+    stock = Stock(model("gemma4"))
+    llm = tf.Gemma4ForCausalLM(stock.model.config.text_config)
+    llm.model.load_state_dict(stock.model.get_decoder().state_dict())
+    llm.save_pretrained(tmp_path / "llm")
+    stock.processor.tokenizer.chat_template = tiny.CHATML
+    stock.processor.tokenizer.save_pretrained(tmp_path / "llm")
+    own = Unsharded(configure(f"model.llm={tmp_path / 'llm'}"))
+    texts = ROWS[1:4]
+    alone = Unsharded(configure(f"model.llm={tmp_path / 'llm'}", source(tmp_path, texts, data)))
+    assert alone.backward()[0] == pytest.approx(stock.loss(texts, data).item(), rel=1e-5)
+    assert own.backward()[0] > 0 and own.model.connector.linear_1.weight.grad.any()

@@ -26,5 +26,5 @@ def test_rope_scaling_reaches_gemmas_full_attention(tmp_path, composite):
 
 def test_an_llm_with_per_layer_embeddings_is_refused():
     with pytest.raises(VidllmError, match="per-layer embeddings"):
-        causal_lm_config(tf.Gemma4TextConfig(), {})
-    assert causal_lm_config(tf.Gemma4TextConfig(hidden_size_per_layer_input=0), {}).model_type == "gemma4_text"
+        causal_lm_config(tf.Gemma3nTextConfig(), {})
+    assert causal_lm_config(tf.Gemma4TextConfig(), {}).model_type == "gemma4_text"

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 
 import vidllm
 from support.families import FIXTURES
@@ -33,7 +34,8 @@ def test_only_its_own_file_names_a_family():
 
 
 def test_every_family_has_a_fixture_and_so_is_in_the_tests_of_all_families():
-    assert pretrained_families().keys() == FIXTURES.keys()
+    installed = {name for name in pretrained_families() if name in transformers.CONFIG_MAPPING}
+    assert installed == {fixture()[0].model_type for fixture in FIXTURES.values()}
 
 
 def test_a_report_does_not_wait_for_torch_to_load():

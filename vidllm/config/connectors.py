@@ -59,7 +59,7 @@ class LlamaVidConfig(ConnectorConfig):
 
 
 class PretrainedConnectorConfig(ConnectorConfig):
-    """The mergers or the projector of the Qwen, InternVL or SmolVLM2 model in `model.init_from`."""
+    """The mergers or the projector of the pretrained model in `model.init_from`."""
 
     type: Literal["released"] = "released"
 

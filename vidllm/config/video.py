@@ -43,9 +43,9 @@ class SamplingConfig(Section):
     """The video settings that a trained model keeps for inference."""
 
     fps: PositiveFloat | None = DEFAULT_FPS
-    """Frames taken per second of video. Qwen, InternVL and SmolVLM2 models have their own default."""
+    """Frames taken per second of video. A pretrained model has its own default."""
     max_frames: PositiveInt | None = DEFAULT_MAX_FRAMES
-    """Most frames taken from one video. Qwen, InternVL and SmolVLM2 models have their own default."""
+    """Most frames taken from one video. A pretrained model has its own default."""
     num_frames: PositiveInt | None = None
     """Take this many frames from every video, however long. It replaces `fps` and `max_frames`."""
     max_tokens: PositiveInt | None = None

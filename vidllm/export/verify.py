@@ -93,7 +93,13 @@ def transformers_logits(family: Family, export: Manifest, folder: Path) -> torch
     if export.kind == "adapter":
         if len(processor.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
-        model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu").eval()
+        try:
+            model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu").eval()
+        except RuntimeError:  # Before 0.22 it takes a mixture's dense MLPs for its experts.
+            raise VidllmError(
+                f"peft {peft.__version__} cannot load this adapter, so it was not written. Upgrade peft, or leave out "
+                "--adapter."
+            ) from None
     # A pretrained model may have tensors that transformers has no use for.
     elif lost := sorted({*report["missing_keys"], *(report["unexpected_keys"] if export.kind == "onevision" else ())}):
         raise VidllmError(f"transformers does not load {format_list(lost)} from the export, so it was not written.")

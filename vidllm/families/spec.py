@@ -82,7 +82,7 @@ def _anyres(spec: ModelSpec) -> AnyRes:
     if spec.connector.type != "mlp":
         raise VidllmError(
             "model.anyres is for LLaVA-OneVision, and for other models with the mlp connector. Remove the setting: "
-            "Qwen, InternVL and SmolVLM2 models always take images in their own way."
+            "the other pretrained models always take images in their own way."
         )
     configs = (ref.stored_config() for ref in spec.weight_refs())
     return stored_anyres(next((stored for stored in configs if "image_grid_pinpoints" in stored), {}))

@@ -43,7 +43,9 @@ class Flops:
         config = model.llm.config.get_text_config()
         layers = decoder_layers(model.llm)
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
-        used = getattr(config, "num_experts_per_tok", experts) / experts
+        used = (
+            getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or experts
+        ) / experts
         weights = sum(
             math.prod(full_shape(parameter)) * (used if ".experts." in name else 1)
             for layer in layers
@@ -52,14 +54,17 @@ class Flops:
         )
         weights += count_quantized(model.llm)
         usual = tower.preprocessing.resize
-        attending = len(layers) - linear_attention_layers(config)
+        sliding = list(getattr(config, "layer_types", None) or ()).count("sliding_attention")
+        attending = len(layers) - linear_attention_layers(config) - sliding
+        query_dim = attention_sizes(config).query_dim
+        in_windows = 12 * sliding * config.sliding_window * query_dim if sliding else 0
         per_weight = 6 if trainable.llm == "full" else 4
         return cls(
             per_frame=tower.frame_flops(usual.height, usual.width)
             * {"frozen": 1, "lora": 2, "full": 3}[trainable.tower],
-            per_token=per_weight * weights,
+            per_token=per_weight * weights + in_windows,
             per_label_token=per_weight * config.hidden_size * config.vocab_size,
-            per_squared_length=6 * attending * attention_sizes(config).query_dim,
+            per_squared_length=6 * attending * query_dim,
         )
 
     def of_layout(self, frames: float, attention: AttentionLayout, label_tokens: int) -> float:

@@ -77,6 +77,8 @@ class MemoryPlanner:
         }[trainable.tower]
         self._llm_weights = count_weights(llm)
         self._weights = count_weights(connector) + count_weights(llm)
+        table = getattr(llm.get_decoder(), "embed_tokens_per_layer", None)
+        self._per_layer_table = count_weights(table) if table else 0
         self._quantized = 0
         if family.spec.quantize:
             quantization.check_llm(llm)
@@ -274,7 +276,9 @@ class MemoryPlanner:
         chunk = chunk_frames * area * self._tower.hidden_elements * element
         encoding = chunk * LAYER_WORK * (self._tower.layers if tower_trains else 2)
         others = stepping + encoding if prefetched else max(stepping, encoding), connecting - gpu["connector"]
-        gpu["other work"] = max(max(others) - gpu["activations"], 0)
+        # Gemma 4's per-layer embeddings are gathered whole, and have a whole gradient with its copy.
+        table = self._per_layer_table * element * ((sharding.stage == 3) + 2 * (strategy.trainable.llm == "full"))
+        gpu["other work"] = max(max(*others, table) - gpu["activations"], 0)
         gpu["sampling answers"] = max(sampling - gpu["activations"] - gpu["other work"], 0)
         stage = None if strategy.is_replicated else sharding.stage
         return MemoryEstimate(gpu, host, tokens, policy, sum(gpu.values()) <= MEMORY_FRACTION * memory, stage)

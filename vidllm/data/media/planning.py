@@ -95,15 +95,19 @@ def evenly(total: int, count: int) -> np.ndarray:
     return ((np.arange(count) + 0.5) * total / count).astype(int)
 
 
-def stated_rate(frames: int, seconds: float, format_2: bool) -> float:
-    """Return the rate that a file's header would state. Formats 1 and 2 rounded only to whole numbers."""
+def stated_rate(frames: int, seconds: float, format_2: bool, last_start: float = 0) -> float:
+    """Return the rate that a file's header would state. Formats 1 and 2 rounded only to whole numbers.
+
+    The time of the last frame tells 29.97 from 30 in a clip that is too short for its length to do so.
+    """
     rate = frames / seconds
     usual: list[float] = [max(round(rate), 1)]
     if not format_2:
         usual += [max(round(rate * 1.001), 1) * 1000 / 1001, max(round(rate, 2), 0.01)]
     near = [candidate for candidate in usual if abs(frames / candidate - seconds) < _CLOCK_TICK]
     exact = [candidate for candidate in near if abs(candidate - rate) < _TIE]
-    return next(iter(exact + near), rate)
+    fitting = [candidate for candidate in near if abs((frames - 1) / candidate - last_start) < _CLOCK_TICK / 2]
+    return next(iter(exact + fitting + near), rate)
 
 
 @dataclass(frozen=True)

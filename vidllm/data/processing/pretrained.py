@@ -231,7 +231,7 @@ class PretrainedFormat(MediaFormat):
             return info.plan(media, timeline, chosen, self._resize_within(budget, len(chosen), info.size))
         frames = timeline.frames_of(media.start, media.end)
         begin, stop = timeline.bounds(media.start, media.end)
-        rate = stated_rate(len(frames), stop - begin, self.format_2)
+        rate = stated_rate(len(frames), stop - begin, self.format_2, timeline.starts[frames[-1]] - begin)
         is_sampled_already = info.kind == "frames" and not media.frame_rate and not self.format_2
         chosen = np.arange(len(frames)) if is_sampled_already else self._hf_indices(len(frames), rate)
         chosen = frames.start + (chosen if len(chosen) <= most else evenly(len(frames), most))
