@@ -28,7 +28,7 @@ REASONS = {
     "gone.mp4": "is missing",
     "empty.mp4": "is empty",
     "cut.mp4": "is cut off",
-    "sound.wav": "only audio",
+    "sound.mp4": "only audio",
     "page.mp4": "not a video",
     "huge.png": "past the limit",
 }
@@ -39,10 +39,10 @@ BAD = [llava_row(name, name, "why?", "red") for name in REASONS]
 def media(tmp_path_factory, data):
     folder = shutil.copytree(data, tmp_path_factory.mktemp("bad") / "media")
     (folder / "empty.mp4").touch()
-    (folder / "cut.mp4").write_bytes((data / "9s.mp4").read_bytes()[:-1500])
+    (folder / "cut.mp4").write_bytes((data / "5s.mp4").read_bytes()[:-1500])
     (folder / "page.mp4").write_text("<html>404 Not Found</html>")
     Image.new("1", (9000, 9000)).save(folder / "huge.png")
-    with wave.open(str(folder / "sound.wav"), "w") as sound:
+    with wave.open(str(folder / "sound.mp4"), "w") as sound:
         sound.setparams((1, 2, 8000, 0, "NONE", ""))
         sound.writeframes(bytes(8000))
     return folder

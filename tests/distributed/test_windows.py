@@ -77,7 +77,7 @@ def test_each_frame_is_decoded_once_and_is_the_one_that_the_clip_alone_gives(con
 def test_the_frames_that_are_held_do_not_grow_with_the_video(configure, tmp_path, monkeypatch):
     held = []
     real = scan._question
-    monkeypatch.setattr(scan, "_question", lambda *given: held.append(len(given[2])) or real(*given))
+    monkeypatch.setattr(scan, "_question", lambda *given: held.append(len(given[3])) or real(*given))
     assert (
         sum(1 for _ in scanned(tiny.write_video(tmp_path / "a.mp4", 200), inputs.preparer(configure()).processor))
         == 197
