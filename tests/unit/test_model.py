@@ -150,7 +150,7 @@ def test_inputs_of_different_sizes_get_their_own_numbers_of_tokens():
     features = [torch.randn(frames, patches, 4) for frames, patches in [(3, 6), (2, 6), (5, 2), (1, 6)]]
     groups = tuple(FrameGroup(number, (frame,)) for number, own in enumerate(features) for frame in range(len(own)))
     chunked = ChunkedConnector(PerPatch(4, tiny.HIDDEN), torch.zeros(1, 6, 4, device=CPU), chunk_frames=2)
-    inputs = tuple(VisualInput(FramePlan((0.0,) * len(own), size=(8, 8))) for own in features)
+    inputs = tuple(VisualInput(FramePlan(times=(0.0,) * len(own), size=(8, 8))) for own in features)
     batch = replace(dummy_micro_batch(), frame_groups=groups, visual_inputs=inputs)
     tokens = chunked(torch.zeros(()), features, batch)
     expected = np.concatenate([own.flatten(0, 1) for own in features]) @ chunked.connector.weight.detach().numpy().T
