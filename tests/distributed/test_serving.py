@@ -60,6 +60,10 @@ def videos(tmp_path_factory):
     ffmpeg.run(f"-i {plain} -c copy -metadata:s:v rotate=90 turned.mp4", folder)
     late = "-itsoffset 0.5 -f lavfi -i sine=frequency=300:duration=3 -c:v copy -c:a pcm_s16le"
     ffmpeg.run(f"-i {plain} {late} late-sound.mkv", folder)
+    two = "-f lavfi -i sine=200:d=8 -f lavfi -i sine=900:d=8 -map 0 -map 1 -map 2 -c:v copy -c:a pcm_s16le"
+    ffmpeg.run(f"-i {plain} {two} -disposition:a:0 0 -disposition:a:1 default second-track.mkv", folder)
+    gap = "-f lavfi -i sine=300:d=8:r=16000 -af \"aselect='not(between(t,1,3))'\" -c:v copy -c:a pcm_s16le"
+    ffmpeg.run(f"-i {plain} {gap} gap.mkv", folder)
     return folder
 
 
@@ -69,7 +73,8 @@ def assert_the_card_agrees_with_predict(export, base, videos, out):
     assert len(lines) == len([*videos.iterdir()])
     for line in lines:
         card = run_the_cards_example(export, base, videos / line["id"])
-        prompt = Sample(0, "", "", (Message("user", f"<video>\n{QUESTION}"),), (video_at(videos / line["id"]),))
+        media = video_at(videos / line["id"])._replace(kind="sound" if line["id"].endswith(".wav") else "video")
+        prompt = Sample(0, "", "", (Message("user", f"<video>\n{QUESTION}"),), (media,))
         batch = collate([example_of(assistant.loaded.processor, as_trained(prompt, assistant.tasks))])
         batch = replace(batch, logit_positions=np.array([len(batch.input_ids) - 1]))
         with torch.no_grad():
@@ -95,6 +100,17 @@ def test_the_cards_example_gives_predicts_answers(train, released, model, clips,
     exports = vidllm.predict(tmp_path / "out", videos, tmp_path / "answers.jsonl", max_new_tokens=2)
     for before, after in zip(checkpoints, exports, strict=True):
         assert after["probabilities"] == pytest.approx(before["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", some("gemma4", among=HEARING))
+def test_a_model_that_learnt_classes_of_sound_knows_its_task(train, released, model, tmp_path, name):
+    for seed, path in enumerate(["old/red/0", "old/red/1", "old/blue/0", "old/blue/1", "new/0", "new/1"]):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        tiny.write_sound(tmp_path / f"{path}.wav", tiny.tune(33 if path == "new/1" else 1.5, seed))
+    sounds = f"data.train=[{{path: {tmp_path / 'old'}, question: '{QUESTION}'}}]"
+    train(1, config := released(name, sounds, "train.steps=1", "model.lora={rank: 2}"))
+    vidllm.export_model(config.output_dir, tmp_path / "out")
+    assert_the_card_agrees_with_predict(tmp_path / "out", model(name), tmp_path / "new", tmp_path / "answers.jsonl")
 
 
 @pytest.mark.parametrize("name", some("qwen2_5_vl"))

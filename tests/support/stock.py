@@ -230,7 +230,7 @@ class Stock:
 def run_the_cards_example(export, base, video, up_to="```"):
     """Run the example for transformers on an export's model card, and return its variables."""
     code = (export / "README.md").read_text().split("```python")[2].partition(up_to)[0].replace("=256", "=2")
-    for name, path in {"path/to/model": export, "path/to/base": base, "video.mp4": video}.items():
+    for name, path in {"path/to/model": export, "path/to/base": base, "video.mp4": video, "sound.wav": video}.items():
         code = code.replace(name, str(path))
     exec(code, names := {})
     return names

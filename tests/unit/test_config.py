@@ -94,6 +94,7 @@ def test_a_windows_editor_changes_nothing(load):
     [
         ("train: {lr: {conector: 1e-3}}", [], "train.lr.conector is not a setting. Did you mean train.lr.connector?"),
         ("", ["trian.steps=3"], "trian is not a setting. Did you mean train?"),
+        ("", ["model.tower=[]"], "model.tower list should have at least 1 item, not 0."),
         ("max_frames: 3", [], "Did you mean video.max_frames?"),
         ("data: {train: [{path: a, mediaroot: b}]}", [], "Did you mean data.train.0.media_root?"),
         ("model: {connector: {strid: 3}}", [], "Did you mean model.connector.stride?"),

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import wave
 
 import av
 import numpy as np
@@ -49,6 +50,7 @@ SOUNDS = {
     "song.mp3": f"{sweep(channels=2)} -q:a 3",
     "voice.m4a": sweep(22050),
     "voice.opus": sweep(48000),
+    "raw.aac": sweep(),
     "voice.ogg": sweep(),
     "cover.mp3": "-i song.mp3 -f lavfi -i color=s=16x16:d=0.04 -map 0 -map 1 -c:a copy -c:v png",
 }
@@ -134,12 +136,29 @@ def test_a_damaged_track_is_a_bad_sample_but_a_clip_beside_the_damage_is_not(mad
     assert np.array_equal(decode(path, 0, 3), decode(made(name), 0, 3))
 
 
-@pytest.mark.parametrize("name", ["lossless.flac", "voice.m4a", "plain.wav"])
+@pytest.mark.parametrize("name", ["lossless.flac", "voice.m4a", "plain.wav", "song.mp3"])
 def test_a_file_that_is_cut_off_is_a_bad_sample(made, tmp_path, name):
     content = made(name).read_bytes()
     (tmp_path / name).write_bytes(content[: len(content) // 2])
     with pytest.raises(BadSample, match="is cut off"):
         duration(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["lossless.flac", "song.mp3"])
+def test_a_file_with_a_hole_is_a_bad_sample(made, tmp_path, name):
+    content = made(name).read_bytes()
+    eighth = len(content) // 8
+    (tmp_path / name).write_bytes(content[: 4 * eighth] + bytes(eighth) + content[5 * eighth :])
+    with pytest.raises(BadSample, match=r"is cut off|is damaged"):
+        duration(tmp_path / name)
+
+
+def test_channels_that_cannot_be_mixed_down_are_named(tmp_path):
+    with wave.open(str(tmp_path / "array.wav"), "w") as file:
+        file.setparams((9, 2, 16000, 0, "NONE", ""))
+        file.writeframes(bytes(9 * 2 * 16000))
+    with pytest.raises(BadSample, match=r"cannot mix its sound \(9 channels\) down"):
+        decode(tmp_path / "array.wav", 0, 1)
 
 
 def test_what_has_no_sound_says_so(data):

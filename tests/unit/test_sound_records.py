@@ -8,7 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from support import tiny
+from support import ffmpeg, tiny
 from support.data import HEARD_ROWS, read, source, turns
 from support.media import example_of
 from support.unsharded import Unsharded
@@ -19,12 +19,15 @@ from vidllm.cli.plan import report
 from vidllm.cli.preview import preview
 from vidllm.data.media.reader import LocalReader
 from vidllm.errors import BadSample, VidllmError
+from vidllm.prediction.answer_file import input_digests
 
 ASKED = {"question": "why?", "answer": "so"}
 MORE_ROWS = [
     {"video": "9s.mp4", "start": 2.5, "end": 4.25, **ASKED},
     {"video": "5s.mp4", "audio": "tune.wav", "start": 1, **ASKED},
     {"video": ["still.png"] * 3, "frame_rate": 2, "audio": "tune.wav", **ASKED},
+    {"image": "still.png", "audio": "tune.wav", **ASKED},
+    {"video": "5s.mp4", "audios": ["tune.wav", "9s.mp4"], "messages": turns("so", "<video><audio><audio>why?")},
     {"audio": "tune", "start": 1, "end": 2, **ASKED},
     {"audios": ["9s.mp4", "tune.wav"], "videos": ["3s.mp4"], "messages": turns("so", "<audio> in <video> or <audio>")},
 ]
@@ -119,6 +122,8 @@ def test_sound_follows_a_clips_bounds_under_any_cap_on_frames(hearing, sample_of
         [long[40000:68000]],
         [np.pad(tune, (0, 80000 - len(tune)))[16000:]],
         [tune[:24000]],
+        [tune],
+        [np.pad(tune, (0, 80000 - len(tune))), long],
         [tune[16000:32000]],
         [long, tiny.tune(3, seed=3), tune],
     ]
@@ -173,6 +178,26 @@ def test_frames_that_were_packed_without_sound_are_not_taken_for_silent(configur
     with pytest.raises(VidllmError, match="packed without their sound"):
         Unsharded(hearing(shards))
     assert Unsharded(hearing(shards, "video.sound=false")).examples
+    with pytest.raises(VidllmError, match="shards of other data or settings"):
+        pack(hearing(), tmp_path / "shards", True, 100)
+
+
+def test_a_track_with_new_content_is_new_data_for_pack_and_predict(hearing, data, tmp_path):
+    track = tiny.write_sound(tmp_path / "track.wav", tiny.tune(1))
+    config = hearing(source(tmp_path, [{"video": "1s.mp4", "audio": str(track), **ASKED}], data))
+    pack(config, tmp_path / "shards", False, 100)
+    before = input_digests(inputs.splits(config).train)
+    tiny.write_sound(track, tiny.tune(1.1, seed=1))
+    assert input_digests(inputs.splits(config).train) != before
+    with pytest.raises(VidllmError, match="other videos by the same names"):
+        pack(config, tmp_path / "shards", False, 100)
+
+
+@ffmpeg.needed
+def test_check_takes_a_clip_past_the_length_that_joined_recordings_state(hearing, data, tmp_path):
+    ffmpeg.run(f"-i {data / '5s.mp4'} once.ts", tmp_path)
+    (tmp_path / "joined.ts").write_bytes(2 * (tmp_path / "once.ts").read_bytes())
+    assert check(hearing(source(tmp_path, [{"video": "joined.ts", "start": 7, "end": 9, **ASKED}], tmp_path))) == 0
 
 
 def test_check_preview_and_plan_know_of_it(hearing, data, tmp_path, capsys):

@@ -134,7 +134,7 @@ class Task(BaseModel):
     """A question that a model was asked about many videos."""
 
     prompt: str
-    """The user's turn, with a `<video>` tag where the video or image stands."""
+    """The user's turn, with a `<video>` tag where the video, image or sound stands."""
     system: str | None = None
     classes: list[str] = []
     labels: list[str] = []
@@ -142,6 +142,7 @@ class Task(BaseModel):
     share: float
     """Of the training samples."""
     has_images: bool = False
+    has_sounds: bool = False
     has_clips: bool = False
     """Whether most of its videos were parts of longer files."""
     video: dict[str, Any] = {}

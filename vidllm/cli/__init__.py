@@ -128,7 +128,7 @@ def export(
 @app.command()
 def chat(
     model: Model,
-    video: Annotated[Path | None, typer.Option(help="A video, an image or a folder of frames.")] = None,
+    video: Annotated[Path | None, typer.Option(help="A video, an image, a sound or a folder of frames.")] = None,
     frame_rate: Annotated[float | None, typer.Option(min=1e-6, help="Frames per second of a folder of frames.")] = None,
     start: Annotated[float | None, typer.Option(help="Where in the video the clip starts, in seconds.")] = None,
     end: Annotated[float | None, typer.Option(help="Where it ends.")] = None,
@@ -169,7 +169,9 @@ def chat(
 @app.command(name="predict")
 def predict_command(
     model: Model,
-    records: Annotated[str, typer.Argument(metavar="INPUT", help="A video, a folder of them, or an annotation file.")],
+    records: Annotated[
+        str, typer.Argument(metavar="INPUT", help="A video or a sound, a folder of them, or an annotation file.")
+    ],
     out: Annotated[Path, typer.Argument(metavar="OUT.jsonl", dir_okay=False)],
     prompt: Annotated[
         str | None, typer.Option(help="The question for records that have none. Default: the trained one.")

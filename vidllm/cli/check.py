@@ -23,7 +23,7 @@ from vidllm.pipeline.augmenter import Augmenter
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import Dropped
 from vidllm.scoring.sensitivity import clip_time_warnings
-from vidllm.types import Example, count_frames
+from vidllm.types import Example, Media, count_frames
 
 log = logging.getLogger(__name__)
 
@@ -141,12 +141,18 @@ def _measure(preparer: GroupPreparer, group: Group, reader: Reader) -> GroupRepo
         removals=[removal_warning(example.sample.location, example.removed) for example in removed if example],
         shrunk=sum(sample[0].is_shrunk for sample in good),
         lowered=sum(any(m.overrides and is_lowered(m.overrides) for m in sample[0].sample.media) for sample in good),
-        is_hdr=bool(good) and any(info and info.is_hdr for info in map(reader.estimate, good[0][0].sample.media)),
+        is_hdr=bool(good) and any(_is_hdr(media, reader) for media in good[0][0].sample.media),
         silent=sum(_has_silent_video(preparer.processor, sample[0]) for sample in good),
         shared_frames=count_frames({visual for sample in good for e in sample for visual in e.visual_inputs}),
         shared_tokens=sum(len(sequence.input_ids) for sequence in sharing.sequences(good)),
         why_apart=sharing.why_apart(good),
     )
+
+
+def _is_hdr(media: Media, reader: Reader) -> bool:
+    whole = media._replace(start=None, end=None)  # The header of joined recordings states too short a length.
+    info = reader.estimate(whole) if media.kind == "video" else None
+    return bool(info and info.is_hdr)
 
 
 def _has_silent_video(processor: Processor, example: Example) -> bool:

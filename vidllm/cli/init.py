@@ -99,12 +99,13 @@ def _sources(source: dict[str, str]) -> dict[str, dict[str, str]]:
     paths = (
         {split: str(path) for split, path in places.items() if path} if "train" in found else {"train": source["path"]}
     )
-    labels = [record["label"] for record in read_folder(Path(paths["train"]).expanduser(), has_classes=True).records]
+    records = read_folder(Path(paths["train"]).expanduser(), has_classes=True).records
+    labels = [record["label"] for record in records]
     if len({*labels}) == 1:
         raise VidllmError(
             f"{paths['train']} has only the class {labels[0]}. Name the folder that holds one for each class."
         )
-    return {split: {"question": class_question(labels)} | source | {"path": path} for split, path in paths.items()}
+    return {split: {"question": class_question(records)} | source | {"path": path} for split, path in paths.items()}
 
 
 def _best_metric(evaluated: Dataset, train: Dataset) -> str:

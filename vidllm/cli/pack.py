@@ -40,6 +40,8 @@ def pack(config: Config, out: Path, frames: bool, shard_size: int) -> str:
     settings |= {"data": {split: dataset.fingerprint for split, dataset in datasets.items()}}
     settings |= {"eval_is_holdout": bool(config.data.holdout) and not config.data.eval}
     settings |= {"frames": processor and processor.format.packing}
+    if processor and processor.sound and processor.format.video.sound is not False:
+        settings["sound"] = True
     if any(part.weight != 1 for dataset in datasets.values() for part in dataset.parts):
         log.warning("Shards hold each sample once. To keep the sources' weights, pack each source on its own.")
     if not frames and any(m.start or m.end for dataset in datasets.values() for s in dataset.spread() for m in s.media):

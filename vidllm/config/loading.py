@@ -107,7 +107,8 @@ def _validated(settings: Any, source: str) -> Config:
         return Config.model_validate(settings)
     except ValidationError as error:
         problems: dict[str, str] = {}
-        for problem in error.errors():
+        # Of the faults of a setting that takes text or a list, that about the list says more.
+        for problem in sorted(error.errors(), key=lambda own: own["loc"][-1:] == ("str",)):
             key = _key(problem["loc"])
             problems.setdefault(key, f"{source}: {key} {_explain(key, problem)}")
         raise VidllmError("\n".join(problems.values())) from None
@@ -230,7 +231,12 @@ def _key(location: tuple[str | int, ...]) -> str:
     """Turn pydantic's location, which also names the member of a union, into the key that the user wrote."""
     if location[:2] in (CONNECTOR, ("train", "objective")):
         location = location[:2] + location[3:]
-    if location[:2] in (("train", "recompute"), ("train", "offload_activations"), ("zero", "stage")):
+    if location[:2] in (
+        ("train", "recompute"),
+        ("train", "offload_activations"),
+        ("zero", "stage"),
+        ("model", "tower"),
+    ):
         location = location[:2]
     return ".".join(map(str, location))
 
@@ -247,6 +253,8 @@ def _explain(key: str, problem: Any) -> str:
             return "is required."
         case "model_type" | "model_attributes_type":
             return f"should be a mapping of settings, not {problem['input']!r}."
+        case "too_short" | "too_long":
+            return f"{problem['msg'].lower().replace(' after validation', '')}."
         case "value_error" if isinstance(problem["input"], dict):
             return f"{problem['ctx']['error']}."
     demand = problem["msg"].removeprefix("Input ").removeprefix("Value error, ").split(", unable")[0]

@@ -108,7 +108,8 @@ class Dataset:
 
     def contents(self) -> np.ndarray:
         """Return for each sample a number that changes when the content of its media does."""
-        return np.array(list(map(digest_of, self.identities())), np.int64)
+        tracks = map(Identities().of_tracks, self)
+        return np.array([digest_of(own + more) for own, more in zip(self.identities(), tracks, strict=True)], np.int64)
 
     def media_digests(self) -> list[np.ndarray]:
         """Return for each part's samples a number that is equal where their media are, and 0 where they have none."""

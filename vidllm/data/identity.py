@@ -78,6 +78,10 @@ class Identities:
         if self._file and len(self._by_stamp) > known:
             self._save(self._file)
 
+    def of_tracks(self, sample: Sample) -> list[int]:
+        """Return the identities of the sound files that go with a sample's videos. They do not decide any split."""
+        return [self.of_media(media.sound) for media in media_of(sample) if media.track]
+
     def _of_chunk(self, samples: Sequence[Sample]) -> list[list[int]]:
         return [list(map(self.of_media, media_of(sample))) or [_of_text(sample)] for sample in samples]
 

@@ -31,7 +31,7 @@ def write_card(manifest: Manifest, family: Family, folder: Path, note: str = "")
     media_format = processor.format_with(tuple(task.video.items()))
     is_plain_lora = manifest.kind == "adapter" and _is_plain_lora(manifest, folder)
     is_servable = manifest.kind != "adapter" or is_plain_lora
-    hears = family.hearing is not None and media_format.video.sound is not False
+    hears = family.hearing is not None and (task.has_sounds or media_format.video.sound is not False)
     is_servable = is_servable and not hears
     packages = [
         "transformers",
@@ -64,9 +64,11 @@ def write_card(manifest: Manifest, family: Family, folder: Path, note: str = "")
 
 
 def _messages(task: Task, takes_parts: bool) -> list[dict[str, Any]]:
+    medium = "audio" if task.has_sounds else "video"
+
     def content(text: str) -> Any:
         pieces = filter(None, re.split(f"({TAG})\n?", text))
-        return [{"type": "video"} if p == TAG else {"type": "text", "text": p} for p in pieces] if takes_parts else text
+        return [{"type": medium} if p == TAG else {"type": "text", "text": p} for p in pieces] if takes_parts else text
 
     turns = {"system": task.system, "user": task.prompt}
     return [{"role": role, "content": content(text)} for role, text in turns.items() if text]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vidllm.artifacts.atomic import exclusively, is_stream, json_line, read_lines, write_lines, writing
 from vidllm.data.dataset import Dataset
-from vidllm.data.identity import digest_of
+from vidllm.data.identity import Identities, digest_of
 from vidllm.errors import VidllmError
 from vidllm.prediction.events import Line, undecided
 from vidllm.prediction.windows import Windows
@@ -15,7 +15,8 @@ from vidllm.prediction.windows import Windows
 
 def input_digests(dataset: Dataset | Windows) -> list[str]:
     """Return for each record what changes with its id, its prompt, or the places and the content of its media."""
-    each = zip(dataset, dataset.identities(), strict=True)
+    tracks = Identities().of_tracks
+    each = ((sample, ids + tracks(sample)) for sample, ids in zip(dataset, dataset.identities(), strict=True))
     described = ((s.id, s.messages, s.tools, [media.to_json() for media in s.media], ids) for s, ids in each)
     return [f"{digest_of(values) % 2**64:016x}" for values in described]
 

@@ -55,6 +55,7 @@ def find_tasks(dataset: Dataset) -> list[Task]:
             labels=_labels(list(map(Exchange.of, asked))),
             share=len(asked) / len(samples),
             has_images=all(sample.media[0].kind == "image" for sample in asked),
+            has_sounds=all(sample.media[0].kind == "sound" for sample in asked),
             has_clips=2 * sum(bool(sample.media[0].start) for sample in asked) >= len(asked),
             video=_commonest_settings(asked),
         )

@@ -132,7 +132,7 @@ class MemoryPlanner:
             found = self._sizes.largest
             usual = self._family.preprocessing.resize
             width = round(usual.width * found.frames / found.frame_count) if found.frame_count else usual.width
-            return VideoSize(found.frame_count, usual.height, width, found.media_end)
+            return VideoSize(found.frame_count, usual.height, max(width, 1), found.media_end)
         key = config.video.model_dump_json(include=set(SamplingConfig.model_fields)) + str(
             config.data.max_sample_tokens
         )

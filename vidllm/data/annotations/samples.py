@@ -106,6 +106,8 @@ def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message,
     if instruction := source_options.config.instruction:
         messages = _with_instruction(messages, instruction)
     videos, images, sounds = read_media(named, inline, record, source_options)
+    if sounds and not videos and not images and source_options.run.is_unlabelled:
+        messages = _asked_about_sound(messages, source_options.config.question)
     placed, media = place_media(messages, videos, images)
     if sounds or any(kind == "audio" for kind, *_ in inline):
         placed, media = place_sounds(placed, media, sounds)
@@ -117,6 +119,14 @@ def _read(record: Record, source_options: SourceOptions) -> tuple[tuple[Message,
     if any(TAG in message.content and message.role != "assistant" for message in placed[last:]):
         raise BadSample("a video or image comes after its last answer, where it affects no loss. Move its tag.")
     return placed, media
+
+
+def _asked_about_sound(messages: list[Message], question: str | None) -> list[Message]:
+    """Return the messages with a sound's tag in the source's question, where a trained task has TAG for any medium."""
+    if not question:
+        return messages
+    asked = question.strip()
+    return [turn._replace(content=turn.content.replace(asked, asked.replace(TAG, SOUND_TAG))) for turn in messages]
 
 
 def _with_instruction(messages: list[Message], instruction: str) -> list[Message]:

@@ -55,7 +55,7 @@ class Source:
         labels = [record["label"] for record in folder.records]
         if len(set(labels)) == 1 and not options.format_2 and not options.question:
             raise VidllmError(f"{path} has only the class {labels[0]}. Name the folder that holds one for each class.")
-        question = options.question or class_question(labels)
+        question = options.question or class_question(folder.records)
         return folder._replace(records=[record | {"question": question} for record in folder.records])
 
     @property

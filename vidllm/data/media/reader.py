@@ -109,10 +109,8 @@ class LocalReader(Reader):
         whole = media._replace(start=None, end=None)
         info = self.probe(whole)
         if info.kind in ("image", "archive", "sound"):
-            raise BadSample(
-                f"{media.files[0]}: it is no video that could be cut into windows. "
-                "For a folder of frames, name the folder that holds it."
-            )
+            advice = " For a folder of frames, name the folder that holds it." * (info.kind == "image")
+            raise BadSample(f"{media.files[0]}: it is no video that could be cut into windows.{advice}")
         entries: np.ndarray | None = np.arange(len(info.timeline.starts))
         if is_video_file(media):
             ref = with_suffixes(media).files[0]

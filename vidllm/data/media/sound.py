@@ -32,17 +32,20 @@ def probe(ref: FileRef, file: IO[bytes], end: float | None) -> MediaInfo:
     with container:
         first = None
         reached = 0.0
+        held = 0.0
         for packet, start in _packets(stream):
             first = _first_sample(stream, start) if first is None else first
             reached = max(reached, start + _seconds(stream, packet.duration) - (first if origin is None else origin))
+            held += _seconds(stream, packet.duration)
             if end is not None and reached > end + _MARGIN:
                 return MediaInfo.of_sound(reached)
         if reached <= 0:
             raise BadSample("its sound has no samples.")
-        stated = _seconds(stream, stream.duration) or (container.duration or 0) / av.time_base
-        ends_early = _format_of(container) in _STATES_ITS_LENGTH and reached < 0.99 * stated - 0.2
-        if origin is None and (ends_early or _is_short_wave(file)):
+        stated = _stated_seconds(container, stream)
+        if origin is None and (reached < 0.99 * stated - 0.2 or _is_short_wave(file)):
             raise BadSample(f"the file is cut off after {reached:.1f} s. Get a complete copy.")
+        if _format_of(container) == "flac" and held < reached - 0.2:  # FFmpeg passes over frames that fail their check.
+            raise BadSample(f"its sound is damaged: {reached - held:.1f} of {reached:.1f} s cannot be read.")
         # The last packet may be filled up with samples that are not played.
         return MediaInfo.of_sound(stated if 0 < reached - stated < 0.1 else reached)
 
@@ -69,6 +72,15 @@ def decode(ref: FileRef, file: IO[bytes], span: SoundSpan) -> np.ndarray:
                 mixer.add(frame, time)
             return mixer.finish()
     return np.zeros(span.samples, np.int16)
+
+
+def _stated_seconds(container: InputContainer, stream: AudioStream) -> float:
+    """Return the length in a file's header, or 0 where FFmpeg only guesses it from the bit rate."""
+    kind = _format_of(container)
+    has_lame_header = kind == "mp3" and bool(stream.start_time)  # Only that header states the encoder's delay.
+    if kind not in _STATES_ITS_LENGTH and not has_lame_header:
+        return 0
+    return _seconds(stream, stream.duration) or (container.duration or 0) / av.time_base
 
 
 def _open(file: IO[bytes]) -> tuple[InputContainer, AudioStream]:
@@ -130,7 +142,6 @@ def _frames(
     """Yield the decoded frames around a clip, with their times. One packet may be lost, as at a recording's cut."""
     count = 0
     damaged = 0
-    cause = ""
     for packet, time in packets:
         if time > end + _MARGIN:
             break
@@ -141,11 +152,10 @@ def _frames(
         try:
             for frame in stream.decode(packet):
                 yield frame, None if frame.pts is None else _seconds(stream, frame.pts)
-        except av.FFmpegError as error:
+        except av.FFmpegError:
             damaged += is_inside
-            cause = error.strerror or ""
     if damaged > 1 or damaged == count > 0:
-        raise BadSample(f"its sound is damaged: {damaged:,} of {count:,} packets cannot be decoded ({cause}).")
+        raise BadSample(f"its sound is damaged: {damaged:,} of {count:,} packets cannot be decoded.")
     yield from ((frame, None) for frame in stream.decode(None))
 
 
@@ -176,16 +186,22 @@ class _Mixer:
             early = index % (frame.sample_rate // math.gcd(frame.sample_rate, SAMPLE_RATE))
             self._place = (index - early) * SAMPLE_RATE // frame.sample_rate - self._first
             if early:
-                self._write(self._resampler.resample(_silence(frame, early)))
+                self._resample(self._resampler, _silence(frame, early))
         frame.pts = None
         self._next_time += frame.samples / frame.sample_rate
-        self._write(self._resampler.resample(frame))
+        self._resample(self._resampler, frame)
 
     def finish(self) -> np.ndarray:
         """Write what the resampler holds back, and return the clip."""
         if self._resampler:
             self._write(self._resampler.resample(None))
         return self._samples
+
+    def _resample(self, resampler: av.AudioResampler, frame: av.AudioFrame) -> None:
+        try:
+            self._write(resampler.resample(frame))
+        except av.FFmpegError:
+            raise BadSample(f"FFmpeg cannot mix its sound ({frame.layout.name}) down. Save it as mono.") from None
 
     def _write(self, frames: list[av.AudioFrame]) -> None:
         for frame in frames:

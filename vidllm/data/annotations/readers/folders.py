@@ -89,11 +89,12 @@ def split_folders(folder: Path) -> dict[str, Path]:
     return found if len(found) >= min(len(inside), 2) else {}  # A train may be one class of vehicle.
 
 
-def class_question(labels: list[str]) -> str:
-    """Return a question whose answer is one of these labels."""
-    classes = sorted(set(labels), key=natural_order)
+def class_question(records: list[dict[str, str]]) -> str:
+    """Return a question whose answer is one of these records' labels."""
+    classes = sorted({record["label"] for record in records}, key=natural_order)
     listed = f" Answer with one of: {', '.join(classes)}." if len(classes) <= _MOST_CLASSES_ASKED else ""
-    return f"What does this show?{listed}"
+    is_heard = any("audio" in record for record in records)
+    return ("What is this sound?" if is_heard else "What does this show?") + listed
 
 
 def _check_classes(folder: Path, records: list[dict[str, str]], passed_over: list[Path]) -> None:

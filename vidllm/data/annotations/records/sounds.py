@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from vidllm.data.media.file_names import is_image
+from vidllm.data.media.file_names import FRAME_ARCHIVE_SUFFIX, is_image
 from vidllm.errors import BadSample, pluralize
 from vidllm.types import TAG, Media, Message
 from vidllm.types.samples import SOUND_TAG
@@ -30,8 +30,7 @@ def place_sounds(
         if found[0] == TAG:
             return TAG
         sound = next(waiting_sounds)
-        is_still = shown.kind == "image" or (shown.kind == "video" and is_image(str(shown.files[0])))
-        if is_still or sound.start or sound.end is not None:
+        if not _takes_a_track(shown) or sound.start or sound.end is not None:
             media.append(sound)
             return found[0].replace(SOUND_TAG, TAG)
         media[-1] = shown._replace(track=sound.files[0])
@@ -42,6 +41,13 @@ def place_sounds(
         for message in _with_sound_tags(messages, len(seen), len(sounds))
     )
     return placed, tuple(media)
+
+
+def _takes_a_track(shown: Media) -> bool:
+    """Say whether a sound file can be a medium's track. An image has none, and packed frames hold their own."""
+    name = str(shown.files[0])
+    is_still = shown.kind == "image" or (shown.kind == "video" and is_image(name))
+    return not is_still and not name.endswith(FRAME_ARCHIVE_SUFFIX)
 
 
 def _with_sound_tags(messages: Sequence[Message], seen: int, sounds: int) -> list[Message]:
