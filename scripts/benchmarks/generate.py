@@ -2,7 +2,7 @@
 
 Eight videos each get eight sampled answers of 256 tokens. Both sides start from decoded frames, and each is timed after
 a rehearsal. A decoding step is the whole time less that of a single token, over the other 255. transformers copies a
-video's keys for each answer, so it takes the videos in the fewest calls that fit, with those of like lengths together.
+video's keys for each answer, so it takes a few videos a call, with those of like lengths together.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ import torch
 import transformers as tf
 import videos
 import workloads
+from peer_decoding import cudnn_for_the_prefill_alone
 from transformers.video_utils import VideoMetadata
 
 from vidllm.config import SourceConfig
@@ -36,8 +38,9 @@ from vidllm.types import Example
 
 COPIES = 8
 TOKENS = 256
-PEERS = {"dynamic": {}, "static": {"cache_implementation": "static"}}
-"""transformers' caches. With a static one it compiles the decoding step, and replays it as a CUDA graph."""
+REHEARSED_TOKENS = 8
+PEERS = ["dynamic:1", "dynamic:4", "static:2"]
+"""transformers' cache, and its videos a call. With a static cache it compiles the step, and replays it as a graph."""
 
 
 def seconds_of(work: Callable[[int], object], tokens: int) -> float:
@@ -48,8 +51,8 @@ def seconds_of(work: Callable[[int], object], tokens: int) -> float:
     return time.perf_counter() - began
 
 
-def report(name: str, work: Callable[[int], object], tokens: int, rehearsed: int) -> None:
-    work(rehearsed)
+def report(name: str, work: Callable[[int], object], tokens: int) -> None:
+    work(REHEARSED_TOKENS)
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
     whole = seconds_of(work, tokens)
@@ -84,31 +87,31 @@ def peer_inputs(folder: Path, prompts: list[Example], device: torch.device) -> A
     return inputs.to(device)
 
 
-def peer(model: Any, batches: list[Any], options: dict[str, Any], tokens: int) -> None:
-    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    for inputs in batches:
-        model.generate(**inputs, **lengths, **options, do_sample=True, top_k=0, num_return_sequences=COPIES)
+def peer(model: Any, batches: list[Any], cache: str, tokens: int) -> None:
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "cache_implementation": cache}
+    with cudnn_for_the_prefill_alone() if cache == "dynamic" else nullcontext():
+        for inputs in batches:
+            model.generate(**inputs, **options, do_sample=True, top_k=0, num_return_sequences=COPIES)
 
 
-def report_peer(name: str, model: Any, folder: Path, prompts: list[Example], sizes: list[int], tokens: int) -> None:
+def report_peer(cache: str, size: int, model: Any, folder: Path, prompts: list[Example], tokens: int) -> None:
     by_length = sorted(prompts, key=lambda prompt: -len(prompt.input_ids))
-    for size in sizes:
-        title = f"transformers, {name} cache, {size} videos a call"
-        batches = [peer_inputs(folder, by_length[i : i + size], model.device) for i in range(0, len(prompts), size)]
-        visual_tokens = sum((inputs["input_ids"] == model.config.video_token_id).sum() for inputs in batches)
-        assert visual_tokens == sum(prompt.num_visual_tokens for prompt in prompts)
-        try:
-            return report(title, partial(peer, model, batches, PEERS[name]), tokens, rehearsed=tokens)
-        except torch.OutOfMemoryError:
-            print(f"| {title} | Out of memory | | |", flush=True)
-    return None
+    title = f"transformers, {cache} cache, videos a call: {size}"
+    batches = [peer_inputs(folder, by_length[i : i + size], model.device) for i in range(0, len(prompts), size)]
+    visual_tokens = sum((inputs["input_ids"] == model.config.video_token_id).sum() for inputs in batches)
+    assert visual_tokens == sum(prompt.num_visual_tokens for prompt in prompts)
+    # A static cache has this size from the first call on, so that a short rehearsal compiles all.
+    model._previous_max_cache_length = len(by_length[0].input_ids) + tokens
+    try:
+        report(title, partial(peer, model, batches, cache), tokens)
+    except torch.OutOfMemoryError:
+        print(f"| {title} | Out of memory | | |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "vidllm-bench")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="transformers' caches to time")
-    parser.add_argument("--videos", nargs="+", type=int, default=[8, 4, 2, 1], help="its videos a call, until one fits")
+    parser.add_argument("--peers", nargs="*", default=PEERS, metavar="CACHE:VIDEOS", help="transformers' settings")
     parser.add_argument("--toy", action="store_true", help="try the benchmark itself on a tiny model, with no GPU")
     args = parser.parse_args()
     if not args.toy and not torch.cuda.is_available():
@@ -126,13 +129,13 @@ def main() -> None:
     prompts = [load_alone(loaded.processor, sample.as_prompt(), LocalReader())[0] for sample in samples]
     print(f"The prompts have {sum(prompt.num_visual_tokens for prompt in prompts):,} visual tokens.\n")
     print("| Generator | Seconds | Milliseconds a decoding step | Peak GiB |\n|---|---|---|---|")
-    report("vidllm", partial(ours, loaded, prompts), tokens, rehearsed=8)
+    report("vidllm", partial(ours, loaded, prompts), tokens)
     del loaded
     if not args.peers:
         return
     model = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.bfloat16).to(device)
-    for name in args.peers:
-        report_peer(name, model, folder, prompts, args.videos, tokens)
+    for cache, size in (setting.split(":") for setting in args.peers):
+        report_peer(cache, int(size), model, folder, prompts, tokens)
 
 
 if __name__ == "__main__":

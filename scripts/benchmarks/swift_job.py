@@ -18,6 +18,7 @@ import fla_guard
 import torch
 import transformers
 import yaml
+from peer_decoding import cudnn_for_the_prefill_alone
 from swift.pipelines import rlhf_main, sft_main
 from swift.rewards import ORM, orms
 from transformers import GenerationMixin
@@ -152,7 +153,8 @@ def main() -> None:
     def timed_generate(*given: Any, **options: Any) -> Any:
         nonlocal sampling
         start = time.perf_counter()
-        answers = generate(*given, **options)  # It waits for the GPU at each token.
+        with cudnn_for_the_prefill_alone():
+            answers = generate(*given, **options)  # It waits for the GPU at each token.
         sampling += time.perf_counter() - start
         return answers
 
