@@ -9,6 +9,7 @@ from pathlib import Path
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ.update(TRANSFORMERS_VERBOSITY="error")
+os.environ.update(NVIDIA_TF32_OVERRIDE="0")  # Else cuDNN's convolutions round fp32 to ten bits, unlike the references.
 if not os.environ.get("VIDLLM_TEST_GPU"):
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
 

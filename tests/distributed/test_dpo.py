@@ -117,7 +117,11 @@ def counting_frames(file, last_step):
             print(count_frames(inputs), file=stream)
         return encode(self, inputs)
 
-    with mock.patch.object(StreamingEncoder, "encode_each", counting), stopping_after(last_step):
+    with (
+        mock.patch.object(StreamingEncoder, "encode_each", counting),
+        mock.patch("vidllm.training.strategy._PREFETCH_BYTES", 0),  # A GPU would encode a step past the stop.
+        stopping_after(last_step),
+    ):
         yield
 
 

@@ -1,7 +1,5 @@
 """The released families' fast path on a GPU, against their stock classes on the CPU. Run with `make test-gpu`."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +7,6 @@ import torch.nn.functional as F
 from support.families import FAMILIES
 from support.runs import OFFLOAD, assert_same_run
 from support.stock import Stock
-from vidllm.config import ModelConfig
-from vidllm.families.loading import family_of
-from vidllm.families.spec import resolve_model_spec
 from vidllm.model.ops.frame_attention import frame_attention
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
@@ -35,14 +30,3 @@ def test_the_towers_attention(lengths, width):
     gradients = [torch.autograd.grad((own * weights).sum(), parts)[0].float() for own in (found, expected)]
     for one, other in [(found, expected), gradients]:
         assert (one - other).norm() < 2e-2 * other.norm()
-
-
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float32, 1e-4)])
-def test_the_fused_towers(model, name, dtype, tolerance):
-    family, pixels = family_of(resolve_model_spec(ModelConfig(init_from=model(name)), False)), torch.randn(4, 3, 40, 56)
-    expected, tower = family.load_tower(torch.float32)(pixels), family.load_tower(dtype).cuda()
-    tower.compile_kernels()
-    with mock.patch.object(tower.blocks[0].attn, "forward", side_effect=AssertionError("It is not fused.")):
-        found = tower(pixels.to("cuda", dtype)).cpu()
-    assert (found - expected).norm() < tolerance * expected.norm()

@@ -2,13 +2,16 @@
 
 import re
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers as tf
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vidllm.model.activations.checkpointing import apply_activation_checkpointing
 from vidllm.model.activations.policy import ActivationPolicy
 from vidllm.model.ops.attention import PACKED, packed_attention
+from vidllm.model.ops.wide_attention import wide_attention
 from vidllm.types import AttentionLayout
 
 
@@ -28,18 +31,25 @@ def conversations_of(sequences):
 
 
 def check_attention(
-    lengths, window, device="cpu", dtype=torch.float32, tolerance=1e-5, gradient=lambda own: own, **options
+    lengths, window, device="cpu", dtype=torch.float32, tolerance=1e-5, gradient=lambda own: own, last=None, **options
 ):
-    """`gradient` may give the output's gradient another layout in memory."""
+    """`gradient` may give the output's gradient another layout in memory.
+
+    With `last`, only so many last positions of each conversation are read.
+    """
     torch.manual_seed(0)
     total = sum(layout_of(lengths).lengths)
     inputs = [torch.randn(1, total, heads, 64, device=device).to(dtype).transpose(1, 2) for heads in (4, 2, 2)]
     weights = torch.randn(1, total, 4, 64, device=device)
+    read = np.unique([token for own in conversations_of(lengths) for token in own[-(last or total) :]])
+    if last:
+        options["read_positions"] = read
+        weights[:, np.setdiff1d(np.arange(total), read)] = 0
 
     def with_gradients(attend, dtype):
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
         output = attend(*leaves)
-        return [output, *torch.autograd.grad(output, leaves, gradient(weights.to(dtype)))]
+        return [output[:, read], *torch.autograd.grad(output, leaves, gradient(weights.to(dtype)))]
 
     def dense(query, key, value):
         allowed = torch.zeros(total, total, dtype=torch.bool, device=device)
@@ -56,6 +66,25 @@ def check_attention(
 
     for found, expected in zip(with_gradients(packed, dtype), with_gradients(dense, torch.float64), strict=True):
         assert (found - expected).norm() <= tolerance * expected.norm()
+
+
+def check_wide_attention(tokens, key_heads, scaling, width, device="cpu", dtype=torch.float32, tolerance=1e-5):
+    torch.manual_seed(0)
+    *inputs, weights = (torch.randn(tokens, n, width, device=device).to(dtype) for n in (4, key_heads, key_heads, 4))
+
+    def plain(*parts):
+        heads = [part.transpose(0, 1) for part in parts[:3]]
+        return F.scaled_dot_product_attention(*heads, is_causal=True, scale=scaling, enable_gqa=True).transpose(0, 1)
+
+    def with_gradients(attend, dtype):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
+        output = attend(*leaves, scaling)
+        return [output, *torch.autograd.grad(output, leaves, weights.to(dtype))]
+
+    for found, expected in zip(
+        with_gradients(wide_attention, dtype), with_gradients(plain, torch.float64), strict=True
+    ):
+        assert (found - expected).norm() <= tolerance * max(expected.norm(), 1)
 
 
 def check_kept_attention(lengths, device="cpu", dtype=torch.float32, tolerance=1e-6, dropout=0.0):

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.architectures import assert_packing_changes_nothing, tiny_config
-from support.attention import check_attention, check_kept_attention, conversations_of, layout_of
+from support.attention import check_attention, check_kept_attention, check_wide_attention, conversations_of, layout_of
 from support.runs import exhaustive
 from vidllm.errors import VidllmError
 from vidllm.model.ops import attention
 from vidllm.model.ops.attention import packed_attention
+from vidllm.model.ops.attention_calls import plan_calls
 from vidllm.model.ops.attention_shapes import mask_elements, mask_shapes, padded_length
 from vidllm.model.traits import PACKABLE, LlmTraits
 from vidllm.types import AttentionLayout
@@ -84,10 +86,30 @@ BRANCHED = st.lists(st.integers(2, 30) | st.lists(st.integers(1, 30), min_size=3
 def test_a_branch_attends_to_its_prefix_and_itself(sequences, window, long, masked, padded):
     with (
         mock.patch.multiple("vidllm.model.ops.attention_shapes", LONG=long, _MASKED_TOKENS=masked),
-        mock.patch("vidllm.model.ops.attention.mask_shapes", lambda *own: mask_shapes(*own[:2], padded)),
+        mock.patch("vidllm.model.ops.attention_calls.mask_shapes", lambda *own: mask_shapes(*own[:2], padded)),
     ):
-        attention._plan_calls.cache_clear()
+        plan_calls.cache_clear()
         check_attention(sequences, window)
+
+
+@given(BRANCHED, st.none() | st.integers(2, 50), st.sampled_from([1, 1024]), st.integers(1, 12))
+def test_the_last_layer_attends_for_the_positions_that_are_read(sequences, window, long, last):
+    with mock.patch("vidllm.model.ops.attention_shapes.LONG", long):
+        plan_calls.cache_clear()
+        check_attention(sequences, window, last=last)
+
+
+def test_the_last_layer_skips_a_video():
+    parts = torch.randn(3, 1, 2, 100, 8)
+    options = {"attention_layout": layout_of([60, 40]), "read_positions": np.array([50, 58, 62])}
+    is_computed = packed_attention(None, *parts, None, **options)[0][0].flatten(1).any(1)
+    assert is_computed.tolist() == [False] * 50 + [True] * 50
+
+
+@given(st.integers(1, 70), st.sampled_from([1, 2]), st.sampled_from([1.0, 0.2]), st.sampled_from([1, 10**4, 10**7]))
+def test_wide_attention_in_blocks(tokens, key_heads, scaling, scores):
+    with mock.patch("vidllm.model.ops.wide_attention._SCORES", scores):
+        check_wide_attention(tokens, key_heads, scaling, width=8)
 
 
 @pytest.mark.parametrize("prefix", [80, 7000])

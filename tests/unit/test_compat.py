@@ -5,7 +5,6 @@ import datetime
 import inspect
 import pkgutil
 import re
-import sys
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from support.launching import ROOT
 from vidllm.compat import patched
 from vidllm.compat import torch as torch_compat
 from vidllm.compat import transformers as transformers_compat
-from vidllm.model.traits import LlmTraits
 
 DEEPSPEED = {
     "runtime.engine.DeepSpeedEngine": ["module_state_dict", "_get_all_zero_checkpoints"],
@@ -61,6 +59,7 @@ def test_torchs_attributes_exist():
     inputs, weight, bias = torch.randn(3, 4), torch.randn(5, 4), torch.randn(5)
     expected = torch.nn.functional.gelu(inputs @ weight.T + bias)
     torch.testing.assert_close(torch_compat.linear_gelu(inputs, weight, bias), expected, atol=1e-3, rtol=0)
+    assert torch_compat.norm_of_all([torch.tensor([3.0]).bfloat16(), torch.tensor([[4.0]]).bfloat16()]) == 5
     assert hasattr(torch.distributed.ProcessGroup, "_get_sequence_number_for_group")
     assert hasattr(distributed_c10d, "_get_default_store")
     assert (folder := torch_compat.folder_with_plain_lock("cpu_adam")) is None or folder.name == "cpu_adam"
@@ -82,32 +81,6 @@ def test_transformers_attributes_exist():
     with transformers_compat.generating(llm, "counted"):
         llm(torch.zeros(1, 2, dtype=torch.long))
     assert called == [1, 1] and transformers_compat.attention_implementation(llm) == "sdpa"
-
-
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3-untied"])
-def test_liger_changes_one_model_and_not_transformers(name):
-    pytest.importorskip("liger_kernel.transformers")
-    from vidllm.compat.liger import apply_liger_kernels
-
-    llm = tf.AutoModelForCausalLM.from_config(tiny.LLMS[name](8))
-    before = dict(vars(modeling := sys.modules[type(llm).__module__]))
-    apply_liger_kernels(llm, LlmTraits(llm.config).liger_name)
-    layer = llm.model.layers[0]
-    assert vars(modeling) == before
-    assert all(
-        "liger" in f.__module__ for f in (layer.mlp.forward, llm.model.norm.forward, layer.self_attn.forward.args[1])
-    )
-
-
-@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
-def test_liger_leaves_the_experts_alone(name):
-    pytest.importorskip("liger_kernel.transformers")
-    from vidllm.compat.liger import apply_liger_kernels
-
-    llm = tf.AutoModelForCausalLM.from_config(tiny.LLMS[name](8))
-    apply_liger_kernels(llm, LlmTraits(llm.config).liger_name)
-    assert "liger" in llm.model.norm.forward.__module__
-    assert "forward" not in vars(llm.model.layers[0].mlp.experts)
 
 
 def test_a_patch_of_an_attribute_that_is_gone_fails():

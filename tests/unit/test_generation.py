@@ -59,7 +59,7 @@ def test_the_triton_kernel_in_its_interpreter():
         from unittest import mock
         from support.generation import check_range_attention
         with mock.patch("vidllm.model.ops.range_attention.has_range_kernel", lambda _: True):
-            with mock.patch("vidllm.model.ops.range_kernel._processors", lambda _: 20):
+            with mock.patch("vidllm.model.ops.range_kernel.multiprocessors", lambda _: 20):
                 for seed in range(8):
                     check_range_attention(seed, dtype=torch.float16, tolerance=2e-3, longest=200)
     """

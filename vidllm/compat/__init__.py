@@ -1,4 +1,4 @@
-"""Every patch and private attribute of torch, transformers, Liger and PyAV that vidllm relies on.
+"""Every patch and private attribute of torch, transformers, fla-core and PyAV that vidllm relies on.
 
 DeepSpeed's are in `vidllm.distributed.zero.compat`. tests/unit/test_compat.py checks that they all still exist.
 """

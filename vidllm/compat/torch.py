@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,21 @@ def linear_gelu(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) 
     return torch._addmm_activation(bias, inputs, weight.T, use_gelu=True)
 
 
+@cache
+def multiprocessors(device: torch.device) -> int:
+    """Return how many streaming multiprocessors a GPU has."""
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def add_each(totals: Sequence[torch.Tensor | None], terms: Sequence[torch.Tensor]) -> None:
     """Add each term to its total in place, in a few kernels for all."""
     if terms:
         torch._foreach_add_(list(totals), list(terms))  # type: ignore[arg-type]
+
+
+def norm_of_all(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return the norm of all the tensors' values in fp32, in a few kernels and with no copy."""
+    return torch.stack(torch._foreach_norm(list(tensors), dtype=torch.float32)).norm()
 
 
 def collectives_begun(group: Any) -> int:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache, lru_cache, partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from vidllm.families.pretrained import PretrainedTower
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.model.ops.frame_attention import FRAME_ATTENTION, frame_attention
 from vidllm.types import FrameGroup, VisualTokenLayout
-from vidllm.vision.fused import fused_qwen_block
+from vidllm.vision.fused import fused_qwen_block, has_kernels
 from vidllm.vision.tower import Preprocessing
 
 
@@ -66,7 +65,7 @@ class QwenTower(PretrainedTower):
 
     def _kernels(self, device: torch.device) -> ExitStack:
         stack = ExitStack()
-        if self._is_compiled and device.type == "cuda" and self._is_frozen and find_spec("liger_kernel"):
+        if self._is_compiled and has_kernels(device) and self._is_frozen:
             for block in self.blocks:
                 stack.enter_context(patched(block, "forward", partial(fused_qwen_block, block, frame_attention)))
         elif self._is_compiled:

@@ -75,7 +75,7 @@ class FastPath:
         return cls(
             max_tokens=max_tokens if fast and traits.can_pack(longest) else None,
             loss_tile_tokens=loss_tile if tiles else None,
-            fused_kernels=fast and gpu_kernels and bool(traits.liger_name) and find_spec("liger_kernel") is not None,
+            fused_kernels=fast and gpu_kernels and traits.can_fuse and find_spec("liger_kernel") is not None,
             router_loss=router_loss,
             splits=train.sequence_parallel > 1,
             replays=fast and gpu_kernels and traits.can_replay and train.sequence_parallel == 1,

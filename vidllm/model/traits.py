@@ -19,13 +19,13 @@ from transformers.initialization import no_init_weights
 
 from vidllm.compat.transformers import build_from_config, takes_attention_function
 
-_DENSE = {"llama": "llama", "mistral": "mistral", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5_text": "qwen3_5"}
-_MIXTURES = {"mixtral": "mixtral", "qwen3_moe": "qwen3_moe", "qwen3_5_moe_text": "qwen3_5_moe"}
-LIGER_NAMES = _DENSE | _MIXTURES
-"""The architectures whose fused kernels are checked against the plain path, and what Liger calls each."""
+_DENSE = {"llama", "mistral", "qwen2", "qwen3", "qwen3_5_text"}
+_MIXTURES = {"mixtral", "qwen3_moe", "qwen3_5_moe_text"}
 GEMMA_4 = {"gemma4_text", "gemma4_unified_text"}
+_FUSABLE = _DENSE | _MIXTURES | GEMMA_4
+"""The architectures whose fused kernels are checked against the plain path."""
 # In these each layer's `mlp` takes the tokens one by one, and at most a cap changes the logits after the head.
-_TILEABLE = {*LIGER_NAMES, "glm4", "glm4_moe", *GEMMA_4}
+_TILEABLE = {*_FUSABLE, "glm4", "glm4_moe"}
 _PACKABLE_HYBRIDS = {"qwen3_5_text", "qwen3_5_moe_text"}  # Their linear attention has a state for each sample.
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _PACKABLE = """
@@ -64,9 +64,9 @@ class LlmTraits:
         return MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[self.like] if self.like else type(self.config)]
 
     @property
-    def liger_name(self) -> str | None:
-        """What Liger calls the architecture, if it gets fused kernels."""
-        return LIGER_NAMES.get(self.like or self.config.model_type)
+    def can_fuse(self) -> bool:
+        """Whether its layers may take fused kernels."""
+        return (self.like or self.config.model_type) in _FUSABLE
 
     @property
     def can_tile(self) -> bool:
@@ -77,7 +77,7 @@ class LlmTraits:
     def expert_widths(self) -> tuple[int, int] | None:
         """The outer and the inner width of its experts, if those are plain SwiGLU ones."""
         text = self.config.get_text_config()
-        if self.liger_name not in _MIXTURES.values() or text.hidden_act != "silu":
+        if (self.like or self.config.model_type) not in _MIXTURES or text.hidden_act != "silu":
             return None
         return text.hidden_size, getattr(text, "moe_intermediate_size", None) or text.intermediate_size
 
@@ -103,7 +103,7 @@ class LlmTraits:
 
         Some RoPEs read the positions, and most GPUs' grouped products read the experts' counts.
         """
-        return self.liger_name in _DENSE.values() and self.can_pack()
+        return (self.like or self.config.model_type) in _DENSE and self.can_pack()
 
     def can_pack(self, longest: int | None = None) -> bool:
         """Say whether packed samples of up to `longest` tokens get exactly the outputs that they would get alone."""

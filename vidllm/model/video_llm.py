@@ -25,6 +25,7 @@ from vidllm.model.activations.policy import ActivationPolicy
 from vidllm.model.connectors.base import Connector
 from vidllm.model.connectors.chunked import ChunkedConnector
 from vidllm.model.fast_path import FastPath
+from vidllm.model.fused_layers import fuse_layers
 from vidllm.model.llm import decoder_layers, linear_attention_layers
 from vidllm.model.ops.attention import PACKED
 from vidllm.model.ops.experts import fuse_experts
@@ -103,6 +104,8 @@ class VideoLLM(nn.Module):
             pack_linear_attention(self._layers)
         else:
             use_torch_delta_rules(llm)
+        if fast_path.fused_kernels:
+            fuse_layers(llm, fast_path.packing)
         if fast_path.fused_experts:
             fuse_experts(self._layers, compiles=fast_path.fused_kernels)
 
@@ -306,7 +309,9 @@ class VideoLLM(nn.Module):
         if cache:
             options["kv_cache"] = cache
         used_positions = positions if self.fast_path.tiling else None
+        skips_queries = self.fast_path.tiling and self.fast_path.own_attention and not exchange
         with (
+            _attending_for(kept, self._layers[-1]) if skips_queries else nullcontext(),
             apply_activation_checkpointing(self._layers, policy, self.device, used_positions),
             self._adding(embeds.extras, places[batch.visual_positions]),
             self._with_head(lambda hidden: head(select(hidden))) if head else nullcontext(),
@@ -360,6 +365,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.train(was_training)
+
+
+def _attending_for(positions: np.ndarray, layer: nn.Module) -> AbstractContextManager[None]:
+    """Tell a layer's attention that nothing reads its other outputs."""
+    return patched(layer, "forward", partial(layer.forward, read_positions=positions))
 
 
 def _pad_left(sequences: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -11,7 +11,6 @@ import torch
 
 from vidllm.artifacts.manifest import Manifest
 from vidllm.artifacts.tensors import DTYPES
-from vidllm.compat.liger import apply_liger_kernels
 from vidllm.config import Config, TrainableParts, TrainConfig
 from vidllm.data.batching.prefix_sharing import PrefixSharing
 from vidllm.data.processing.media_format import UNLIMITED
@@ -128,8 +127,6 @@ def load_whole(
         processor = family.processor(manifest.video, limit, manifest.max_sample_tokens)
     like = torch.empty(0, device=device, dtype=dtype)
     model = assemble(family, *parts, fast_path, config.video.connector_frames, like, dims.sequence)
-    if fast_path.fused_kernels:
-        apply_liger_kernels(model.llm, str(family.llm_traits.liger_name))
     encoder = StreamingEncoder(tower, config.video.chunk_frames)
     cache = MediaCache(config.data, config.video.decoder, tower, False, audio_tower) if config.data.cache else None
     source = TowerFeatures(encoder, audio_tower)

@@ -10,7 +10,6 @@ import psutil
 import torch
 from transformers.initialization import no_init_weights
 
-from vidllm.compat.liger import apply_liger_kernels
 from vidllm.compat.torch import count_weights, full_shape
 from vidllm.config import Config
 from vidllm.config.connectors import PluginConnectorConfig
@@ -206,8 +205,6 @@ def build_model(
     for buffer in connector.buffers():  # DeepSpeed moves nothing that was built under zero.Init.
         buffer.data = buffer.data.to(device)
     freeze(connector, llm, strategy.trainable)
-    if strategy.fast_path.fused_kernels:
-        apply_liger_kernels(llm, str(family.llm_traits.liger_name))
     if strategy.fused_adapters:
         layers = decoder_layers(llm)
         fuse_adapters(layers, fp8.fp8_layers(layers) if strategy.fp8 else ())

@@ -1,11 +1,13 @@
 """Frozen SigLIP and Qwen towers on a GPU, in fewer kernels than the compiler finds. They have no backward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers.activations import GELUTanh, SiLUActivation
 
 from vidllm.compat.torch import linear_gelu
 from vidllm.vision.tower import Tower
@@ -15,14 +17,18 @@ _ALIGNMENT = 16
 """Products of other widths, such as Qwen2.5-VL's 3,420, get kernels that are three times slower."""
 
 
+def has_kernels(device: torch.device) -> bool:
+    """Say whether the fused kernels run on a device."""
+    return device.type == "cuda" and find_spec("liger_kernel") is not None
+
+
 def can_fuse(tower: Tower) -> bool:
     """Say whether `fused_siglip` can stand in for this tower."""
     return (
         isinstance(tower, TransformersTower)
         and tower.model.config.model_type == "siglip_vision_model"
         and tower.model.config.hidden_act == "gelu_pytorch_tanh"
-        and tower.model.device.type == "cuda"
-        and find_spec("liger_kernel") is not None
+        and has_kernels(tower.model.device)
     )
 
 
@@ -30,11 +36,44 @@ def fused_siglip(tower: Any, pixels: torch.Tensor) -> torch.Tensor:
     """Return what `tower(pixels)` does. It has no backward pass."""
     hidden = _embed(tower.model.embeddings, pixels)  # [frames * patches, width]
     for block in tower.blocks:
-        hidden += _attend(block.self_attn, _norm(block.layer_norm1, hidden), len(pixels))
-        first = block.mlp.fc1
-        normed = _norm(block.layer_norm2, hidden)
-        hidden += _linear(block.mlp.fc2, linear_gelu(normed, first.weight, first.bias))
+        attend = partial(_attend, block.self_attn, len(pixels))
+        hidden = _block(hidden, block.layer_norm1, attend, block.self_attn.out_proj, block.layer_norm2, block.mlp)
     return hidden.unflatten(0, (len(pixels), -1))
+
+
+def _block(
+    hidden: torch.Tensor,
+    first_norm: Any,
+    attend: Callable[[torch.Tensor], torch.Tensor],
+    projection: Any,
+    second_norm: Any,
+    mlp: Any,
+) -> torch.Tensor:
+    """Return a block's output. Both halves' last products add into the residual, which has their biases beforehand."""
+    from vidllm.vision.norm_kernel import norm_and_shift, norm_without_shift  # Needs Triton, and so a GPU.
+
+    *widening, last = (layer for layer in mlp.children() if isinstance(layer, torch.nn.Linear))
+    normed, hidden = norm_and_shift(first_norm, hidden, projection.bias.float() + last.bias)
+    hidden.addmm_(attend(normed), projection.weight.T)
+    inner = _activated(mlp, widening, norm_without_shift(second_norm, hidden, last.bias))
+    extra = inner.shape[1] - last.in_features
+    return hidden.addmm_(inner, (F.pad(last.weight, (0, extra)) if extra else last.weight).T)
+
+
+def _activated(mlp: Any, layers: Sequence[Any], hidden: torch.Tensor) -> torch.Tensor:
+    """Return the input of an MLP's last layer, perhaps with further columns of zeros."""
+    from liger_kernel.ops import LigerSiLUMulFunction
+
+    activation = next(layer for layer in mlp.children() if not isinstance(layer, torch.nn.Linear))
+    if len(layers) == 1 and isinstance(activation, GELUTanh):
+        return linear_gelu(hidden, layers[0].weight, layers[0].bias)
+    if len(layers) == 1:
+        return activation(torch.addmm(layers[0].bias, hidden, layers[0].weight.T))
+    extra = -layers[0].out_features % _ALIGNMENT
+    gate, up = (
+        torch.addmm(F.pad(layer.bias, (0, extra)), hidden, F.pad(layer.weight, (0, 0, 0, extra)).T) for layer in layers
+    )
+    return LigerSiLUMulFunction.apply(gate, up) if isinstance(activation, SiLUActivation) else activation(gate) * up
 
 
 def _embed(embeddings: Any, pixels: torch.Tensor) -> torch.Tensor:
@@ -46,28 +85,14 @@ def _embed(embeddings: Any, pixels: torch.Tensor) -> torch.Tensor:
     return (hidden.unflatten(0, (len(pixels), -1)) + embeddings.position_embedding.weight).flatten(0, 1)
 
 
-def _attend(attention: Any, hidden: torch.Tensor, frames: int) -> torch.Tensor:
+def _attend(attention: Any, frames: int, hidden: torch.Tensor) -> torch.Tensor:
     parts = attention.q_proj, attention.k_proj, attention.v_proj
     weight = torch.cat([part.weight for part in parts])
     bias = torch.cat([part.bias for part in parts])
     projected = torch.addmm(bias, hidden, weight.T).view(frames, -1, 3, attention.num_heads, attention.head_dim)
     query, key, value = projected.permute(2, 0, 3, 1, 4)
     output = F.scaled_dot_product_attention(query, key, value)
-    return _linear(attention.out_proj, output.transpose(1, 2).reshape_as(hidden))
-
-
-def _linear(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """Apply a linear layer. While ZeRO-3 is at work, DeepSpeed replaces `F.linear` with a slower one."""
-    return torch.addmm(layer.bias, hidden, layer.weight.T)
-
-
-def _norm(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """Apply a layer norm, or one of transformers' RMS norms."""
-    from liger_kernel.transformers.functional import liger_layer_norm, liger_rms_norm  # Needs Triton, and so a GPU.
-
-    if isinstance(layer, torch.nn.LayerNorm):
-        return liger_layer_norm(hidden, layer.weight, layer.bias, layer.eps)
-    return liger_rms_norm(hidden, layer.weight, layer.variance_epsilon)
+    return output.transpose(1, 2).reshape_as(hidden)
 
 
 def fused_qwen_block(
@@ -83,34 +108,19 @@ def fused_qwen_block(
     from liger_kernel.transformers.functional import liger_rope  # Needs Triton, and so a GPU.
 
     layer = block.attn
-    normed = _norm(block.norm1, hidden)
     # Apart, the queries and the keys are contiguous, and so they are turned in place.
     if hasattr(layer, "qkv"):
         projections = list(zip(layer.qkv.weight.chunk(3), layer.qkv.bias.chunk(3), strict=True))
     else:
         projections = [(linear.weight, linear.bias) for linear in (layer.q, layer.k, layer.v)]
-    query, key, value = (
-        torch.addmm(bias, normed, weight.T).view(1, len(hidden), layer.num_heads, -1).transpose(1, 2)
-        for weight, bias in projections
-    )
-    query, key = liger_rope(query, key, *(part.float()[None] for part in position_embeddings))
-    attended = attention(
-        layer, query, key, value, cu_seq_lens_q=cu_seqlens, max_length_q=max_seqlen, scaling=layer.scaling
-    )
-    hidden = _linear(layer.proj, attended[0].reshape_as(hidden)).add_(hidden)
-    return hidden.add_(_mlp(block.mlp, layer.config.hidden_act, _norm(block.norm2, hidden)))
 
-
-def _mlp(mlp: Any, activation: str, hidden: torch.Tensor) -> torch.Tensor:
-    from liger_kernel.transformers.functional import liger_swiglu
-
-    if activation == "gelu_pytorch_tanh" and hasattr(mlp, "linear_fc1"):
-        return _linear(mlp.linear_fc2, linear_gelu(hidden, mlp.linear_fc1.weight, mlp.linear_fc1.bias))
-    if activation == "silu" and hasattr(mlp, "gate_proj"):
-        extra = -mlp.intermediate_size % _ALIGNMENT
-        gate, up = (
-            torch.addmm(F.pad(layer.bias, (0, extra)), hidden, F.pad(layer.weight, (0, 0, 0, extra)).T)
-            for layer in (mlp.gate_proj, mlp.up_proj)
+    def attend(normed: torch.Tensor) -> torch.Tensor:
+        query, key, value = (
+            torch.addmm(bias, normed, weight.T).view(1, len(normed), layer.num_heads, -1).transpose(1, 2)
+            for weight, bias in projections
         )
-        return torch.addmm(mlp.down_proj.bias, liger_swiglu(gate, up), F.pad(mlp.down_proj.weight, (0, extra)).T)
-    return mlp(hidden)
+        query, key = liger_rope(query, key, *(part.float()[None] for part in position_embeddings))
+        sequences = {"cu_seq_lens_q": cu_seqlens, "max_length_q": max_seqlen}
+        return attention(layer, query, key, value, **sequences, scaling=layer.scaling)[0].reshape_as(normed)
+
+    return _block(hidden, block.norm1, attend, layer.proj, block.norm2, block.mlp)

@@ -21,6 +21,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from torch import nn
 
 from vidllm.compat import patched
+from vidllm.compat.torch import norm_of_all
 from vidllm.distributed import collectives
 from vidllm.distributed.process_group import environment
 from vidllm.distributed.replicated_optimizer import MOMENTS
@@ -116,6 +117,15 @@ def remove_waits(optimizer: Any, sharding: dict[str, Any], gathers: bool) -> Non
     stream = optimizer.reduce_and_partition_stream
     if "offload_optimizer" not in sharding and stream == torch.cuda.current_stream():
         stream.synchronize = lambda: None
+
+
+def speed_up_clipping(optimizer: Any) -> None:
+    """Take ZeRO-3's gradient norms with no copy in fp64, and keep them on the host.
+
+    A product with a factor on the GPU gets a kernel that is three times slower.
+    """
+    over_ranks = optimizer.get_grad_norm_direct
+    optimizer.get_grad_norm_direct = lambda gradients, weights: over_ranks([norm_of_all(gradients)], weights).cpu()
 
 
 @contextmanager

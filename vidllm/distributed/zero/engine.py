@@ -110,6 +110,8 @@ class Engine:
             optimizer.state.clear()
         if on_gpu() and self.stage == 3:
             compat.remove_waits(self._engine.optimizer, settings.sharding, settings.gathers)
+        if self.stage == 3 and "offload_optimizer" not in settings.sharding and on_gpu():
+            compat.speed_up_clipping(self._engine.optimizer)
         self._engine.train()
 
     def begin(self, rates: Mapping[str, float]) -> None:

@@ -22,7 +22,10 @@ from vidllm.data.processing.sound_format import SoundFormat
 from vidllm.families.hearing import Hearing
 from vidllm.families.pretrained import PretrainedFamily, PretrainedTower
 from vidllm.model.connectors.base import Connector, ConnectorDims
+from vidllm.model.fused_layers import fuse_mlp, fuse_norms, rotating_by
+from vidllm.model.ops.norms import Norm, rotated
 from vidllm.types import SAMPLE_RATE, FrameGroup, FramePlan, Resize, TorchResize, VisualTokenLayout
+from vidllm.vision.fused import has_kernels
 
 _RECOMMENDED_FRAMES = 32
 _TOKEN_LIMITS = (70, 140, 280, 560, 1120)
@@ -81,6 +84,15 @@ def _patches(pixels: torch.Tensor, side: int) -> tuple[torch.Tensor, torch.Tenso
     return patches, torch.stack([numbers % columns, numbers // columns], -1).expand(len(pixels), -1, -1)
 
 
+def _rotated(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    return rotated(Norm(), heads, (cos, sin), axes=places.shape[-1])
+
+
+def _clipped(layer: Any, limits: Sequence[float], hidden: torch.Tensor) -> torch.Tensor:
+    """Apply a linear layer within its limits. As tensors, those would get a slower kernel."""
+    return layer.linear(hidden.clamp(*limits[:2])).clamp(*limits[2:])
+
+
 class Gemma4Tower(PretrainedTower):
     """The vision model with its pooling. The frames of a call have one size, so it gets no padding."""
 
@@ -90,6 +102,21 @@ class Gemma4Tower(PretrainedTower):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         patches, places = _patches(pixels, self.vision_tower.config.patch_size)
         return self.vision_tower(patches, places).last_hidden_state.unflatten(0, (len(pixels), -1))
+
+    def compile_kernels(self) -> None:
+        """Fuse the norms, rotations and activations, which take most of the plain layers' time."""
+        if not has_kernels(self.vision_tower.device):
+            return
+        fuse_norms(self.vision_tower)
+        for block in self.blocks:
+            fuse_mlp(block.mlp, self.vision_tower.config)
+            rotating_by(block.get_submodule("self_attn"), "apply_multidimensional_rope", _rotated)
+        for layer in self.modules():
+            if getattr(layer, "use_clipped_linears", False):
+                limits = [
+                    float(getattr(layer, f"{end}_{side}")) for end in ("input", "output") for side in ("min", "max")
+                ]
+                layer.forward = partial(_clipped, layer, limits)
 
     def hidden_elements(self) -> float:
         return self.patches * self.vision_tower.config.pooling_kernel_size**2 * self.width

@@ -44,7 +44,7 @@ def apply_activation_checkpointing(
                 forward = partial(_checkpointed_but_attention, forward)
             elif index < policy.checkpointed_layers and torch.is_grad_enabled():
                 forward = partial(_checkpointed, forward, offloader, index < policy.offloaded_layers)
-            if isinstance(forward, partial):
+            if forward != layer.forward:
                 stack.enter_context(patched(layer, "forward", forward))
         if offloader:
             stack.callback(offloader.finish_forward)

@@ -3,9 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,24 +14,22 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import AttentionInterface
 
-from vidllm.compat.torch import to_device
 from vidllm.errors import VidllmError
+from vidllm.model.ops.attention_calls import Call, Kernels, cut, joined, plan_calls, without_unread_queries
 from vidllm.model.ops.attention_shapes import (
     LONG,
-    MaskShape,
-    branch_mask,
     equal_head_groups,
-    mask_shapes,
-    padded_length,
 )
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.range_attention import range_attention
 from vidllm.model.ops.sequence_parallel import HeadExchange
 from vidllm.model.ops.two_way_attention import with_two_way_rows
+from vidllm.model.ops.wide_attention import wide_attention
 from vidllm.types import AttentionLayout
 
 PACKED = "vidllm_packed"
 _LONG_PROMPT = 8192  # A shorter prefill would not repay the time that cuDNN takes over each new length.
+_WIDEST_FOR_FLASH = 256
 _UNSUPPORTED = ("s_aux", "position_bias")
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each.
@@ -73,6 +69,7 @@ def packed_attention(
     head_exchange: HeadExchange | None = None,
     kv_cache: KVCache | AnswerCache | None = None,
     sequence_ends: torch.Tensor | None = None,
+    read_positions: np.ndarray | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
@@ -84,6 +81,7 @@ def packed_attention(
     The LLM passes `attention_layout` on to each layer. What the layout cannot express is refused, never ignored.
     The heads run in `head_groups` calls, which divides the working memory of the kernels' backward pass.
     A CUDA graph gives the layout as `sequence_ends` too, which may hold others when it is replayed.
+    With `read_positions`, the output at any other position may be zero.
     """
     is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
     if attention_mask is not None or not is_causal or any(options.get(name) is not None for name in _UNSUPPORTED):
@@ -105,11 +103,12 @@ def packed_attention(
         longest = attention_layout.longest_conversation if sequence_ends is None else len(parts[0])
         window = sliding_window if sliding_window and sliding_window < longest else None
         flash = has_flash(query, value) and not softcap
-        kernels = _Kernels(scaling, dropout, window, softcap, flash, _LONG_PROMPT if kv_cache else LONG)
+        kernels = Kernels(scaling, dropout, window, softcap, flash, _LONG_PROMPT if kv_cache else LONG)
         if sequence_ends is not None:
-            return _causal(parts, _Call((longest,), longest, sequence_ends), kernels)[None], None
+            return _varlen(parts, (sequence_ends, sequence_ends), longest, kernels)[None], None
         outputs = [
-            _attend_all(heads, attention_layout, kernels, kept_attention) for heads in _by_heads(parts, head_groups)
+            _attend_all(heads, attention_layout, kernels, kept_attention, read_positions)
+            for heads in _by_heads(parts, head_groups)
         ]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
         if sliding_window and attention_layout.two_way:
@@ -125,116 +124,54 @@ def _by_heads(parts: Sequence[torch.Tensor], groups: int) -> Iterable[Sequence[t
 
 
 def _attend_all(
-    parts: Sequence[torch.Tensor], layout: AttentionLayout, kernels: "_Kernels", kept: KeptAttention | None
+    parts: Sequence[torch.Tensor],
+    layout: AttentionLayout,
+    kernels: Kernels,
+    kept: KeptAttention | None,
+    read: np.ndarray | None,
 ) -> torch.Tensor:
-    calls = _plan_calls(layout, kernels, parts[0].device, parts[0].dtype)
-    inputs = zip(*(part.split([sum(call.lengths) for call in calls]) for part in parts), strict=True)
+    """Take query, key and value, and return the output, all as [tokens, heads, head width]."""
+    query, key, value = parts
+    calls = plan_calls(layout, kernels, query.device, query.dtype)
+    if read is not None:
+        calls = [without_unread_queries(call, read, kernels, query.device) for call in calls]
+    queries = [call.queries for call in calls]
+    keys = [call.keys for call in calls]
+    inputs = zip(cut(query, queries), cut(key, keys), cut(value, keys), strict=True)
     # With dropout, a recomputation that skipped attention would go on with other random numbers.
     with sdpa_kernel(_BACKENDS, set_priority=True), kept() if kept and not kernels.dropout else nullcontext():
-        outputs = [
-            output for call, of_call in zip(calls, inputs, strict=True) for output in _attend(call, of_call, kernels)
-        ]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        outputs = [_attend(call, of_call, kernels) for call, of_call in zip(calls, inputs, strict=True)]
+    return joined(outputs, queries, len(query))
 
 
-class _Kernels(NamedTuple):
-    scaling: float | None
-    dropout: float
-    window: int | None
-    softcap: float | None
-    flash: bool
-    long: int
-    """From this length on, a sequence gets a call of its own."""
-
-    def take_varlen(self, length: int) -> bool:
-        return self.flash and not self.dropout and (self.window is not None or length < self.long)
-
-
-class _Call(NamedTuple):
-    """One sequence, or a run of those that suit the variable-length kernel."""
-
-    lengths: tuple[int, ...]
-    causal_tokens: int
-    """How many of the tokens need no mask: all, or a prefix before its branches."""
-    cu_seqlens: torch.Tensor | None
-    masks: tuple[tuple[MaskShape, torch.Tensor], ...] = ()
-    """For the other tokens, in their order."""
-
-
-@lru_cache(maxsize=2)  # Layers with and without a window may alternate.
-def _plan_calls(layout: AttentionLayout, kernels: _Kernels, device: torch.device, dtype: torch.dtype) -> list[_Call]:
-    """Return the calls for a micro-batch. The cache makes their tensors once for all layers."""
-
-    def cu_seqlens(lengths: Sequence[int]) -> torch.Tensor:
-        return to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
-
-    calls = []
-    for is_varlen, run in groupby(
-        layout.sequences(), lambda sequence: not sequence[1] and kernels.take_varlen(sequence[0])
-    ):
-        if is_varlen:
-            lengths = tuple(length for length, _ in run)
-            calls.append(_Call(lengths, sum(lengths), cu_seqlens(lengths)))
-            continue
-        for length, branches in run:
-            if not branches:
-                calls.append(_Call((length,), length, None))
-                continue
-            shapes = mask_shapes(length, branches, kernels.flash)
-            masks = tuple((shape, branch_mask(shape, kernels.window, device).to(dtype)) for shape in shapes)
-            causal = shapes[0].first
-            calls.append(_Call((length,), causal, cu_seqlens([causal]) if kernels.take_varlen(causal) else None, masks))
-    return calls
-
-
-def _attend(call: _Call, parts: Sequence[torch.Tensor], kernels: _Kernels) -> list[torch.Tensor]:
-    """Take query, key and value, and return the output in pieces, all as [tokens, heads, head width]."""
-    if not call.masks:
-        return [_causal(parts, call, kernels)]
-    query, *whole = parts
-    rows = [shape.prefix + sum(shape.branches) - shape.first for shape, _ in call.masks]
-    of_prefix, *of_masks = query.split([call.causal_tokens, *rows])
-    keys = [_with_each_run(tensor, [shape for shape, _ in call.masks]) for tensor in whole]
-    outputs = []
-    for (shape, mask), own, *read in zip(call.masks, of_masks, *keys, strict=True):
-        padded = [_padded(own, shape.rows), *(_padded(tensor, shape.columns) for tensor in read)]
-        outputs.append(_sdpa(padded, mask, kernels)[: len(own)])
-    if not call.causal_tokens:
-        return outputs
-    return [_causal([of_prefix, *(tensor[: call.causal_tokens] for tensor in whole)], call, kernels), *outputs]
-
-
-def _with_each_run(tensor: torch.Tensor, shapes: Sequence[MaskShape]) -> list[torch.Tensor]:
-    """Return the keys or values that each masked call reads: the prefix's, and those of its own branches."""
-    if len(shapes) == 1:
-        return [tensor]
-    prefix, *runs = tensor.split([shapes[0].prefix, *(sum(shape.branches) for shape in shapes)])
-    return [torch.cat([prefix, run]) for run in runs]
-
-
-def _causal(parts: Sequence[torch.Tensor], call: _Call, kernels: _Kernels) -> torch.Tensor:
+def _attend(call: Call, parts: Sequence[torch.Tensor], kernels: Kernels) -> torch.Tensor:
     query, key, value = parts
-    mask = None
-    window = kernels.window
-    if (ends := call.cu_seqlens) is not None:
-        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
-        longest = min(max(call.lengths), len(query))
-        reach = (window - 1 if window else -1, 0)
-        output = varlen_attn(query, key, value, ends, ends, longest, longest, scale=kernels.scaling, window_size=reach)
-        assert isinstance(output, torch.Tensor)
-        return output
-    if window:
-        mask = torch.ones(len(query), len(query), dtype=torch.bool, device=query.device).tril().triu(1 - window)
-    elif kernels.flash:
-        parts = [_padded(part, padded_length(len(query))) for part in parts]  # No real token looks ahead to these.
-    return _sdpa(parts, mask, kernels)[: len(query)]
+    if call.ends:
+        return _varlen(parts, call.ends, call.longest, kernels)
+    if call.mask is not None:
+        return _sdpa(parts, call.mask, kernels)
+    skipped = len(key) - len(query)
+    if skipped or kernels.window:
+        mask = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril(skipped)
+        return _sdpa(parts, mask.triu(skipped + 1 - (kernels.window or len(key))), kernels)
+    if query.is_cuda and query.shape[2] > _WIDEST_FOR_FLASH and not (kernels.dropout or kernels.softcap):
+        return wide_attention(query, key, value, kernels.scaling or query.shape[2] ** -0.5)
+    return _sdpa(parts, None, kernels)
 
 
-def _padded(tensor: torch.Tensor, length: int) -> torch.Tensor:
-    return tensor if len(tensor) == length else F.pad(tensor, (0, 0, 0, 0, 0, length - len(tensor)))
+def _varlen(
+    parts: Sequence[torch.Tensor], ends: tuple[torch.Tensor, torch.Tensor], longest: int, kernels: Kernels
+) -> torch.Tensor:
+    query, *others = parts
+    key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in others)
+    reach = (kernels.window - 1 if kernels.window else -1, 0)
+    sizes = min(longest, len(query)), min(longest, len(key))
+    output = varlen_attn(query, key, value, *ends, *sizes, scale=kernels.scaling, window_size=reach)
+    assert isinstance(output, torch.Tensor)
+    return output
 
 
-def _sdpa(parts: Sequence[torch.Tensor], mask: torch.Tensor | None, kernels: _Kernels) -> torch.Tensor:
+def _sdpa(parts: Sequence[torch.Tensor], mask: torch.Tensor | None, kernels: Kernels) -> torch.Tensor:
     """Attend causally, or by a mask. Inputs and output are [tokens, heads, head width]."""
     if kernels.softcap:  # No kernel has it. Such an LLM comes here only under sequence parallelism.
         causal = torch.ones(len(parts[0]), len(parts[1]), dtype=torch.bool, device=parts[0].device).tril()
@@ -254,7 +191,7 @@ def _sdpa(parts: Sequence[torch.Tensor], mask: torch.Tensor | None, kernels: _Ke
         scale=kernels.scaling,
         enable_gqa=q.shape[1] != k.shape[1],
     )
-    return _ContiguousGradient.apply(output.transpose(1, 2).squeeze(0))
+    return output.transpose(1, 2).squeeze(0)
 
 
 def _capped_attention(
@@ -270,7 +207,7 @@ def _capped_attention(
 
 
 def _takes_grouped_keys(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, kernels: _Kernels
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, kernels: Kernels
 ) -> bool:
     """Say whether a kernel takes fewer key heads than query heads here. With a mask, only cuDNN's does."""
     if mask is None:
@@ -278,25 +215,10 @@ def _takes_grouped_keys(
     return can_use_cudnn_attention(SDPAParams(q, k, v, mask, kernels.dropout, False, True))
 
 
-class _ContiguousGradient(torch.autograd.Function):
-    """Pins the layout of attention's output gradient.
-
-    cuDNN's backward pass keeps the strides that it first saw for a shape, and gives wrong gradients for any others.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, output: torch.Tensor) -> torch.Tensor:
-        return output.view_as(output)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
-        return gradients[0].contiguous()
-
-
 def has_flash(query: torch.Tensor, value: torch.Tensor) -> bool:
     """Say whether FlashAttention's kernels take these tensors."""
     width = query.shape[-1]
-    fits = query.dtype != torch.float32 and width == value.shape[-1] and width % 8 == 0 and width <= 256
+    fits = query.dtype != torch.float32 and width == value.shape[-1] and width % 8 == 0 and width <= _WIDEST_FOR_FLASH
     return query.is_cuda and fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 

@@ -1,5 +1,6 @@
 """Attention inside each frame or window of Qwen's towers, in one call. transformers' SDPA makes a call for each."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ def frame_attention(
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     bounds = cu_seq_lens_q
     longest = int(max_length_q)
+    if _has_frame_kernel(q, v):
+        from vidllm.model.ops.frame_kernel import attend_within  # Needs Triton, and so a GPU.
+
+        return attend_within(q, k, v, bounds, longest, scaling)[None], None
     if has_flash(q, v):
         output = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scaling)
         assert isinstance(output, torch.Tensor)
@@ -40,6 +45,11 @@ def frame_attention(
     q, k, v = (tensor[places.clamp(max=len(tensor) - 1)].transpose(1, 2) for tensor in (q, k, v))
     output = F.scaled_dot_product_attention(q, k, v, is_real[:, None, None], scale=scaling)
     return output.transpose(1, 2)[is_real][None], None
+
+
+def _has_frame_kernel(query: torch.Tensor, value: torch.Tensor) -> bool:
+    is_suited = has_flash(query, value) and 64 <= query.shape[2] <= 80 and not torch.is_grad_enabled()
+    return is_suited and torch.cuda.get_device_capability(query.device)[0] == 9 and find_spec("triton") is not None
 
 
 AttentionInterface.register(FRAME_ATTENTION, frame_attention)

@@ -31,6 +31,14 @@ def quantized_forward(linear: Any, inputs: torch.Tensor) -> torch.Tensor:
     return output.view(*inputs.shape[:-1], linear.out_features)
 
 
+def project_each(inputs: torch.Tensor, layers: Sequence[Any]) -> Sequence[torch.Tensor]:
+    """Apply linear layers to the same inputs. If they are plain, backward sums the inputs' gradient in its products."""
+    if not inputs.requires_grad or any(type(layer) is not nn.Linear or "forward" in vars(layer) for layer in layers):
+        return [layer(inputs) for layer in layers]
+    parameters = (parameter for layer in layers for parameter in (layer.weight, layer.bias))
+    return [output.unflatten(0, inputs.shape[:-1]) for output in _Projections.apply(inputs.flatten(0, -2), *parameters)]
+
+
 def _forward(
     plain: Callable[[torch.Tensor], torch.Tensor], base: Any, adapter: Any, in_fp8: bool, inputs: torch.Tensor
 ) -> torch.Tensor:
@@ -96,3 +104,29 @@ class _Linear(torch.autograd.Function):
             of_up = gradient.T @ (narrow * ctx.scaling)
             of_inputs.addmm_(of_narrow, down)
         return of_inputs, of_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, of_down, of_up, None, None
+
+
+class _Projections(torch.autograd.Function):
+    """Takes the inputs, and then each layer's weight and bias. It too saves the parameters themselves."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        inputs, *parameters = arguments
+        weights = parameters[::2]
+        ctx.save_for_backward(inputs if any(ctx.needs_input_grad[1::2]) else None, *weights)
+        return tuple(
+            inputs @ weight.T if bias is None else torch.addmm(bias, inputs, weight.T)
+            for weight, bias in zip(weights, parameters[1::2], strict=True)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, *weights = ctx.saved_tensors
+        of_inputs = gradients[0] @ weights[0]
+        for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
+            of_inputs.addmm_(gradient, weight)
+        of_parameters = []
+        for number, gradient in enumerate(gradients):
+            trains_weight, trains_bias = ctx.needs_input_grad[1 + 2 * number :][:2]
+            of_parameters += [gradient.T @ inputs if trains_weight else None, gradient.sum(0) if trains_bias else None]
+        return of_inputs, *of_parameters

@@ -14,6 +14,7 @@ from transformers.activations import ACT2FN
 
 from vidllm.model.ops.delta_rule import gated_delta_rule, normalised
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache, RecurrentState
+from vidllm.model.ops.linear import project_each
 from vidllm.types import AttentionLayout
 
 
@@ -70,8 +71,8 @@ def _forward(
     **_: Any,
 ) -> torch.Tensor:
     hidden = hidden_states.squeeze(0)
-    g = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
-    tokens = Tokens(layer.in_proj_qkv(hidden), g, layer.in_proj_b(hidden).sigmoid())
+    mixed, a, b, gate = project_each(hidden, [layer.in_proj_qkv, layer.in_proj_a, layer.in_proj_b, layer.in_proj_z])
+    tokens = Tokens(mixed, -layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias), b.sigmoid())
     if isinstance(kv_cache, AnswerCache):
         kernels = Kernels()  # A CUDA graph may be recording, and the fused norm tunes itself on a first call.
         outputs = _one_token_each(layer, tokens, kv_cache.next_state())
@@ -83,7 +84,7 @@ def _forward(
         outputs = _with_branches(layer, kernels, tokens, attention_layout)
     else:
         outputs = _sequences(layer, kernels, tokens, attention_layout.lengths, None, keeps=False)[0]
-    gate = layer.in_proj_z(hidden).view(-1, layer.head_v_dim)
+    gate = gate.view(-1, layer.head_v_dim)
     return layer.out_proj(kernels.normalise(layer, outputs.flatten(0, 1), gate).view(1, len(hidden), -1))
 
 

@@ -5,11 +5,12 @@ that walk is cut into parts, which run side by side.
 """
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 import triton
 import triton.language as tl
+
+from vidllm.compat.torch import multiprocessors
 
 _LEAST_KEYS = 256
 """A pool is cut into no smaller parts than this."""
@@ -27,7 +28,7 @@ def attend_in_parts(
     _, key_heads, value_width = pools[0][1].shape
     block = 64 if max(width, value_width) <= 128 else 32  # So that it fits into a small card's shared memory.
     blocks = triton.cdiv(queries * heads // key_heads, block)
-    most = max(2 * _processors(query.device) // (blocks * key_heads), 1)
+    most = max(2 * multiprocessors(query.device) // (blocks * key_heads), 1)
     counts = [min(triton.cdiv(len(keys), _LEAST_KEYS), most) for keys, _ in pools]
     outputs = query.new_empty(queries, heads, sum(counts), value_width, dtype=torch.float32)
     sums = query.new_empty(queries, heads, sum(counts), dtype=torch.float32)
@@ -57,11 +58,6 @@ def attend_in_parts(
             num_stages=2,
         )
     return outputs, sums
-
-
-@cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @triton.jit(do_not_specialize=["pool", "queries", "first_part", "parts"])

@@ -1,0 +1,50 @@
+"""The fused layers and their kernels on a GPU. Run with `make test-gpu`."""
+
+import pytest
+import torch
+
+from support import fused
+from support.attention import check_attention, check_wide_attention
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
+PRECISIONS = [(torch.bfloat16, 1e-2), (torch.float32, 1e-5)]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize(("rows", "width"), [(1, 2048), (9001, 576), (1300, 3584), (7, 8192)])
+def test_a_norm_after_a_sum(rows, width, dtype, tolerance):
+    assert max(fused.norm_errors(rows, width, "cuda", dtype)) < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize("sizes", [(3001, 128, 128, 1), (70, 256, 64, 1), (70, 72, 72, 2), (1, 512, 512, 1)])
+def test_a_norm_before_a_rotation(sizes, dtype, tolerance):
+    assert max(fused.rotation_errors(*sizes, "cuda", dtype)) < tolerance
+
+
+@pytest.mark.parametrize("lengths", [[880] * 3, [64, 64, 24, 64, 8], [1, 129]])
+@pytest.mark.parametrize("width", [64, 72, 80])
+def test_a_frozen_towers_attention(lengths, width):
+    assert max(fused.frame_errors(lengths, width, "cuda", torch.bfloat16)) < 1e-2
+
+
+@pytest.mark.parametrize(("tokens", "key_heads", "scaling"), [(2301, 1, 0.04), (5, 2, 0.04), (800, 2, 0.1)])
+def test_wide_attention(tokens, key_heads, scaling):
+    check_wide_attention(tokens, key_heads, scaling, 512, "cuda", torch.bfloat16, 1e-2)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("lengths", [[2500, 1030, 700, 2], [700], [[1030, 5, 90], 7]])
+def test_attention_for_the_last_positions(lengths, window):
+    check_attention(lengths, window, "cuda", torch.bfloat16, 1e-2, last=40)
+
+
+@pytest.mark.parametrize("name", fused.COMPOSED + fused.RELEASED)
+def test_an_llm_has_every_gradient_of_the_plain_one(model, name):
+    assert max(fused.llm_errors(name if name in fused.COMPOSED else model(name), "cuda")) < 1e-4
+
+
+@pytest.mark.parametrize("name", fused.TOWERS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float32, 1e-4)])
+def test_the_towers(model, name, dtype, tolerance):
+    assert fused.tower_error(model(name), "cuda", dtype) < tolerance

@@ -1,0 +1,49 @@
+"""The fused layers in Triton's interpreter, which needs no GPU."""
+
+import pytest
+import torch
+from torch import nn
+
+from support.fused import COMPOSED, RELEASED, TOWERS, interpreted
+from vidllm.model.ops.linear import project_each
+
+pytest.importorskip("liger_kernel")
+
+
+@pytest.mark.exhaustive
+def test_the_kernels():
+    interpreted(
+        """
+for rows, width in [(1, 8), (700, 24), (9, 2100)]:
+    assert max(norm_errors(rows, width)) < 1e-5
+for sizes in [(70, 32, 32, 1), (5, 72, 72, 1), (3, 64, 16, 1), (4, 24, 24, 2)]:
+    assert max(rotation_errors(*sizes)) < 1e-5, sizes
+for lengths, width in [([130, 130], 64), ([64, 24, 8], 80), ([70, 1], 72)]:
+    assert max(frame_errors(lengths, width)) < 1e-5, width
+"""
+    )
+
+
+@pytest.mark.parametrize("is_all", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_fused_llm_has_every_gradient_of_the_plain_one(model, is_all):
+    sources = [*COMPOSED, *map(model, RELEASED)] if is_all else [model("qwen3_vl")]
+    interpreted(f"for source in {sources}:\n    assert (worst := max(llm_errors(source))) < 1e-4, (source, worst)")
+
+
+@pytest.mark.exhaustive
+def test_a_fused_tower_equals_the_plain_one(model):
+    folders = list(map(model, TOWERS))
+    interpreted(f"for folder in {folders}:\n    assert (error := tower_error(folder)) < 1e-4, (folder, error)")
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+@pytest.mark.parametrize("trains", [False, True])
+def test_projections_of_one_input(tokens, trains):
+    layers = nn.ModuleList([nn.Linear(4, 3), nn.Linear(4, 6, bias=False)]).requires_grad_(trains)
+    inputs = torch.randn(1, tokens, 4, requires_grad=True)
+    leaves = [inputs, *layers.parameters()] if trains else [inputs]
+
+    def results(outputs):
+        return [*outputs, *torch.autograd.grad(torch.cat(outputs, 2).square().sum(), leaves)]
+
+    torch.testing.assert_close(results(project_each(inputs, layers)), results([layer(inputs) for layer in layers]))
