@@ -39,7 +39,7 @@ from vidllm.types import Example
 COPIES = 8
 TOKENS = 256
 REHEARSED_TOKENS = 8
-PEERS = ["dynamic:1", "dynamic:4", "static:2"]
+PEERS = ["dynamic:2", "static:2"]
 """transformers' cache, and its videos a call. With a static cache it compiles the step, and replays it as a graph."""
 
 

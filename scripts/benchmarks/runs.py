@@ -84,7 +84,7 @@ RUNS = {
     ),
     "qwen3-vl": Run("qwen3-vl-2b", MIXED, 3),
     "qwen3-vl-swift": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "tuned", peer=True),
-    "qwen3-vl-65": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "train.max_tokens=16384 train.gpu_memory=65"),
+    "qwen3-vl-65": Run("qwen3-vl-2b", MIXED[-3:] * 3, 3, "train.gpu_memory=65"),
     "qwen3-vl-swift-recipe": Run("qwen3-vl-2b", MIXED[-1:] * 3, 1, peer=True),
     "qwen3-vl-web": Run("qwen3-vl-2b", WEB * 10, 5, "video.decoder=nvdec video.max_tokens=7000", web=True),
     "qwen3-vl-web-swift": Run("qwen3-vl-2b", WEB * 4, 2, "tuned", peer=True, web=True),

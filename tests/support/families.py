@@ -154,6 +154,7 @@ def gemma(name):
     text = TEXT | {"vocab_size": len(tokenizer), "vocab_size_per_layer_input": len(tokenizer), "pad_token_id": 3}
     text |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 24}
     text |= {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+    text |= {"initializer_range": 0.1, "rms_norm_eps": 1e-2}  # Else its many narrow norms magnify bf16's rounding.
     vision = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "head_dim": 12, "patch_size": 2}
     vision |= {
         "num_attention_heads": 2,
@@ -168,7 +169,7 @@ def gemma(name):
         text |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8}
         text |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
     elif name == "gemma4":
-        text |= {"hidden_size_per_layer_input": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        text |= {"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
     ids = {f"{kind}_token_id": number for number, kind in enumerate(("image", "audio", "boi", "eoi", "boa"), 2)}
     audio = None if has_experts else audio | {"initializer_range": 0.2}
     prefix, extractor = "Gemma4", tf.Gemma4AudioFeatureExtractor(16)
@@ -201,6 +202,7 @@ def minicpm(name):
     named |= {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
     tokenizer = words(["<|im_start|>", "<|im_end|>", *named.values()], **named)
     text = qwen("qwen3_5")[0].text_config.to_dict() | {"vocab_size": len(tokenizer), "mtp_num_hidden_layers": 0}
+    text |= {"rms_norm_eps": 1e-2}  # Else one token's nearly empty state can make most of a gradient.
     vision = tiny.VISION | {"intermediate_size": 40, "patch_size": 2, "image_size": 12}
     ids = {"image_token_id": 8, "video_token_id": 9, "insert_layer_id": 1}
     if name == "minicpmv4_7":
@@ -295,6 +297,9 @@ def make_released(name, folder, change=lambda config: None, seed=None):
             weight.uniform_(0.7, 1.2)
         if key.endswith("embed_vision.pos_embedding") or ("vit_merger" in key and weight.ndim > 1):
             weight.normal_(0, 0.1)
+        # Much smaller than the text's, a medium's tokens would have gradients that bf16's rounding moves by a fifth.
+        if key.endswith("embedding_projection.weight"):
+            weight.normal_(0, 0.2)
         if key.endswith(("put_min", "put_max")):
             weight.fill_(2 if "max" in key else -2)
     model.generation_config = tf.GenerationConfig(do_sample=True, temperature=0.7, top_k=20, repetition_penalty=1.05)

@@ -245,3 +245,23 @@ def test_quantised_weights_are_whole_on_each_gpu(plan):
 def test_the_host_holds_each_ranks_process_and_its_decoders(plan):
     few, many = (gib(plan(8, 80, f"data.workers={workers}")[1], "processes")[0] for workers in (1, 17))
     assert few > 8 and many - few == pytest.approx(8 * 16 * 64 / 1024, abs=0.11)
+
+
+@pytest.mark.parametrize(
+    ("memory", "settings", "tokens"),
+    [
+        (140, [], None),
+        (60, [], 16384),
+        (60, ["train.max_tokens=30000"], 30000),
+        (60, ["data.questions_per_video=4"], None),
+        (40, ["zero.offload_optimizer=cpu", "zero.offload_params=cpu"], None),
+    ],
+)
+def test_a_narrow_llm_takes_shorter_micro_batches_before_it_recomputes(configure, tmp_path, memory, settings, tokens):
+    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_key_value_heads": 8}
+    for part in (tf.LlamaConfig(**sizes), tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    config, family = resolve_run(
+        configure(f"model.llm={tmp_path}", "train.precision=bf16", "zero.config=null", *settings)
+    )
+    assert MemoryPlanner(family, config, {}).settled(config, 1, memory * 2**30).train.max_tokens == tokens

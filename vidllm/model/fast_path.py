@@ -3,12 +3,17 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from vidllm.artifacts.tensors import DTYPES
 from vidllm.config import TrainConfig
 from vidllm.errors import VidllmError
+from vidllm.model.llm import linear_attention_layers
 from vidllm.model.ops.experts import ALIGNMENT
+from vidllm.model.ops.fused_linear_attention import can_fuse
 from vidllm.model.ops.losses import load_balancing_function
 from vidllm.model.traits import LlmTraits
 
+MAX_TOKENS = 16384
+"""In a micro-batch, by default. A narrow LLM has twice as many, if their activations fit."""
 TILE_ELEMENTS = 1 << 28
 """The size of a tile's widest tensor: half a GiB in 16 bits, and enough to fill a GPU."""
 
@@ -29,6 +34,8 @@ class FastPath:
     replays: bool = False
     """Whether its passes may be recorded as CUDA graphs."""
     fused_experts: bool = False
+    fused_linear_attention: bool = False
+    """Whether training takes fla-core's kernels."""
     needs_own_attention: bool = False
 
     @property
@@ -64,7 +71,7 @@ class FastPath:
                 "as linear attention does, so their sequences cannot be split. Remove the setting."
             )
         # The host's work for a micro-batch is the same at any length, so a narrow LLM needs long ones to fill a GPU.
-        max_tokens = train.max_tokens or (32768 if text.hidden_size <= 2048 else 16384)
+        max_tokens = train.max_tokens or MAX_TOKENS * (2 if text.hidden_size <= 2048 else 1)
         if longest is None and traits.dynamic_rope_from:
             longest = traits.dynamic_rope_from
             max_tokens = min(max_tokens, longest)  # A longer sample is then alone in its micro-batch.
@@ -72,13 +79,16 @@ class FastPath:
         # The routers' loss needs each router to see the whole micro-batch in one call. Their jitter works in place.
         tiles = fast and traits.can_tile and not router_loss and not getattr(text, "router_jitter_noise", 0)
         widths = traits.expert_widths
+        packs = fast and traits.can_pack(longest)
+        has_linear_attention = gpu_kernels and packs and bool(linear_attention_layers(text))
         return cls(
-            max_tokens=max_tokens if fast and traits.can_pack(longest) else None,
+            max_tokens=max_tokens if packs else None,
             loss_tile_tokens=loss_tile if tiles else None,
             fused_kernels=fast and gpu_kernels and traits.can_fuse and find_spec("liger_kernel") is not None,
             router_loss=router_loss,
             splits=train.sequence_parallel > 1,
             replays=fast and gpu_kernels and traits.can_replay and train.sequence_parallel == 1,
             fused_experts=fast and widths is not None and all(width % ALIGNMENT == 0 for width in widths),
+            fused_linear_attention=has_linear_attention and can_fuse(text.hidden_act, DTYPES[train.precision]),
             needs_own_attention=traits.needs_own_attention,
         )

@@ -14,6 +14,7 @@ from vidllm.families.base import Family
 from vidllm.families.building import build_on_meta, count_audio_weights
 from vidllm.model import quantization
 from vidllm.model.activations.policy import MEMORY_FRACTION, ActivationPolicy
+from vidllm.model.fast_path import MAX_TOKENS
 from vidllm.model.generation.memory import generation_bytes
 from vidllm.objectives.base import HELD_SHARE
 from vidllm.objectives.choice import build_objective
@@ -89,9 +90,27 @@ class MemoryPlanner:
 
     def estimate(self, config: Config, gpus: int, memory: float) -> MemoryEstimate:
         """Return the memory of the run's fullest micro-batch, on GPUs of `memory` bytes."""
-        return self._estimate(self.with_stage(config, gpus, memory), gpus, memory)
+        return self._estimate(self.settled(config, gpus, memory), gpus, memory)
 
-    def with_stage(self, config: Config, gpus: int, memory: float) -> Config:
+    def settled(self, config: Config, gpus: int, memory: float) -> Config:
+        """Return the config with the choices made that it leaves to the GPUs' memory."""
+        return self._with_max_tokens(self._with_stage(config, gpus, memory), gpus, memory)
+
+    def _with_max_tokens(self, config: Config, gpus: int, memory: float) -> Config:
+        """Give up a narrow LLM's longer micro-batches if they would be recomputed, which costs more than they save.
+
+        They stay where each would fetch offloaded weights again, or where they hold a shared prefix's branches.
+        """
+        strategy = self._strategy(config, gpus)
+        tokens = strategy.fast_path.max_tokens or 0
+        has_branches = config.train.objective.answers_each * config.data.questions_per_video > 1
+        if config.train.max_tokens or tokens <= MAX_TOKENS or config.zero.offload_params != "none" or has_branches:
+            return config
+        room = MEMORY_FRACTION * _usable(config, memory) - sum(self._model_states(strategy, gpus)[0].values())
+        fits = strategy.activations.peak_bytes(tokens, TEXT_TOKENS, ActivationPolicy()) <= room
+        return config if fits else _changed(config, {"train.max_tokens": MAX_TOKENS})
+
+    def _with_stage(self, config: Config, gpus: int, memory: float) -> Config:
         """Return the config with stage 3 in place of `auto`, if the LLM's frozen weights do not fit whole.
 
         They fit if they take at most half of a GPU, and send no more activations to the host than sharded ones would.

@@ -126,9 +126,9 @@ def _strategy(run: Run, family: Family, device: torch.device, memory: float) -> 
     ranks = collectives.world_size()
     on_gpu = device.type == "cuda"
     strategy = Strategy.choose(run.config, run.user_file, family, ranks, on_gpu)
-    if ranks == 1 or not strategy.is_replicated:
+    if not on_gpu and (ranks == 1 or not strategy.is_replicated):
         return strategy
-    config = MemoryPlanner(family, run.config, run.user_file).with_stage(run.config, ranks, memory)
+    config = MemoryPlanner(family, run.config, run.user_file).settled(run.config, ranks, memory)
     return Strategy.choose(config, run.user_file, family, ranks, on_gpu)
 
 

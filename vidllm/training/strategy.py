@@ -50,7 +50,7 @@ class Strategy:
     def choose(cls, config: Config, user_file: dict[str, Any], family: Family, ranks: int, gpu: bool) -> "Strategy":
         """Return the strategy. `config` and `user_file` are what `with_user_file` returns.
 
-        On several ranks, `MemoryPlanner.with_stage` must have seen whether an unsharded LLM fits.
+        `MemoryPlanner.settled` must have made the choices that depend on the GPUs' memory.
         """
         train = config.train
         dtype = DTYPES[config.train.precision]

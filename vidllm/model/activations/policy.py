@@ -82,10 +82,11 @@ class ActivationMemoryEstimator:
         heads, key_heads, query_dim, key_dim = attention_sizes(text)
         other = (1 if fast_path.fused_kernels else 3) * (query_dim + key_dim) if "qwen3" in text.model_type else 0
         if "qwen3_5" in text.model_type:  # transformers' own linear attention keeps many values in fp32.
-            other = (14 if fast_path.packing else 45) * text.linear_num_value_heads * text.linear_value_head_dim
+            each = 7 if fast_path.fused_linear_attention else 14 if fast_path.packing else 45
+            other = each * text.linear_num_value_heads * text.linear_value_head_dim
         mlp_dim = max(dense if has_dense else 0, experts)
         if text.model_type in GEMMA_4:
-            mlp_dim, other = _gemma_4_widths(text, experts, query_dim, key_dim)
+            mlp_dim, other = _gemma_4_widths(text, experts, query_dim, key_dim, fast_path.fused_kernels)
         return cls(
             depth=text.num_hidden_layers,
             hidden=text.hidden_size,
@@ -186,13 +187,14 @@ class ActivationMemoryEstimator:
         return [self.depth if setting else 0]
 
 
-def _gemma_4_widths(text: PreTrainedConfig, experts: int, query_dim: int, key_dim: int) -> tuple[int, int]:
+def _gemma_4_widths(text: PreTrainedConfig, experts: int, query_dim: int, key_dim: int, fused: bool) -> tuple[int, int]:
     """Return its MLPs' mean width, and what its further norms, per-layer inputs and two-way attention keep."""
     wide = text.use_double_wide_mlp * text.num_kv_shared_layers / text.num_hidden_layers
     per_layer = getattr(text, "hidden_size_per_layer_input", None) or 0
     norms = 2 + bool(per_layer) + 4 * bool(experts)
     two_way = 9 * query_dim if text.use_bidirectional_attention else 0
-    other = 4 * (norms * text.hidden_size + query_dim + key_dim) + 10 * per_layer + two_way
+    of_norms = (1 if fused else 4) * (norms * text.hidden_size + query_dim + key_dim)
+    other = of_norms + (4 if fused else 10) * per_layer + two_way
     return round(text.intermediate_size * (1 + wide)) + experts, other
 
 

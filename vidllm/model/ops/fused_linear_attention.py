@@ -47,21 +47,36 @@ class FusedKernels(Kernels):
         return rms_norm_gated(outputs, gate, layer.norm.weight, None, eps=layer.norm.variance_epsilon)
 
 
+def can_fuse(activation: str, dtype: torch.dtype) -> bool:
+    """Say whether training on this machine's GPU takes the fused kernels."""
+    return _suits_them(activation, dtype) and not _obstacle()
+
+
 def kernels_for_training(activation: str, dtype: torch.dtype) -> Kernels:
     """Return the fused kernels for a GPU if they apply. If they would but for this machine, say what gives them."""
-    if dtype != torch.bfloat16 or activation != "silu":
+    if not _suits_them(activation, dtype):
         return Kernels()
-    if not find_spec("fla"):
-        log.warning("Linear attention takes the slower plain path. `pip install fla-core` gives the fused one.")
-        return Kernels()
-    if refuses_backward():
-        log.warning(
-            "Linear attention takes the slower plain path, since this Triton can give fla-core wrong gradients on "
-            "this GPU. torch 2.12.1 or later, with Triton 3.7.1 or later, gives the fused one."
-        )
+    if obstacle := _obstacle():
+        log.warning(f"Linear attention takes the slower plain path, since {obstacle} gives the fused one.")
         return Kernels()
     log.info("Linear attention runs in fused kernels. On a new machine the first step takes minutes to tune them.")
     return FusedKernels()
+
+
+def _suits_them(activation: str, dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and activation == "silu"
+
+
+def _obstacle() -> str | None:
+    """Return what keeps this machine from the fused kernels, and what would mend that."""
+    if not find_spec("fla"):
+        return "fla-core is missing. `pip install fla-core`"
+    if refuses_backward():
+        return (
+            "this Triton can give fla-core wrong gradients on this GPU. "
+            "torch 2.12.1 or later, with Triton 3.7.1 or later,"
+        )
+    return None
 
 
 @lru_cache(maxsize=8)
