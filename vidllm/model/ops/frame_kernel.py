@@ -34,6 +34,7 @@ def attend_within(
         keys=_KEYS,
         num_warps=queries // 16,
         num_stages=3,
+        maxnreg=128,  # So that two programs fit on a multiprocessor.
     )
     return output
 

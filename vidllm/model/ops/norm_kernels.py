@@ -14,7 +14,7 @@ from vidllm.compat.torch import multiprocessors
 
 _BLOCK = 2048
 """How many values a program holds at a time, unless a row has more."""
-_PROGRAMS_A_PROCESSOR = 4
+_PROGRAMS_A_PROCESSOR = 5
 """In backward. Each leaves a row of sums for the weight's gradient, so they must be few."""
 
 
@@ -66,11 +66,16 @@ def _partners(columns: tl.tensor, half: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
+def _tokens(rows: tl.tensor, heads: int) -> tl.tensor:
+    return (rows.to(tl.uint32) // tl.cast(heads, tl.uint32)).to(tl.int64)  # In 64 bits a division is slow.
+
+
+@triton.jit
 def _floats(places: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(places, mask, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "heads"])
 def _forward(
     inputs: tl.tensor,
     added: tl.tensor,
@@ -84,7 +89,7 @@ def _forward(
     width: tl.constexpr,
     padded: tl.constexpr,
     block: tl.constexpr,
-    heads: tl.constexpr,
+    heads: int,
     turned: tl.constexpr,
     eps: tl.constexpr,
     offset: tl.constexpr,
@@ -109,7 +114,7 @@ def _forward(
         others = _floats(inputs + rows * stride + partners, is_turned)
         if weight is not None:
             others *= _floats(weight + partners, columns < turned) + offset
-        angles = rows // heads * turned + columns
+        angles = _tokens(rows, heads) * turned + columns
         values *= tl.load(cos + angles, is_turned, 1.0).to(tl.float32)
         values += signs * others * _floats(sin + angles, is_turned)
     if eps is not None:
@@ -117,7 +122,7 @@ def _forward(
     tl.store(outputs + places, values.to(outputs.dtype.element_ty), is_real)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "heads"])
 def _backward(
     gradient: tl.tensor,
     of_sums: tl.tensor,
@@ -132,7 +137,7 @@ def _backward(
     width: tl.constexpr,
     padded: tl.constexpr,
     block: tl.constexpr,
-    heads: tl.constexpr,
+    heads: int,
     turned: tl.constexpr,
     eps: tl.constexpr,
     offset: tl.constexpr,
@@ -155,7 +160,7 @@ def _backward(
         if cos is not None:
             partners, signs = _partners(columns, half)
             is_turned = (rows < count) & (columns < turned)
-            token = rows // heads * turned
+            token = _tokens(rows, heads) * turned
             others = _floats(gradient + rows * width + partners, is_turned)
             result *= tl.load(cos + token + columns, is_turned, 1.0).to(tl.float32)
             result -= signs * others * _floats(sin + token + partners, is_turned)
