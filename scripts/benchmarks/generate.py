@@ -39,8 +39,11 @@ from vidllm.types import Example
 COPIES = 8
 TOKENS = 256
 REHEARSED_TOKENS = 8
-PEERS = ["dynamic:2", "static:2"]
-"""transformers' cache, and its videos a call. With a static cache it compiles the step, and replays it as a graph."""
+PEERS = ["static:2", "dynamic:1"]
+"""transformers' cache, and its videos a call. With a static cache it compiles the step, and replays it as a graph.
+
+With a dynamic one, several videos need a mask, and so get a kernel that is slow for single queries.
+"""
 
 
 def seconds_of(work: Callable[[int], object], tokens: int) -> float:

@@ -14,7 +14,7 @@ from vidllm.compat.torch import multiprocessors
 
 _BLOCK = 2048
 """How many values a program holds at a time, unless a row has more."""
-_PROGRAMS_A_PROCESSOR = 5
+_PROGRAMS_A_PROCESSOR = 8
 """In backward. Each leaves a row of sums for the weight's gradient, so they must be few."""
 
 
