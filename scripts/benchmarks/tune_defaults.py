@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import shlex
 import shutil
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -151,6 +152,9 @@ def main() -> None:
             if (task.name, name, seed) not in done
         ]
         for future in as_completed(futures):
+            if error := future.exception():  # Such as a lack of memory. The same command tries that run again.
+                print(f"A run failed: {error}", file=sys.stderr)
+                continue
             rows += future.result()
             args.results.write_text("".join(json.dumps(row) + "\n" for row in rows))
     print_table(rows)

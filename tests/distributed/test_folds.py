@@ -8,7 +8,7 @@ import pytest
 
 import vidllm
 from support.data import write_classes
-from support.faults import stopping_after
+from support.faults import before_each_step, stopping_after
 from support.runs import LORA, WHOLE, read_lines
 from vidllm.report.page import write_report
 
@@ -38,6 +38,24 @@ def settings(tmp_path_factory):
         ),
         "eval={max_new_tokens: 1, classes: [red, blue], metrics: [surest_red], best: auc}",
     )
+
+
+def stopping_the_whole(run, fold, last):
+    def stop(loop, step):
+        if (loop._run.config.data.holdout.fold, step) == (fold, last):
+            (run / "STOP").touch()
+
+    return before_each_step(stop)
+
+
+@pytest.mark.parametrize(("step", "steps_taken"), [(2, [2]), (3, [3, 1])])
+def test_a_stop_file_in_the_whole_runs_folder_is_never_lost(train, configure, settings, step, steps_taken):
+    config = configure(*settings)
+    run = config.output_dir
+    with contextlib.suppress(FileNotFoundError):
+        train(1, config, functools.partial(stopping_the_whole, run, 1, step))
+    assert [read_lines(fold / "metrics.jsonl")[-1]["step"] for fold in sorted(run.glob("fold-*"))] == steps_taken
+    assert not (run / "STOP").exists()
 
 
 def test_folds_stop_and_resume_and_pool_each_clip_once(ranks, train, configure, settings, tmp_path):

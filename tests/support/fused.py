@@ -23,7 +23,16 @@ from vidllm.model.ops.norms import Norm, residual_and_normalised, rotated
 from vidllm.types import AttentionLayout
 
 COMPOSED = ["llama", "mistral", "qwen2", "qwen3-untied", "qwen3-moe", "mixtral"]
-RELEASED = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "qwen2_5_omni", "gemma4", "gemma4_moe"]
+RELEASED = [
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen2_5_omni",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_unified",
+]
 TOWERS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen2_5_omni", "gemma4"]
 
 

@@ -16,6 +16,7 @@ from vidllm.data.batching.packing import collate, pack
 from vidllm.data.batching.sampler import GlobalBatchSampler, SourceInfo
 from vidllm.data.dataset import Dataset
 from vidllm.data.media.reader import LocalReader
+from vidllm.data.processing.size_estimates import estimate_size
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample
 from vidllm.types import (
@@ -140,6 +141,6 @@ def test_headers_alone_give_each_samples_size(data, timestamps):
         CHAT, VisualTokenLayout(9, num_separator_tokens=1), SamplingConfig(timestamps=timestamps), 9999
     )
     for sample in Dataset([SourceConfig(path=str(data / "train.json"))], 0, "data"):
-        example, size = example_of(processor, sample), processor.estimate_size(sample, LocalReader().estimate)
+        example, size = example_of(processor, sample), estimate_size(processor, sample, LocalReader().estimate)
         assert size[:3] == (example.num_frames, len(example.input_ids), True)
         assert (example.visual_positions >= 0).sum() <= size.media_end < size.tokens

@@ -28,6 +28,7 @@ from vidllm.data.batching.packing import collate
 from vidllm.data.dataset import Dataset
 from vidllm.data.media.reader import LocalReader
 from vidllm.data.processing.processor import Processor
+from vidllm.data.processing.size_estimates import estimate_size
 from vidllm.errors import VidllmError
 from vidllm.families.defaults import resolve_run, resolved_config
 from vidllm.families.loading import family_of
@@ -128,7 +129,7 @@ class TestSizes:
     def test_sizes_are_known_from_the_headers(self, released, mixed, tmp_path, name):
         processor = processor_for(config := released(name, source(tmp_path, [*ROWS, *mixed[0]], mixed[1])))
         for sample in Dataset(config.data.train, 0, "data.train"):
-            estimate, example = processor.estimate_size(sample, LocalReader().estimate), example_of(processor, sample)
+            estimate, example = estimate_size(processor, sample, LocalReader().estimate), example_of(processor, sample)
             assert estimate.known and estimate.tokens == len(example.input_ids)
 
     def test_packed_frames_give_the_same_examples(self, released, mixed, tmp_path, name):

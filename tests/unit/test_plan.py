@@ -15,7 +15,7 @@ from support.tiny import QWEN_7B
 from vidllm import load_config
 from vidllm.cli import app
 from vidllm.data.batching.prefix_sharing import GroupSize
-from vidllm.data.processing.processor import SizeEstimate
+from vidllm.data.processing.size_estimates import SizeEstimate
 from vidllm.errors import VidllmError
 from vidllm.families.defaults import resolve_run
 from vidllm.pipeline.step_sizes import StepSizes

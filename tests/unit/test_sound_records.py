@@ -18,6 +18,7 @@ from vidllm.cli.pack import pack
 from vidllm.cli.plan import report
 from vidllm.cli.preview import preview
 from vidllm.data.media.reader import LocalReader
+from vidllm.data.processing.size_estimates import estimate_size
 from vidllm.errors import BadSample, VidllmError
 from vidllm.prediction.answer_file import input_digests
 
@@ -131,7 +132,7 @@ def test_sound_follows_a_clips_bounds_under_any_cap_on_frames(hearing, sample_of
         example = example_of(processor, sample := sample_of(record))
         found = [visual.samples.tolist() for visual in example.visual_inputs if visual.plan.sound]
         assert found == [sound.tolist() for sound in sounds]
-        assert processor.estimate_size(sample, LocalReader().estimate).tokens == len(example.input_ids)
+        assert estimate_size(processor, sample, LocalReader().estimate).tokens == len(example.input_ids)
 
 
 def test_frames_give_way_to_a_limit_and_sound_never_does(hearing, sample_of):

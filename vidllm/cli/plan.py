@@ -16,6 +16,7 @@ from vidllm.model.activations.policy import MEMORY_FRACTION
 from vidllm.objectives.choice import build_objective
 from vidllm.pipeline.step_sizes import StepSizes
 from vidllm.training.memory_plan import GIB, MemoryEstimate, MemoryPlanner
+from vidllm.training.memory_savings import cheapest, smallest_split
 
 
 def report(config: Config, gpus: int, gpus_per_host: int, gib: float, reads_data: bool = True) -> bool:
@@ -39,11 +40,11 @@ def report(config: Config, gpus: int, gpus_per_host: int, gib: float, reads_data
     if estimate.fits:
         host = math.ceil(sum(_host_bytes(estimate, gpus_per_host).values()) / GIB)
         print(f"\nIt fits on {pluralize(gpus, 'GPU')} of {gib:g} GiB, if each host has {host:,} GiB of its own.")
-        if estimate.policy.offloaded_layers and (found := planner.smallest_split(config, gpus, gib * GIB)):
+        if estimate.policy.offloaded_layers and (found := smallest_split(planner, config, gpus, gib * GIB)):
             size = found[0]["train.sequence_parallel"]
             print(f"Its activations go to the host. train.sequence_parallel={size} would send fewer there.")
             _print_if_across_hosts(size, gpus_per_host)
-    elif found := planner.cheapest(config, gpus, gib * GIB) or planner.smallest_split(config, gpus, gib * GIB):
+    elif found := cheapest(planner, config, gpus, gib * GIB) or smallest_split(planner, config, gpus, gib * GIB):
         overrides = " ".join(f"{key}={value}" for key, value in found[0].items())
         print(f"{too_big}. It does, with the same losses, with:\n  {overrides}\n")
         _print_if_across_hosts(found[0].get("train.sequence_parallel", 1), gpus_per_host)

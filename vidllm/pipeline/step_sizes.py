@@ -12,7 +12,7 @@ from vidllm.data.batching.prefix_sharing import GroupSize
 from vidllm.data.batching.sampler import GlobalBatchSampler
 from vidllm.data.dataset import Dataset, GroupedDataset
 from vidllm.data.media.reader import Reader
-from vidllm.data.processing.processor import SizeEstimate
+from vidllm.data.processing.size_estimates import SizeEstimate
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import WorkerPool
 from vidllm.progress import progress_bar

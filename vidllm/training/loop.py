@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from vidllm.artifacts.checkpoints import fold_folder
 from vidllm.config import Config
 from vidllm.distributed import collectives
 from vidllm.distributed.heartbeat import Heartbeat
@@ -173,7 +174,7 @@ class TrainLoop:
         )
 
     def _reason_to_pause(self) -> str | None:
-        reason = _reason_to_pause(self._run.config, self._heartbeat)
+        reason = _reason_to_pause(self._run.config, self._heartbeat, self._run.is_finished)
         return next(filter(None, collectives.all_gather_object(reason, "whether to go on")), None)
 
     def _evaluate_if_due(self, is_stopping: bool = False) -> bool:
@@ -197,7 +198,7 @@ class TrainLoop:
         return True
 
 
-def _reason_to_pause(config: Config, heartbeat: Heartbeat) -> str | None:
+def _reason_to_pause(config: Config, heartbeat: Heartbeat, is_finished: bool) -> str | None:
     """Return why this rank would have the job stop now, if it would."""
     limit = config.train.time_limit
     if heartbeat.is_terminating:
@@ -206,10 +207,19 @@ def _reason_to_pause(config: Config, heartbeat: Heartbeat) -> str | None:
         return "as SIGUSR1 asked"
     if collectives.rank() > 0:
         return None
-    for folder in {config.output_dir, heartbeat.folder.parent}:  # A fold's job is that of its cross-validation.
+    for folder in _stop_folders(config, is_finished):
         with suppress(OSError):
             (folder / STOP_FILE).unlink()
             return f"as {folder / STOP_FILE} asked"
     if limit and time.monotonic() - heartbeat.started > limit:
         return "at train.time_limit"
     return None
+
+
+def _stop_folders(config: Config, is_finished: bool) -> list[Path]:
+    """Return where a STOP file counts. A fold that has ended leaves its cross-validation's to the next one."""
+    own = config.output_dir
+    holdout = config.data.holdout
+    if not holdout or not holdout.fold or own != fold_folder(own.parent, holdout.fold):
+        return [own]
+    return [own] if is_finished and holdout.fold != holdout.folds else [own, own.parent]

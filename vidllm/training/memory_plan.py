@@ -1,4 +1,4 @@
-"""Estimate a run's memory without loading it, and find the cheapest settings that make it fit."""
+"""Estimate a run's memory without loading it."""
 
 from dataclasses import dataclass
 from functools import cache, partial
@@ -33,8 +33,6 @@ TEXT_TOKENS = 512
 """The text that a sample is taken to have beside its longest video, all of it trained on."""
 _ADAPTER_SHARE = 0.05
 """About how many weights a tower's adapters have for each of its own, up to a rank of 32."""
-_PIECES = (8192, 16, 8), (4096, 8, 4), (2048, 4, 2), (512, 1, 1)
-"""Ever smaller and slower pieces of work: tokens in a micro-batch or tile, connector frames and tower frames."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class MemoryPlanner:
         Without the steps' `sizes`, every sample counts as being as large as the settings allow.
         """
         self._sizes = sizes
-        self._family = family
+        self.family = family
         self._user_file = user_file
         self._videos: dict[str, VideoSize] = {}
         connector, llm = build_on_meta(family)
@@ -108,7 +106,7 @@ class MemoryPlanner:
             return config
         room = MEMORY_FRACTION * _usable(config, memory) - sum(self._model_states(strategy, gpus)[0].values())
         fits = strategy.activations.peak_bytes(tokens, TEXT_TOKENS, ActivationPolicy()) <= room
-        return config if fits else _changed(config, {"train.max_tokens": MAX_TOKENS})
+        return config if fits else with_changes(config, {"train.max_tokens": MAX_TOKENS})
 
     def _with_stage(self, config: Config, gpus: int, memory: float) -> Config:
         """Return the config with stage 3 in place of `auto`, if the LLM's frozen weights do not fit whole.
@@ -118,7 +116,7 @@ class MemoryPlanner:
         strategy = self._strategy(config, gpus)
         if gpus == 1 or self._quantized or not strategy.is_replicated:  # Sharding would save next to nothing.
             return config
-        sharded = _changed(config, {"zero.stage": 3})
+        sharded = with_changes(config, {"zero.stage": 3})
         whole = self._estimate(config, gpus, memory)
         is_small = 2 * whole.gpu["weights"] <= _usable(config, memory)
         offloads_more = whole.policy.offloaded_layers > self._estimate(sharded, gpus, memory).policy.offloaded_layers
@@ -149,14 +147,14 @@ class MemoryPlanner:
         """Return the largest video that the settings of the run or of a source allow, or that the data has."""
         if self._sizes and self._sizes.has_all_samples:
             found = self._sizes.largest
-            usual = self._family.preprocessing.resize
+            usual = self.family.preprocessing.resize
             width = round(usual.width * found.frames / found.frame_count) if found.frame_count else usual.width
             return VideoSize(found.frame_count, usual.height, max(width, 1), found.media_end)
         key = config.video.model_dump_json(include=set(SamplingConfig.model_fields)) + str(
             config.data.max_sample_tokens
         )
         if key not in self._videos:
-            processor = self._family.processor(config.video, config.data.max_sample_tokens)
+            processor = self.family.processor(config.video, config.data.max_sample_tokens)
             settings = {
                 largest for source in config.data.train + config.data.eval for largest in _largest_settings(source)
             }
@@ -164,34 +162,8 @@ class MemoryPlanner:
             self._videos[key] = max(videos, key=lambda video: video.tokens)
         return self._videos[key]
 
-    def cheapest(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], MemoryEstimate] | None:
-        """Return the fewest overrides with which the run fits, and its estimate then. None if none are enough.
-
-        It starts from all the savings, and takes back each that is not needed, the most costly first.
-        """
-        for pieces in _PIECES:
-            changes = savings(config, pieces)
-            if self.estimate(_changed(config, changes), gpus, memory).fits:
-                break
-        else:
-            return None
-        for key in reversed(list(changes)):
-            fewer = {other: value for other, value in changes.items() if other != key}
-            needed = key == "zero.stage" and any(other.startswith("zero.offload") for other in fewer)
-            if not needed and self.estimate(_changed(config, fewer), gpus, memory).fits:
-                changes = fewer
-        return changes, self.estimate(_changed(config, changes), gpus, memory)
-
-    def smallest_split(self, config: Config, gpus: int, memory: float) -> tuple[dict[str, Any], MemoryEstimate] | None:
-        """Return what `cheapest` does, for the smallest higher `train.sequence_parallel` with which the run can fit."""
-        sizes = range(config.train.sequence_parallel + 1, gpus + 1) if self._family.llm_traits.can_split else ()
-        for change in ({"train.sequence_parallel": size} for size in sizes if gpus % size == 0):
-            if found := self.cheapest(_changed(config, change), gpus, memory):
-                return change | found[0], found[1]
-        return None
-
     def _strategy(self, config: Config, gpus: int) -> Strategy:
-        return Strategy.choose(config, self._user_file, self._family, gpus, gpu=True)
+        return Strategy.choose(config, self._user_file, self.family, gpus, gpu=True)
 
     def _part(self, config: Config, strategy: Strategy) -> tuple[int, int, int]:
         """Return the tokens and the text's tokens of the least that a micro-batch holds, and how many make a sample.
@@ -220,7 +192,7 @@ class MemoryPlanner:
 
     def _micro_batch(self, config: Config, strategy: Strategy, gpus: int, memory: float, size: Size) -> MemoryEstimate:
         train = config.train
-        family = self._family
+        family = self.family
         element = strategy.dtype.itemsize
         use = self._memory_use(memory)
         memory = _usable(config, memory)
@@ -345,28 +317,8 @@ def _own_samples(config: Config, gpus: int) -> int:
     return -(-config.train.batch_size * config.train.sequence_parallel // gpus)
 
 
-def savings(config: Config, pieces: tuple[int, int, int] = _PIECES[0]) -> dict[str, Any]:
-    """Return the overrides that would save GPU memory and change at most the rounding, the fastest first."""
-    train = config.train
-    zero = config.zero
-    tokens, connected, encoded = pieces
-    steps: list[tuple[str, Any, bool]] = [
-        ("train.kernels", "fast", train.kernels != "fast"),
-        ("zero.stage", 3, zero.sharded_stage != 3 and not config.model.quantize),
-        ("train.recompute", "auto", train.recompute is False),
-        ("train.offload_activations", "auto", train.offload_activations is False),
-        ("train.max_tokens", tokens, train.max_tokens is None or train.max_tokens > tokens),
-        ("train.tile_tokens", tokens, train.tile_tokens is None or train.tile_tokens > tokens),
-        ("video.connector_frames", connected, config.video.connector_frames > connected),
-        ("video.chunk_frames", encoded, config.video.chunk_frames > encoded),
-        ("video.decoder", "pyav", config.video.decoder == "nvdec"),
-        ("zero.offload_optimizer", "cpu", zero.offload_optimizer == "none"),
-        ("zero.offload_params", "cpu", zero.offload_params == "none" and not config.model.quantize),
-    ]
-    return {key: value for key, value, applies in steps if applies}
-
-
-def _changed(config: Config, changes: dict[str, Any]) -> Config:
+def with_changes(config: Config, changes: dict[str, Any]) -> Config:
+    """Return a copy of the config, with these values for keys such as `zero.stage`."""
     config = config.model_copy(deep=True)
     for key, value in changes.items():
         section, name = key.split(".")

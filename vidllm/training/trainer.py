@@ -24,7 +24,7 @@ from vidllm.errors import VidllmError
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.training.folds import cross_validate
 from vidllm.training.loop import TrainLoop
-from vidllm.training.memory_plan import savings
+from vidllm.training.memory_savings import savings
 from vidllm.training.preflight import check_run
 from vidllm.training.result import TrainResult
 from vidllm.training.run import Run

@@ -10,7 +10,8 @@ import numpy as np
 from vidllm.data.batching.packing import as_sequence, concatenate
 from vidllm.data.media.planning import MediaInfo
 from vidllm.data.processing.conversations import Conversations
-from vidllm.data.processing.processor import Processor, SizeEstimate
+from vidllm.data.processing.processor import Processor
+from vidllm.data.processing.size_estimates import SizeEstimate, estimate_size
 from vidllm.errors import BadSample
 from vidllm.types import IGNORE_INDEX, TAG, AttentionLayout, Example, Media, MicroBatch, Sample
 
@@ -84,7 +85,7 @@ class PrefixSharing:
         known = True
         for number, sample in enumerate(side for first in group for side in (first, first.rejected) if side):
             try:
-                size = processor.estimate_size(sample, estimate)
+                size = estimate_size(processor, sample, estimate)
             except BadSample:
                 continue
             media = tuple(medium.key for medium in sample.media)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from vidllm.data.media.planning import Probe
 from vidllm.data.processing.processor import Processor
+from vidllm.data.processing.token_limit import within_limit
 from vidllm.data.processing.tokenization import ChatFormat
 from vidllm.errors import BadSample, VidllmError, pluralize
 from vidllm.types import TAG, Example, Sample
@@ -52,7 +53,8 @@ def _with_media_of(processor: Processor, example: Example, other: Example) -> Ex
     is_same = [visual.plan for visual in example.visual_inputs] == [visual.plan for visual in inputs]
     if is_same or example.sample.is_earlier_answer:
         return example
-    return processor.within_limit(processor.lay_out(example.sample, inputs), example)
+    shrunk = processor.lay_out(example.sample, inputs)
+    return within_limit(shrunk, example, processor.max_tokens, processor.chat.format_2)
 
 
 def prompt_warnings(chat: ChatFormat) -> Iterator[str]:

@@ -1,20 +1,19 @@
 """Turn a sample into an example: plan its media, write its prompt and give each token its position."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
 
 from vidllm.config import DataConfig, SamplingConfig
 from vidllm.data.media.file_names import lacks_times
-from vidllm.data.media.planning import USUAL_SIZE, MediaInfo, Probe
+from vidllm.data.media.planning import MediaInfo, Probe
 from vidllm.data.processing.chat_template import RESERVED, SPAN, MediaPrompt
 from vidllm.data.processing.media_format import UNLIMITED, Drafting, MediaFormat, VideoSize, WrittenMedium
 from vidllm.data.processing.sound_format import SoundFormat
+from vidllm.data.processing.token_limit import within_limit
 from vidllm.data.processing.tokenization import ChatFormat, Tokens, without_tags
 from vidllm.errors import BadSample, VidllmError
 from vidllm.types import (
@@ -27,24 +26,7 @@ from vidllm.types import (
     Overrides,
     Sample,
     VisualInput,
-    count_frames,
 )
-
-_LEAST_KEPT = 1 / 8
-"""Media that a long text leaves less of than this no longer show what the text is about."""
-
-
-class SizeEstimate(NamedTuple):
-    """About how large a sample's example will be."""
-
-    frames: float
-    """The tower's work, in frames of its usual size."""
-    tokens: int
-    known: bool
-    """Whether every video's duration is known. If not, that video counts as a long one."""
-    media_end: int
-    label_tokens: int
-    frame_count: int
 
 
 class Processor:
@@ -161,7 +143,7 @@ class Processor:
     def plan(self, sample: Sample, probe: Probe) -> Example:
         """Return a sample's example, of at most `max_tokens`. If need be, its media shrink."""
         attempts = self.attempts(sample, probe)
-        example = self.within_limit(attempts[-1], attempts[0])
+        example = within_limit(attempts[-1], attempts[0], self.max_tokens, self.chat.format_2)
         if not self.chat.format_2:
             self.format.check_example(example, probe)
         return example
@@ -225,41 +207,6 @@ class Processor:
             removed=tokens.removed,
         )
 
-    def estimate_size(self, sample: Sample, estimate: Callable[[Media], MediaInfo | None]) -> SizeEstimate:
-        """Return the size of the example that is planned from headers alone."""
-        infos = {media: self._estimated_info(media, estimate) for media in sample.media}
-        example = self.attempts(sample, lambda media: infos[media] or self._largest_info(media))[-1]
-        pixels = sum(visual.plan.num_frames * math.prod(visual.plan.size) for visual in example.visual_inputs)
-        frames = pixels / (self.format.usual_size.height * self.format.usual_size.width)
-        return SizeEstimate(
-            frames,
-            len(example.input_ids),
-            all(infos.values()),
-            example.media_end,
-            example.num_label_tokens,
-            count_frames(example.visual_inputs),
-        )
-
-    def within_limit(self, example: Example, whole: Example) -> Example:
-        """Return an example whose media have shrunk from those of `whole`, if that has left it fit to train on."""
-        limit = self.max_tokens or UNLIMITED
-        if len(example.input_ids) > limit and example.is_sound.any():
-            raise BadSample(
-                f"it has at least {len(example.input_ids):,} tokens even with the fewest frames, and its sound, which "
-                f"is never cut, takes {example.is_sound.sum():,}. Raise data.max_sample_tokens, give it a start and "
-                "an end, or set video.sound=false."
-            )
-        if len(example.input_ids) > limit:
-            return _truncated(example, limit, is_allowed=self.chat.format_2)
-        kept = example.num_visual_tokens
-        is_crowded_out = 2 * (len(example.input_ids) - kept) > limit
-        if is_crowded_out and kept < _LEAST_KEPT * whole.num_visual_tokens and not self.chat.format_2:
-            raise BadSample(
-                f"its text leaves its media only {kept:,} of their {whole.num_visual_tokens:,} tokens. "
-                "Raise data.max_sample_tokens."
-            )
-        return replace(example, is_shrunk=len(example.input_ids) < len(whole.input_ids) or whole.is_shrunk)
-
     def _write_media(self, sample: Sample, inputs: Sequence[VisualInput]) -> tuple[list[Message], list[WrittenMedium]]:
         """Return the messages with their tags replaced, and what stands for each tag."""
         messages = []
@@ -297,23 +244,6 @@ class Processor:
         if self.sound and index + 1 < len(inputs) and inputs[index + 1].plan.is_track:
             return self.sound.joined(written, plan, self.sound.write(inputs[index + 1].plan, index + 1))
         return written
-
-    def _estimated_info(self, media: Media, estimate: Callable[[Media], MediaInfo | None]) -> MediaInfo | None:
-        """Return what the annotation says of a medium if that is enough, and else what its header does."""
-        if not self.format.needs_size and media.kind == "image":
-            return MediaInfo("image", USUAL_SIZE)
-        duration = media.end or media.duration
-        stated = MediaInfo.guess(duration, media.start) if duration else None
-        if stated and not self.format.needs_size and not self.hears(media):
-            return stated
-        return estimate(media) or (stated and replace(stated, has_sound=True))
-
-    def _largest_info(self, media: Media) -> MediaInfo:
-        if media.kind == "image":
-            return MediaInfo("image", USUAL_SIZE)
-        sampling = self.format_of(media).sampling
-        longest = MediaInfo.guess((media.start or 0) + sampling.max_frames / sampling.fps, media.start)
-        return replace(longest, has_sound=True)
 
 
 @dataclass
@@ -364,20 +294,3 @@ def _frame_spans(example: Example) -> tuple[tuple[int, int], ...]:
     by_group = zip(example.frame_groups, np.split(example.visual_positions, example.group_sizes.cumsum()), strict=False)
     seen = (places for group, places in by_group if not example.visual_inputs[group.input].plan.sound)
     return tuple((int(places[0]), int(places[-1]) + 1) for places in seen)
-
-
-def _truncated(example: Example, limit: int, is_allowed: bool) -> Example:
-    """Return the example without the end of its text, as formats 1 and 2 allowed if its media and a label stayed."""
-    cut = replace(example, input_ids=example.input_ids[:limit], labels=example.labels[:limit])
-    if not is_allowed:
-        lost = "the end of its answer"
-    elif not cut.num_label_tokens:
-        lost = "its answer"
-    elif example.visual_positions.max(initial=0) >= limit:
-        lost = "its media"
-    else:
-        return cut
-    raise BadSample(
-        f"it has at least {len(example.input_ids):,} tokens even with the fewest frames, and cutting it to "
-        f"{limit:,} would lose {lost}. Raise data.max_sample_tokens."
-    )
