@@ -67,6 +67,7 @@ def qwen(name):
     if name.startswith("qwen3_5"):
         rope |= {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
         text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+        text |= {"rms_norm_eps": 1e-2}  # Else one token's nearly empty state can make most of a gradient.
         text |= {"mtp_num_hidden_layers": 1, "linear_key_head_dim": 64, "linear_value_head_dim": 8}
         text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
         text |= {"shared_expert_intermediate_size": 20} if "moe" in name else {}
@@ -202,7 +203,6 @@ def minicpm(name):
     named |= {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
     tokenizer = words(["<|im_start|>", "<|im_end|>", *named.values()], **named)
     text = qwen("qwen3_5")[0].text_config.to_dict() | {"vocab_size": len(tokenizer), "mtp_num_hidden_layers": 0}
-    text |= {"rms_norm_eps": 1e-2}  # Else one token's nearly empty state can make most of a gradient.
     vision = tiny.VISION | {"intermediate_size": 40, "patch_size": 2, "image_size": 12}
     ids = {"image_token_id": 8, "video_token_id": 9, "insert_layer_id": 1}
     if name == "minicpmv4_7":

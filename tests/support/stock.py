@@ -175,8 +175,10 @@ class Stock:
     def answer(self, row, root, tokens):
         inputs = self.inputs(row, root, prompt=True)
         stop = self.processor.tokenizer.eos_token_id
+        cache = {"cache_implementation": "static"} if self.kind == "gemma4_unified" else {}  # For the meant masks.
         ids = self.model.generate(
             **inputs,
+            **cache,
             max_new_tokens=tokens,
             do_sample=False,
             repetition_penalty=1.0,

@@ -36,7 +36,7 @@ def omni_track_arguments(processor: Any) -> dict[str, Any]:
 
 
 def with_masks_of_generation(model: PreTrainedModel, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a forward pass's inputs, with the masks that `generate` would use.
+    """Return a forward pass's inputs, with the masks that `generate` would use with a static cache.
 
     The unified Gemma 4's `forward` lets a frame see itself both ways in all layers, and not only in the sliding ones.
     """

@@ -43,6 +43,8 @@ class Family(ABC):
     """The default learning rate of weights and of adapters, if they are not the settings' own."""
     llm_like: ClassVar[str | None] = None
     """See `LlmTraits.like`."""
+    generate_arguments: ClassVar[str] = ""
+    """What transformers' `generate` needs to compute as training did, written as Python's keyword arguments."""
 
     def __init__(
         self,

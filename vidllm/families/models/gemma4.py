@@ -261,6 +261,8 @@ class Gemma4Unified(Gemma4):
     connector_parent = "embed_vision."
     connector_names = ("multimodal_embedder",)
     class_prefix = "Gemma4Unified"
+    # With a cache that grows, a frame would see itself both ways in the full layers too.
+    generate_arguments = 'cache_implementation="static", disable_compile=True'
 
     def _sound_encoder(self, extractor: Any) -> tuple[Callable[[int], int], Callable[[], AudioTower]]:
         each = extractor.audio_samples_per_token
