@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 from support.faults import poisoned, replaying
 from support.runs import LORA, OFFLOAD, WHOLE, assert_same_run, exhaustive, in_three_jobs, read_lines
+from vidllm.distributed import collectives
 from vidllm.distributed.replicated_engine import _LossScaler
 from vidllm.model.replayed_decoder import padded_lengths
+from vidllm.training.memory_plan import MemoryPlanner, with_changes
 
 UNEVEN = "train.batch_size=5", "train.max_tokens=100"
 TOWER = "model.lora={rank: 4, tower: true}", "train.lr={connector: 1e-2, llm: 3e-3, tower: 1e-3}"
@@ -112,3 +114,15 @@ def test_the_loss_scale_moves_as_deepspeeds_does(good_runs):
             ours.update(has_overflowed)
             theirs.update_scale(has_overflowed)
             assert ours.scale == theirs.cur_scale
+
+
+def on_unlike_machines():
+    def settled(self, config, *_):
+        return with_changes(config, {"train.max_tokens": (10, 10**4)[collectives.rank()]})
+
+    return mock.patch.object(MemoryPlanner, "settled", settled)
+
+
+def test_ranks_that_would_choose_other_micro_batches_still_train_on_each_sample_once(train, configure, plain):
+    settings = WHOLE, LORA, "train.batch_size=7", "train.steps=3"
+    assert_same_run(train(2, configure(*settings), on_unlike_machines), plain(*settings))

@@ -122,13 +122,19 @@ def _least_memory(device: torch.device) -> float:
 
 
 def _strategy(run: Run, family: Family, device: torch.device, memory: float) -> Strategy:
-    """Return the strategy for these ranks."""
+    """Collective. Return the strategy for these ranks."""
     ranks = collectives.world_size()
     on_gpu = device.type == "cuda"
     strategy = Strategy.choose(run.config, run.user_file, family, ranks, on_gpu)
     if not on_gpu and (ranks == 1 or not strategy.is_replicated):
         return strategy
-    config = MemoryPlanner(family, run.config, run.user_file).settled(run.config, ranks, memory)
+
+    def choose() -> dict[str, object]:
+        settled = MemoryPlanner(family, run.config, run.user_file).settled(run.config, ranks, memory)
+        return {"zero": settled.zero, "train": settled.train}
+
+    # Machines may differ in their kernels, but each rank must divide a step's samples as the others do.
+    config = run.config.model_copy(update=collectives.run_on_rank0(choose, "choosing the sharding and micro-batches"))
     return Strategy.choose(config, run.user_file, family, ranks, on_gpu)
 
 
