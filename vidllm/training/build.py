@@ -37,7 +37,7 @@ from vidllm.model.activations.policy import PolicyChooser, free_memory
 from vidllm.model.connectors.checks import check_connector, check_reloading
 from vidllm.model.llm import decoder_layers
 from vidllm.model.ops import fp8
-from vidllm.model.ops.linear import fuse_adapters
+from vidllm.model.ops.linear import fuse_adapters, fuse_tower_adapters
 from vidllm.model.replayed_decoder import ReplayedDecoder
 from vidllm.model.video_llm import VideoLLM
 from vidllm.pipeline.cache import MediaCache
@@ -87,6 +87,8 @@ def load_sharded(
         stack.enter_context(memory_limit(device, train.gpu_memory))
         # The tower comes first: whatever is built under zero.Init is sharded.
         tower = load_tower_with_adapters(family, strategy.dtype, config.seed).to(device)
+        if strategy.fused_adapters:
+            fuse_tower_adapters(tower.blocks)
         encoder = StreamingEncoder(tower, config.video.chunk_frames, strategy.compiled_tower)
         audio_tower = load_audio_tower(family, strategy.dtype, device)
         replicated = None if strategy.trainable.tower == "frozen" else tower_optimizer(encoder, train)

@@ -1,4 +1,4 @@
-"""The decoder's linear layers in training: with LoRA adapters fused in, and optionally in FP8 or from 4-bit weights.
+"""Linear layers in training: with LoRA adapters fused in, and optionally in FP8 or from 4-bit weights.
 
 peft makes an adapter's whole output, scales it and adds it, each in a pass over memory. Here the adapter's second
 product adds into the layer's output.
@@ -18,11 +18,16 @@ from vidllm.model.ops import fp8
 def fuse_adapters(layers: Sequence[nn.Module], in_fp8: Sequence[nn.Module] = ()) -> None:
     """Fuse the adapters of these decoder layers, and let the linear layers `in_fp8` train in FP8."""
     for linear in in_fp8:
-        linear.forward = partial(_forward, linear.forward, linear, None, True)
-    for module in (module for layer in layers for module in layer.modules()):
-        if isinstance(module, LoraLinear) and type(base := module.base_layer) is nn.Linear:  # noqa: SIM102
-            if isinstance(module.lora_dropout["default"], nn.Identity):
-                module.forward = partial(_forward, module.forward, base, module, base in in_fp8)
+        linear.forward = partial(_in_training, linear.forward, linear, None, True)
+    for adapter in _fusable_adapters(layers):
+        base = adapter.base_layer
+        adapter.forward = partial(_in_training, adapter.forward, base, adapter, base in in_fp8)
+
+
+def fuse_tower_adapters(blocks: Sequence[nn.Module]) -> None:
+    """Fuse the adapters of a tower's blocks, which stay in evaluation mode while they train."""
+    for adapter in _fusable_adapters(blocks):
+        adapter.forward = partial(_unless_compiling, adapter.forward, adapter)
 
 
 def quantized_forward(linear: Any, inputs: torch.Tensor) -> torch.Tensor:
@@ -39,11 +44,30 @@ def project_each(inputs: torch.Tensor, layers: Sequence[Any]) -> Sequence[torch.
     return [output.unflatten(0, inputs.shape[:-1]) for output in _Projections.apply(inputs.flatten(0, -2), *parameters)]
 
 
-def _forward(
+def _fusable_adapters(layers: Sequence[nn.Module]) -> list[LoraLinear]:
+    adapters = (module for layer in layers for module in layer.modules() if isinstance(module, LoraLinear))
+    return [
+        adapter
+        for adapter in adapters
+        if type(adapter.base_layer) is nn.Linear and isinstance(adapter.lora_dropout["default"], nn.Identity)
+    ]
+
+
+def _in_training(
     plain: Callable[[torch.Tensor], torch.Tensor], base: Any, adapter: Any, in_fp8: bool, inputs: torch.Tensor
 ) -> torch.Tensor:
     if not base.training or not inputs.numel():  # Evaluation computes as the exported model does.
         return plain(inputs)
+    return _fused(base, adapter, in_fp8, inputs)
+
+
+def _unless_compiling(
+    plain: Callable[[torch.Tensor], torch.Tensor], adapter: Any, inputs: torch.Tensor
+) -> torch.Tensor:
+    return plain(inputs) if torch.compiler.is_compiling() else _fused(adapter.base_layer, adapter, False, inputs)
+
+
+def _fused(base: Any, adapter: Any, in_fp8: bool, inputs: torch.Tensor) -> torch.Tensor:
     down = None
     up = None
     scaling = 0.0
