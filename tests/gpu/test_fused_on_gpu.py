@@ -48,3 +48,9 @@ def test_an_llm_has_every_gradient_of_the_plain_one(model, name):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float32, 1e-4)])
 def test_the_towers(model, name, dtype, tolerance):
     assert fused.tower_error(model(name), "cuda", dtype) < tolerance
+
+
+@pytest.mark.parametrize("count", [1, 2048, 100_003])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_adamw_in_one_kernel(dtype, count):
+    assert fused.adamw_errors("cuda", dtype, count) < 1e-6

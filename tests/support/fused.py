@@ -160,3 +160,24 @@ def tower_error(folder, device="cpu", dtype=torch.float32):
         with mock.patch.object(norm, "forward", side_effect=AssertionError("It is not fused.")):
             found = fused(pixels.to(device, dtype)).cpu()
         return relative_errors([found], [plain(pixels)])[0]
+
+
+def adamw_errors(device, dtype, count):
+    """Return how far the kernel's weights and state are from torch's after some steps, with a rate that changes."""
+    from vidllm.distributed.zero.adam_kernel import adamw_step
+
+    torch.manual_seed(count)
+    expected = torch.randn(count, device=device)
+    room = torch.full((count + 2,), 7, dtype=dtype, device=device)
+    master, weights, state = expected.clone(), room[1:-1], {}
+    optimizer = torch.optim.AdamW([expected], betas=(0.8, 0.999), eps=1e-4, weight_decay=0.1)
+    [group] = optimizer.param_groups
+    for rate, factor in [(0, 1.0), (0.3, 1e-4), (0.1, 0.5), (1.0, 1.0)]:
+        gradient, group["lr"] = torch.randn(count, device=device).to(dtype), rate
+        adamw_step(master, weights, gradient, factor, state, group)
+        expected.grad = gradient.float() * factor
+        optimizer.step()
+    assert room[0] == room[-1] == 7 and state["step"] == 4
+    torch.testing.assert_close(weights, master.to(dtype))
+    pairs = [(master, expected), *((state[key], optimizer.state[expected][key]) for key in ("exp_avg", "exp_avg_sq"))]
+    return max(float((found - right).norm() / right.norm()) for found, right in pairs)

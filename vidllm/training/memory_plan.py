@@ -262,7 +262,7 @@ class MemoryPlanner:
         # These peaks come when the LLM's activations are gone, so only what they need beyond those counts.
         sharding = strategy.zero
         stepping = 4 * min(self._trained / gpus, sharding.stepped_weights) if sharding.offloaded_fraction < 1 else 0
-        stepping *= not strategy.is_replicated
+        stepping *= 0 if strategy.is_replicated else element / 4 if sharding.fuses_step else 1
         chunk_frames = max(frames_per_chunk(config.video.chunk_frames, area, unit, tower_trains), self._tower.window)
         chunk = chunk_frames * area * self._tower.hidden_elements * element
         encoding = chunk * LAYER_WORK * (self._tower.layers if tower_trains else 2)

@@ -28,6 +28,7 @@ from vidllm.distributed.replicated_optimizer import MOMENTS
 
 _ALLGATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
 _MOST_FETCHES = "_PartitionedParameterCoordinator__max_ongoing_fetch_events"
+_FUSED_PASSES = "_prepare_fp32_grad_for_sub_group", "_optimizer_step", "_reassign_or_swap_out_partitioned_parameters"
 
 
 @contextmanager
@@ -126,6 +127,33 @@ def speed_up_clipping(optimizer: Any) -> None:
     """
     over_ranks = optimizer.get_grad_norm_direct
     optimizer.get_grad_norm_direct = lambda gradients, weights: over_ranks([norm_of_all(gradients)], weights).cpu()
+
+
+def fuse_step(optimizer: Any) -> None:
+    """Let one kernel make ZeRO-3's four passes: the gradient to fp32, its clipping, AdamW, and the weights to 16 bits.
+
+    The optimizer's state and the weights must be on the GPU.
+    """
+    from vidllm.distributed.zero.adam_kernel import adamw_step  # Needs Triton, and so a GPU.
+
+    def update(number: int, norm: torch.Tensor) -> None:
+        master = optimizer.fp32_partitioned_groups_flat[number]
+        weights = optimizer.fp16_partitioned_groups_flat[number].data
+        gradient = optimizer.flatten(optimizer.averaged_gradients[number])
+        optimizer.averaged_gradients[number] = None
+        group = optimizer.optimizer.param_groups[optimizer.sub_group_to_group_id[number]]
+        factor = 1 / float(optimizer._combined_grad_scale(norm))
+        adamw_step(master.data, weights, gradient, factor, optimizer.optimizer.state[master], group)
+
+    def fused_step() -> None:
+        with ExitStack() as stack:
+            stack.enter_context(patched(optimizer, "unscale_and_clip_grads", update))
+            for name in _FUSED_PASSES:
+                stack.enter_context(patched(optimizer, name, lambda _: None))
+            step()
+
+    step = optimizer.step
+    optimizer.step = fused_step
 
 
 @contextmanager

@@ -35,6 +35,8 @@ class ZeroSettings:
     """Whether ZeRO-3 copies weights to use them, which one rank without offload need not do."""
     swap_folder: Path | None
     """Where this run's NVMe swap files are, if it has any."""
+    fuses_step: bool
+    """Whether ZeRO-3's optimizer step is one kernel."""
 
     @property
     def sharding(self) -> dict[str, Any]:
@@ -135,7 +137,9 @@ def zero_settings(
         sharding["reflow"] = {"pin_main_thread": not alone} | sharding.get("reflow", {})
     else:
         sharding.pop("reflow", None)
-    return ZeroSettings(zero, settings, gathers, swap_folder)
+    is_all_on_gpu = gpu and zero.offload_optimizer == zero.offload_params == "none"
+    fuses_step = is_all_on_gpu and stage == 3 and config.train.kernels == "fast"
+    return ZeroSettings(zero, settings, gathers, swap_folder, fuses_step)
 
 
 def on_gpu() -> bool:

@@ -112,6 +112,8 @@ class Engine:
             compat.remove_waits(self._engine.optimizer, settings.sharding, settings.gathers)
         if self.stage == 3 and "offload_optimizer" not in settings.sharding and on_gpu():
             compat.speed_up_clipping(self._engine.optimizer)
+        if settings.fuses_step:
+            compat.fuse_step(self._engine.optimizer)
         self._engine.train()
 
     def begin(self, rates: Mapping[str, float]) -> None:
