@@ -1,7 +1,7 @@
 """The tower and the connector that all of Qwen's families have."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -51,8 +51,11 @@ class QwenTower(PretrainedTower):
         rows, columns = (size // patch for size in pixels.shape[2:])
         cut = pixels.view(pairs, -1, 3, rows // merge, merge, patch, columns // merge, merge, patch)
         patches = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(pairs * rows * columns, -1)
-        with self._kernels(pixels.device):
-            output = self.visual(patches, **self._geometry(pairs, rows, columns, pixels.device))
+        geometry = self._geometry(pairs, rows, columns, pixels.device)
+        with self._kernels(pixels.device) as stack:
+            if "interp_indices" in geometry:
+                geometry = geometry | stack.enter_context(self._positions_of_one_pair(geometry, rows * columns))
+            output = self.visual(patches, **geometry)
         return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], -1).unflatten(0, (pairs, -1))
 
     def geometry(self, pairs: int, rows: int, columns: int, device: torch.device) -> dict[str, Any]:
@@ -62,6 +65,24 @@ class QwenTower(PretrainedTower):
     def compile_kernels(self) -> None:
         """Fuse the blocks if they are frozen. Otherwise compile the rotary embedding, once for all sizes."""
         self._is_compiled = True
+
+    @contextmanager
+    def _positions_of_one_pair(self, geometry: dict[str, Any], patches: int) -> Iterator[dict[str, torch.Tensor]]:
+        """Add the position embeddings with the patches' own. Yield the arguments with which the model then adds zeros.
+
+        It would interpolate the same ones again for each pair of frames.
+        """
+        indices = geometry["interp_indices"][:patches]
+        weights = geometry["interp_weights"][:patches]
+        positions = (self.visual.pos_embed(indices) * weights[..., None]).sum(1)
+        embed = self.visual.patch_embed.forward
+
+        def with_positions(pixels: torch.Tensor) -> torch.Tensor:
+            embedded = embed(pixels)
+            return (embedded.unflatten(0, (-1, patches)) + positions.to(embedded.dtype)).flatten(0, 1)
+
+        with patched(self.visual.patch_embed, "forward", with_positions):
+            yield {"interp_indices": indices[:1], "interp_weights": torch.zeros_like(weights[:1])}
 
     def _kernels(self, device: torch.device) -> ExitStack:
         stack = ExitStack()
