@@ -39,6 +39,8 @@ from vidllm.types import Example
 COPIES = 8
 TOKENS = 256
 REHEARSED_TOKENS = 8
+STATIC_TOKENS = 13
+"""With a static cache every step does the same work, so only these are timed, and the rest follow from them."""
 PEERS = ["static:2", "dynamic:1"]
 """transformers' cache, and its videos a call. With a static cache it compiles the step, and replays it as a graph.
 
@@ -54,14 +56,14 @@ def seconds_of(work: Callable[[int], object], tokens: int) -> float:
     return time.perf_counter() - began
 
 
-def report(name: str, work: Callable[[int], object], tokens: int) -> None:
+def report(name: str, work: Callable[[int], object], tokens: int, timed_tokens: int) -> None:
     work(REHEARSED_TOKENS)
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
-    whole = seconds_of(work, tokens)
-    step = (whole - seconds_of(work, 1)) / (tokens - 1)
+    first = seconds_of(work, 1)
+    step = (seconds_of(work, timed_tokens) - first) / (timed_tokens - 1)
     peak = torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else 0
-    print(f"| {name} | {whole:.2f} | {1000 * step:.1f} | {peak:.1f} |", flush=True)
+    print(f"| {name} | {first + step * (tokens - 1):.2f} | {1000 * step:.1f} | {peak:.1f} |", flush=True)
 
 
 def ours(loaded: LoadedModel, prompts: list[Example], tokens: int) -> None:
@@ -106,7 +108,12 @@ def report_peer(cache: str, size: int, model: Any, folder: Path, prompts: list[E
     # A static cache has this size from the first call on, so that a short rehearsal compiles all.
     model._previous_max_cache_length = len(by_length[0].input_ids) + tokens
     try:
-        report(title, partial(peer, model, batches, cache), tokens)
+        report(
+            title,
+            partial(peer, model, batches, cache),
+            tokens,
+            min(tokens, STATIC_TOKENS) if cache == "static" else tokens,
+        )
     except torch.OutOfMemoryError:
         print(f"| {title} | Out of memory | | |", flush=True)
 
@@ -132,7 +139,7 @@ def main() -> None:
     prompts = [load_alone(loaded.processor, sample.as_prompt(), LocalReader())[0] for sample in samples]
     print(f"The prompts have {sum(prompt.num_visual_tokens for prompt in prompts):,} visual tokens.\n")
     print("| Generator | Seconds | Milliseconds a decoding step | Peak GiB |\n|---|---|---|---|")
-    report("vidllm", partial(ours, loaded, prompts), tokens)
+    report("vidllm", partial(ours, loaded, prompts), tokens, tokens)
     del loaded
     if not args.peers:
         return

@@ -86,7 +86,6 @@ def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[s
         settings |= {"num_generations": copies, "max_completion_length": objective["max_new_tokens"]}
         settings |= {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "eval_strategy": "no"}
         settings |= {"gradient_accumulation_steps": copies * len(task["steps"][0])}
-        settings |= {"steps_per_generation": copies}  # One video a call needs no mask, and so decodes faster.
     if task["web"]:  # As many tokens as of 360p video, and as vidllm is set to make.
         os.environ["VIDEO_MAX_TOKEN_NUM"] = "230"
     if torch.cuda.is_available():
