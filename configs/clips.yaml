@@ -1,4 +1,5 @@
-# Teach a released model a task from some hundreds of short clips, with LoRA. It is what `vidllm init` starts from.
+# Teach a released model a task from some hundreds of short clips, with LoRA. `vidllm init` starts from it,
+# and for a GPU adds adapters on the tower and fits the epochs and the frames to the data.
 base: base.yaml
 output_dir: runs/clips
 model:

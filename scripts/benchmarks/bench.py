@@ -41,7 +41,9 @@ def prepare(name: str, run: Run, work: Path, profile: bool, toy: bool) -> dict[s
         source = {"path": str(videos.make_clips(work, 10 if toy else videos.CLIPS)), "question": videos.CLIP_QUESTION}
         settings = [f"output_dir={folder}", f"data.cache={folder / 'cache'}"]
         model = str(pretrained_workloads.make_model(work, run.llm, toy))
-        init(folder / "run.yaml", "clips", model, source, toy, settings)
+        settings += ["model.lora.tower=false", "train.epochs=5"] if run.frozen else []
+        settings += ["train.precision=fp32"] if toy else []
+        init(folder / "run.yaml", "clips", model, source, False, settings)
     elif is_released or not run.peer:
         # Two steps more than are timed, so that the workers are as busy as ever, and no checkpoint falls due.
         lengths = [frames for step in [*run.steps, *run.steps[:2]] for frames in step]

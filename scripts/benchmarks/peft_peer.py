@@ -1,7 +1,7 @@
 """The peer of `clips-smol`: transformers' Trainer with peft, on the model, the clips and the settings that vidllm gets.
 
 It is tuned with Liger's kernels, a fused optimizer, adapters in bf16, no DeepSpeed, no recomputation, no graph through
-the tower, and logits for the answer alone. Its batches are decoded, normalised and in pinned memory beforehand.
+a frozen tower, and logits for the answer alone. Its batches are decoded, normalised and in pinned memory beforehand.
 """
 
 import os
@@ -33,10 +33,14 @@ def train(folder: Path, steps: int) -> None:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama(model=model.model.text_model, fused_linear_cross_entropy=False)
-    tower = model.model.vision_model
-    tower.forward = torch.no_grad()(tower.forward)
     lora = config["model"]["lora"]
-    adapters = peft.LoraConfig(r=lora["rank"], lora_alpha=lora["alpha"], target_modules=r".*text_model.*_proj")
+    if lora["tower"]:
+        trained = {"target_modules": r".*(_proj|fc\d)", "modules_to_save": ["connector"]}
+    else:
+        trained = {"target_modules": r".*text_model.*_proj"}
+        tower = model.model.vision_model
+        tower.forward = torch.no_grad()(tower.forward)
+    adapters = peft.LoraConfig(r=lora["rank"], lora_alpha=lora["alpha"], **trained)
     model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
 
     [source] = config["data"]["train"]

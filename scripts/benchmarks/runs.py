@@ -34,6 +34,8 @@ class Run:
     objective: str = "sft"
     clips: bool = False
     """Whether it is what `vidllm init` writes for a folder of short clips. `steps` then gives only their numbers."""
+    frozen: bool = False
+    """Whether such a run has the `clips` recipe as it is, with a frozen tower."""
     sound: bool = False
     """Whether the videos have sound."""
     ranks: int = 1
@@ -46,11 +48,15 @@ def one_video(*frames: int) -> list[list[int]]:
 
 # vidllm meets new lengths in every step. The peer is timed on the same last steps, after a rehearsal of them.
 RUNS = {
-    # Five epochs of 60 steps. Only the first step is left out, so compiling and the uncached epoch count.
-    "clips-smol": Run("smolvlm2-256m", [[2] * 4] * 300, 299, clips=True),
+    # Epochs of 60 steps. Only the first step is left out, so compiling and the uncached epoch count.
+    "clips-smol": Run("smolvlm2-256m", [[2] * 4] * 600, 599, clips=True),
     "clips-smol-peer": Run("smolvlm2-256m", [[2] * 4] * 60, 40, peer=True, clips=True),
-    "clips-qwen3-vl": Run("qwen3-vl-2b", [[2] * 4] * 300, 299, clips=True),
+    "clips-qwen3-vl": Run("qwen3-vl-2b", [[2] * 4] * 600, 599, clips=True),
     "clips-qwen3-vl-swift": Run("qwen3-vl-2b", [[2] * 4] * 60, 40, "tuned", peer=True, clips=True),
+    "frozen-smol": Run("smolvlm2-256m", [[2] * 4] * 300, 299, clips=True, frozen=True),
+    "frozen-smol-peer": Run("smolvlm2-256m", [[2] * 4] * 60, 40, peer=True, clips=True, frozen=True),
+    "frozen-qwen3-vl": Run("qwen3-vl-2b", [[2] * 4] * 300, 299, clips=True, frozen=True),
+    "frozen-qwen3-vl-swift": Run("qwen3-vl-2b", [[2] * 4] * 60, 40, "tuned", peer=True, clips=True, frozen=True),
     "short": Run("1.5b", MIXED, 4),
     "short-peer": Run("1.5b", MIXED[-4:] * 2, 4, "tuned", peer=True),
     "short-peer-whole": Run("1.5b", MIXED[-4:] * 2, 4, "tuned whole", peer=True),

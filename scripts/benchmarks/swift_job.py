@@ -104,7 +104,9 @@ def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[s
     if task["clips"]:  # The whole step is one batch, and one GPU needs no DeepSpeed.
         lora = config["model"]["lora"]
         settings |= {"tuner_type": "lora", "lora_rank": lora["rank"], "lora_alpha": lora["alpha"], "lora_dropout": 0}
-        settings |= {"lora_dtype": settings["torch_dtype"], "freeze_aligner": True, "gradient_accumulation_steps": 1}
+        settings |= {"lora_dtype": settings["torch_dtype"], "gradient_accumulation_steps": 1}
+        settings |= dict.fromkeys(["freeze_vit", "freeze_aligner"], not lora["tower"])
+        settings |= {"vit_gradient_checkpointing": False}
         settings |= {"per_device_train_batch_size": len(task["steps"][0])}
         settings.pop("deepspeed", None)
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):

@@ -1,4 +1,4 @@
-"""Compare settings for a few hundred clips with what `vidllm init` writes, and with a linear probe on the same tower.
+"""Compare settings for a few hundred clips with what `vidllm init` writes, its bare recipe, and a linear probe.
 
 A task is a folder with a folder for each class, of which `init` holds some clips out, or with such a `train` and `val`.
 Each cell is the error on the held-out clips after the last step, as the mean and its standard error over the seeds.
@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 import vidllm
+from vidllm.artifacts.tensors import DTYPES
 from vidllm.cli import inputs
 from vidllm.cli.init import init
 from vidllm.config import Config
@@ -31,6 +32,8 @@ from vidllm.pipeline.media_loader import load_alone
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PROBE = "linear probe"
+RECIPE = "model.lora.tower=false train.lr='{llm: 2e-4}' train.epochs=5 video.num_frames=8 video.max_tokens=2048"
+"""Takes back what `init` changes in the `clips` recipe."""
 _QUIET = "eval={before_training: false, every: 1000000, max_new_tokens: 8}", "log.tensorboard=false"
 _PENALTIES = (1e-3, 1e-2, 1e-1, 1)
 
@@ -67,7 +70,7 @@ def probe(config: Config, model: str) -> dict[str, float]:
 
     Every fourth training clip chooses its penalty.
     """
-    loaded = vidllm.load(model).loaded
+    loaded = vidllm.load(model, dtype=DTYPES[config.train.precision]).loaded
     processor = inputs.preparer(config).processor
     features = {}
     answers = {}
@@ -143,7 +146,7 @@ def main() -> None:
     args.results.touch()
     rows = list(map(json.loads, args.results.read_text().splitlines()))
     done = {(row["task"], row["name"], row["seed"]) for row in rows}
-    runs = list(product(range(args.seeds), [("init", ""), *args.candidates], args.tasks))
+    runs = list(product(range(args.seeds), [("init", ""), ("recipe", RECIPE), *args.candidates], args.tasks))
     runs += product([0], [(PROBE, "")], args.tasks)
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         futures = [

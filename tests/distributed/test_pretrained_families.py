@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import peft
@@ -15,6 +16,7 @@ from support.families import ONE_OF_EACH, in_bf16, some, stock_class
 from support.faults import stopping_after
 from support.runs import OFFLOAD, assert_same_run, exhaustive, read_lines
 from support.stock import Stock, run_the_cards_example
+from vidllm.cli.init import init
 
 pytestmark = pytest.mark.nccl
 
@@ -103,7 +105,10 @@ def test_adapters_on_both_sides_and_new_tokens_train_as_in_plain_peft(train, rel
         assert vidllm.evaluate(tmp_path / exported, first)["eval_loss"] == loss
 
     second = released(name, *rows, f"model.init_from={first.output_dir}", ALL_PARTS, "train.steps=2")
-    assert_same_run(train(2, second), stock.train(second))
+    assert_same_run(metrics := train(2, second), stock.train(second))
+    in_one_chunk = "video.chunk_frames=1000", "zero.config=null", f"output_dir={tmp_path / 'kept'}"
+    kept = released(name, *rows, f"model.init_from={first.output_dir}", ALL_PARTS, "train.steps=2", *in_one_chunk)
+    assert_same_run(train(1, kept), [(step["loss"], step["grad_norm"]) for step in metrics if "loss" in step])
     in_full = released(name, *rows, f"model.init_from={first.output_dir}", "model.lora=null", "train.steps=2")
     assert_same_run(metrics := train(1, in_full), Stock(tmp_path / "merged").train(in_full))
     assert vidllm.evaluate(in_full.output_dir, in_full)["eval_loss"] == pytest.approx(
@@ -163,3 +168,20 @@ def test_bf16_trains_and_exports(train, released, model, tmp_path, name):
     assert metrics["loss"] == pytest.approx(loss, rel=2e-2) and ("router_aux_loss" in metrics) == bool(balance)
     vidllm.export_model(config.output_dir, tmp_path / "out")
     assert stock_class(tmp_path / "out").from_pretrained(tmp_path / "out").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("name", "more"), [("smolvlm", []), *exhaustive(("qwen3_vl", ["model.quantize=nf4"]))])
+def test_what_init_writes_for_a_gpu_trains_every_part(train, model, data, tmp_path, name, more):
+    rows = [{"video": str(data / f"{seconds}s.mp4"), "label": f"c{seconds % 4}"} for seconds in (1, 3, 5, 9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    given = f"output_dir={tmp_path / 'run'}", f"data.cache={tmp_path / 'cache'}", "data.holdout=null", "train.epochs=4"
+    source = {"path": str(tmp_path / "a.json"), "question": "what?"}
+    init(tmp_path / "run.yaml", "clips", model(name), source, False, [*given, *more, "train.precision=fp32"], 24)
+    metrics = train(1, vidllm.load_config(tmp_path / "run.yaml"))
+    assert metrics[-1]["loss"] < metrics[0]["loss"]
+    vidllm.export_model(tmp_path / "run", tmp_path / "out")
+    before, after = (
+        stock_class(model(name)).from_pretrained(one).state_dict() for one in (model(name), tmp_path / "out")
+    )
+    changed = " ".join(key for key, weight in after.items() if not torch.equal(weight, before[key]))
+    assert all(re.search(part, changed) for part in ("(vision_model|visual).*attn", "connector|merger", "q_proj"))

@@ -127,3 +127,40 @@ def test_adapters_on_the_tower_and_new_tokens_resume_and_export(train, configure
     for adapter in (False, True):
         vidllm.export_model(config.output_dir, out := tmp_path / str(adapter), adapter)
         assert vidllm.evaluate(out, config)["eval_loss"] == pytest.approx(metrics[-1]["eval_loss"], rel=1e-3)
+
+
+@contextlib.contextmanager
+def counting_frames(file, spare_bytes=math.inf):
+    from vidllm.vision.streaming import StreamingEncoder
+
+    encode = StreamingEncoder._encode
+
+    def counted(self, pixels):
+        with file.open("a") as stream:
+            print(len(pixels), file=stream)
+        return encode(self, pixels)
+
+    with (
+        mock.patch.object(StreamingEncoder, "_encode", counted),
+        mock.patch("vidllm.model.activations.policy.free_memory", lambda _: spare_bytes),
+    ):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("settings", "spare_bytes", "passes"),
+    [
+        (["video.chunk_frames=64"], math.inf, 1),
+        (["video.chunk_frames=64", "data.cache=CACHE", LORA, "zero.config=null"], math.inf, 1),
+        (["video.chunk_frames=64", "train.recompute=true"], math.inf, 2),
+        (["video.chunk_frames=64"], 1, 2),
+    ],
+)
+def test_a_micro_batch_of_one_chunk_is_encoded_once_if_there_is_room(
+    train, configure, tmp_path, settings, spare_bytes, passes
+):
+    config = configure(RATES, "train.batch_size=5", *(one.replace("CACHE", str(tmp_path / "c")) for one in settings))
+    metrics = train(1, config, functools.partial(counting_frames, tmp_path / "log", spare_bytes))
+    _, *chunks = map(int, (tmp_path / "log").read_text().split())  # The first call finds the weights that train.
+    assert sum(chunks) == passes * sum(step["frames"] for step in metrics)
+    assert_same_run(metrics, Reference(config).train())

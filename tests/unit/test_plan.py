@@ -178,13 +178,14 @@ def test_sizes_in_a_deepspeed_file_count(plan, tmp_path):
     assert gib(said, "optimizer") == pytest.approx([0.75 * whole, 8 * 0.25 * whole], rel=0.01)
 
 
-def test_a_larger_sub_group_needs_its_gradients_in_fp32(plan, tmp_path):
+@pytest.mark.parametrize(("kernels", "element"), [("plain", 4), ("fast", 2)])
+def test_a_larger_sub_group_needs_a_copy_of_its_gradients(plan, tmp_path, kernels, element):
     peaks = []
-    for size in (2**30, 2**32):
+    for size in (2**32, 6 * 2**30):
         (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"sub_group_size": size}}))
-        said = plan(1, 200, f"zero.config={tmp_path}/ds.json", "train.max_tokens=1", "train.recompute=true")[1]
-        peaks += gib(said, "Per GPU")
-    assert peaks[1] - peaks[0] == pytest.approx(4 * (4 - 1), abs=0.1)
+        settings = "train.max_tokens=1", "train.recompute=true", f"train.kernels={kernels}"
+        peaks += gib(plan(1, 200, f"zero.config={tmp_path}/ds.json", *settings)[1], "Per GPU")
+    assert peaks[1] - peaks[0] == pytest.approx(element * (6 - 4), abs=0.1)
 
 
 def test_a_layer_that_the_tower_lacks_is_refused(plan):
@@ -265,3 +266,22 @@ def test_a_narrow_llm_takes_shorter_micro_batches_before_it_recomputes(configure
         configure(f"model.llm={tmp_path}", "train.precision=bf16", "zero.config=null", *settings)
     )
     assert MemoryPlanner(family, config, {}).settled(config, 1, memory * 2**30).train.max_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("memory", "settings", "frames"),
+    [(80, [], 32), (5, [], 16), (3, [], 4), (3, ["video.chunk_frames=32"], 32), (3, ["train.lr.tower=null"], 32)],
+)
+def test_a_trained_tower_takes_shorter_chunks_on_a_small_card(configure, tmp_path, memory, settings, frames):
+    for part in (tf.SiglipVisionConfig(), tf.SiglipImageProcessor()):
+        part.save_pretrained(tmp_path)
+    given = f"model.tower={tmp_path}", TOWER_TRAINS, "video={}", "train.precision=bf16", *settings
+    config, family = resolve_run(configure(*given))
+    assert MemoryPlanner(family, config, {}).settled(config, 1, memory * 2**30).video.chunk_frames == frames
+
+
+def test_a_towers_graph_counts_beside_the_llms_activations_where_it_is_kept(plan):
+    small = TOWER_TRAINS, "train.batch_size=8", "video.max_frames=32"
+    assert gib(plan(8, 80, *small)[1], "tower's activations") > [1]
+    for change in ("video.chunk_frames=16", "train.recompute=true"):
+        assert not gib(plan(8, 80, *small, change)[1], "tower's activations")

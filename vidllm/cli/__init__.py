@@ -85,6 +85,7 @@ def init_command(
     question: Annotated[str | None, typer.Option(help="The question for records that have only a label.")] = None,
     media_root: MediaRoot = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Write settings that suit a machine without a GPU.")] = False,
+    gpu_memory: Annotated[float | None, typer.Option(min=0.001, help="GiB of the GPU, if not this machine's.")] = None,
     out: Annotated[Path, typer.Option(help="The file to write.")] = Path("run.yaml"),
 ) -> None:
     """Write a config for your data."""
@@ -92,11 +93,8 @@ def init_command(
         from vidllm.cli.init import init
 
     source = {"path": data, "media_root": media_root, "question": question}
-    print(
-        init(
-            out, recipe, model, {key: value for key, value in source.items() if value is not None}, cpu, overrides or []
-        )
-    )
+    given = {key: value for key, value in source.items() if value is not None}
+    print(init(out, recipe, model, given, cpu, overrides or [], gpu_memory))
 
 
 @app.command()

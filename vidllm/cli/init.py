@@ -11,6 +11,8 @@ import yaml
 
 from vidllm.artifacts.atomic import write_text
 from vidllm.cli import inputs
+from vidllm.cli.tuned_settings import USUAL_GIB, gpu_gib, tuned_choices
+from vidllm.config import Config
 from vidllm.config.loading import as_literal, load_config, read_settings
 from vidllm.data.annotations.readers.folders import class_question, has_media_in_folders, read_folder, split_folders
 from vidllm.data.dataset import Dataset
@@ -36,9 +38,18 @@ def recipe_names() -> list[str]:
 
 
 def init(
-    out: Path, recipe: str, model: str | None, source: dict[str, str], is_for_cpu: bool, overrides: Sequence[str]
+    out: Path,
+    recipe: str,
+    model: str | None,
+    source: dict[str, str],
+    is_for_cpu: bool,
+    overrides: Sequence[str],
+    gib: float | None = None,
 ) -> str:
-    """Write the config, once its data has been read without a fault in the settings. Return what to tell the user."""
+    """Write the config, once its data has been read without a fault in the settings. Return what to tell the user.
+
+    `gib` is the memory of the GPU that it is for, if not this machine's.
+    """
     names = recipe_names()
     if recipe not in names:
         raise VidllmError(f"There is no recipe {recipe}.{did_you_mean(recipe, names)} There are: {', '.join(names)}.")
@@ -59,15 +70,18 @@ def init(
         settings["train"]["precision"] = "fp32"  # Most CPUs are slower in bf16.
         settings.get("video", {}).pop("decoder", None)
 
-    with tempfile.TemporaryDirectory() as work:
-        draft = Path(work, out.name)
-        draft.write_text(_as_yaml(settings), encoding="utf-8")
-        settings = read_settings(draft, overrides)
-        try:
-            config = load_config(draft, overrides)
-        except VidllmError as error:
-            raise VidllmError(str(error).replace(f"{draft}: ", "")) from None
+    settings, config = _overridden(settings, overrides, out.name)
     datasets = inputs.splits(config).datasets()
+    reasons = []
+    if recipe == "clips" and not is_for_cpu:
+        gib = gib or gpu_gib()
+        choices = tuned_choices(config, datasets["train"], gib or USUAL_GIB)
+        choices = [choice for choice in choices if choice.is_left_open_by(overrides)]
+        changes = [f"{key}={value}" for choice in choices for key, value in choice.overrides.items()]
+        settings, config = _overridden(settings, changes, out.name)
+        reasons = [choice.reason for choice in choices]
+        if not gib:
+            reasons.append("No GPU was found here. To train without one, write the config again with --cpu.")
     if "eval" in datasets:
         steps_in_epoch = math.ceil(len(datasets["train"]) / config.train.batch_size)
         best = _best_metric(datasets["eval"], datasets["train"])
@@ -84,9 +98,21 @@ def init(
         "eval" in sources and f"It trains on {sources['train']['path']}, and evaluates on {sources['eval']['path']}.",
         question and f"The question is: {question}",
         classes and f"The classes are: {', '.join(classes)}.",
+        *reasons,
         f"Next: vidllm check --config {out}",
     ]
     return "\n".join(printable(line) for line in lines if isinstance(line, str) and line)
+
+
+def _overridden(settings: dict[str, Any], overrides: Sequence[str], name: str) -> tuple[dict[str, Any], Config]:
+    """Return the settings with the overrides, as they are to be written and as a checked config."""
+    with tempfile.TemporaryDirectory() as work:
+        draft = Path(work, name)
+        draft.write_text(_as_yaml(settings), encoding="utf-8")
+        try:
+            return read_settings(draft, overrides), load_config(draft, overrides)
+        except VidllmError as error:
+            raise VidllmError(str(error).replace(f"{draft}: ", "")) from None
 
 
 def _sources(source: dict[str, str]) -> dict[str, dict[str, str]]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
@@ -44,7 +44,7 @@ from vidllm.pipeline.cache import MediaCache
 from vidllm.pipeline.loaded_model import LoadedModel
 from vidllm.training.optim import adam_settings, freeze, parameter_groups, replicated_optimizers, tower_optimizer
 from vidllm.training.strategy import Strategy
-from vidllm.types import SequenceGroup
+from vidllm.types import MicroBatch, SequenceGroup
 from vidllm.vision.features import FeaturePrefetcher, TowerFeatures
 from vidllm.vision.streaming import StreamingEncoder
 
@@ -61,6 +61,8 @@ class TrainingModel(LoadedModel):
     engine: Engine | ReplicatedEngine
     prefetcher: FeaturePrefetcher | None
     """The same object as `features`, if those are encoded ahead."""
+    spare_memory: Callable[[MicroBatch], float]
+    """Gives the bytes that a micro-batch's pass through the LLM leaves free."""
 
     @property
     def is_sharded(self) -> bool:
@@ -89,7 +91,7 @@ def load_sharded(
         tower = load_tower_with_adapters(family, strategy.dtype, config.seed).to(device)
         if strategy.fused_adapters:
             fuse_tower_adapters(tower.blocks)
-        encoder = StreamingEncoder(tower, config.video.chunk_frames, strategy.compiled_tower)
+        encoder = StreamingEncoder(tower, strategy.chunk_frames, strategy.compiled_tower)
         audio_tower = load_audio_tower(family, strategy.dtype, device)
         replicated = None if strategy.trainable.tower == "frozen" else tower_optimizer(encoder, train)
         dims = collectives.parallel_dims(train.sequence_parallel)
@@ -135,6 +137,7 @@ def load_sharded(
             engine=engine,
             prefetcher=prefetcher,
             choose_policy=choose_policy,
+            spare_memory=choose_policy.spare_memory if replicated else lambda _: 0,
         )
 
 

@@ -22,7 +22,7 @@ from vidllm.pipeline.step_sizes import Size, StepSizes
 from vidllm.training.optim import freeze
 from vidllm.training.strategy import Strategy
 from vidllm.types import Overrides
-from vidllm.vision.streaming import LAYER_WORK, frames_per_chunk
+from vidllm.vision.streaming import KEPT_SHARE, LAYER_WORK, frames_per_chunk
 
 _RANK_BYTES = 4 << 30
 _DECODER_BYTES = 64 << 20
@@ -92,7 +92,32 @@ class MemoryPlanner:
 
     def settled(self, config: Config, gpus: int, memory: float) -> Config:
         """Return the config with the choices made that it leaves to the GPUs' memory."""
+        config = self._with_chunk_frames(config, gpus, memory)
         return self._with_max_tokens(self._with_stage(config, gpus, memory), gpus, memory)
+
+    def _with_chunk_frames(self, config: Config, gpus: int, memory: float) -> Config:
+        """Halve a trained tower's chunks until the graph of one takes at most half of the room beside the model."""
+        if not self._tower_trained or "chunk_frames" in config.video.model_fields_set:
+            return config
+        strategy = self._strategy(config, gpus)
+        room = MEMORY_FRACTION * _usable(config, memory) - sum(self._model_states(strategy, gpus)[0].values())
+        while (frames := config.video.chunk_frames) > 1 and 2 * self._tower_work(config, strategy)[1] > room:
+            config = with_changes(config, {"video.chunk_frames": frames // 2})
+        return config
+
+    def _tower_work(self, config: Config, strategy: Strategy) -> tuple[int, float]:
+        """Return the frames of a chunk of the largest video, and the bytes that the tower needs for them."""
+        tower = self._tower
+        trains = strategy.trainable.tower != "frozen"
+        area = self._relative_area(config)
+        frames = max(frames_per_chunk(config.video.chunk_frames, area, tower.frames_per_feature, trains), tower.window)
+        layer = frames * area * tower.hidden_elements * strategy.dtype.itemsize * LAYER_WORK
+        return frames, layer * (tower.layers if trains else 2)
+
+    def _relative_area(self, config: Config) -> float:
+        video = self.largest_video(config)
+        usual = self.family.preprocessing.resize
+        return video.height * video.width / (usual.height * usual.width)
 
     def _with_max_tokens(self, config: Config, gpus: int, memory: float) -> Config:
         """Give up a narrow LLM's longer micro-batches if they would be recomputed, which costs more than they save.
@@ -202,8 +227,7 @@ class MemoryPlanner:
 
         video = self.largest_video(config)
         dims = family.dims
-        usual = family.preprocessing.resize
-        area = video.height * video.width / (usual.height * usual.width)
+        area = self._relative_area(config)
         unit = self._tower.frames_per_feature
         # From here on, tokens and frames are one rank's part.
         split = train.sequence_parallel
@@ -263,9 +287,17 @@ class MemoryPlanner:
         sharding = strategy.zero
         stepping = 4 * min(self._trained / gpus, sharding.stepped_weights) if sharding.offloaded_fraction < 1 else 0
         stepping *= 0 if strategy.is_replicated else element / 4 if sharding.fuses_step else 1
-        chunk_frames = max(frames_per_chunk(config.video.chunk_frames, area, unit, tower_trains), self._tower.window)
-        chunk = chunk_frames * area * self._tower.hidden_elements * element
-        encoding = chunk * LAYER_WORK * (self._tower.layers if tower_trains else 2)
+        chunk_frames, encoding = self._tower_work(config, strategy)
+        graph = encoding * frames / chunk_frames
+        keeps_all = not (policy.checkpointed_layers or split > 1)
+        if (
+            tower_trains
+            and keeps_all
+            and frames <= chunk_frames
+            and graph <= KEPT_SHARE * (budget - gpu["activations"])
+        ):
+            gpu["tower's activations"] = graph
+            encoding = 0
         others = stepping + encoding if prefetched else max(stepping, encoding), connecting - gpu["connector"]
         # Gemma 4's per-layer embeddings are gathered whole, and have a whole gradient with its copy.
         table = self._per_layer_table * element * ((sharding.stage == 3) + 2 * (strategy.trainable.llm == "full"))

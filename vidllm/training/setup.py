@@ -131,7 +131,7 @@ def _strategy(run: Run, family: Family, device: torch.device, memory: float) -> 
 
     def choose() -> dict[str, object]:
         settled = MemoryPlanner(family, run.config, run.user_file).settled(run.config, ranks, memory)
-        return {"zero": settled.zero, "train": settled.train}
+        return {"zero": settled.zero, "train": settled.train, "video": settled.video}
 
     # Machines may differ in their kernels, but each rank must divide a step's samples as the others do.
     config = run.config.model_copy(update=collectives.run_on_rank0(choose, "choosing the sharding and micro-batches"))

@@ -104,7 +104,8 @@ class TrainStep:
             where = f"micro-batch {number} of {len(micro_batches)}, {len(micro_batch.input_ids):,} tokens"
             self.heartbeat.set_activity(f"step {step}: forward, {where}", micro_batch.samples)
             stopwatch.begin("tower")
-            features = step_features.of(number - 1)
+            with self.loaded.encoder.keeping_graph(self.loaded.spare_memory(micro_batch)):
+                features = step_features.of(number - 1)
             stopwatch.begin("llm")
             score = self.objective.score(micro_batch)
             output = self.loaded.engine(micro_batch, features, self.loaded.choose_policy, score=score)

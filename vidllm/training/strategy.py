@@ -41,6 +41,7 @@ class Strategy:
     fused_adapters: bool
     fp8: bool
     compiled_tower: bool
+    chunk_frames: int
     prefetch_bytes: int
     """How many bytes of the next step's features may be encoded ahead. A trained tower's would be out of date."""
     replays: bool
@@ -79,6 +80,7 @@ class Strategy:
             fused_adapters=train.kernels == "fast",
             fp8=train.fp8 and fp8.speeds_up(family.llm_config),
             compiled_tower=fast_on_gpu,
+            chunk_frames=config.video.chunk_frames,
             prefetch_bytes=_PREFETCH_BYTES if prefetches else 0,
             replays=is_replicated and can_replay_training(family.llm_traits, fast_path, train),
         )

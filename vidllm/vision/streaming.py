@@ -1,6 +1,8 @@
 """Feed a tower a few frames at a time, so that its working memory does not depend on the video's length."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain, groupby, islice
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from vidllm.compat import patched
 from vidllm.errors import VidllmError
 from vidllm.types import FramePlan, Normalization, VisualInput
 from vidllm.vision.augmentation import augmented
@@ -22,6 +25,8 @@ Chunk = torch.Tensor | list[torch.Tensor]
 """What a tower takes at a time: normalised frames, or their `Tower.pieces`."""
 LAYER_WORK = 18
 """The memory that a tower's layer works in, as a multiple of its chunk's features."""
+KEPT_SHARE = 0.5
+"""How much of the memory that the LLM leaves a trained tower's graph may take meanwhile."""
 _ANY_SIZE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -39,7 +44,7 @@ def frames_per_chunk(chunk_frames: int, relative_area: float, frames_per_feature
 
 
 class StreamingEncoder:
-    """Runs a tower over videos `chunk_frames` frames at a time, without keeping a graph.
+    """Runs a tower over videos `chunk_frames` frames at a time, by default without keeping a graph.
 
     It makes no collective call, so each rank may encode any number of frames, or none. It is not an `nn.Module` on
     purpose: a model that holds one does not hand the tower to DeepSpeed. `compiled` turns on fused or compiled kernels.
@@ -53,6 +58,8 @@ class StreamingEncoder:
         self._trains = False
         self._fused = compiled and can_fuse(tower)
         self._copies: torch.cuda.Stream | None = None
+        self._room = 0.0
+        self._kept: tuple[tuple[VisualInput, ...], list[torch.Tensor]] = (), []
         if compiled:
             tower.compile_kernels()
 
@@ -72,17 +79,30 @@ class StreamingEncoder:
     def encode_each(self, inputs: Sequence[VisualInput]) -> list[torch.Tensor]:
         """Return features [rows, patches, width] for each input. They may have any sizes that the tower can take."""
         features: list[torch.Tensor] = []
+        keeps = self._can_keep_graph(inputs)
+        self._kept = tuple(inputs) if keeps else (), []
         for _, same_size in groupby(inputs, lambda visual: visual.plan.size):
             run = list(same_size)
-            features += self._encode_same_size(run).split([self._rows(visual) for visual in run])
+            encoded = self._encode_keeping(run) if keeps else self._encode_same_size(run)
+            features += encoded.split([self._rows(visual) for visual in run])
         return [self._as_leaf(of_input) for of_input in features]
 
+    def keeping_graph(self, spare_bytes: float) -> AbstractContextManager[None]:
+        """In the block, let `encode_each` keep the graph of up to one chunk's frames, if so much memory is enough."""
+        return patched(self, "_room", KEPT_SHARE * spare_bytes)
+
     def backward_each(self, features: Sequence[torch.Tensor], inputs: Sequence[VisualInput]) -> None:
-        """Push the gradients of what `encode_each` returned through the tower, encoding each chunk again."""
+        """Push the gradients of what `encode_each` returned through the tower.
+
+        Each chunk is encoded again, unless its graph was kept.
+        """
+        kept_inputs, kept_chunks = self._kept
+        self._kept = (), []
+        if kept_inputs != tuple(inputs):
+            kept_chunks.clear()
         if gradients := [of_input.grad for of_input in features if of_input.grad is not None]:
             of_rows = chain.from_iterable(gradients)
-            for pixels in self._chunks(inputs):
-                chunk = self._encode(pixels)
+            for chunk in kept_chunks or map(self._encode, self._chunks(inputs)):
                 chunk.backward(torch.stack(list(islice(of_rows, len(chunk)))))
 
     def unfreeze(self, only: Collection[str] | None = None) -> dict[str, nn.Parameter]:
@@ -113,6 +133,26 @@ class StreamingEncoder:
             del chunk  # Else it would stay in memory while the next one is encoded.
         assert features is not None
         return features
+
+    def _encode_keeping(self, inputs: Sequence[VisualInput]) -> torch.Tensor:
+        chunks = list(map(self._encode, self._chunks(inputs)))
+        self._kept[1].extend(chunks)
+        return torch.cat([chunk.detach() for chunk in chunks])
+
+    def _can_keep_graph(self, inputs: Sequence[VisualInput]) -> bool:
+        if not (self._room > 0 and self._trains and torch.is_grad_enabled()):
+            return False
+        tower = self.tower
+        usual_area = tower.preprocessing.resize.height * tower.preprocessing.resize.width
+        chunks = 0.0
+        usual_frames = 0.0
+        for visual in inputs:
+            area = math.prod(visual.plan.size) / usual_area
+            frames = self._rows(visual) * tower.frames_per_feature
+            chunks += frames / frames_per_chunk(self.chunk_frames, area, tower.frames_per_feature, trains=True)
+            usual_frames += frames * area
+        frame_bytes = LAYER_WORK * len(tower.blocks) * tower.hidden_elements() * next(tower.parameters()).itemsize
+        return round(chunks, 6) <= 1 and usual_frames * frame_bytes <= self._room
 
     def _rows(self, visual: VisualInput) -> int:
         return -(-visual.plan.num_frames // self.tower.frames_per_feature)

@@ -232,6 +232,15 @@ class PolicyChooser:
             budget = min(budgets)
         return estimator.cheapest(tokens, label_tokens, budget, self.train)
 
+    def spare_memory(self, batch: MicroBatch) -> float:
+        """Not collective. Return what the LLM leaves free if it keeps all its activations, or 0 if it may not."""
+        if self.sequence_group or self.train.recompute is True or self.train.offload_activations is True:
+            return 0
+        estimator = self.estimator.with_branches() if batch.attention.branches else self.estimator
+        activations = estimator.peak_bytes(len(batch.input_ids), len(batch.target_ids), ActivationPolicy())
+        others = estimator.element_bytes * (self.gathered_weights + mask_elements(batch.attention))
+        return free_memory(self.device) - activations - others
+
 
 def free_memory(device: torch.device) -> float:
     """Return how many more bytes this process can count on, within `train.gpu_memory`. It does not wait for the GPU."""
