@@ -54,3 +54,8 @@ def test_the_towers(model, name, dtype, tolerance):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_adamw_in_one_kernel(dtype, count):
     assert fused.adamw_errors("cuda", dtype, count) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl"])
+def test_mergers_with_folded_norms(model, name):
+    assert max(fused.merger_errors(model(name), "cuda", torch.bfloat16)) < 2e-2

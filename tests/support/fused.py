@@ -181,3 +181,20 @@ def adamw_errors(device, dtype, count):
     torch.testing.assert_close(weights, master.to(dtype))
     pairs = [(master, expected), *((state[key], optimizer.state[expected][key]) for key in ("exp_avg", "exp_avg_sq"))]
     return max(float((found - right).norm() / right.norm()) for found, right in pairs)
+
+
+def merger_errors(folder, device="cpu", dtype=torch.float32):
+    """Return how far the fused mergers' output and gradients are from the plain ones' in fp32."""
+    torch.manual_seed(0)
+    family = family_in(folder)
+    plain = _with_random_norms(family.new_connector()).to(device)
+    fast = family.new_connector().to(device, dtype)
+    fast.load_state_dict(plain.state_dict())
+    fast.use_fused_kernels()
+    features = torch.randn(3, 1, 50, family.dims.vision_dim, device=device)
+    results = []
+    for connector, own in [(fast, features.to(dtype)), (plain, features.clone())]:
+        tokens = connector(own.requires_grad_(), [None] * 3)
+        weights = [weight for name, weight in connector.named_parameters() if "merger" in name]
+        results.append([tokens, *torch.autograd.grad(tokens.float().sin().sum(), [own, *weights])])
+    return [float((found - right).norm() / right.norm()) for found, right in zip(*results, strict=True)]

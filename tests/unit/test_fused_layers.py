@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from support.fused import COMPOSED, RELEASED, TOWERS, interpreted
+from support.fused import COMPOSED, RELEASED, TOWERS, interpreted, merger_errors
 from vidllm.model.ops.linear import project_each
 
 pytest.importorskip("liger_kernel")
@@ -51,3 +51,9 @@ def test_projections_of_one_input(tokens, trains):
 
 def test_adamw_in_one_kernel_is_torchs():
     interpreted("assert max(adamw_errors('cpu', torch.float16, count) for count in (1, 2048, 5001)) < 1e-6")
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "qwen3_omni_moe"])
+def test_mergers_with_folded_norms_have_every_gradient_of_the_plain_ones(model, name):
+    assert 0 < max(merger_errors(model(name))) < 1e-5
+    assert max(merger_errors(model(name), dtype=torch.bfloat16)) < 2e-2

@@ -170,8 +170,27 @@ class Mergers(Connector):
         self.add_module(list_name, nn.ModuleList(deepstack))
         self._mergers = [merger, *deepstack]
 
+    def use_fused_kernels(self) -> None:
+        for merger in self._mergers:
+            layers = [layer for layer in merger.modules() if not [*layer.children()]]
+            if [type(layer) for layer in layers] == [nn.LayerNorm, nn.Linear, nn.GELU, nn.Linear]:
+                merger.forward = partial(_with_folded_norm, layers)
+
     def forward(self, features: torch.Tensor, groups: Sequence[FrameGroup]) -> torch.Tensor:
         mergers = self._mergers
         inputs = (part.reshape(-1, self._hidden) for part in features.chunk(len(mergers), dim=-1))
         tokens = torch.cat([merger(part) for merger, part in zip(mergers, inputs, strict=True)], dim=-1)
         return tokens.unflatten(0, (len(groups), -1))
+
+
+def _with_folded_norm(layers: Sequence[Any], patches: torch.Tensor) -> torch.Tensor:
+    """Run a merger with its norm's weight and bias moved into the linear layer after it.
+
+    They then get their gradients from that layer's, which spares a product over all tokens if the tower is frozen.
+    """
+    norm, first, activation, last = layers
+    [width] = norm.normalized_shape
+    normed = nn.functional.layer_norm(patches.view(-1, width), [width], eps=norm.eps).view(-1, first.in_features)
+    scale, shift = (part.repeat(first.in_features // width) for part in (norm.weight, norm.bias))
+    bias = first.bias + (first.weight * shift).sum(1)
+    return last(activation(torch.addmm(bias, normed, (first.weight * scale).T)))

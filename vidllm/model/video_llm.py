@@ -106,6 +106,7 @@ class VideoLLM(nn.Module):
             use_torch_delta_rules(llm)
         if fast_path.fused_kernels:
             fuse_layers(llm, fast_path.packing)
+            chunked.connector.use_fused_kernels()
         if fast_path.fused_experts:
             fuse_experts(self._layers, compiles=fast_path.fused_kernels)
 

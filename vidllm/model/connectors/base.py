@@ -62,6 +62,9 @@ class Connector(nn.Module, ABC):
         A group's tokens are `tokens_per_group`, followed by `num_separator_tokens`.
         """
 
+    def use_fused_kernels(self) -> None:
+        """Compute the same in a faster way from now on, if there is one. It is called on a GPU."""
+
     def pretrained_weights(self, source: WeightsRef) -> Mapping[str, torch.Tensor]:
         """Return the weights that a new connector takes from its pretrained source, by this module's names."""
         return {}
