@@ -62,7 +62,7 @@ def tables(section: type[BaseModel], key: str, inherited: str = "fixed") -> Iter
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
             resume = "" if nested else on_resume(field, inherited)
-            yield f"| `{name}` | {default} | {resume} | {field.description}{listed} |"
+            yield f"| `{name}` | {default} | {resume} | {' '.join(field.description.split())}{listed} |"
     for name, field in section.model_fields.items():
         for inner in sections(field.annotation) if (key, name) != ("data", "eval") else ():
             path = f"{key}.{name}".lstrip(".") + (".N" if get_origin(field.annotation) is list else "")

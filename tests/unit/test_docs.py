@@ -50,6 +50,11 @@ def test_the_settings_page_follows_the_schema():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_row_of_a_table_is_split(page):
+    assert [line for line in page.read_text().splitlines() if line.startswith("| ") != line.endswith(" |")] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_settings_exist(page):
     text = page.read_text()
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):

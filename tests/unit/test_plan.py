@@ -285,3 +285,13 @@ def test_a_towers_graph_counts_beside_the_llms_activations_where_it_is_kept(plan
     assert gib(plan(8, 80, *small)[1], "tower's activations") > [1]
     for change in ("video.chunk_frames=16", "train.recompute=true"):
         assert not gib(plan(8, 80, *small, change)[1], "tower's activations")
+
+
+def test_chunks_stay_long_where_shorter_ones_would_not_make_the_run_fit(configure, tmp_path):
+    for part in (tf.SiglipVisionConfig(), tf.SiglipImageProcessor()):
+        part.save_pretrained(tmp_path)
+    too_long = "video={max_frames: 16000}", "data.max_sample_tokens=100000000", "train.recompute=false"
+    config, family = resolve_run(configure(f"model.tower={tmp_path}", TOWER_TRAINS, *too_long))
+    planner = MemoryPlanner(family, config, {})
+    assert not planner.estimate(config, 1, 16 * 2**30).fits
+    assert planner.settled(config, 1, 16 * 2**30).video.chunk_frames == 32

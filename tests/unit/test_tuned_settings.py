@@ -29,7 +29,7 @@ def written(model, data, tmp_path):
 def test_for_a_gpu_the_tower_and_the_connector_learn_too(written):
     config, said = written("--gpu-memory=24")
     assert config.model.lora.tower and config.train.lr.model_dump() == {"tower": 2e-4, "connector": 1e-4, "llm": 2e-4}
-    assert "8 frames of each clip, for clips of about 3.0 s and a GPU of 24 GiB" in said and "--cpu" not in said
+    assert "up to 8 frames, for clips of about 3.0 s and a GPU of 24 GiB" in said and "--cpu" not in said
 
 
 @pytest.mark.parametrize(("records", "epochs"), [(8, 25), (60, 17), (100, 10), (400, 10), (800, 5), (3000, 3)])
@@ -41,8 +41,8 @@ def test_fewer_records_get_more_epochs(written, records, epochs):
     ("clip", "gib", "frames", "tokens"),
     [
         ({}, 80, 32, 4096),
-        ({}, 12, 16, 4096),
-        ({}, 8, 8, 2048),
+        ({}, 16, 16, 4096),
+        ({}, 12, 8, 2048),
         ({"start": 20, "end": 33}, 80, 12, 3072),
         ({"start": 58}, 80, 8, 2048),
     ],
@@ -65,15 +65,15 @@ def test_a_damaged_video_is_left_to_check(written, tmp_path):
         ["--cpu"],
         ["--recipe=grpo"],
         ["model.lora=null"],
-        ["model.lora={rank: 4}"],
+        ["--gpu-memory=8"],
         ["model.lora.tower=false"],
         ["train.lr={llm: 1e-4}"],
-        ["train.lr.connector=1e-3"],
+        ["train.lr.tower=null"],
     ],
 )
-def test_the_tower_stays_frozen_where_the_user_has_chosen_what_trains(written, given):
+def test_the_tower_stays_frozen_where_it_is_meant_to_or_has_no_room(written, given):
     config, said = written(*given)
-    assert config.train.lr.tower is None and "get adapters" not in said
+    assert config.train.lr.tower is None and "gets adapters" not in said
 
 
 def test_the_users_settings_win_and_the_others_are_still_chosen(written):
@@ -89,3 +89,41 @@ def test_the_smallest_card_counts(written, tmp_path, monkeypatch, script, gib):
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     said = written()[1]
     assert gpu_gib() == gib and f"GPU of {gib or 24} GiB" in said and ("--cpu" in said) == (gib is None)
+
+
+@pytest.mark.parametrize(
+    ("given", "adapts", "tower", "connector"),
+    [
+        (["train.lr.tower=1e-4"], True, 1e-4, 1e-4),
+        (["train.lr.connector=1e-3"], True, 2e-4, 1e-3),
+        (["train.lr.connector=null"], True, 2e-4, None),
+        (["model.lora={rank: 4}"], True, 2e-4, 1e-4),
+        (["model.lora.tower=true", "--gpu-memory=8"], True, 2e-4, 1e-4),
+        (["model.lora.tower=true", "train.lr={llm: 1e-4}"], True, 2e-4, None),
+        (["model.lora.tower=false", "train.lr.tower=1e-5"], False, 1e-5, None),
+        (["train.lr={llm: 1e-4, tower: 1e-5}"], False, 1e-5, None),
+    ],
+)
+def test_what_the_user_leaves_open_of_the_parts_is_filled_in(written, given, adapts, tower, connector):
+    config, said = written(*given)
+    assert (config.model.lora.tower, config.train.lr.tower, config.train.lr.connector) == (adapts, tower, connector)
+    assert ("trains in full" in said) != adapts
+
+
+def test_a_rate_of_frames_takes_the_place_of_the_recipes_number(written):
+    video = written("video.fps=2")[0].video
+    assert (video.fps, video.num_frames) == (2, None)
+
+
+@pytest.mark.parametrize(
+    ("later", "warns"),
+    [
+        (["model.lora.tower=false"], True),
+        (["model.lora=null"], True),
+        (["model.lora=null", "train.lr.tower=1e-6"], False),
+    ],
+)
+def test_the_whole_tower_does_not_silently_get_its_adapters_rate(written, tmp_path, caplog, later, warns):
+    written()
+    load_config(tmp_path / "run.yaml", later)
+    assert ("the whole tower now trains at their rate of 0.0002" in caplog.text) == warns

@@ -70,13 +70,16 @@ def init(
         settings["train"]["precision"] = "fp32"  # Most CPUs are slower in bf16.
         settings.get("video", {}).pop("decoder", None)
 
+    set_keys = {override.partition("=")[0] for override in overrides}
+    if set_keys & {"video.fps", "video.max_frames"}:  # The recipe's number of frames would win over them.
+        settings.get("video", {}).pop("num_frames", None)
+
     settings, config = _overridden(settings, overrides, out.name)
     datasets = inputs.splits(config).datasets()
     reasons = []
     if recipe == "clips" and not is_for_cpu:
         gib = gib or gpu_gib()
-        choices = tuned_choices(config, datasets["train"], gib or USUAL_GIB)
-        choices = [choice for choice in choices if choice.is_left_open_by(overrides)]
+        choices = tuned_choices(config, set_keys, datasets["train"], gib or USUAL_GIB)
         changes = [f"{key}={value}" for choice in choices for key, value in choice.overrides.items()]
         settings, config = _overridden(settings, changes, out.name)
         reasons = [choice.reason for choice in choices]

@@ -5,12 +5,12 @@ scripts/benchmarks/tune_defaults.py measures these choices.
 
 import math
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from statistics import median
 from typing import NamedTuple
 
-from vidllm.config import Config
+from vidllm.config import Config, LoraConfig
 from vidllm.data.dataset import Dataset
 from vidllm.data.media.reader import LocalReader
 from vidllm.errors import BadSample
@@ -18,12 +18,16 @@ from vidllm.types import Media
 
 USUAL_GIB = 24.0
 """The card that is assumed if this machine has none."""
+_LEAST_GIB = 10
+"""On a smaller card the default model has no room to train more than its LLM's adapters."""
+_TOWER_RATE = 2e-4
+_CONNECTOR_RATE = 1e-4
 _EPOCHS = 10
 _STEPS = 250, 1000
 """The fewest and the most steps. The loss can take a hundred to leave the level of guessing."""
 _EPOCH_LIMITS = 3, 25
 _FRAMES = 8
-_MOST_FRAMES = (20, 32), (11, 16), (0, 8)
+_MOST_FRAMES = (20, 32), (14, 16), (0, 8)
 """From so many GiB on, so many frames of a clip."""
 _TOKENS_A_FRAME = 256
 _MOST_TOKENS = 4096
@@ -31,17 +35,10 @@ _MEASURED_CLIPS = 15
 
 
 class Choice(NamedTuple):
-    """Settings that only make sense together."""
+    """Some settings, with the sentence that tells the user of them."""
 
     overrides: Mapping[str, object]
     reason: str
-    replaced_by: tuple[str, ...] = ()
-    """Other keys that the user may have set in their place."""
-
-    def is_left_open_by(self, overrides: Sequence[str]) -> bool:
-        """Say whether none of the user's overrides sets one of these keys, or a section that has one."""
-        given = [override.partition("=")[0] + "." for override in overrides]
-        return not any(f"{key}.".startswith(name) for key in (*self.overrides, *self.replaced_by) for name in given)
 
 
 def gpu_gib() -> float | None:
@@ -52,16 +49,37 @@ def gpu_gib() -> float | None:
     return None
 
 
-def tuned_choices(config: Config, train: Dataset, gib: float) -> list[Choice]:
-    """Return the choices for supervised training on pictures, with adapters. Other runs keep the recipe's settings."""
+def tuned_choices(config: Config, given: Collection[str], train: Dataset, gib: float) -> list[Choice]:
+    """Return the choices for supervised training on pictures, with adapters. Other runs keep the recipe's settings.
+
+    `given` are the keys that the user has set, which stay as they are.
+    """
     media = [medium for sample in train.up_to(_MEASURED_CLIPS) for medium in sample.media if medium.kind != "sound"]
     if not (media and config.model.lora and config.train.objective.type == "sft"):
         return []
-    parts = {"model.lora.tower": True, "train.lr.tower": 2e-4, "train.lr.connector": 1e-4}
-    reason = "The tower and the LLM get adapters, and the connector trains."
-    choices = [Choice(parts, reason, ("model.audio_tower",)), _length(config, train)]
-    seconds = [length for medium in media if (length := _seconds(medium))]
-    return choices + ([_frames(median(seconds), min(gib, config.train.gpu_memory or gib))] if seconds else [])
+    gib = min(gib, config.train.gpu_memory or gib)
+    choices = [_parts(config, config.model.lora, given, gib)]
+    if {"train", "train.epochs", "train.steps"}.isdisjoint(given):
+        choices.append(_length(config, train))
+    if {"video", "video.num_frames", "video.fps", "video.max_frames", "video.max_tokens"}.isdisjoint(given):
+        seconds = [length for medium in media if (length := _seconds(medium))]
+        choices += [_frames(median(seconds), gib)] if seconds else []
+    return choices
+
+
+def _parts(config: Config, lora: LoraConfig, given: Collection[str], gib: float) -> Choice:
+    rates = {part: getattr(config.train.lr, part) for part in config.train.lr.model_fields_set}
+    has_all_rates = not {"train", "train.lr"}.isdisjoint(given)
+    if "tower" in lora.model_fields_set:
+        adapts = lora.tower
+    else:
+        adapts = not has_all_rates and (rates["tower"] is not None if "tower" in rates else gib >= _LEAST_GIB)
+    if not adapts:
+        return Choice({}, "The tower trains in full." if rates.get("tower") else "The tower stays frozen.")
+    overrides = {"model.lora.tower": True, "train.lr.tower": rates.get("tower", _TOWER_RATE)}
+    if not has_all_rates and "connector" not in rates and not config.model.audio_tower:
+        overrides["train.lr.connector"] = _CONNECTOR_RATE
+    return Choice(overrides, "The tower gets adapters too." + " The connector trains." * (len(overrides) > 2))
 
 
 def _length(config: Config, train: Dataset) -> Choice:
@@ -69,7 +87,7 @@ def _length(config: Config, train: Dataset) -> Choice:
     steps = _within(_EPOCHS * steps_in_epoch, _STEPS)
     epochs = _within(round(steps / steps_in_epoch), _EPOCH_LIMITS)
     reason = f"It takes {epochs} epochs, which are {epochs * steps_in_epoch:,} steps."
-    return Choice({"train.epochs": epochs}, reason, ("train.steps",))
+    return Choice({"train.epochs": epochs}, reason)
 
 
 def _frames(seconds: float, gib: float) -> Choice:
@@ -80,15 +98,16 @@ def _frames(seconds: float, gib: float) -> Choice:
         "video.num_frames": frames,
         "video.max_tokens": min(frames * _TOKENS_A_FRAME, _MOST_TOKENS),
     }
-    reason = f"It takes {frames} frames of each clip, for clips of about {seconds:.1f} s and a GPU of {gib:.0f} GiB."
-    return Choice(overrides, reason, ("video.fps", "video.max_frames"))
+    reason = f"It takes up to {frames} frames, for clips of about {seconds:.1f} s and a GPU of {gib:.0f} GiB."
+    return Choice(overrides, reason)
 
 
 def _seconds(medium: Media) -> float | None:
     """Return a clip's length by its file's header. `vidllm check` is the one to report a bad file."""
     with suppress(BadSample, OSError):
-        if medium.kind == "video" and (info := LocalReader().estimate(medium)) and info.kind == "video":
-            begin, stop = info.timeline.bounds(medium.start, medium.end)
+        info = None if medium.kind == "image" else LocalReader().estimate(medium)
+        if info and (info.kind == "video" or medium.frame_rate):
+            begin, stop = info.timeline_at(medium, 1).bounds(medium.start, medium.end)
             return stop - begin
     return None
 

@@ -35,6 +35,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise VidllmError(f"The overrides should be a list, such as [{overrides!r}].")
     tree = _with_bases(Path(path), MAX_BASES)
     had_rates = OmegaConf.select(tree, "train.lr", throw_on_resolution_failure=False) is not None
+    had_tower_adapters = OmegaConf.select(tree, "model.lora.tower", throw_on_resolution_failure=False) is True
     for override in overrides:
         _override(tree, override)
     try:
@@ -43,6 +44,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise VidllmError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from None
     if not had_rates:
         _warn_of_dropped_rates(config.train)
+    if had_tower_adapters and config.train.lr.tower and not (config.model.lora and config.model.lora.tower):
+        _warn_of_adapters_rate(overrides, config.train.lr.tower)
     try:
         _load_plugins(config)
     except VidllmError as error:
@@ -140,6 +143,15 @@ def _load_plugins(config: Config) -> None:
             raise VidllmError(f"eval.metrics: the evaluation has a metric {name} already. Give yours a new name.")
     for name in config.train.objective.scorers:
         plugins.SCORERS.get(name, "train.objective.rewards", BUILT_IN_REWARDS)
+
+
+def _warn_of_adapters_rate(overrides: Sequence[str], rate: float) -> None:
+    """Warn if overrides that take the tower's adapters away leave their rate to the whole tower."""
+    if not any(override.partition("=")[0] in ("train", "train.lr", "train.lr.tower") for override in overrides):
+        log.warning(
+            f"The overrides take the tower's adapters away, so the whole tower now trains at their rate of {rate:g}. "
+            "Add train.lr.tower=null to freeze it, or give it a lower rate."
+        )
 
 
 def _warn_of_dropped_rates(train: TrainConfig) -> None:

@@ -92,18 +92,22 @@ class MemoryPlanner:
 
     def settled(self, config: Config, gpus: int, memory: float) -> Config:
         """Return the config with the choices made that it leaves to the GPUs' memory."""
-        config = self._with_chunk_frames(config, gpus, memory)
-        return self._with_max_tokens(self._with_stage(config, gpus, memory), gpus, memory)
+        zero = self._with_stage(self._with_chunk_frames(config, gpus, memory), gpus, memory).zero
+        config = self._with_chunk_frames(config.model_copy(update={"zero": zero}), gpus, memory)
+        return self._with_max_tokens(config, gpus, memory)
 
     def _with_chunk_frames(self, config: Config, gpus: int, memory: float) -> Config:
-        """Halve a trained tower's chunks until the graph of one takes at most half of the room beside the model."""
+        """Halve a trained tower's chunks until a graph takes at most half the room, and the run fits if it can."""
         if not self._tower_trained or "chunk_frames" in config.video.model_fields_set:
             return config
         strategy = self._strategy(config, gpus)
         room = MEMORY_FRACTION * _usable(config, memory) - sum(self._model_states(strategy, gpus)[0].values())
-        while (frames := config.video.chunk_frames) > 1 and 2 * self._tower_work(config, strategy)[1] > room:
-            config = with_changes(config, {"video.chunk_frames": frames // 2})
-        return config
+        halvings = range(config.video.chunk_frames.bit_length())
+        shorter = (with_changes(config, {"video.chunk_frames": config.video.chunk_frames >> n}) for n in halvings)
+        small = [
+            one for one in shorter if one.video.chunk_frames == 1 or 2 * self._tower_work(one, strategy)[1] <= room
+        ]
+        return next((one for one in small if self._estimate(one, gpus, memory).fits), small[0])
 
     def _tower_work(self, config: Config, strategy: Strategy) -> tuple[int, float]:
         """Return the frames of a chunk of the largest video, and the bytes that the tower needs for them."""

@@ -41,7 +41,7 @@ def _step(
     means: tl.tensor,
     squares: tl.tensor,
     corrections: tl.tensor,
-    count: int,
+    count: tl.int64,
     factor: float,
     rate: float,
     decay: float,

@@ -136,6 +136,9 @@ def fuse_step(optimizer: Any) -> None:
     """
     from vidllm.distributed.zero.adam_kernel import adamw_step  # Needs Triton, and so a GPU.
 
+    if any(master.dtype != torch.float32 for master in optimizer.fp32_partitioned_groups_flat):
+        return  # The user's DeepSpeed file asks for master weights in 16 bits.
+
     def update(number: int, norm: torch.Tensor) -> None:
         master = optimizer.fp32_partitioned_groups_flat[number]
         weights = optimizer.fp16_partitioned_groups_flat[number].data
