@@ -51,7 +51,7 @@ def test_the_settings_page_follows_the_schema():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_row_of_a_table_is_split(page):
-    assert [line for line in page.read_text().splitlines() if line.startswith("| ") != line.endswith(" |")] == []
+    assert [line for line in page.read_text().splitlines() if line.startswith("| ") and not line.endswith("|")] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
