@@ -49,6 +49,7 @@ def test_projections_of_one_input(tokens, trains):
     torch.testing.assert_close(results(project_each(inputs, layers)), results([layer(inputs) for layer in layers]))
 
 
+@pytest.mark.exhaustive
 def test_adamw_in_one_kernel_is_torchs():
     interpreted("assert max(adamw_errors('cpu', torch.float16, count) for count in (1, 2048, 5001)) < 1e-6")
 
