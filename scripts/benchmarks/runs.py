@@ -49,9 +49,9 @@ def one_video(*frames: int) -> list[list[int]]:
 # vidllm meets new lengths in every step. The peer is timed on the same last steps, after a rehearsal of them.
 RUNS = {
     # Epochs of 60 steps. Only the first step is left out, so compiling and the uncached epoch count.
-    "clips-smol": Run("smolvlm2-256m", [[2] * 4] * 600, 599, clips=True),
+    "clips-smol": Run("smolvlm2-256m", [[2] * 4] * 180, 179, clips=True),
     "clips-smol-peer": Run("smolvlm2-256m", [[2] * 4] * 60, 40, peer=True, clips=True),
-    "clips-qwen3-vl": Run("qwen3-vl-2b", [[2] * 4] * 600, 599, clips=True),
+    "clips-qwen3-vl": Run("qwen3-vl-2b", [[2] * 4] * 180, 179, clips=True),
     "clips-qwen3-vl-swift": Run("qwen3-vl-2b", [[2] * 4] * 60, 40, "tuned", peer=True, clips=True),
     "frozen-smol": Run("smolvlm2-256m", [[2] * 4] * 300, 299, clips=True, frozen=True),
     "frozen-smol-peer": Run("smolvlm2-256m", [[2] * 4] * 60, 40, peer=True, clips=True, frozen=True),

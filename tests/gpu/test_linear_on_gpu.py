@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from support.linear import check_fp8_on_two_ranks, delta_rule_errors, linear_attention_errors, linear_errors
+from support.data import source
+from support.families import make_released
+from support.linear import (
+    check_fp8_on_two_ranks,
+    delta_rule_errors,
+    linear_attention_errors,
+    linear_errors,
+    past_flas_guard,
+)
+from support.questions import QUESTIONS, SHARED
+from support.runs import assert_same_run
 from vidllm.model.ops import fp8
 from vidllm.model.ops.fused_linear_attention import FusedKernels
 from vidllm.types import AttentionLayout
@@ -49,7 +59,17 @@ def test_the_casts_are_torchaos(shape, dtype):
 @pytest.mark.parametrize(
     "layout", [AttentionLayout((700, 2, 131)), AttentionLayout((900, 70, 12), ((100, 1, 65), (), (5, 5)))]
 )
-def test_fused_linear_attention_has_every_gradient_of_the_plain_layer(monkeypatch, layout):
-    """fla-core's guard is for narrower heads than Qwen3.5's, and this test is what shows that."""
-    monkeypatch.setattr("fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1", True)
-    assert max(linear_attention_errors(FusedKernels(), "cuda", torch.bfloat16, layout)) < 3e-2
+def test_fused_linear_attention_has_every_gradient_of_the_plain_layer(layout):
+    with past_flas_guard():
+        assert max(linear_attention_errors(FusedKernels(), "cuda", torch.bfloat16, layout)) < 3e-2
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("more", [(), SHARED], ids=["packed", "shared questions"])
+def test_fused_linear_attention_on_two_ranks_equals_the_plain_path(train, released, data, tmp_path, more):
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    wide = make_released("qwen3_5", tmp_path / "model", lambda config: config.text_config.update(sizes))
+    settings = f"model.init_from={wide}", source(tmp_path, QUESTIONS, data), "train.steps=2", "train.precision=bf16"
+    plain = train(1, released("qwen3_5", *settings, *more, "train.kernels=plain"))
+    assert_same_run(train(2, released("qwen3_5", *settings, *more), past_flas_guard), plain, 5e-2)

@@ -17,6 +17,7 @@ from support.runs import OFFLOAD, assert_same_run
 from vidllm.compat.transformers import _undecorated, use_torch_delta_rules
 from vidllm.model.ops.delta_rule import gated_delta_rule
 from vidllm.model.ops.fp8 import fp8_layers
+from vidllm.model.ops.fused_linear_attention import FusedKernels
 from vidllm.model.ops.linear import fuse_adapters
 from vidllm.model.ops.linear_attention import pack_linear_attention
 
@@ -90,6 +91,17 @@ def check_fp8_on_two_ranks(train, configure, patch=fp8_at_any_size):
 def fp8_on_any_device():
     with mock.patch("vidllm.model.ops.fp8.check_device"), fp8_at_any_size():
         yield
+
+
+@contextlib.contextmanager
+def past_flas_guard():
+    """Lift the guard, which is for narrower heads than Qwen3.5's, and check that the block took the fused kernels."""
+    with (
+        mock.patch("fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1", True),
+        mock.patch.object(FusedKernels, "recur", autospec=True, side_effect=FusedKernels.recur) as rule,
+    ):
+        yield
+    assert rule.called
 
 
 def linear_attention_errors(kernels, device, dtype, layout, width=128):

@@ -14,9 +14,9 @@ from support.architectures import assert_packing_changes_nothing, tiny_config
 from support.attention import check_attention, check_kept_attention, check_wide_attention, conversations_of, layout_of
 from support.runs import exhaustive
 from vidllm.errors import VidllmError
-from vidllm.model.ops import attention
+from vidllm.model.ops import attention, attention_calls, attention_shapes
 from vidllm.model.ops.attention import packed_attention
-from vidllm.model.ops.attention_calls import plan_calls
+from vidllm.model.ops.attention_calls import Rows, plan_calls
 from vidllm.model.ops.attention_shapes import mask_elements, mask_shapes, padded_length
 from vidllm.model.traits import PACKABLE, LlmTraits
 from vidllm.types import AttentionLayout
@@ -90,6 +90,28 @@ def test_a_branch_attends_to_its_prefix_and_itself(sequences, window, long, mask
     ):
         plan_calls.cache_clear()
         check_attention(sequences, window)
+
+
+@given(BRANCHED, st.sampled_from([0, 1.15, 100]))
+def test_later_tokens_may_be_a_sequences_padding(sequences, most_held):
+    def as_on_a_gpu(layout, kernels, *more):
+        return plan_calls.__wrapped__(layout, kernels._replace(flash=True, long=1), *more)
+
+    with (
+        mock.patch.object(attention, "plan_calls", as_on_a_gpu),
+        mock.patch.multiple(attention_calls, padded_length=lambda length: length + 3, _MOST_HELD=most_held),
+        mock.patch.multiple(attention_shapes, padded_length=lambda length, **_: length + 5, LONG=10),
+    ):
+        check_attention(sequences, None)
+
+
+@pytest.mark.parametrize(("first", "is_view"), [(90, True), (50, False)])
+def test_padding_makes_no_copy_unless_that_saves_memory(first, is_view):
+    whole = torch.randn(100, 2, 8)
+    pieces = [Rows.of(range(first), size=first + 2), Rows.of(range(first, 100), size=102 - first)]
+    one, other = attention_calls.cut(whole, pieces)
+    assert (one.data_ptr() == whole.data_ptr()) == is_view
+    assert torch.equal(torch.cat([one[:-2], other[:-2]]), whole)
 
 
 @given(BRANCHED, st.none() | st.integers(2, 50), st.sampled_from([1, 1024]), st.integers(1, 12))

@@ -13,6 +13,8 @@ from vidllm.model.ops.attention_shapes import branch_mask, mask_shapes, padded_l
 from vidllm.types import AttentionLayout
 
 _MOST_LAST_QUERIES = 2048
+_MOST_HELD = 1.15
+"""How much memory a tensor and the copied ones of its pieces may take, as a multiple of all the pieces."""
 
 
 class Kernels(NamedTuple):
@@ -32,7 +34,7 @@ class Kernels(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Some runs of a micro-batch's tokens, end to end, and then zeros up to `size`."""
+    """Some runs of a micro-batch's tokens, end to end, and then padding up to `size`."""
 
     runs: tuple[range, ...]
     size: int
@@ -41,6 +43,12 @@ class Rows(NamedTuple):
     def of(cls, *runs: range, size: int = 0) -> "Rows":
         """Return the rows of these runs, padded to a size if one is given."""
         return cls(tuple(filter(None, runs)), size or sum(map(len, runs)))
+
+    def as_view(self, tokens: int) -> slice | None:
+        """Return the slice that has these rows and takes the tokens after them as padding, if there is one."""
+        start = self.runs[0].start
+        is_unbroken = sum(map(len, self.runs)) == self.runs[-1].stop - start
+        return slice(start, start + self.size) if is_unbroken and start + self.size <= tokens else None
 
 
 class Call(NamedTuple):
@@ -86,7 +94,10 @@ def without_unread_queries(call: Call, read: np.ndarray, kernels: Kernels, devic
 
 
 def cut(tensor: torch.Tensor, pieces: Sequence[Rows]) -> Sequence[torch.Tensor]:
-    """Return these pieces of a tensor. Any two runs must be the same or apart."""
+    """Return these pieces of a tensor. Any two runs must be the same or apart.
+
+    Their padding may be later tokens, which saves a copy. So no real row may depend on it, and it gets no gradient.
+    """
     return _Cut.apply(pieces, tensor)
 
 
@@ -132,9 +143,10 @@ def _places(rows: Rows) -> Iterator[tuple[slice, slice]]:
 
 
 def _cut_out(whole: torch.Tensor, rows: Rows) -> torch.Tensor:
+    """Return a piece, padded with zeros."""
     real = sum(map(len, rows.runs))
-    if real == rows.size == rows.runs[-1].stop - rows.runs[0].start:
-        return whole[rows.runs[0].start : rows.runs[-1].stop]
+    if real == rows.size and (view := rows.as_view(len(whole))):
+        return whole[view]
     piece = whole.new_empty(rows.size, *whole.shape[1:])
     for in_whole, in_piece in _places(rows):
         piece[in_piece] = whole[in_whole]
@@ -164,7 +176,14 @@ class _Cut(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
         ctx.pieces, whole = arguments
         ctx.tokens = len(whole)
-        return tuple(_cut_out(whole, rows) for rows in ctx.pieces)
+        views = [rows.as_view(len(whole)) for rows in ctx.pieces]
+        sizes = [rows.size for rows in ctx.pieces]
+        held = len(whole) + sum(size for size, view in zip(sizes, views, strict=True) if not view)
+        if not whole.is_contiguous() or held > _MOST_HELD * sum(sizes):  # cuDNN plans again for other strides.
+            views = [None] * len(views)
+        return tuple(
+            whole[view] if view else _cut_out(whole, rows) for rows, view in zip(ctx.pieces, views, strict=True)
+        )
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
