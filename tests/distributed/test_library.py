@@ -11,7 +11,9 @@ import signal
 import sys
 import threading
 import time
+import types
 from itertools import islice
+from typing import AnyStr, Generic
 from unittest import mock
 
 import psutil
@@ -46,6 +48,7 @@ def leftovers():
         "environment": {k: v for k, v in os.environ.items() if k.startswith(("PATH", "MASTER", "OMP")) or "RANK" in k},
         "group": dist.group.WORLD,
         "linear": torch.nn.functional.linear,
+        "generic modules": types.new_class("Later", (torch.nn.Module, Generic[AnyStr])).__parameters__,
         "children": [child for child in psutil.Process().children() if "decoder_process" in " ".join(child.cmdline())],
         "threads": [thread.name for thread in threading.enumerate() if "vidllm" in thread.name],
     }

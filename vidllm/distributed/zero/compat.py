@@ -58,6 +58,19 @@ def restart_parameter_ids() -> None:
     deepspeed.zero.Init.param_id = 0
 
 
+@contextmanager
+def keeping_subclass_hook() -> Iterator[None]:
+    """Undo what `zero.Init` leaves of its hook, with which no later module could inherit from `Generic` too."""
+    own = vars(nn.Module).get("__init_subclass__")
+    try:
+        yield
+    finally:
+        if own:
+            nn.Module.__init_subclass__ = own  # type: ignore[method-assign]
+        elif "__init_subclass__" in vars(nn.Module):
+            del nn.Module.__init_subclass__
+
+
 def loss_scaler(engine: Any) -> Any:
     """Return the object whose `cur_scale` is fp16's loss scale."""
     return engine.optimizer.loss_scaler if engine.zero_optimization() else engine.optimizer.loss_scale_config

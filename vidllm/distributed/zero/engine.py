@@ -4,7 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +27,24 @@ from vidllm.distributed.zero.config import ZeroSettings, on_gpu
 _SWAPPED_FROM_BYTES = 1 << 20
 
 
-def partitioning(settings: ZeroSettings, dtype: torch.dtype) -> AbstractContextManager[Any]:
+@contextmanager
+def partitioning(settings: ZeroSettings, dtype: torch.dtype) -> Iterator[None]:
     """Collective. At stage 3, modules built in this context are sharded as they are built."""
     if settings.stage < 3:
-        return nullcontext()
+        yield
+        return
     offload = settings.sharding.get("offload_param", {})
     compat.restart_parameter_ids()
-    return deepspeed.zero.Init(
-        config_dict_or_path=settings.deepspeed,
-        dtype=dtype,
-        remote_device=offload.get("device"),
-        pin_memory=offload.get("pin_memory", bool(offload)),
-    )
+    with (
+        compat.keeping_subclass_hook(),
+        deepspeed.zero.Init(
+            config_dict_or_path=settings.deepspeed,
+            dtype=dtype,
+            remote_device=offload.get("device"),
+            pin_memory=offload.get("pin_memory", bool(offload)),
+        ),
+    ):
+        yield
 
 
 def size_swap_buffers(
