@@ -138,6 +138,22 @@ def prepare_gemma() -> None:
         transformers.BaseVideoProcessor.fetch_videos = fetch_with_pyav
 
 
+def prepare_qwen3_5() -> None:
+    """Give ms-swift fla-core's convolution and gated norm. Without packing, it takes only the delta rule from there."""
+    from fla.modules.causal_conv1d import causal_conv1d
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
+
+    def convolve(mixed: torch.Tensor, weight: torch.Tensor, bias: Any, activation: str, **_: Any) -> torch.Tensor:
+        return causal_conv1d(mixed.mT, weight, bias, activation=activation)[0].mT
+
+    def normalise(norm: Any, outputs: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        return rms_norm_gated(outputs, gate, norm.weight, None, eps=norm.variance_epsilon)
+
+    modeling.causal_conv1d_fn = convolve
+    modeling.Qwen3_5RMSNormGated.forward = normalise
+
+
 def main() -> None:
     task = json.loads(sys.stdin.readline() or sys.exit())
     fla_guard.lift_for(task["llm"])
@@ -146,6 +162,8 @@ def main() -> None:
     kind = json.loads(Path(config["model"]["init_from"], "config.json").read_text())["model_type"]
     if kind == "gemma4":
         prepare_gemma()
+    if kind == "qwen3_5" and torch.cuda.is_available():
+        prepare_qwen3_5()
     tower_class = getattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), FAMILIES[kind][1])
     encode = tower_class.forward
     end_step = CallbackHandler.on_step_end

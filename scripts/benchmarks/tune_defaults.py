@@ -32,7 +32,10 @@ from vidllm.pipeline.media_loader import load_alone
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PROBE = "linear probe"
-RECIPE = "model.lora.tower=false train.lr='{llm: 2e-4}' train.epochs=5 video.num_frames=8 video.max_tokens=2048"
+RECIPE = (
+    "model.lora.tower=false train.lr='{llm: 2e-4}' train.warmup=0.03 train.epochs=5 "
+    "video.num_frames=8 video.max_tokens=2048"
+)
 """Takes back what `init` changes in the `clips` recipe."""
 _QUIET = "eval={before_training: false, every: 1000000, max_new_tokens: 8}", "log.tensorboard=false"
 _PENALTIES = (1e-3, 1e-2, 1e-1, 1)

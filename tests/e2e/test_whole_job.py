@@ -80,7 +80,13 @@ def test_init_keeps_a_recipes_settings(recipe, data, tmp_path):
     invoke("init", tmp_path / "train.json", "--media-root", data, "--recipe", recipe, "--out", tmp_path / "run.yaml")
     written, shipped = vidllm.load_config(tmp_path / "run.yaml"), vidllm.load_config(ROOT / f"configs/{recipe}.yaml")
     if recipe == "clips":  # It is fitted to the data.
-        fitted = "model.lora.tower=true", "train.lr.tower=2e-4", "train.lr.connector=1e-4", "train.epochs=25"
+        fitted = (
+            "model.lora.tower=true",
+            "train.lr.tower=1e-4",
+            "train.lr.connector=1e-4",
+            "train.warmup=0.1",
+            "train.epochs=25",
+        )
         shipped = vidllm.load_config(ROOT / "configs/clips.yaml", fitted)
     assert all(getattr(written, key) == getattr(shipped, key) for key in ("model", "video", "train"))
     assert [own.path for own in written.data.train] == [str(tmp_path / "train.json")]

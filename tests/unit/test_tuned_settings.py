@@ -28,11 +28,12 @@ def written(model, data, tmp_path):
 
 def test_for_a_gpu_the_tower_and_the_connector_learn_too(written):
     config, said = written("--gpu-memory=24")
-    assert config.model.lora.tower and config.train.lr.model_dump() == {"tower": 2e-4, "connector": 1e-4, "llm": 2e-4}
+    assert config.model.lora.tower and config.train.lr.model_dump() == {"tower": 1e-4, "connector": 1e-4, "llm": 2e-4}
+    assert config.train.warmup == 0.1
     assert "up to 8 frames, for clips of about 3.0 s and a GPU of 24 GiB" in said and "--cpu" not in said
 
 
-@pytest.mark.parametrize(("records", "epochs"), [(8, 25), (60, 17), (100, 10), (400, 10), (800, 5), (3000, 3)])
+@pytest.mark.parametrize(("records", "epochs"), [(8, 25), (100, 24), (160, 15), (400, 10), (800, 5), (3000, 3)])
 def test_fewer_records_get_more_epochs(written, records, epochs):
     assert written(records=records)[0].train.epochs == epochs
 
@@ -77,9 +78,11 @@ def test_the_tower_stays_frozen_where_it_is_meant_to_or_has_no_room(written, giv
 
 
 def test_the_users_settings_win_and_the_others_are_still_chosen(written):
-    config, said = written("train.epochs=null", "train.steps=7", "video.num_frames=2", "model.lora.rank=4")
+    config, said = written(
+        "train.epochs=null", "train.steps=7", "video.num_frames=2", "model.lora.rank=4", "train.warmup=2"
+    )
     assert (config.train.steps, config.video.num_frames, config.model.lora.rank) == (7, 2, 4)
-    assert config.model.lora.tower and "It takes" not in said
+    assert config.train.warmup == 2 and config.model.lora.tower and "It takes" not in said
 
 
 @pytest.mark.parametrize(("script", "gib"), [("echo 81920; echo 12288", 12), ("exit 9", None), ("echo [N/A]", None)])
@@ -94,12 +97,12 @@ def test_the_smallest_card_counts(written, tmp_path, monkeypatch, script, gib):
 @pytest.mark.parametrize(
     ("given", "adapts", "tower", "connector"),
     [
-        (["train.lr.tower=1e-4"], True, 1e-4, 1e-4),
-        (["train.lr.connector=1e-3"], True, 2e-4, 1e-3),
-        (["train.lr.connector=null"], True, 2e-4, None),
-        (["model.lora={rank: 4}"], True, 2e-4, 1e-4),
-        (["model.lora.tower=true", "--gpu-memory=8"], True, 2e-4, 1e-4),
-        (["model.lora.tower=true", "train.lr={llm: 1e-4}"], True, 2e-4, None),
+        (["train.lr.tower=3e-4"], True, 3e-4, 1e-4),
+        (["train.lr.connector=1e-3"], True, 1e-4, 1e-3),
+        (["train.lr.connector=null"], True, 1e-4, None),
+        (["model.lora={rank: 4}"], True, 1e-4, 1e-4),
+        (["model.lora.tower=true", "--gpu-memory=8"], True, 1e-4, 1e-4),
+        (["model.lora.tower=true", "train.lr={llm: 1e-4}"], True, 1e-4, None),
         (["model.lora.tower=false", "train.lr.tower=1e-5"], False, 1e-5, None),
         (["train.lr={llm: 1e-4, tower: 1e-5}"], False, 1e-5, None),
     ],
@@ -126,4 +129,4 @@ def test_a_rate_of_frames_takes_the_place_of_the_recipes_number(written):
 def test_the_whole_tower_does_not_silently_get_its_adapters_rate(written, tmp_path, caplog, later, warns):
     written()
     load_config(tmp_path / "run.yaml", later)
-    assert ("the whole tower now trains at their rate of 0.0002" in caplog.text) == warns
+    assert ("the whole tower now trains at their rate of 0.0001" in caplog.text) == warns

@@ -20,11 +20,13 @@ USUAL_GIB = 24.0
 """The card that is assumed if this machine has none."""
 _LEAST_GIB = 10
 """On a smaller card the default model has no room to train more than its LLM's adapters."""
-_TOWER_RATE = 2e-4
+_TOWER_RATE = 1e-4
+_WARMUP = 0.1
+"""With a faster or a more sudden start, some runs stop responding to the frames before they find what matters there."""
 _CONNECTOR_RATE = 1e-4
 _EPOCHS = 10
-_STEPS = 250, 1000
-"""The fewest and the most steps. The loss can take a hundred to leave the level of guessing."""
+_STEPS = 600, 1000
+"""The fewest and the most steps. The loss can take two hundred to leave the level of guessing."""
 _EPOCH_LIMITS = 3, 25
 _FRAMES = 8
 _MOST_FRAMES = (20, 32), (14, 16), (0, 8)
@@ -79,7 +81,10 @@ def _parts(config: Config, lora: LoraConfig, given: Collection[str], gib: float)
     overrides = {"model.lora.tower": True, "train.lr.tower": rates.get("tower", _TOWER_RATE)}
     if not has_all_rates and "connector" not in rates and not config.model.audio_tower:
         overrides["train.lr.connector"] = _CONNECTOR_RATE
-    return Choice(overrides, "The tower gets adapters too." + " The connector trains." * (len(overrides) > 2))
+    if {"train", "train.warmup"}.isdisjoint(given):
+        overrides["train.warmup"] = _WARMUP
+    connector = " The connector trains." * ("train.lr.connector" in overrides)
+    return Choice(overrides, f"The tower gets adapters too.{connector}")
 
 
 def _length(config: Config, train: Dataset) -> Choice:
