@@ -113,6 +113,10 @@ def finish_job(job: list[subprocess.Popen[str]], task: dict[str, Any], timeout: 
             break
         time.sleep(0.5)
     for rank in job:
+        with suppress(psutil.NoSuchProcess):  # A peer's forked workers would keep its share of the GPU's memory.
+            for worker in psutil.Process(rank.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
         rank.kill()
         rank.wait()
     metrics = [json.loads(line) for line in lines()[: len(task["steps"])]]

@@ -21,6 +21,7 @@ import yaml
 from peer_decoding import cudnn_for_the_prefill_alone
 from swift.pipelines import rlhf_main, sft_main
 from swift.rewards import ORM, orms
+from swift.utils import find_free_port
 from transformers import GenerationMixin
 from transformers.trainer_callback import CallbackHandler
 from transformers.video_utils import load_video
@@ -90,7 +91,7 @@ def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[s
         os.environ["VIDEO_MAX_TOKEN_NUM"] = "230"
     if torch.cuda.is_available():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29561")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(find_free_port()))
         settings |= {"torch_dtype": "bfloat16", "dataloader_num_workers": min(len(os.sched_getaffinity(0)), 12)}
         settings |= TUNED if "tuned" in task["options"] else AS_ITS_RECIPE
     else:
@@ -99,7 +100,7 @@ def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[s
             "torch_dtype": "float32",
             "bf16": False,
             "fp16": False,
-            "dataloader_num_workers": 0,
+            "dataloader_num_workers": 1,
         }
     if task["clips"]:  # The whole step is one batch, and one GPU needs no DeepSpeed.
         lora = config["model"]["lora"]
@@ -117,11 +118,11 @@ def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[s
     return [text for key, value in settings.items() for text in (f"--{key}", str(value))]
 
 
-def fetch_with_pyav(processor: Any, videos: Any, sample_indices_fn: Any = None) -> Any:
-    """Stand in for transformers' `fetch_videos`, which takes only torchcodec, with transformers' own PyAV reader."""
+def fetch_with_decord(processor: Any, videos: Any, sample_indices_fn: Any = None) -> Any:
+    """Stand in for transformers' `fetch_videos`, which takes only torchcodec. Its PyAV reader hangs after a fork."""
     if isinstance(videos, list):
-        return list(zip(*(fetch_with_pyav(processor, video, sample_indices_fn) for video in videos), strict=True))
-    return load_video(videos, backend="pyav", sample_indices_fn=sample_indices_fn)
+        return list(zip(*(fetch_with_decord(processor, video, sample_indices_fn) for video in videos), strict=True))
+    return load_video(videos, backend="decord", sample_indices_fn=sample_indices_fn)
 
 
 def prepare_gemma() -> None:
@@ -135,7 +136,7 @@ def prepare_gemma() -> None:
 
     transformers.Gemma4Model.get_video_features = joined
     if not find_spec("torchcodec"):
-        transformers.BaseVideoProcessor.fetch_videos = fetch_with_pyav
+        transformers.BaseVideoProcessor.fetch_videos = fetch_with_decord
 
 
 def prepare_qwen3_5() -> None:
