@@ -76,13 +76,16 @@ def _activated(mlp: Any, layers: Sequence[Any], hidden: torch.Tensor) -> torch.T
     return LigerSiLUMulFunction.apply(gate, up) if isinstance(activation, SiLUActivation) else activation(gate) * up
 
 
+def embed_patches(convolution: torch.nn.Conv2d, pixels: torch.Tensor) -> torch.Tensor:
+    """Return what a convolution gives whose patches do not overlap, by a matrix product. It has the channels last."""
+    height, width = convolution.kernel_size
+    patches = pixels.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
+    return F.linear(patches, convolution.weight.flatten(1), convolution.bias).permute(0, 3, 1, 2)
+
+
 def _embed(embeddings: Any, pixels: torch.Tensor) -> torch.Tensor:
-    """Embed the patches. They do not overlap, so their convolution is a matrix product."""
-    convolution = embeddings.patch_embedding
-    size = embeddings.patch_size
-    patches = pixels.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(0, 2)
-    hidden = torch.addmm(convolution.bias, patches, convolution.weight.flatten(1).T)
-    return (hidden.unflatten(0, (len(pixels), -1)) + embeddings.position_embedding.weight).flatten(0, 1)
+    hidden = embed_patches(embeddings.patch_embedding, pixels).flatten(2).mT
+    return (hidden + embeddings.position_embedding.weight).flatten(0, 1)
 
 
 def _attend(attention: Any, frames: int, hidden: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from vidllm.data.processing.pretrained import PretrainedFormat, process_image
 from vidllm.families.pretrained import PretrainedFamily, PretrainedTower
 from vidllm.model.connectors.base import Connector, ConnectorDims
 from vidllm.types import FrameGroup, FramePlan, ImageTiles, Resize, TorchResize, VisualTokenLayout
+from vidllm.vision.fused import embed_patches
 
 _RECOMMENDED_FPS = 1
 _RECOMMENDED_FRAMES = 64
@@ -140,6 +142,8 @@ class SmolVlm(PretrainedFamily):
 
     def _new_tower(self, vision_config: PreTrainedConfig) -> PretrainedTower:
         model = transformers.SmolVLMVisionTransformer(vision_config)
+        convolution = model.embeddings.patch_embedding
+        convolution.forward = partial(embed_patches, convolution)
         tower = SmolVlmTower(self.tower_name, model, self.preprocessing, self.dims)
         tower.blocks = list(model.encoder.layers)
         return tower

@@ -81,6 +81,11 @@ def _fused(base: Any, adapter: Any, in_fp8: bool, inputs: torch.Tensor) -> torch
     return _Linear.apply(rows, weight, base.bias, down, up, scaling, in_fp8).view(*inputs.shape[:-1], -1)
 
 
+def _scaled_product(left: torch.Tensor, right: torch.Tensor, factor: float) -> torch.Tensor:
+    """Return `factor * left @ right` in one kernel. An adapter's kernels take longer to launch than to run."""
+    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=factor)
+
+
 class _Linear(torch.autograd.Function):
     """Saves the parameters themselves, and no view or copy of one, so that ZeRO-3 can release them until backward."""
 
@@ -99,8 +104,8 @@ class _Linear(torch.autograd.Function):
             output = inputs @ weight.T if bias is None else torch.addmm(bias, inputs, weight.T)
         narrow = None
         if down is not None:
-            narrow = inputs @ down.T
-            output.addmm_(narrow, up.T, alpha=ctx.scaling)
+            narrow = _scaled_product(inputs, down.T, ctx.scaling)
+            output.addmm_(narrow, up.T)
         needs_inputs = weight.requires_grad or down is not None
         ctx.save_for_backward(
             inputs if needs_inputs else None, None if ctx.quantized else weight, down, up, narrow, *scales
@@ -123,9 +128,9 @@ class _Linear(torch.autograd.Function):
             of_inputs = gradient @ weight
             of_weight = gradient.T @ inputs if ctx.needs_input_grad[1] else None
         if down is not None:
-            of_narrow = (gradient @ up).mul_(ctx.scaling)
+            of_narrow = _scaled_product(gradient, up, ctx.scaling)
             of_down = of_narrow.T @ inputs
-            of_up = gradient.T @ (narrow * ctx.scaling)
+            of_up = gradient.T @ narrow
             of_inputs.addmm_(of_narrow, down)
         return of_inputs, of_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, of_down, of_up, None, None
 
