@@ -10,11 +10,11 @@ from vidllm.model.ops.experts import fuse_experts
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
 
 
-@pytest.mark.parametrize("rank", [None, 4, 16])
+@pytest.mark.parametrize(("rank", "activation"), [(None, "silu"), (4, "silu"), (16, "silu"), (4, "gelu_pytorch_tanh")])
 @pytest.mark.parametrize("tokens", [1, 37, 4099])
-def test_every_gradient_is_that_of_the_loop_over_experts(tokens, rank):
+def test_every_gradient_is_that_of_the_loop_over_experts(tokens, rank, activation):
     """The most tokens are enough for the compiled activation."""
-    sizes = {"experts": 32, "chosen": 8, "hidden": 128, "inner": 256}
+    sizes = {"experts": 32, "chosen": 8, "hidden": 128, "inner": 256, "activation": activation}
     assert max(experts_errors("cuda", torch.bfloat16, tokens, rank, compiles=True, **sizes)) < 2e-2
 
 
@@ -34,7 +34,9 @@ def test_a_layer_never_waits_for_the_gpu():
     assert hidden.grad.isfinite().all()
 
 
-@pytest.mark.parametrize(("name", "more"), [("qwen3_vl_moe", []), ("qwen3_vl_moe", [LORA]), ("qwen3_5_moe", [LORA])])
+@pytest.mark.parametrize(
+    ("name", "more"), [("qwen3_vl_moe", []), ("qwen3_vl_moe", [LORA]), ("qwen3_5_moe", [LORA]), ("gemma4_moe", [])]
+)
 def test_two_ranks_equal_the_plain_path(train, released, name, more):
     settings = "train.steps=2", "train.precision=bf16", *more
     plain = train(1, released(name, *settings, "train.kernels=plain"))

@@ -33,7 +33,7 @@ def inject_peft(model, settings, linear, seed):
                 torch.nn.init.kaiming_uniform_(wrapper.lora_A["default"].weight, a=math.sqrt(5))
 
 
-def mixture(experts=6, chosen=2, hidden=32, inner=16):
+def mixture(experts=6, chosen=2, hidden=32, inner=16, activation="silu"):
     sizes = {"hidden_size": hidden, "moe_intermediate_size": inner, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = tf.Qwen3MoeConfig(
         vocab_size=8,
@@ -41,6 +41,7 @@ def mixture(experts=6, chosen=2, hidden=32, inner=16):
         num_experts=experts,
         num_experts_per_tok=chosen,
         initializer_range=0.2,
+        hidden_act=activation,
         **sizes,
     )
     return tf.AutoModelForCausalLM.from_config(config, experts_implementation="eager")

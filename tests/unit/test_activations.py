@@ -112,6 +112,8 @@ def test_only_a_frozen_tower_on_the_fast_path_encodes_ahead(configure, settings,
 WIDE = {"vocab_size": 64, "hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
 LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+GEMMA = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 4, "moe_intermediate_size": 128}
+GEMMA |= {"hidden_size_per_layer_input": 0, "global_head_dim": 128}
 
 
 @pytest.mark.parametrize(
@@ -122,6 +124,8 @@ EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 
         ("qwen3_5_text", LINEAR, False),
         ("qwen3_vl_moe_text", EXPERTS, False),
         ("qwen3_vl_moe_text", EXPERTS, True),
+        ("gemma4_text", GEMMA, False),
+        ("gemma4_text", GEMMA, True),
     ],
 )
 def test_the_estimate_for_a_layer_is_about_what_autograd_saves(kind, sizes, fused):

@@ -20,6 +20,11 @@ def test_every_gradient_is_that_of_the_loop_over_experts(tokens, rank, experts, 
 
 
 @pytest.mark.parametrize("rank", [None, 4])
+def test_gemmas_activation(rank):
+    assert max(experts_errors("cpu", torch.float32, 30, rank, activation="gelu_pytorch_tanh")) < 1e-5
+
+
+@pytest.mark.parametrize("rank", [None, 4])
 def test_in_bf16_they_differ_by_its_rounding(rank):
     assert max(experts_errors("cpu", torch.bfloat16, 100, rank)) < 2e-2
 

@@ -75,9 +75,13 @@ class LlmTraits:
 
     @property
     def expert_widths(self) -> tuple[int, int] | None:
-        """The outer and the inner width of its experts, if those are plain SwiGLU ones."""
+        """The outer and the inner width of its experts, if those are plain SwiGLU ones or Gemma 4's GeGLU ones."""
         text = self.config.get_text_config()
-        if (self.like or self.config.model_type) not in _MIXTURES or text.hidden_act != "silu":
+        if self._kind in GEMMA_4:
+            has_experts = getattr(text, "enable_moe_block", False) and text.hidden_activation == "gelu_pytorch_tanh"
+        else:
+            has_experts = (self.like or self.config.model_type) in _MIXTURES and text.hidden_act == "silu"
+        if not has_experts:
             return None
         return text.hidden_size, getattr(text, "moe_intermediate_size", None) or text.intermediate_size
 

@@ -87,6 +87,7 @@ class ActivationMemoryEstimator:
         mlp_dim = max(dense if has_dense else 0, experts)
         if text.model_type in GEMMA_4:
             mlp_dim, other = _gemma_4_widths(text, experts, query_dim, key_dim, fast_path.fused_kernels)
+            other += fast_path.fused_experts * (1 if fast_path.fused_kernels else 2) * dense  # It is beside them.
         return cls(
             depth=text.num_hidden_layers,
             hidden=text.hidden_size,
@@ -194,7 +195,8 @@ def _gemma_4_widths(text: PreTrainedConfig, experts: int, query_dim: int, key_di
     norms = 2 + bool(per_layer) + 4 * bool(experts)
     two_way = 9 * query_dim if text.use_bidirectional_attention else 0
     of_norms = (1 if fused else 4) * (norms * text.hidden_size + query_dim + key_dim)
-    other = of_norms + (4 if fused else 10) * per_layer + two_way
+    of_router = 3 * text.hidden_size * bool(experts)
+    other = of_norms + of_router + (4 if fused else 10) * per_layer + two_way
     return round(text.intermediate_size * (1 + wide)) + experts, other
 
 

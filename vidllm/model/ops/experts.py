@@ -1,4 +1,4 @@
-"""A mixture's SwiGLU experts as grouped matrix products, with their adapters.
+"""A mixture's SwiGLU or GeGLU experts as grouped matrix products, with their adapters.
 
 The tokens are sorted by expert on the device, so no step waits for the host. Of a token's copies, only the first
 product's output is kept for backward, which gathers the rest again.
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.activations import GELUTanh
 
 from vidllm.model.expert_lora import WRAPPERS, adapter_of, experts_in
 
@@ -87,7 +88,7 @@ def _forward(
     if not experts.training and first.down is None and chosen.numel() < experts.num_experts:
         return type(experts).forward(experts, hidden, chosen, weights)  # It has a faster way for a decoding step.
     compiles = compiles and chosen.numel() * first.weight.shape[1] >= _COMPILED_ELEMENTS
-    return _Experts.apply(hidden, chosen, weights, compiles, *first, *second)
+    return _Experts.apply(hidden, chosen, weights, compiles, isinstance(experts.act_fn, GELUTanh), *first, *second)
 
 
 def _projection(experts: nn.Module, name: str) -> _Projection:
@@ -103,13 +104,16 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        hidden, chosen, weights, ctx.compiles, *tensors = arguments
+        hidden, chosen, weights, ctx.compiles, ctx.is_gelu, *tensors = arguments
         first = _Projection(*tensors[:3])
         second = _Projection(*tensors[3:])
         routing = _Routing.of(chosen, weights, len(first.weight))
         both = first.apply(routing.copied(hidden), routing.ends)
         ctx.save_for_backward(hidden, both, *routing, *tensors)
-        return routing.summed(second.apply(_kernel(_gated, ctx.compiles)(both, routing.weights), routing.ends))
+        gated = _kernel(_gated, ctx.compiles)(both, routing.weights, ctx.is_gelu)
+        outputs = second.apply(gated, routing.ends)
+        del gated
+        return routing.summed(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -118,13 +122,13 @@ class _Experts(torch.autograd.Function):
         routing = _Routing(*saved[:4])
         first = _Projection(*saved[4:7])
         second = _Projection(*saved[7:])
-        trains = ctx.needs_input_grad[4::3]
-        gated = partial(_kernel(_gated, ctx.compiles), both, routing.weights)
+        trains = ctx.needs_input_grad[5::3]
+        gated = partial(_kernel(_gated, ctx.compiles), both, routing.weights, ctx.is_gelu)
         of_gated, of_second = second.backward(routing.copied(gradient), gated, routing.ends, trains[1])
-        of_both, of_weights = _kernel(_gated_backward, ctx.compiles)(both, routing.weights, of_gated)
+        of_both, of_weights = _kernel(_gated_backward, ctx.compiles)(both, routing.weights, ctx.is_gelu, of_gated)
         del of_gated
         of_copies, of_first = first.backward(of_both, partial(routing.copied, hidden), routing.ends, trains[0])
-        return routing.summed(of_copies), None, of_weights[routing.places], None, *of_first, *of_second
+        return routing.summed(of_copies), None, of_weights[routing.places], None, None, *of_first, *of_second
 
 
 def _grouped(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
@@ -132,21 +136,27 @@ def _grouped(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> tor
     return F.grouped_mm(left, right.clone() if right.data_ptr() % 16 else right, offs=ends)
 
 
-def _gated(both: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Return SwiGLU times the router's weights, which cost less here than on the wider output."""
+def _activated(gate: torch.Tensor, is_gelu: bool) -> torch.Tensor:
+    return F.gelu(gate, approximate="tanh") if is_gelu else F.silu(gate)
+
+
+def _gated(both: torch.Tensor, weights: torch.Tensor, is_gelu: bool) -> torch.Tensor:
+    """Return the gated activation times the router's weights, which cost less here than on the wider output."""
     gate, up = both.float().chunk(2, 1)
-    return (F.silu(gate) * up * weights[:, None]).to(both.dtype)
+    return (_activated(gate, is_gelu) * up * weights[:, None]).to(both.dtype)
 
 
 def _gated_backward(
-    both: torch.Tensor, weights: torch.Tensor, gradient: torch.Tensor
+    both: torch.Tensor, weights: torch.Tensor, is_gelu: bool, gradient: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the gradients of `_gated`'s two inputs."""
+    """Return the gradients of `_gated`'s two tensors."""
     gate, up = both.float().chunk(2, 1)
-    sigmoid = gate.sigmoid()
-    activated = gate * sigmoid
+    activated = _activated(gate, is_gelu)
     weighted = gradient.float() * weights[:, None]
-    of_gate = weighted * up * (sigmoid + activated * (1 - sigmoid))
+    if is_gelu:
+        of_gate = torch.ops.aten.gelu_backward(weighted * up, gate, approximate="tanh")
+    else:
+        of_gate = torch.ops.aten.silu_backward(weighted * up, gate)
     of_both = torch.cat([of_gate.to(both.dtype), (weighted * activated).to(both.dtype)], 1)
     return of_both, (gradient * activated * up).sum(1).to(weights.dtype)
 
