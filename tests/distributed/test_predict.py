@@ -14,7 +14,9 @@ from support.data import QUESTION, as_lines, llava_row
 from support.runs import read_lines
 from support.stock import Stock
 from vidllm.artifacts.atomic import exclusively
+from vidllm.artifacts.manifest import Task
 from vidllm.cli import app
+from vidllm.families.loading import open_model
 from vidllm.inference.runner import Runner
 from vidllm.vision.streaming import StreamingEncoder
 
@@ -143,6 +145,15 @@ def test_an_export_knows_its_question_and_classes_and_answers_each_still(train, 
     told = {"prompt": "why?", "classes": ["blue", "red"], "max_new_tokens": 2}
     assert len(lines) == 6 and lines == vidllm.predict(out, tmp_path / "stills", tmp_path / "told.jsonl", **told)
     assert all(line["probabilities"].keys() == {"red", "blue"} for line in lines)
+
+
+@pytest.mark.parametrize(("longest", "limit"), [(9, 256), (700, 700), (5000, 1024)])
+def test_an_answer_may_be_as_long_as_those_of_the_training(model, data, tmp_path, monkeypatch, longest, limit):
+    manifest = open_model(model("smolvlm"))
+    manifest.tasks = [Task(prompt="<video>\nwhat?", share=1, longest_answer=longest)]
+    monkeypatch.setattr("vidllm.prediction.predict.open_model", lambda _: manifest)
+    monkeypatch.setattr(Runner, "answers", lambda _, limit, decoding: [str(limit)])
+    assert vidllm.predict(model("smolvlm"), data / "1s.mp4", tmp_path / "out.jsonl")[0]["prediction"] == str(limit)
 
 
 def test_chat_samples_repeatably_with_a_seed(model, data):

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.data import llava_row, source
+from vidllm import load_config
 from vidllm.cli import inputs
 from vidllm.cli.init import init
 from vidllm.config.schema import HoldoutConfig
@@ -18,6 +19,7 @@ from vidllm.data.dataset import GroupedDataset
 from vidllm.data.holdout import Groups, choose_held_out
 from vidllm.data.splits import History, read_splits
 from vidllm.errors import VidllmError
+from vidllm.scoring.tasks import Expectations, find_tasks
 
 
 @given(st.lists(st.integers(1, 40), min_size=2, max_size=5), st.sampled_from([0.5, 1, 2.5]), st.integers(0, 9))
@@ -124,3 +126,49 @@ def test_init_writes_the_metric_and_the_times_that_suit_the_answers(model, tmp_p
     init(tmp_path / "run.yaml", "clips", model("smolvlm"), {"path": str(tmp_path / "a.json")}, True, [])
     written = yaml.safe_load((tmp_path / "run.yaml").read_text())
     assert (written["eval"]["best"], written["video"].get("times_from")) == (best, times_from)
+
+
+def class_folders(root, counts):
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True)
+        for number in range(count):
+            (root / name / f"{number}.mp4").write_text(f"{root} {name} {number}")
+    return {"path": str(root), "question": "what?"}
+
+
+def test_folders_and_named_classes_are_classes_whatever_their_commas(model, tmp_path):
+    names = ["fall, backward", "fall, forward", "walk"]
+    source = class_folders(tmp_path / "clips", dict.fromkeys(names, 10))
+    assert "The classes are: fall, backward;" in init(tmp_path / "a.yaml", "clips", model("smolvlm"), source, True, [])
+    splits = inputs.splits(load_config(tmp_path / "a.yaml"))
+    assert Expectations(splits.eval.dataset, find_tasks(splits.train)).classes(splits.eval.dataset[0]) == names
+
+    rows = [{"video": f"clips/{name}/{n}.mp4", "question": "what?", "answer": name} for name in names for n in range(9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    listed = {"path": str(tmp_path / "a.json")}
+    assert "sets of: backward, fall" in init(tmp_path / "b.yaml", "clips", model("smolvlm"), listed, True, [])
+    [task] = find_tasks(inputs.splits(load_config(tmp_path / "b.yaml")).train, names)
+    assert (task.classes, task.labels, task.longest_answer) == (names, [], len(names[0]))
+
+
+def test_init_warns_of_a_class_that_is_not_evaluated(model, tmp_path, caplog):
+    class_folders(tmp_path / "clips/val", {"walk": 9})
+    source = class_folders(tmp_path / "clips/train", {"fall": 2, "walk": 20}) | {"path": str(tmp_path / "clips")}
+    init(tmp_path / "a.yaml", "clips", model("smolvlm"), source, True, [])
+    assert "The evaluation has no sample of fall" in caplog.text
+    assert load_config(tmp_path / "a.yaml").eval.best == "balanced_accuracy"
+
+
+def test_init_cuts_folds_from_the_training_folder_alone(model, tmp_path):
+    class_folders(tmp_path / "clips/val", {"fall": 4, "walk": 4})
+    source = class_folders(tmp_path / "clips/train", {"fall": 6, "walk": 6}) | {"path": str(tmp_path / "clips")}
+    said = init(tmp_path / "a.yaml", "clips", model("smolvlm"), source, True, ["data.holdout={folds: 3}"])
+    config = load_config(tmp_path / "a.yaml")
+    assert (config.folds, config.data.eval) == (3, []) and "val is left aside" in said
+
+
+@pytest.mark.parametrize(("count", "best"), [(5, "mae"), (2, "accuracy")])
+def test_init_takes_the_error_for_counts(model, tmp_path, count, best):
+    source = class_folders(tmp_path / "clips", dict.fromkeys(map(str, range(count)), 10)) | {"question": "How many?"}
+    init(tmp_path / "a.yaml", "clips", model("smolvlm"), source, True, [])
+    assert load_config(tmp_path / "a.yaml").eval.best == best

@@ -48,7 +48,7 @@ def test_classes_get_a_confusion_table_and_fields_their_own_figures():
     )
     assert (figures["eval_accuracy"], figures["eval_baseline"], figures["eval_likeliest_accuracy"]) == (0.7, 0.6, 0.6)
     assert (figures["eval_accuracy/kind=of b"], figures["eval_samples/kind=of b"]) == (0.5, 4)
-    assert figures.describe().splitlines()[3].split() == ["b", "1", "2", "1", "66.7%", "50.0%"]
+    assert figures.describe(EvalConfig()).splitlines()[3].split() == ["b", "1", "2", "1", "66.7%", "50.0%"]
 
 
 @pytest.mark.parametrize(

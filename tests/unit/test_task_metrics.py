@@ -14,7 +14,7 @@ from vidllm.config import EvalConfig, TrainConfig
 from vidllm.evaluation.evaluator import Evaluator
 from vidllm.evaluation.metrics import Evaluation
 from vidllm.objectives.base import Objective
-from vidllm.report.task_charts import task_charts, threshold_table
+from vidllm.report.task_charts import task_charts, threshold_tables
 from vidllm.scoring.answer_kinds import is_correct, overlap_scores
 from vidllm.training.evaluation_schedule import BestTracker
 from vidllm.types import Message, Sample
@@ -22,21 +22,29 @@ from vidllm.types import Message, Sample
 CHAT = SimpleNamespace(opens_thought=False, token_ids=list)
 
 
-def evaluate(*answers, question="What is there?", tasks=(), untrained=None):
-    """Each is a reference, what the model says, and perhaps the classes' probabilities."""
-    samples = [
+class Samples(list):
+    def up_to(self, count):
+        return self[:count]
+
+
+def evaluator_of(references, question="What is there?", tasks=(), **settings):
+    samples = Samples(
         Sample(n, "", "s", (Message("user", question), Message("assistant", reference)), number=n)
-        for n, (reference, *_) in enumerate(answers)
-    ]
+        for n, reference in enumerate(references)
+    )
     data = SimpleNamespace(dataset=samples, groups=range(len(samples)))
     loaded = SimpleNamespace(processor=SimpleNamespace(chat=CHAT))
-    objective = Objective(TrainConfig())
-    evaluator = Evaluator(data, tasks, EvalConfig(), 0, loaded, objective)
+    return Evaluator(data, tasks, EvalConfig(**settings), 0, loaded, Objective(TrainConfig()))
+
+
+def evaluate(*answers, question="What is there?", tasks=(), untrained=None):
+    """Each is a reference, what the model says, and perhaps the classes' probabilities."""
+    evaluator = evaluator_of([reference for reference, *_ in answers], question, tasks)
     lines = [
         evaluator._line(sample, {"loss": 1, "labelled_tokens": 1}, said, dict(*shares)).line
-        for sample, (_, said, *shares) in zip(samples, answers, strict=True)
+        for sample, (_, said, *shares) in zip(evaluator.data.dataset, answers, strict=True)
     ]
-    evaluation = Evaluation(json.loads(json.dumps(lines)), [], objective, untrained and untrained.predictions)
+    evaluation = Evaluation(json.loads(json.dumps(lines)), [], evaluator.objective, untrained and untrained.predictions)
     json.dumps(evaluation, allow_nan=False)
     return evaluation
 
@@ -73,7 +81,9 @@ def test_a_model_that_finds_the_rare_class_is_not_called_no_better_than_the_base
     )
     assert found["eval_accuracy"] < found["eval_baseline"] and found.is_encouraging
     assert "balanced accuracy is 91.9%" in found.verdict
-    assert threshold_table(found.predictions) == [
+    rare, common = threshold_tables(found.predictions)
+    assert common[0][0] == "threshold for walk"
+    assert rare == [
         ["threshold for fall", "precision", "recall", "F1"],
         ["0.55", "48.7%", "95.0%", "64.4%"],
         ["0.1", "10.0%", "100.0%", "18.2%"],
@@ -132,6 +142,30 @@ def test_numbers(pairs):
     expected = statistics.fmean(errors), statistics.fmean(e * e for e in errors) ** 0.5
     expected += statistics.correlation(true, said), statistics.correlation(*ranks)
     assert picked(found, "mae", "rmse", "pearson", "spearman") == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("longest", "given", "limit"), [(5, None, 64), (400, None, 500), (3000, None, 1024), (400, 15, 15), (400, 0, 0)]
+)
+def test_an_answer_may_be_as_long_as_the_references(caplog, longest, given, limit):
+    assert evaluator_of(["a", "a" * longest], max_new_tokens=given)._token_limit == limit
+    assert (f"50.0% of the references have more than {limit:,} tokens" in caplog.text) == (0 < limit < longest)
+
+
+def test_a_class_with_no_sample_has_no_recall():
+    task = Task(prompt="<video>\nWhat is there?", classes=["fall", "walk"], share=1)
+    found = evaluate(*[("walk", "walk", {"fall": 0.1, "walk": 0.9})] * 9, tasks=[task])
+    assert "eval_recall/class=fall" not in found
+    assert found.describe(EvalConfig()).splitlines()[2].split() == ["fall", "0", "0", "-", "-"]
+
+
+@pytest.mark.parametrize(("question", "by_error"), [("How many fall?", True), ("Which class is it?", False)])
+def test_counts_are_judged_by_their_error_and_numbered_classes_are_not(question, by_error):
+    def off_by(error):
+        return [(str(n % 9), str((n + error) % 9), dict.fromkeys("012345678", 1 / 9)) for n in range(90)]
+
+    found = evaluate(*off_by(1), question=question, untrained=evaluate(*off_by(4), question=question))
+    assert ("median" in found.verdict, "Training beat" in found.verdict) == (by_error, by_error)
 
 
 def test_numbers_are_judged_against_the_median_which_stands_in_for_no_number():

@@ -141,6 +141,8 @@ class Task(BaseModel):
     """If its answers are sets of labels, those."""
     share: float
     """Of the training samples."""
+    longest_answer: int = 0
+    """In bytes, of which a token has one or more."""
     has_images: bool = False
     has_sounds: bool = False
     has_clips: bool = False

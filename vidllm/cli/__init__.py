@@ -44,7 +44,6 @@ Model = Annotated[
 ]
 MediaRoot = Annotated[str | None, typer.Option(help="Where the records' files are. Default: beside the records.")]
 System = Annotated[str | None, typer.Option(help="A system prompt.")]
-MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
 Temperature = Annotated[float, typer.Option(help="Above 0, answers are sampled. At 0 they are greedy.")]
 TopP = Annotated[float, typer.Option(help="Sample among the likeliest tokens that have this probability in all.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")]
@@ -132,7 +131,7 @@ def chat(
     end: Annotated[float | None, typer.Option(help="Where it ends.")] = None,
     prompt: Annotated[str | None, typer.Option(help="The question. Without it, hold a conversation.")] = None,
     system: System = None,
-    max_new_tokens: MaxNewTokens = 256,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Temperature = 0,
     top_p: TopP = 1,
     top_k: TopK = None,
@@ -191,7 +190,9 @@ def predict_command(
     stride: Annotated[
         float | None, typer.Option(help="Seconds from one window to the next. Default: the window's.")
     ] = None,
-    max_new_tokens: MaxNewTokens = 256,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest answer. Default: 256 to 1,024, by those of the training.")
+    ] = None,
     temperature: Temperature = 0,
     top_p: TopP = 1,
     top_k: TopK = None,
@@ -281,7 +282,10 @@ def evaluate(
     evaluation = offline.evaluate(model or run_config.output_dir, run_config, predictions)
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(evaluation, indent=2, ensure_ascii=False))
-        print(printable_lines(f"{evaluation.describe()}\nThe answers are in {predictions}."), file=sys.stderr)
+        print(
+            printable_lines(f"{evaluation.describe(run_config.eval)}\nThe answers are in {predictions}."),
+            file=sys.stderr,
+        )
 
 
 @app.command(name="check")

@@ -23,6 +23,7 @@ from vidllm.pipeline.augmenter import Augmenter
 from vidllm.pipeline.preparer import GroupPreparer
 from vidllm.pipeline.workers import Dropped
 from vidllm.scoring.sensitivity import clip_time_warnings
+from vidllm.scoring.tasks import find_tasks, unevaluated_classes
 from vidllm.types import Example, Media, count_frames
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,10 @@ def check(config: Config) -> int:
         config = config.model_copy(update={"video": config.video.over(preparer.processor.format.video)})
         for line in Augmenter(config, splits.train).describe():
             print(line)
-        for warning in clip_time_warnings(config, splits.train):
+        warnings = clip_time_warnings(config, splits.train)
+        if splits.eval:
+            warnings += unevaluated_classes(find_tasks(splits.train, config.eval.classes), splits.eval.dataset)
+        for warning in warnings:
             log.warning(warning)
     all_bad = 0
     for warning in prompt_warnings(preparer.processor.chat):

@@ -1,29 +1,34 @@
 """`vidllm init`: write a config from a recipe, a model and the user's data."""
 
+import logging
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from vidllm.artifacts.atomic import write_text
+from vidllm.artifacts.manifest import Task
 from vidllm.cli import inputs
 from vidllm.cli.tuned_settings import USUAL_GIB, gpu_gib, tuned_choices
 from vidllm.config import Config
+from vidllm.config.checks import check_trainable
 from vidllm.config.loading import as_literal, load_config, read_settings
 from vidllm.data.annotations.readers.folders import class_question, has_media_in_folders, read_folder, split_folders
 from vidllm.data.dataset import Dataset
-from vidllm.errors import VidllmError, did_you_mean, pluralize, printable
-from vidllm.scoring.answer_kinds import option_answers, reference_spans
+from vidllm.errors import VidllmError, did_you_mean, format_list, pluralize, printable
+from vidllm.scoring.answer_kinds import asks_for_amount, option_answers, reference_spans
 from vidllm.scoring.answers import final_answer
 from vidllm.scoring.multiple_choice import plain
 from vidllm.scoring.sensitivity import clip_time_problem, falsifying_changes
-from vidllm.scoring.tasks import Expectations, find_tasks
+from vidllm.scoring.tasks import Expectations, find_tasks, unevaluated_classes
 from vidllm.scoring.values import json_value, label_set
+from vidllm.types import Sample
 
+log = logging.getLogger(__name__)
 RECIPES = Path(__file__).parent.parent / "recipes"
 _NOT_FOR_USERS = {"base", "released_lora", "released_full", "demo"}
 _ENOUGH_SAMPLES = 10_000
@@ -75,7 +80,12 @@ def init(
         settings.get("video", {}).pop("num_frames", None)
 
     settings, config = _overridden(settings, overrides, out.name)
+    has_folds = bool(config.data.holdout and config.data.holdout.folds)
+    left_aside = sources.pop("eval") if has_folds and "eval" in sources and "data.eval" not in set_keys else None
+    if left_aside:
+        settings, config = _overridden(settings, ["data.eval=[]"], out.name)
     datasets = inputs.splits(config).datasets()
+    tasks = find_tasks(datasets["train"], config.eval.classes)
     reasons = []
     if recipe == "clips" and not is_for_cpu:
         gib = gib or gpu_gib()
@@ -87,20 +97,27 @@ def init(
             reasons.append("No GPU was found here. To train without one, write the config again with --cpu.")
     if "eval" in datasets:
         steps_in_epoch = math.ceil(len(datasets["train"]) / config.train.batch_size)
-        best = _best_metric(datasets["eval"], datasets["train"])
+        for warning in unevaluated_classes(tasks, datasets["eval"]):
+            log.warning(warning)
+        best = _best_metric(datasets["eval"], datasets["train"], tasks)
         best = "reward" if config.train.objective.has_rewards else best
         settings["eval"] = {"every": min(steps_in_epoch, config.eval.every), "best": best} | settings.get("eval", {})
     if "times_from" not in config.video.model_fields_set and _suits_clip_times(datasets["train"]):
         settings["video"] = settings.get("video", {}) | {"times_from": "clip"}
+    check_trainable(config)
     write_text(out, _HEADER.format(recipe=recipe) + _as_yaml(settings))
     held_out = f" and {len(datasets['eval']):,} to evaluate on" if "eval" in datasets else ""
     question = config.data.train[0].question
-    classes = next((task.classes for task in find_tasks(datasets["train"])), [])
+    classes = tasks[0].classes if tasks else []
+    labels = tasks[0].labels if tasks else []
+    between = "; " if any("," in name for name in classes) else ", "
     lines = [
         f"Wrote {out}, with {pluralize(len(datasets['train']), 'record')} to train on{held_out}.",
         "eval" in sources and f"It trains on {sources['train']['path']}, and evaluates on {sources['eval']['path']}.",
+        left_aside and f"The folds are cut from {sources['train']['path']}, and {left_aside['path']} is left aside.",
         question and f"The question is: {question}",
-        classes and f"The classes are: {', '.join(classes)}.",
+        classes and f"The classes are: {between.join(classes)}.",
+        labels and f"The answers are sets of: {format_list(labels, 20)}.",
         *reasons,
         f"Next: vidllm check --config {out}",
     ]
@@ -137,13 +154,16 @@ def _sources(source: dict[str, str]) -> dict[str, dict[str, str]]:
     return {split: {"question": class_question(records)} | source | {"path": path} for split, path in paths.items()}
 
 
-def _best_metric(evaluated: Dataset, train: Dataset) -> str:
+def _best_metric(evaluated: Dataset, train: Dataset, tasks: Sequence[Task]) -> str:
     """Return the metric that suits the answers, and that an evaluation of them is sure to give."""
     samples = [sample for sample in evaluated if not sample.error]
-    expectations = Expectations(samples, find_tasks(train))
+    expectations = Expectations(samples, tasks)
     classified = [sample for sample in samples if expectations.classes(sample)]
-    counts = Counter(plain(final_answer(sample.answer)) for sample in classified).values()
-    if len(counts) > 1 and max(counts) >= _UNEVEN * min(counts):
+    names = {plain(name) for sample in classified for name in expectations.classes(sample)}
+    amounts = [sample for sample in samples if expectations.has_numbers(sample) and asks_for_amount(sample.question)]
+    if 2 * len(amounts) > len(samples) and len(names) != 2:
+        return "mae"
+    if _is_uneven(classified, names) or _is_uneven(train.up_to(_ENOUGH_SAMPLES), names):
         return "balanced_accuracy"
     if classified or any(option_answers(sample.question, sample.answer) for sample in samples):
         return "accuracy"
@@ -157,6 +177,12 @@ def _best_metric(evaluated: Dataset, train: Dataset) -> str:
         return "field_accuracy"
     with_training = Expectations([*samples, *train.up_to(_ENOUGH_SAMPLES)])
     return "accuracy" if any(map(with_training.classes, samples)) else "loss"
+
+
+def _is_uneven(samples: Iterable[Sample], classes: Set[str]) -> bool:
+    answers = (plain(final_answer(sample.answer)) for sample in samples if not sample.error)
+    counts = Counter(answer for answer in answers if answer in classes).values()
+    return len(counts) > 1 and max(counts) >= _UNEVEN * min(counts)
 
 
 def _suits_clip_times(dataset: Dataset) -> bool:

@@ -18,7 +18,9 @@ def check_trainable(config: Config) -> None:
     if config.model.add_tokens and config.train.lr.llm is None:
         raise VidllmError("model.add_tokens is set, but train.lr.llm is not, so they would not train. Set a rate.")
     if config.eval.best and not config.data.has_eval:
-        raise VidllmError("eval.best is set, but there is nothing to evaluate on. Set data.holdout or data.eval.")
+        raise VidllmError(
+            "eval.best is set, but there is nothing to evaluate on. Set data.holdout or data.eval, or eval.best=null."
+        )
     if config.augments and config.train.objective.reads_pairs:
         raise VidllmError(
             "video.augment does not go with preference pairs, whose reference sees each video only once. Remove it."

@@ -273,8 +273,8 @@ class EvalConfig(Section):
     """Steps between evaluations. The last step always gets one, and so does a planned stop."""
     before_training: bool = True
     """Evaluate the model before the first step too, to compare with."""
-    max_new_tokens: NonNegativeInt = 64
-    """Longest generated answer; 0 computes the loss alone. An objective that samples answers gives its own limit."""
+    max_new_tokens: NonNegativeInt | None = None
+    """Longest generated answer; 0 computes the loss alone. Default: the objective's, or what the references need."""
     batch_size: PositiveInt | None = None
     """Most samples that a rank generates for at once. Default: 32 on a GPU, and 8 on a CPU."""
     scorers: FieldNames = []
@@ -294,7 +294,7 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _has_answers_to_score(self) -> Self:
-        if self.scorers and not self.max_new_tokens:
+        if self.scorers and self.max_new_tokens == 0:
             raise ValueError("has scorers, but with max_new_tokens 0 there are no answers to score")
         if self.patience and not self.best:
             raise ValueError("has patience, but no metric to wait for. Add one, such as `best: accuracy`")
@@ -359,6 +359,6 @@ class Config(Section):
     @model_validator(mode="after")
     def _evaluates_whole_answers(self) -> Self:
         objective = self.train.objective
-        if isinstance(objective, RolloutSettings) and "max_new_tokens" not in self.eval.model_fields_set:
+        if isinstance(objective, RolloutSettings) and self.eval.max_new_tokens is None:
             self.eval = self.eval.model_copy(update={"max_new_tokens": objective.max_new_tokens})
         return self

@@ -104,7 +104,7 @@ def read_splits(config: Config, history: History, once: Once = alone, to_train: 
     holdout = config.data.holdout
     splits_here = bool(holdout) and not _packed_holdouts(config)
     train = read_split(config, "train", history, once) if to_train or splits_here else None
-    questions = {question for question, _ in _class_folders(train)}
+    questions = {question for question, _ in class_folders(train)}
     history = replace(history, question=questions.pop()) if len(questions) == 1 else history
     evaluated = read_split(config, "eval", history, once)
     warnings = [warning for dataset in (train, evaluated) if dataset is not None for warning in dataset.warnings]
@@ -131,11 +131,11 @@ def read_splits(config: Config, history: History, once: Once = alone, to_train: 
         )
         return Splits(train, EvalData(evaluated, groups, is_trained_on=True), trained, held_out, warnings)
     if is_known.any():
-        warnings.append(_describe_overlap(evaluated, is_known))
+        warnings.append(_describe_overlap(evaluated, is_known, stretch is not None))
     return Splits(train, EvalData(evaluated.only(~is_known), groups[~is_known]), trained, held_out, warnings)
 
 
-def _class_folders(dataset: Dataset | None) -> Iterator[tuple[str | None, set[str]]]:
+def class_folders(dataset: Dataset | None) -> Iterator[tuple[str | None, set[str]]]:
     """Yield the question and the classes of each source that is a folder of classes."""
     for source in (selection.source for selection in dataset.selections) if dataset is not None else ():
         if source.folder and (records := source.folder.records) and "label" in records[0]:
@@ -144,7 +144,7 @@ def _class_folders(dataset: Dataset | None) -> Iterator[tuple[str | None, set[st
 
 def _untrained_classes(train: Dataset | None, evaluated: Dataset | None) -> Iterator[str]:
     trained, scored = (
-        {name for _, names in _class_folders(dataset) for name in names} for dataset in (train, evaluated)
+        {name for _, names in class_folders(dataset) for name in names} for dataset in (train, evaluated)
     )
     if trained and (others := sorted(scored - trained)):
         yield (
@@ -201,12 +201,14 @@ def _flat(identities: Iterable[Sequence[int]]) -> np.ndarray:
     return np.array([identity for of_sample in identities for identity in of_sample], np.int64)
 
 
-def _describe_overlap(evaluated: Dataset, is_known: np.ndarray) -> str:
+def _describe_overlap(evaluated: Dataset, is_known: np.ndarray, is_by_time: bool) -> str:
+    left_out = f"The evaluation leaves out {int(is_known.sum()):,} of {pluralize(len(evaluated), 'sample')}"
+    if is_by_time:
+        return f"{left_out}, since they overlap clips that the model is trained on, as those at a stretch's edge do."
     samples = evaluated.only(is_known).up_to(5)
     examples = dict.fromkeys(str(sample.media[0].files[0]) if sample.media else sample.location for sample in samples)
     return (
-        f"The evaluation leaves out {int(is_known.sum()):,} of {pluralize(len(evaluated), 'sample')}, since the model "
-        f"is trained on their videos or on copies of them, such as {format_list(examples)}."
+        f"{left_out}, since the model is trained on their videos or on copies of them, such as {format_list(examples)}."
     )
 
 

@@ -38,6 +38,11 @@ from vidllm.scoring.values import quantity, stated_number
 from vidllm.types import Lines, Prediction, Sample
 
 log = logging.getLogger(__name__)
+_LEAST_TOKENS = 64
+_MOST_TOKENS = 1024
+_ROOM = 1.25
+"""By default an answer may be so many times as long as the longest reference, within those two limits."""
+_MEASURED_REFERENCES = 2000
 
 
 class _Result(NamedTuple):
@@ -103,6 +108,24 @@ class Evaluator:
     def _expectations(self) -> Expectations:
         return Expectations(self.data.dataset, self.tasks)
 
+    @cached_property
+    def _token_limit(self) -> int:
+        """The length at which answers are cut off. It warns if references are longer."""
+        limit = self.settings.max_new_tokens
+        if limit == 0:
+            return 0
+        samples = self.data.dataset.up_to(_MEASURED_REFERENCES)
+        token_ids = self.loaded.processor.chat.token_ids
+        lengths = [len(token_ids(sample.answer)) for sample in samples if not sample.error]
+        longest = max(lengths, default=0)
+        limit = limit or min(max(math.ceil(_ROOM * longest), _LEAST_TOKENS), _MOST_TOKENS)
+        if longest > limit:
+            log.warning(
+                f"{fmean(length > limit for length in lengths):.1%} of the references have more than {limit:,} tokens, "
+                f"at which answers are cut off. Raise eval.max_new_tokens above {longest:,}."
+            )
+        return limit
+
     def _possible_answers(self, sample: Sample) -> Mapping[str, str]:
         if self.settings.classes == []:
             return {}
@@ -121,8 +144,8 @@ class Evaluator:
         for number, metrics in self.objective.sample_metrics(log_probs, batch).items():
             losses[number] |= metrics
         answers: Sequence[str | None] = [None] * len(questions)
-        if self.settings.max_new_tokens:
-            answers = runner.answers(self.settings.max_new_tokens)
+        if self._token_limit:
+            answers = runner.answers(self._token_limit)
         samples = [question.sample for question in questions]
         each = zip(samples, answers, runner.probabilities(self._possible_answers, answers), strict=True)
         return [self._line(sample, losses[sample.number], answer, shares) for sample, answer, shares in each]
@@ -161,7 +184,7 @@ class Evaluator:
         if fields := {name: value for name, value in sample.fields if name in self.settings.report_by}:
             line["fields"] = fields
         line |= {"question": without_tags(question), "media": [media.to_json() for media in sample.media]}
-        length = min(len(chat.token_ids(said or "")) + 1, self.settings.max_new_tokens)
+        length = min(len(chat.token_ids(said or "")) + 1, self._token_limit)
         known = prediction or "", reference, without_tags(question), sample, answer, length
         return _Result(line, Prediction(*known, probabilities=shares))
 
@@ -179,5 +202,5 @@ class Evaluator:
         if isinstance(result, Dropped):
             return result
         scores = {name: run_scorer(name, result.prediction) for name in self.settings.scorers}
-        own = self.objective.answer_metrics(result.prediction) if self.settings.max_new_tokens else {}
+        own = self.objective.answer_metrics(result.prediction) if self._token_limit else {}
         return result.line | own | ({"scores": scores} if scores else {})

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from vidllm.config import EvalConfig
 from vidllm.config.objectives import HEADLINE_METRICS
 from vidllm.evaluation.significance import compare, share_interval
 from vidllm.evaluation.verdict import Verdict, against_baseline, against_untrained
@@ -68,16 +69,16 @@ class Evaluation(dict[str, float]):
         """Says whether the model beats the baseline and the untrained model, as far as that applies."""
         self.is_encouraging = all(verdict.is_encouraging for verdict in verdicts)
 
-    def describe(self) -> str:
+    def describe(self, settings: EvalConfig) -> str:
         """Return the main metrics, the confusion table if there is one, and the verdict, as lines of text."""
         rows = class_table(self.confusion, self) if self.confusion else []
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-        return "\n".join(filter(None, [summary(self, []), *table, self.verdict]))
+        return "\n".join(filter(None, [summary(self, settings), *table, self.verdict]))
 
 
-def summary(metrics: Mapping[str, float], own: list[str]) -> str:
-    """Return the main metrics in one line, and then the user's `own`."""
+def summary(metrics: Mapping[str, float], settings: EvalConfig) -> str:
+    """Return the main metrics in one line, and then the plug-ins'."""
     parts = [f"loss {metrics['eval_loss']:.4f}"]
     parts += [
         f"{title} {metrics[f'eval_{name}']:.1%}"
@@ -89,7 +90,7 @@ def summary(metrics: Mapping[str, float], own: list[str]) -> str:
         parts.append(f"accuracy {metrics['eval_accuracy']:.1%} ({low:.1%} to {high:.1%})  baseline {baseline:.1%}")
     if "eval_likeliest_accuracy" in metrics:
         parts.append(f"by the likeliest class {metrics['eval_likeliest_accuracy']:.1%}")
-    named = _IN_SUMMARY | {name: name for name in own}
+    named = _IN_SUMMARY | {name: name for name in settings.scorers + settings.metrics}
     parts += [f"{title} {metrics[f'eval_{key}']:.4g}" for key, title in named.items() if f"eval_{key}" in metrics]
     return "  ".join(parts)
 
@@ -97,10 +98,11 @@ def summary(metrics: Mapping[str, float], own: list[str]) -> str:
 def class_table(confusion: Mapping[str, Mapping[str, int]], metrics: Mapping[str, float]) -> list[list[str]]:
     """Return the confusion table with each class's precision and recall, as rows of text under a header."""
     header = ["true \\ predicted", *next(iter(confusion.values())), "precision", "recall"]
-    return [header] + [
-        [name, *map(str, row.values()), *(f"{metrics[f'eval_{key}/class={name}']:.1%}" for key in header[-2:])]
-        for name, row in confusion.items()
-    ]
+    rows = [header]
+    for name, counts in confusion.items():
+        shares = (metrics.get(f"eval_{key}/class={name}") for key in header[-2:])  # A class with no sample has none.
+        rows.append([name, *map(str, counts.values()), *("-" if s is None else f"{s:.1%}" for s in shares)])
+    return rows
 
 
 def _metrics(lines: Lines, objective: "Objective") -> dict[str, float]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from vidllm.scoring.answer_kinds import is_amount
 from vidllm.types import Lines
 
 SIGNIFICANCE = 0.05
@@ -90,7 +91,7 @@ def _gain(line: dict[str, Any], other: dict[str, Any]) -> float:
         if "class" in line and "class" in other:
             return (line["likeliest"] == line["class"]) - (other["likeliest"] == other["class"])
         return other["loss"] - line["loss"]
-    if "value" in line and "value" in other and "class" not in line:
+    if is_amount(line) and "value" in other:
         said = line["predicted_value"]
         others = other["predicted_value"]
         if None in (said, others):

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from vidllm.evaluation.significance import SIGNIFICANCE, Comparison, groups_of, share_interval
-from vidllm.scoring.answer_kinds import OTHER
+from vidllm.scoring.answer_kinds import OTHER, is_amount
 from vidllm.scoring.task_metrics import numbers
 from vidllm.types import Lines
 
@@ -21,7 +21,7 @@ def against_baseline(metrics: Mapping[str, float], lines: Lines) -> Verdict:
     """Compare the model with one that always gives the same answer, unless most answers are captions or spans."""
     if "eval_accuracy" not in metrics or 2 * sum("rouge_l" in line or "iou" in line for line in lines) > len(lines):
         return Verdict("", True)
-    if 2 * sum("value" in line and "class" not in line for line in lines) > len(lines):
+    if 2 * sum(map(is_amount, lines)) > len(lines):
         return _against_median(metrics, [line for line in lines if "value" in line])
     accuracy, low, baseline = (metrics[f"eval_{name}"] for name in ("accuracy", "accuracy_low", "baseline"))
     compared = f"always giving the commonest answer, which is right {baseline:.1%} of the time"
@@ -40,7 +40,7 @@ def against_untrained(comparison: Comparison) -> Verdict:
     if comparison.p_value >= SIGNIFICANCE:
         text = f"Training has not been shown to beat the untrained model: it is {comparison}."
         if not Comparison(comparison.groups, 0, comparison.groups).is_better:
-            text += " So few could never show it: hold more out, or use data.holdout.folds."
+            text += " So few could never show it: hold more out, or pool the folds of data.holdout.folds."
         return Verdict(text, False)
     outcome = "beat" if comparison.is_better else "fell behind"
     return Verdict(f"Training {outcome} the untrained model: it is {comparison}.", comparison.is_better)
@@ -49,10 +49,12 @@ def against_untrained(comparison: Comparison) -> Verdict:
 def _against_median(metrics: Mapping[str, float], lines: Lines) -> Verdict:
     true, said, middle = numbers(lines)
     comparison = Comparison.of(zip(groups_of(lines), abs(middle - true) - abs(said - true), strict=True))
-    is_better = comparison.is_better and metrics["eval_mae"] < metrics["eval_mae_baseline"]
+    error = metrics["eval_mae"]
+    baseline = metrics["eval_mae_baseline"]
+    is_better = comparison.is_better and error < baseline
+    outcome = "better" if is_better else "no better, beyond chance," if error < baseline else "no better"
     return Verdict(
-        f"The model is {'better' if is_better else 'no better, beyond chance,'} than always giving the median: "
-        f"its mean error is {metrics['eval_mae']:.3g} against {metrics['eval_mae_baseline']:.3g}.",
+        f"The model is {outcome} than always giving the median: its mean error is {error:.3g} against {baseline:.3g}.",
         is_better,
     )
 

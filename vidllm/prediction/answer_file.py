@@ -63,8 +63,8 @@ def _renumbered(answers: Sequence[Line], inputs: Sequence[str], out: Path) -> di
     for line in answers:
         if not numbers.get(line["input"]):
             raise VidllmError(
-                f"{out} holds other answers: the record, prompt or video of {line.get('id')} is not in this input. "
-                "Name another file."
+                f"{out} holds other answers: the record, prompt, video or window of {line.get('id')} is not in this "
+                "input. Name another file."
             )
         number = numbers[line["input"]].pop()
         lines[number] = line | {"number": number}

@@ -35,6 +35,8 @@ from vidllm.types import Sample
 
 log = logging.getLogger(__name__)
 
+_MOST_TOKENS = 1024
+"""By default an answer may be as long as those of the training, up to so many tokens."""
 _ONLY_TASK = 0.9
 """The share of its training samples from which a question is a model's default."""
 
@@ -48,7 +50,7 @@ def predict(
     system: str | None = None,
     classes: Sequence[str] = (),
     probabilities: bool = False,
-    max_new_tokens: int = MAX_NEW_TOKENS,
+    max_new_tokens: int | None = None,
     batch_size: int | None = None,
     cache: str | Path | None = None,
     window: float | None = None,
@@ -73,6 +75,8 @@ def predict(
     with ExitStack() as stack:
         device = stack.enter_context(launched_device(out.parent, defaults.train.timeout))
         manifest = open_model(model)
+        if max_new_tokens is None:
+            max_new_tokens = max([MAX_NEW_TOKENS, *(min(task.longest_answer, _MOST_TOKENS) for task in manifest.tasks)])
         if not find and len(classes) == 1 and (window or any(classes[0] in task.classes for task in manifest.tasks)):
             [find] = classes  # Alone, it would have a probability of 1.
             classes = ()

@@ -17,7 +17,7 @@ from vidllm.report.groups import sampled_groups
 from vidllm.report.html import require_own_page, write_page
 from vidllm.report.mistakes import worst_mistakes
 from vidllm.report.runs import Line, RunRecord, read_runs
-from vidllm.report.task_charts import task_charts, threshold_table
+from vidllm.report.task_charts import task_charts, threshold_tables
 from vidllm.scoring.task_metrics import TITLES
 
 _PHASES = {
@@ -76,7 +76,7 @@ def _overview(runs: Sequence[RunRecord]) -> Table:
 
 def _answers(run: RunRecord) -> dict[str, Any]:
     charts = task_charts(run.predictions, run.shown["figures"])
-    return {"charts": charts, "thresholds": threshold_table(run.predictions)} if charts else {}
+    return {"charts": charts, "thresholds": threshold_tables(run.predictions)} if charts else {}
 
 
 def _paired_test(run: RunRecord, first: RunRecord, tests: int) -> str:

@@ -1,4 +1,4 @@
-"""Draw what suits an evaluation's kind of answer, and tabulate the thresholds of its rarest class."""
+"""Draw what suits an evaluation's kind of answer, and tabulate the thresholds of its rarest classes."""
 
 from collections import Counter
 
@@ -34,16 +34,17 @@ def task_charts(lines: Lines, metrics: dict[str, float]) -> dict[str, str]:
     return charts
 
 
-def threshold_table(lines: Lines) -> list[list[str]]:
-    """Return for the rarest class the thresholds that reach some recalls, and the one with the best F1."""
-    rows = []
-    for name, curve in list(_rarest(lines).items())[:1]:
+def threshold_tables(lines: Lines) -> list[list[list[str]]]:
+    """Return for each class that is drawn the thresholds that reach some recalls, and the one with the best F1."""
+    tables = []
+    for name, curve in _rarest(lines).items():
         f1 = 2 * curve.true_positives / (curve.true_positives + curve.false_positives + curve.true_positives[-1])
-        rows.append([f"threshold for {name}", "precision", "recall", "F1"])
+        rows = [[f"threshold for {name}", "precision", "recall", "F1"]]
         for place in sorted({f1.argmax(), *np.searchsorted(curve.recall, np.array(_RECALLS) - 1e-9)}):
             shares = (f"{values[place]:.1%}" for values in (curve.precision, curve.recall, f1))
             rows.append([_threshold(curve, int(place)), *shares])
-    return rows
+        tables.append(rows)
+    return tables
 
 
 def _threshold(curve: Tradeoff, place: int) -> str:

@@ -16,6 +16,9 @@ _ASKS_FOR_ORDER = re.compile(
     r"|earliest|first\W+(then|second))\b",
     re.IGNORECASE,
 )
+_ASKS_FOR_AMOUNT = re.compile(
+    r"\b(how (many|much|long|fast|far|old|well|good)|count|number of|rat(e|ing)|score|scale)\b", re.IGNORECASE
+)
 _VERDICT = re.compile(
     r"(yes|no)(?: ?[,.!;:\n]| -|-(?!\w)| (?=(?:it|there|he|she|they|the|i|we)\b))(.*)", re.IGNORECASE | re.DOTALL
 )
@@ -67,6 +70,11 @@ def asks_for_order(question: str) -> bool:
     return _ASKS_FOR_ORDER.search(question) is not None
 
 
+def asks_for_amount(question: str) -> bool:
+    """Say whether numbers that answer a question are amounts, and not the numbers of classes."""
+    return _ASKS_FOR_AMOUNT.search(question) is not None
+
+
 def may_be_a_class(answer: str, question: str) -> bool:
     """Say whether a final answer is short, and neither an option, a span of time nor JSON."""
     is_short = 0 < len(_WORD.findall(answer)) <= _CLASS_WORDS and json_value(answer) is None
@@ -97,6 +105,12 @@ def option_answers(question: str, reference: str | None) -> dict[str, str]:
     if form := re.fullmatch(rf"(\W*){chosen[0]}(\W*)({re.escape(options[chosen[0]])}\.?)?", reference):
         return {letter: f"{form[1]}{letter}{form[2]}{text if form[3] else ''}" for letter, text in options.items()}
     return options if plain(reference) == plain(options[chosen[0]]) and all(options.values()) else {}
+
+
+def is_amount(line: Mapping[str, Any]) -> bool:
+    """Say whether an evaluation's line is judged by its error."""
+    is_on_a_scale = len(line.get("probabilities", ())) > 2 and asks_for_amount(line.get("question", ""))
+    return "value" in line and ("class" not in line or is_on_a_scale)
 
 
 def class_of(answer: str, possible: Mapping[str, str], question: str) -> str:

@@ -12,14 +12,15 @@ from vidllm.types import Sample
 
 _SIDES = (
     r"(?<![^\W_])(left(most|wards?)?|right(most|wards?)?(?! (answer|option|choice)s?\b)"
-    r"|(counter|anti)?clockwise|[cl]cw|cw|east(ward)?|west(ward)?"
+    r"|(counter|anti)?clockwise|[cl]cw|cw|(north|south)?(east|west)(ward|bound)?|which (way|side|hand|lane)"
+    r"|(swipe|turn|move|look|slide|go|top|bottom)(left|right)"
     r"|forehand|backhand|mirror(ed)?|links|rechts|gauche|droite?|izquierd[ao]|derech[ao]|esquerd[ao]|direit[ao]"
     r"|sinistra|destra)(?![^\W_])|[\u5de6\u53f3]|\u65f6\u9488|\uc67c\ucabd|\uc624\ub978\ucabd"
     r"|\u043b\u0435\u0432[\u043e\u0430\u044b]|\u043f\u0440\u0430\u0432[\u043e\u0430\u044b]"
 )
 _WRITING = (
     r"\b(texts?|written|writ(e|es|ing)|reads?|reading|spell(s|ed|t)?|words? (on|in)|letters? (on|in)|digits?|ocr"
-    r"|(sub)?titles?|signs?(?! of\b)|logos?|brands?|plates?|scoreboard|jersey|clock|dial|gauge)\b"
+    r"|(sub)?titles?|signs?(?! of\b)|logos?|brands?|names? (is|are) shown|plates?|scoreboard|jersey|clock|dial|gauge)\b"
 )
 _MIRRORED = re.compile(f"{_SIDES}|{_WRITING}", re.IGNORECASE)
 _NUMBER = r"\s*-?\d+(?:\.\d+)?\s*"
@@ -33,6 +34,7 @@ _TIMES = re.compile(r"\d ?(s|secs?|seconds?)\b|\d:\d\d|<t\d|timestamp|\u79d2|\bf
 _CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _A_NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?")
 _COUNTING = re.compile(r"\b(how many|count(s|ing)?|number of)\b", re.IGNORECASE)
+_AT_THE_EDGE = re.compile(r"\b(corners?|edges?|borders?|margins?)\b", re.IGNORECASE)
 _ASKS_FOR_PLACE = re.compile(
     r"(?<![^\W_])(c?[xy]|where|position|location|centre|center|horizontal|angle|heading|direction)(?![^\W_])",
     re.IGNORECASE,
@@ -68,7 +70,7 @@ def falsifying_words(sample: Sample) -> dict[str, str]:
         or (number and _ASKS_FOR_PLACE.search(text))
         or (has_several and number),
         # A crop changes counts, sizes and speeds, and what happens at some time may be at the picture's edge.
-        "crop": place or time or number or _COUNTING.search(text),
+        "crop": place or time or number or _COUNTING.search(text) or _AT_THE_EDGE.search(text),
         "time": time,
     }
     return {change: words[0].strip() for change, words in found.items() if words}

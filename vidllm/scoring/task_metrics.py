@@ -117,9 +117,9 @@ def _of_classes(lines: Lines) -> dict[str, float]:
         metrics["micro_f1"] = 2 * right.total() / (true.total() + said.total())
     if classified:
         metrics["balanced_accuracy"] = fmean(right[name] / true[name] for name in {c["class"] for c in classified})
-    for name in sorted(true | possible) if classified else _commonest(true):
+    for name in sorted(true) if classified else _commonest(true):
         metrics[f"precision/class={name}"] = right[name] / max(said[name], 1)
-        metrics[f"recall/class={name}"] = right[name] / max(true[name], 1)
+        metrics[f"recall/class={name}"] = right[name] / true[name]
         metrics[f"f1/class={name}"] = f1[name]
     return metrics
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from vidllm.artifacts.manifest import Task
 from vidllm.config import SamplingConfig
 from vidllm.data.dataset import Dataset
 from vidllm.data.processing.tokenization import without_tags
+from vidllm.data.splits import class_folders
+from vidllm.errors import format_list
 from vidllm.scoring.answer_kinds import asks_for_order, may_be_a_class, option_answers, reference_spans
 from vidllm.scoring.answers import final_answer
 from vidllm.scoring.multiple_choice import plain
@@ -39,8 +41,12 @@ class Exchange(NamedTuple):
         return cls(sample.source, without_tags(sample.question), final_answer(sample.answer))
 
 
-def find_tasks(dataset: Dataset) -> list[Task]:
-    """Return the questions that are asked about many videos or images, the commonest first."""
+def find_tasks(dataset: Dataset, classes: Sequence[str] | None = None) -> list[Task]:
+    """Return the questions that are asked about many videos or images, the commonest first.
+
+    `classes` are those of `eval.classes`. They and the names of folders are classes, whatever they look like.
+    """
+    folders = {plain(name) for _, names in class_folders(dataset) for name in names}
     samples = [sample for sample in dataset.up_to(_MOST_SAMPLES) if not sample.error]
     by_prompt: dict[tuple[str, ...], list[Sample]] = {}
     for sample in samples:
@@ -51,9 +57,9 @@ def find_tasks(dataset: Dataset) -> list[Task]:
         Task(
             prompt=prompt,
             system=next(iter(system), None),
-            classes=_classes(list(map(Exchange.of, asked))),
-            labels=_labels(list(map(Exchange.of, asked))),
+            **_possible_answers(list(map(Exchange.of, asked)), classes or (), folders),
             share=len(asked) / len(samples),
+            longest_answer=max(len(sample.answer.encode()) for sample in asked),
             has_images=all(sample.media[0].kind == "image" for sample in asked),
             has_sounds=all(sample.media[0].kind == "sound" for sample in asked),
             has_clips=2 * sum(bool(sample.media[0].start) for sample in asked) >= len(asked),
@@ -63,6 +69,30 @@ def find_tasks(dataset: Dataset) -> list[Task]:
         if len(asked) >= max(2, _LEAST_SHARE * len(samples))
     ]
     return sorted(tasks, key=lambda task: -task.share)
+
+
+def unevaluated_classes(tasks: Sequence[Task], evaluated: Dataset) -> list[str]:
+    """Return a warning for each task that is evaluated without some of its classes."""
+    answers: dict[str, set[str]] = {}
+    for exchange in (Exchange.of(sample) for sample in evaluated.up_to(_MOST_SAMPLES) if not sample.error):
+        answers.setdefault(exchange.question, set()).add(plain(exchange.answer))
+    found = ((task.classes, answers.get(without_tags(task.prompt))) for task in tasks)
+    missing = ([name for name in classes if plain(name) not in given] for classes, given in found if given)
+    return [
+        f"The evaluation has no sample of {format_list(names)}, so it cannot show whether the model finds those. "
+        "Hold more out, or pool the folds of data.holdout.folds."
+        for names in missing
+        if names
+    ]
+
+
+def _possible_answers(exchanges: Sequence[Exchange], classes: Sequence[str], folders: Set[str]) -> dict[str, Any]:
+    """Return a task's classes or its labels."""
+    answers = {plain(exchange.answer) for exchange in exchanges}
+    if answers <= {*map(plain, classes)}:
+        return {"classes": list(classes)}
+    labels = [] if answers <= folders else _labels(exchanges)
+    return {"labels": labels} if labels else {"classes": _classes(exchanges)}
 
 
 def _commonest_settings(asked: Sequence[Sample]) -> dict[str, Any]:
@@ -100,7 +130,7 @@ class Expectations:
             if not option_answers(exchange.question, exchange.answer):
                 by_question.setdefault(exchange.question, []).append(exchange)
                 by_family.setdefault(self._families[exchange.source], []).append(exchange)
-        self._of_family = {family: _classes(members) for family, members in by_family.items()}
+        self._of_family = {family: _classes(members) for family, members in by_family.items() if not _labels(members)}
         self._of_question = {
             question: _classes(asked) for question, asked in by_question.items() if len(asked) >= _OFTEN
         }
@@ -110,7 +140,9 @@ class Expectations:
             self._of_question[question] = _classes(2 * (known + by_question.get(question, [])))
         self._family_has_sets = {family for family, members in by_family.items() if _labels(members)}
         self._question_has_sets = {q: bool(_labels(asked)) for q, asked in by_question.items() if len(asked) >= _OFTEN}
-        self._question_has_sets |= {without_tags(task.prompt): True for task in trained if task.labels}
+        self._question_has_sets |= {
+            without_tags(task.prompt): not task.classes for task in trained if task.labels or task.classes
+        }
         self._family_has_numbers = {family for family, members in by_family.items() if _are_numbers(members)}
         self._question_has_numbers = {
             q: _are_numbers(asked) for q, asked in by_question.items() if len(asked) >= _OFTEN
@@ -142,7 +174,7 @@ class Expectations:
 
 def _classes(exchanges: Sequence[Exchange]) -> list[str]:
     counts = Counter(exchange.answer for exchange in exchanges)
-    if len(counts) > 4 * MOST_CLASSES or _labels(exchanges):
+    if len(counts) > 4 * MOST_CLASSES:
         return []
     classes = sorted({plain(answer): answer for answer, _ in reversed(counts.most_common())}.values())
     if not 1 < len(classes) <= min(MOST_CLASSES, len(exchanges) / 2):

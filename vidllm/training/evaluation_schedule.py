@@ -136,8 +136,7 @@ class EvaluationSchedule:
         """Log this step's metrics and what they mean."""
         step = self._state.step
         best = self.best
-        settings = self._config.eval
-        log.info(f"Evaluation at step {step}: {summary(evaluation, settings.scorers + settings.metrics)}")
+        log.info(f"Evaluation at step {step}: {summary(evaluation, self._config.eval)}")
         if step and evaluation.verdict:
             log.log(logging.WARNING if is_last and not evaluation.is_encouraging else logging.INFO, evaluation.verdict)
         if is_last and best and best.step:

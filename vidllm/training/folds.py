@@ -76,7 +76,7 @@ def _pool(config: Config) -> tuple[int, dict[str, Any]]:
     write_lines(run / "skipped.jsonl", [line for folder in folders for line in read_lines(folder / "skipped.jsonl")])
     write_text(run / "config.yaml", CONFIG_HEADER + to_yaml(_as_resolved(config, folders[0])))
     level = logging.INFO if pooled.is_encouraging else logging.WARNING
-    log.log(level, f"All {config.folds} folds, after their last steps: {pooled.describe()}")
+    log.log(level, f"All {config.folds} folds, after their last steps: {pooled.describe(config.eval)}")
     return max(last_steps), metrics[-1]
 
 

@@ -18,7 +18,7 @@ from vidllm.distributed.heartbeat import Heartbeat
 from vidllm.distributed.zero.config import with_user_file
 from vidllm.distributed.zero.setup import check_machine
 from vidllm.errors import VidllmError
-from vidllm.scoring.tasks import find_tasks
+from vidllm.scoring.tasks import find_tasks, unevaluated_classes
 from vidllm.training.checkpoint.resume import find_saved_run, history_of, starting_point
 from vidllm.training.checkpoint.state import RunData, TrainState
 from vidllm.training.evaluation_schedule import EvaluationSchedule
@@ -87,9 +87,12 @@ def index_data(config: Config, saved: TrainState | None, history: History) -> Ru
     fingerprints = groups.fingerprint, splits.eval and splits.eval.dataset.fingerprint
     if len(set(collectives.all_gather_object(fingerprints, "the data"))) > 1:
         raise VidllmError("The ranks read different samples from the same paths. Give every machine the same files.")
+    tasks = collectives.run_on_rank0(partial(find_tasks, train, config.eval.classes), "the run's questions")
+    if splits.eval:
+        notes += collectives.run_on_rank0(partial(unevaluated_classes, tasks, splits.eval.dataset), "the classes")
     for warning in splits.warnings + notes:
         log.warning(warning)
-    return RunData(groups, splits, collectives.run_on_rank0(lambda: find_tasks(train), "the run's questions"))
+    return RunData(groups, splits, tasks)
 
 
 def _splits_of_format_1(config: Config, saved: TrainState, history: History, notes: list[str]) -> Iterator[str]:
