@@ -93,6 +93,7 @@ def test_a_windows_editor_changes_nothing(load):
     ("text", "overrides", "message"),
     [
         ("train: {lr: {conector: 1e-3}}", [], "train.lr.conector is not a setting. Did you mean train.lr.connector?"),
+        ("", ["train.max_steps=3"], "Did you mean train.steps?"),
         ("", ["trian.steps=3"], "trian is not a setting. Did you mean train?"),
         ("", ["model.tower=[]"], "model.tower list should have at least 1 item, not 0."),
         ("max_frames: 3", [], "Did you mean video.max_frames?"),

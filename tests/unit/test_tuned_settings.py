@@ -130,3 +130,17 @@ def test_the_whole_tower_does_not_silently_get_its_adapters_rate(written, tmp_pa
     written()
     load_config(tmp_path / "run.yaml", later)
     assert ("the whole tower now trains at their rate of 0.0001" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("where", ["--cpu", "--gpu-memory=24"])
+def test_an_audio_towers_connector_gets_a_rate(written, where):
+    config, said = written(where, "model.audio_tower=openai/whisper-tiny", audio="a.wav")
+    assert config.train.lr.connector == 1e-4 and "sound files" not in said
+
+
+def test_sound_files_need_a_model_that_hears(written):
+    assert "The data has sound files" in written(audio="a.wav")[1]
+
+
+def test_the_steps_are_those_of_training(written):
+    assert "25 epochs, which are 88 steps" in written(records=14)[1]

@@ -13,7 +13,7 @@ import yaml
 from vidllm.artifacts.atomic import write_text
 from vidllm.artifacts.manifest import Task
 from vidllm.cli import inputs
-from vidllm.cli.tuned_settings import USUAL_GIB, gpu_gib, tuned_choices
+from vidllm.cli.tuned_settings import CONNECTOR_RATE, USUAL_GIB, gpu_gib, tuned_choices
 from vidllm.config import Config
 from vidllm.config.checks import check_trainable
 from vidllm.config.loading import as_literal, load_config, read_settings
@@ -34,6 +34,10 @@ _NOT_FOR_USERS = {"base", "released_lora", "released_full", "demo"}
 _ENOUGH_SAMPLES = 10_000
 _UNEVEN = 3
 """If one class is so many times as common as another, accuracy hardly counts the rare one."""
+_TO_HEAR = (
+    "The data has sound files. Unless the model hears by itself, as the Omni models and some of Gemma 4 do, "
+    "write the config again with model.audio_tower=openai/whisper-small."
+)
 _HEADER = "# Written by `vidllm init` from the {recipe} recipe. The manual's page on settings explains each key.\n"
 
 
@@ -84,6 +88,9 @@ def init(
     left_aside = sources.pop("eval") if has_folds and "eval" in sources and "data.eval" not in set_keys else None
     if left_aside:
         settings, config = _overridden(settings, ["data.eval=[]"], out.name)
+    rates = settings["train"].get("lr")
+    if config.model.audio_tower and rates and "connector" not in rates and set_keys.isdisjoint({"train", "train.lr"}):
+        settings, config = _overridden(settings, [f"train.lr.connector={CONNECTOR_RATE}"], out.name)
     datasets = inputs.splits(config).datasets()
     tasks = find_tasks(datasets["train"], config.eval.classes)
     reasons = []
@@ -119,6 +126,7 @@ def init(
         classes and f"The classes are: {between.join(classes)}.",
         labels and f"The answers are sets of: {format_list(labels, 20)}.",
         *reasons,
+        not config.model.audio_tower and _has_sound_files(datasets["train"]) and _TO_HEAR,
         f"Next: vidllm check --config {out}",
     ]
     return "\n".join(printable(line) for line in lines if isinstance(line, str) and line)
@@ -177,6 +185,10 @@ def _best_metric(evaluated: Dataset, train: Dataset, tasks: Sequence[Task]) -> s
         return "field_accuracy"
     with_training = Expectations([*samples, *train.up_to(_ENOUGH_SAMPLES)])
     return "accuracy" if any(map(with_training.classes, samples)) else "loss"
+
+
+def _has_sound_files(dataset: Dataset) -> bool:
+    return any(media.kind == "sound" or media.track for sample in dataset.spread() for media in sample.media)
 
 
 def _is_uneven(samples: Iterable[Sample], classes: Set[str]) -> bool:

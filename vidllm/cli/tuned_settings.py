@@ -23,7 +23,7 @@ _LEAST_GIB = 10
 _TOWER_RATE = 1e-4
 _WARMUP = 0.1
 """With a faster or a more sudden start, some runs stop responding to the frames before they find what matters there."""
-_CONNECTOR_RATE = 1e-4
+CONNECTOR_RATE = 1e-4
 _EPOCHS = 10
 _STEPS = 600, 1000
 """The fewest and the most steps. The loss can take two hundred to leave the level of guessing."""
@@ -79,8 +79,8 @@ def _parts(config: Config, lora: LoraConfig, given: Collection[str], gib: float)
     if not adapts:
         return Choice({}, "The tower trains in full." if rates.get("tower") else "The tower stays frozen.")
     overrides = {"model.lora.tower": True, "train.lr.tower": rates.get("tower", _TOWER_RATE)}
-    if not has_all_rates and "connector" not in rates and not config.model.audio_tower:
-        overrides["train.lr.connector"] = _CONNECTOR_RATE
+    if not has_all_rates and "connector" not in rates:
+        overrides["train.lr.connector"] = CONNECTOR_RATE
     if {"train", "train.warmup"}.isdisjoint(given):
         overrides["train.warmup"] = _WARMUP
     connector = " The connector trains." * ("train.lr.connector" in overrides)
@@ -91,7 +91,7 @@ def _length(config: Config, train: Dataset) -> Choice:
     steps_in_epoch = math.ceil(len(train) / config.train.batch_size)
     steps = _within(_EPOCHS * steps_in_epoch, _STEPS)
     epochs = _within(round(steps / steps_in_epoch), _EPOCH_LIMITS)
-    reason = f"It takes {epochs} epochs, which are {epochs * steps_in_epoch:,} steps."
+    reason = f"It takes {epochs} epochs, which are {math.ceil(epochs * len(train) / config.train.batch_size):,} steps."
     return Choice({"train.epochs": epochs}, reason)
 
 

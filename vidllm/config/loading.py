@@ -27,6 +27,14 @@ MAX_BASES = 16
 # Merging these would train a part, or keep a connector's setting or a reward, that the file does not name.
 _REPLACED = ("train.lr", "model.connector", "train.objective.rewards")
 CONNECTOR = ("model", "connector")
+_TRAINER_NAMES = {
+    "max_steps": "train.steps",
+    "num_train_epochs": "train.epochs",
+    "learning_rate": "train.lr",
+    "max_grad_norm": "train.clip",
+    "gradient_checkpointing": "train.recompute",
+}
+"""What transformers' Trainer calls some settings. The nearest spelling would be another one."""
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -283,6 +291,8 @@ def _suggestion(key: str) -> str:
         return f" It belongs to another {section.rpartition('.')[2]} type."
     if tuple(key.split(".")[:2]) == CONNECTOR and not closest(name, siblings):
         return " If the connector is your own, give its type too."
+    if name in _TRAINER_NAMES:
+        return f" Did you mean {_TRAINER_NAMES[name]}?"
     if guess := closest(name, siblings):
         return f" Did you mean {section}{'.' if section else ''}{guess}?"
     if f"{general}.video.{name}" in known:  # The run's own key of that name would change every source.

@@ -193,9 +193,8 @@ class _Selection:
         """Look at a few samples for what is wrong with all: the form of the records, or the media root."""
         probes = self.spread(_PROBES)
         if all(sample.error for sample in probes):
-            raise VidllmError(
-                f"{probes[0].location}: {probes[0].error} None of {len(probes)} samples tried there can be used."
-            )
+            others = f" None of {len(probes)} samples tried there can be used." * (len(probes) > 1)
+            raise VidllmError(f"{probes[0].location}: {probes[0].error}{others}")
         paths = [m.files[0].path for sample in probes for m in sample.media if not is_url(m.files[0].path)]
         if paths and not any(find_file(path, may_be_sound=True) for path in paths):
             raise VidllmError(

@@ -144,8 +144,9 @@ def _checked_processor(run: Run, family: Family, strategy: Strategy, objective: 
     is_new = run.spec.connector_weights is None or (run.spec.audio_tower and run.spec.sound_connector is None)
     is_frozen_new = is_new and strategy.trainable.connector == "frozen"
     if is_frozen_new and "connector" not in config.train.lr.model_fields_set:
+        whose = "The" if run.spec.connector_weights is None else "The sound's"
         raise VidllmError(
-            "The connector is new and train.lr.connector is not set, so it would keep its random weights. "
+            f"{whose} connector is new and train.lr.connector is not set, so it would keep its random weights. "
             "Give it a rate, such as 1e-3, or null if that is meant."
         )
     processor = family.processor(config.video, config.data.max_sample_tokens)

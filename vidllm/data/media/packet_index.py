@@ -87,7 +87,8 @@ def open_video(file: IO[bytes], hwaccel: HWAccel | None = None) -> tuple[InputCo
     if container.format.name == "tty":  # FFmpeg will render a text file.
         raise BadSample("it is not a video, but text.")
     if stream is None:
-        raise BadSample("it has no video stream" + (", only audio." if container.streams.audio else "."))
+        as_sound = ", only audio. To take it as a sound, name it as a record's `audio` or convert it to WAV."
+        raise BadSample("it has no video stream" + (as_sound if container.streams.audio else "."))
     if stream.codec_context is None:
         raise BadSample("FFmpeg has no decoder for its video codec. Convert it to H.264.")
     check_size(stream.codec_context.width, stream.codec_context.height)

@@ -56,8 +56,10 @@ def read_folder(folder: Path, has_classes: bool, has_stills: bool = False, forma
             raise VidllmError(f"{folder} holds over {MAX_FILES:,} videos and images. List them in a file.")
     if has_classes and not format_2:
         _check_classes(folder, records, passed_over)
-    note = f"Not all that {folder} holds is a sample. These are passed over: "
-    return Folder(records, [f"{note}{format_list(passed_over)}."] if passed_over else [])
+    note = f"Not all that {folder} holds is a sample. These are passed over: {format_list(passed_over)}."
+    if any(is_sound(path.name) for path in passed_over):
+        note += " Beside videos or images, sound files are samples only if an annotation file lists them."
+    return Folder(records, [note] if passed_over else [])
 
 
 def record_of(path: Path) -> dict[str, str]:
