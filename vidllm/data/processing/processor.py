@@ -117,8 +117,8 @@ class Processor:
             has_sound_file = media.kind == "sound" or (media.track and self.format_of(media).video.sound is not False)
             if has_sound_file and not self.sound:
                 raise BadSample(
-                    "it has audio, which this model cannot hear. Train it with model.audio_tower, or leave the sound "
-                    "out: in an annotation file, list that field under `ignore`."
+                    "it has audio, which this model cannot hear. Set model.audio_tower in training, or leave the "
+                    "sound out: in an annotation file, list that field under `ignore`."
                 )
             needs = {
                 "it has a start or an end": bool(media.start) or media.end is not None,
