@@ -62,7 +62,7 @@ def test_shifted_frames_stay_inside_the_clip_and_have_their_own_times(shift, cou
     ("question", "answer", "ruled_out"),
     [
         ("Is this a fight or play?", "fight", ""),
-        ("Which way does it go?", "turn_left", "flip"),
+        ("What does it do?", "turn_left", "flip"),
         ("What is done?", "SwipeRight", "flip"),
         ("Is there any sign of a fight? Pick the right answer.", "yes", ""),
         ("What is it?", "class_3", ""),
