@@ -34,7 +34,7 @@ MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PROBE = "linear probe"
 RECIPE = (
     "model.lora.tower=false train.lr='{llm: 2e-4}' train.warmup=0.03 train.epochs=5 "
-    "video.num_frames=8 video.max_tokens=2048"
+    "video.num_frames=8 video.max_tokens=2048 video.augment=false"
 )
 """Takes back what `init` changes in the `clips` recipe."""
 _QUIET = "eval={before_training: false, every: 1000000, max_new_tokens: 8}", "log.tensorboard=false"

@@ -10,6 +10,7 @@ from support.tiny import write_video
 from vidllm import load_config
 from vidllm.cli import app
 from vidllm.cli.tuned_settings import gpu_gib
+from vidllm.config import AugmentConfig
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def written(model, data, tmp_path):
 def test_for_a_gpu_the_tower_and_the_connector_learn_too(written):
     config, said = written("--gpu-memory=24")
     assert config.model.lora.tower and config.train.lr.model_dump() == {"tower": 1e-4, "connector": 1e-4, "llm": 2e-4}
-    assert config.train.warmup == 0.1
+    assert config.train.warmup == 0.1 and config.video.augment == AugmentConfig(crop=0.95, time=True)
     assert "up to 8 frames, for clips of about 3.0 s and a GPU of 24 GiB" in said and "--cpu" not in said
 
 
@@ -74,7 +75,23 @@ def test_a_damaged_video_is_left_to_check(written, tmp_path):
 )
 def test_the_tower_stays_frozen_where_it_is_meant_to_or_has_no_room(written, given):
     config, said = written(*given)
-    assert config.train.lr.tower is None and "gets adapters" not in said
+    assert config.train.lr.tower is None and "gets adapters" not in said and not config.augments
+
+
+@pytest.mark.parametrize(
+    ("question", "given", "changes"),
+    [
+        ("Is there a fight?", [], {"crop", "time"}),
+        ("How many people fall?", [], {"time"}),
+        ("Who is in the last frame?", [], {"crop"}),
+        ("What happens at 2 s?", [], set()),
+        ("Is there a fight?", ["video.augment=false"], set()),
+        ("Is there a fight?", ["video.augment.flip=true"], {"flip"}),
+        ("Is there a fight?", ["video.num_frames=2"], {"crop", "time"}),
+    ],
+)
+def test_augmentation_is_what_the_labels_survive_or_the_user_asks_for(written, question, given, changes):
+    assert written(*given, question=question)[0].video.augment.changes == changes
 
 
 def test_the_users_settings_win_and_the_others_are_still_chosen(written):

@@ -14,6 +14,7 @@ from vidllm.config import Config, LoraConfig
 from vidllm.data.dataset import Dataset
 from vidllm.data.media.reader import LocalReader
 from vidllm.errors import BadSample
+from vidllm.scoring.sensitivity import falsifying_changes
 from vidllm.types import Media
 
 USUAL_GIB = 24.0
@@ -34,6 +35,9 @@ _MOST_FRAMES = (20, 32), (14, 16), (0, 8)
 _TOKENS_A_FRAME = 256
 _MOST_TOKENS = 4096
 _MEASURED_CLIPS = 15
+_AUGMENTATION = {"crop": (0.95, "cropped slightly"), "time": (True, "shifted in time")}
+"""Stronger crops and changes of colour slow the learning of small details."""
+_READ_SAMPLES = 2000
 
 
 class Choice(NamedTuple):
@@ -60,7 +64,11 @@ def tuned_choices(config: Config, given: Collection[str], train: Dataset, gib: f
     if not (media and config.model.lora and config.train.objective.type == "sft"):
         return []
     gib = min(gib, config.train.gpu_memory or gib)
-    choices = [_parts(config, config.model.lora, given, gib)]
+    parts = _parts(config, config.model.lora, given, gib)
+    choices = [parts]
+    # A frozen tower would lose its cached features to augmentation.
+    if "train.lr.tower" in parts.overrides and "augment" not in config.video.model_fields_set:
+        choices.append(_augmentation(train))
     if {"train", "train.epochs", "train.steps"}.isdisjoint(given):
         choices.append(_length(config, train))
     if {"video", "video.num_frames", "video.fps", "video.max_frames", "video.max_tokens"}.isdisjoint(given):
@@ -85,6 +93,16 @@ def _parts(config: Config, lora: LoraConfig, given: Collection[str], gib: float)
         overrides["train.warmup"] = _WARMUP
     connector = " The connector trains." * ("train.lr.connector" in overrides)
     return Choice(overrides, f"The tower gets adapters too.{connector}")
+
+
+def _augmentation(train: Dataset) -> Choice:
+    """Take only what no sample rules out, since others of the same kind may lack the words that show it."""
+    ruled_out = falsifying_changes(train.up_to(_READ_SAMPLES))
+    kept = {key: change for key, change in _AUGMENTATION.items() if key not in ruled_out}
+    if not kept:
+        return Choice({}, "Nothing is augmented, since that could make some answers false.")
+    overrides = {f"video.augment.{key}": value for key, (value, _) in kept.items()}
+    return Choice(overrides, f"Training clips are {' and '.join(words for _, words in kept.values())}, at random.")
 
 
 def _length(config: Config, train: Dataset) -> Choice:

@@ -31,6 +31,7 @@ _PLACES = re.compile(
 )
 _PAIR = re.compile(rf"\[{_NUMBER},{_NUMBER}\]")
 _TIMES = re.compile(r"\d ?(s|secs?|seconds?)\b|\d:\d\d|<t\d|timestamp|\u79d2|\bframes? \d", re.IGNORECASE)
+_AN_END = re.compile(r"\b(first|last|final|opening|closing) (frame|second|moment)\b", re.IGNORECASE)
 _CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _A_NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?")
 _COUNTING = re.compile(r"\b(how many|count(s|ing)?|number of)\b", re.IGNORECASE)
@@ -71,7 +72,7 @@ def falsifying_words(sample: Sample) -> dict[str, str]:
         or (has_several and number),
         # A crop changes counts, sizes and speeds, and what happens at some time may be at the picture's edge.
         "crop": place or time or number or _COUNTING.search(text) or _AT_THE_EDGE.search(text),
-        "time": time,
+        "time": time or _AN_END.search(text),
     }
     return {change: words[0].strip() for change, words in found.items() if words}
 
