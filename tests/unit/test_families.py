@@ -32,10 +32,11 @@ from vidllm.data.processing.size_estimates import estimate_size
 from vidllm.errors import VidllmError
 from vidllm.families.defaults import resolve_run, resolved_config
 from vidllm.families.loading import family_of
+from vidllm.families.models.qwen2_vl import Qwen2VlFormat
 from vidllm.families.spec import resolve_model_spec
 from vidllm.pipeline.media_loader import load_alone
 from vidllm.pipeline.workers import WorkerPool
-from vidllm.types import FileRef, Media
+from vidllm.types import FileRef, FramePlan, Media
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -57,6 +58,25 @@ def test_ids_labels_loss_and_gradients_are_the_stock_models(released, model, dat
             gradient = weights.pop(own.family.stored_name(part, key)).grad
             assert (weight.grad - gradient).norm() <= 1e-3 * gradient.norm() + 1e-5 * scale, key
         assert not weights
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "glm4v"])
+def test_the_positions_of_any_pictures_are_those_of_transformers(released, name):
+    media_format = processor_for(released(name)).format
+    random = np.random.default_rng(0)
+    for _ in range(50):
+        plans = []
+        owners = [-1] * random.integers(1, 4)
+        for number in range(random.integers(4)):
+            frames = int(random.integers(1, 8))
+            size = tuple((media_format._token_side * random.integers(1, 7, 2)).tolist())
+            plans.append(FramePlan(times=(0,) * frames, size=size, duration=frames - 1, clip_seconds=frames - 1))
+            for _ in range(media_format.count_groups(frames)):
+                owners += [number] * media_format.tokens_per_group(*size) + [-1] * random.integers(1, 4)
+        given = plans, np.array(owners), np.zeros(len(owners), np.int64)
+        np.testing.assert_array_equal(
+            media_format.position_ids(*given), Qwen2VlFormat.position_ids(media_format, *given), strict=True
+        )
 
 
 def processor_for(config):

@@ -96,7 +96,7 @@ class PretrainedFormat(MediaFormat):
         self._video_limit = (format_2 and video.max_tokens) or UNLIMITED  # Otherwise that processor sees to it.
         self.packing = {"rule": self._describe_pixels(limits)}
         tokens = map(re.escape, {hf_processor.image_token, hf_processor.video_token})
-        self._runs = re.compile("|".join(f"(?:{token})++" for token in tokens))
+        self._runs = re.compile("({})".format("|".join(f"(?:{token})++" for token in tokens)))
         self._text_per_group = (self._text_length(4) - self._text_length(2)) // 2
         self._text_per_video = self._text_length(2) - 2 * self._text_per_group - self._prompt_length("")
 
@@ -159,9 +159,10 @@ class PretrainedFormat(MediaFormat):
         metadata = VideoMetadata(plan.num_frames, 1, duration=round(plan.duration, 3))
         metadata.frames_indices = list(plan.times)
         text = write(self.hf_inputs(plan) | {"video_metadata": [metadata]}, 0)
-        lengths = [run.count(run[: run.index(">") + 1]) for run in self._runs.findall(text)]
+        parts = self._runs.split(text)
+        lengths = [run.count(run[: run.index(">") + 1]) for run in parts[1::2]]
         groups = [FrameGroup(index, (row,)) for row in range(self.count_groups(plan.num_frames))]
-        return WrittenMedium(self._runs.sub(SPAN, text), lengths, groups, np.arange(sum(lengths)))
+        return WrittenMedium(SPAN.join(parts[::2]), lengths, groups, np.arange(sum(lengths)))
 
     def attempts(self, draft: Drafting) -> Iterator[Example]:
         """The media share the room that the text leaves, and the largest give way first."""

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
@@ -17,6 +18,7 @@ from vidllm.families.models.qwen2_vl import Qwen2Vl, Qwen2VlFormat
 from vidllm.families.qwen_vision import Mergers
 from vidllm.model.connectors.base import Connector
 from vidllm.model.traits import LlmTraits
+from vidllm.types import FramePlan
 
 
 class Qwen3VlFormat(Qwen2VlFormat):
@@ -27,6 +29,19 @@ class Qwen3VlFormat(Qwen2VlFormat):
     def _limit_tokens(self, videos: Any, tokens: int) -> None:
         pixels = tokens * self.frames_per_group * self._token_side**2
         videos.size = SizeDict(shortest_edge=min(videos.size["shortest_edge"], pixels), longest_edge=pixels)
+
+    def position_ids(self, plans: Sequence[FramePlan], owners: np.ndarray, input_ids: np.ndarray) -> np.ndarray:
+        """Return [3, tokens]. Each run of visual tokens is one picture, and the text goes on after its longer side.
+
+        transformers makes twenty calls of torch for each picture, and each takes the GIL from the training loop.
+        """
+        grids = np.array([*(plan.size for plan in plans), (self._token_side,) * 2]) // self._token_side
+        is_first = (owners < 0) | (np.diff(owners, prepend=-1) != 0)  # A token of text counts as a picture too.
+        starts = np.flatnonzero(is_first)
+        lengths = np.diff(starts, append=len(owners))
+        sides = grids[owners[starts]].max(1)
+        rows, columns = np.divmod(np.arange(len(owners)) - starts.repeat(lengths), grids[owners, 1])
+        return (sides.cumsum() - sides).repeat(lengths) + np.stack([np.zeros_like(rows), rows, columns])
 
 
 class Qwen3Vl(Qwen2Vl):
