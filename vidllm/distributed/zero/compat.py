@@ -28,6 +28,7 @@ from vidllm.distributed.replicated_optimizer import MOMENTS
 
 _ALLGATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
 _MOST_FETCHES = "_PartitionedParameterCoordinator__max_ongoing_fetch_events"
+_REDUCE = "reduce_independent_p_g_buckets_and_remove_grads"
 _FUSED_PASSES = "_prepare_fp32_grad_for_sub_group", "_optimizer_step", "_reassign_or_swap_out_partitioned_parameters"
 
 
@@ -131,6 +132,18 @@ def remove_waits(optimizer: Any, sharding: dict[str, Any], gathers: bool) -> Non
     stream = optimizer.reduce_and_partition_stream
     if "offload_optimizer" not in sharding and stream == torch.cuda.current_stream():
         stream.synchronize = lambda: None
+
+
+def skip_reduction(optimizer: Any) -> None:
+    """On one rank, add each gradient to ZeRO-3's sum at once. Its reduction would copy all of them four times."""
+
+    @torch.no_grad()
+    def add(weight: Any) -> None:
+        if weight.grad is not None:
+            optimizer.partition_grads([weight], [weight.grad.flatten()])
+
+    assert hasattr(optimizer, _REDUCE), "DeepSpeed has renamed the method that reduces a gradient."
+    setattr(optimizer, _REDUCE, add)
 
 
 def speed_up_clipping(optimizer: Any) -> None:

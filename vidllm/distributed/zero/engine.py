@@ -118,6 +118,8 @@ class Engine:
             compat.remove_waits(self._engine.optimizer, settings.sharding, settings.gathers)
         if self.stage == 3 and "offload_optimizer" not in settings.sharding and on_gpu():
             compat.speed_up_clipping(self._engine.optimizer)
+        if self.stage == 3 and "offload_optimizer" not in settings.sharding and not settings.gathers:
+            compat.skip_reduction(self._engine.optimizer)
         if settings.fuses_step:
             compat.fuse_step(self._engine.optimizer)
         self._engine.train()
