@@ -280,6 +280,15 @@ def test_a_trained_tower_takes_shorter_chunks_on_a_small_card(configure, tmp_pat
     assert MemoryPlanner(family, config, {}).settled(config, 1, memory * 2**30).video.chunk_frames == frames
 
 
+@pytest.mark.parametrize(
+    ("memory", "settings", "frames"),
+    [(80, [], 64), (0.01, [], 32), (80, ["video.chunk_frames=32"], 32), (80, [TOWER_TRAINS], 32)],
+)
+def test_a_frozen_tower_of_qwens_takes_longer_chunks_on_a_large_card(released, memory, settings, frames):
+    config, family = resolve_run(released("qwen3_vl", "video={}", *settings))
+    assert MemoryPlanner(family, config, {}).settled(config, 1, memory * 2**30).video.chunk_frames == frames
+
+
 def test_a_towers_graph_counts_beside_the_llms_activations_where_it_is_kept(plan):
     small = TOWER_TRAINS, "train.batch_size=8", "video.max_frames=32"
     assert gib(plan(8, 80, *small)[1], "tower's activations") > [1]

@@ -12,6 +12,7 @@ import vidllm
 from support import tiny
 from support.reference import stock_tower
 from vidllm.data.media.resizing import resize_image
+from vidllm.vision.uploads import Uploads
 
 TOWERS = [
     "siglip",
@@ -67,6 +68,14 @@ def test_the_tower_sees_at_most_a_chunk_and_stops_at_its_layer(model):
     features = vidllm.StreamingEncoder(tower, 4)(frames[:3], frames[3:])
     assert (batches, beyond) == ([4, 4, 3], [])
     torch.testing.assert_close(features, vidllm.StreamingEncoder(tower, 64)(frames))
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_chunks_of_any_length_arrive_whole_and_in_order(kind):
+    random = np.random.default_rng(0)
+    chunks = [random.integers(256, size=(length, 5, 7, 3), dtype=np.uint8) for length in random.permutation(12) + 1]
+    arrived = list(Uploads()((list(kind(chunk)) for chunk in chunks), torch.device("cpu")))
+    assert all(np.array_equal(one, other) for one, other in zip(arrived, chunks, strict=True))
 
 
 def test_missing_weights_are_an_error(model, tmp_path):

@@ -80,7 +80,8 @@ class VideoConfig(SamplingConfig):
     """Random changes to the training videos. Evaluation has none."""
     chunk_frames: MayChange[PositiveInt] = 32
     """Frames per call of the tower. In a frozen tower of Qwen's, a pair of frames counts as one.
-    If this is not set, a trained tower takes fewer where the GPU's memory is short."""
+    If this is not set, a trained tower takes fewer where the GPU's memory is short.
+    A frozen one for frames of any size takes twice as many where it is ample."""
     connector_frames: MayChange[PositiveInt] = 128
     """Frames per call of the connector. A micro-batch that needs several calls recomputes them in backward."""
     decoder: MayChange[Literal["pyav", "nvdec", "decord"]] = "pyav"

@@ -194,6 +194,7 @@ class PretrainedFamily(Family):
             len(tower.blocks),
             tower.hidden_elements(),
             tower.frames_per_feature,
+            takes_any_size=tower.takes_any_size,
         )
 
     def connector_weights(self, seed: int) -> Mapping[str, torch.Tensor]:

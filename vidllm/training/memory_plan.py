@@ -97,11 +97,17 @@ class MemoryPlanner:
         return self._with_max_tokens(config, gpus, memory)
 
     def _with_chunk_frames(self, config: Config, gpus: int, memory: float) -> Config:
-        """Halve a trained tower's chunks until a graph takes at most half the room, and the run fits if it can."""
-        if not self._tower_trained or "chunk_frames" in config.video.model_fields_set:
+        """Halve a trained tower's chunks until a graph takes at most half the room, and the run fits if it can.
+
+        A frozen tower that takes any size has many small kernels, so where there is room its chunks are doubled.
+        """
+        if not (self._tower_trained or self._tower.takes_any_size) or "chunk_frames" in config.video.model_fields_set:
             return config
         strategy = self._strategy(config, gpus)
         room = MEMORY_FRACTION * _usable(config, memory) - sum(self._model_states(strategy, gpus)[0].values())
+        if not self._tower_trained:
+            longer = with_changes(config, {"video.chunk_frames": 2 * config.video.chunk_frames})
+            return longer if 4 * self._tower_work(longer, strategy)[1] <= room else config
         halvings = range(config.video.chunk_frames.bit_length())
         shorter = (with_changes(config, {"video.chunk_frames": config.video.chunk_frames >> n}) for n in halvings)
         small = [

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, tee
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from vidllm.vision.augmentation import augmented
 from vidllm.vision.fused import can_fuse, fused_siglip
 from vidllm.vision.loading import require_unsharded
 from vidllm.vision.tower import Tower
+from vidllm.vision.uploads import Uploads
 
 T = TypeVar("T")
 Chunk = torch.Tensor | list[torch.Tensor]
@@ -57,7 +58,7 @@ class StreamingEncoder:
         self._compiled = compiled
         self._trains = False
         self._fused = compiled and can_fuse(tower)
-        self._copies: torch.cuda.Stream | None = None
+        self._uploads = Uploads()
         self._room = 0.0
         self._kept: tuple[tuple[VisualInput, ...], list[torch.Tensor]] = (), []
         if compiled:
@@ -183,30 +184,16 @@ class StreamingEncoder:
             mean, std = on_host.to(weight.device, non_blocking=True)
             count = frames_per_chunk(self.chunk_frames, shape[0] * shape[1] / usual_area, unit, self._trains)
             videos = ([(frame, visual.plan.augmentation) for frame in _whole_groups(visual, unit)] for visual in run)
-            for clips in _clips(videos, window, count):
-                frames, changes = map(list, zip(*chain.from_iterable(clips), strict=True))
-                pixels = self._on_device(frames, weight.device)
+            chunks, ahead = tee(_clips(videos, window, count))
+            frames = ([frame for clip in clips for frame, _ in clip] for clips in ahead)
+            for clips, pixels in zip(chunks, self._uploads(frames, weight.device), strict=True):
+                changes = [change for clip in clips for _, change in clip]
                 pixels = augmented(pixels, changes) if any(changes) else pixels
                 if pieces := self.tower.pieces(pixels, tile_limit):
                     yield [_channels_first((piece * rescale - mean) / std, weight.dtype) for piece in pieces]
                     continue
                 pixels = _channels_first((pixels * rescale - mean) / std, weight.dtype)
                 yield pixels.unflatten(0, (len(clips), -1)) if window > 1 else pixels
-
-    def _on_device(self, chunk: list[Any], device: torch.device) -> torch.Tensor:
-        """Copy frames to the device as bytes, on a stream of their own, while it works on the chunk before."""
-        if isinstance(chunk[0], torch.Tensor):
-            return torch.stack(chunk).to(device)
-        staged = torch.empty(len(chunk), *chunk[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        np.stack(chunk, out=staged.numpy())
-        if device.type != "cuda":
-            return staged.to(device)
-        self._copies = self._copies or torch.cuda.Stream(device)
-        with torch.cuda.stream(self._copies):
-            frames = staged.to(device, non_blocking=True)
-        torch.cuda.current_stream(device).wait_stream(self._copies)
-        frames.record_stream(torch.cuda.current_stream(device))
-        return frames
 
 
 def _clips(videos: Iterable[list[T]], window: int, most_frames: int) -> Iterator[list[list[T]]]:

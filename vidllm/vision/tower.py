@@ -39,6 +39,7 @@ class TowerSize(NamedTuple):
     """The size of a layer's output, for a frame of the usual size."""
     frames_per_feature: int = 1
     window: int = 1
+    takes_any_size: bool = False
 
 
 @dataclass(frozen=True)
