@@ -86,7 +86,7 @@ def test_init_keeps_a_recipes_settings(recipe, data, tmp_path):
             "train.lr.connector=1e-4",
             "train.warmup=0.1",
             "train.epochs=25",
-            "video.augment={crop: 0.95, time: true}",
+            "video.augment.time=true",  # A question of how many rules the crop out.
         )
         shipped = vidllm.load_config(ROOT / "configs/clips.yaml", fitted)
     assert all(getattr(written, key) == getattr(shipped, key) for key in ("model", "video", "train"))
