@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from vidllm.data.batching.prefix_sharing import GroupSize
 from vidllm.data.processing.size_estimates import SizeEstimate
 from vidllm.errors import VidllmError
 from vidllm.families.defaults import resolve_run
+from vidllm.objectives.base import MemoryUse, Objective
 from vidllm.pipeline.step_sizes import StepSizes
 from vidllm.training.memory_plan import MemoryPlanner
 from vidllm.types import AttentionLayout
@@ -287,6 +289,12 @@ def test_a_trained_tower_takes_shorter_chunks_on_a_small_card(configure, tmp_pat
 def test_a_frozen_tower_of_qwens_takes_longer_chunks_on_a_large_card(released, memory, settings, frames):
     config, family = resolve_run(released("qwen3_vl", "video={}", *settings))
     assert MemoryPlanner(family, config, {}).settled(config, 1, memory * 2**30).video.chunk_frames == frames
+
+
+def test_a_teachers_weights_leave_no_room_for_longer_chunks(released):
+    config, family = resolve_run(released("qwen3_vl", "video={}"))
+    with mock.patch.object(Objective, "memory_use", return_value=MemoryUse(other_weights=40 << 30)):
+        assert MemoryPlanner(family, config, {}).settled(config, 1, 80 * 2**30).video.chunk_frames == 32
 
 
 def test_a_towers_graph_counts_beside_the_llms_activations_where_it_is_kept(plan):

@@ -107,6 +107,7 @@ class MemoryPlanner:
         room = MEMORY_FRACTION * _usable(config, memory) - sum(self._model_states(strategy, gpus)[0].values())
         if not self._tower_trained:
             longer = with_changes(config, {"video.chunk_frames": 2 * config.video.chunk_frames})
+            room -= self._memory_use(memory).other_weights * strategy.dtype.itemsize
             return longer if 4 * self._tower_work(longer, strategy)[1] <= room else config
         halvings = range(config.video.chunk_frames.bit_length())
         shorter = (with_changes(config, {"video.chunk_frames": config.video.chunk_frames >> n}) for n in halvings)
