@@ -25,7 +25,8 @@ SHAPES = {"packed": (2, 4096), "unpacked": (5, 1)}
 def matrix():
     """Every pair of settings comes together in the default run. The other combinations are marked `exhaustive`."""
     for (row, mode), count, (column, shape) in itertools.product(enumerate(MODES), (1, 2, 3), enumerate(SHAPES)):
-        marks = [] if (row + count) % 2 == column else [pytest.mark.exhaustive]
+        skips_reduction = (count, mode) == (1, "stage3")  # Its gradients add up on a path of their own.
+        marks = [] if skips_reduction or (row + count) % 2 == column else [pytest.mark.exhaustive]
         yield pytest.param(count, mode, shape, marks=[pytest.mark.smoke] if (count, mode) == (2, "stage3") else marks)
 
 
