@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from support.attention import check_attention, check_kept_attention
+from support.attention import check_attention, check_branch_kernels, check_kept_attention
 from support.data import source
 from support.questions import DPO, PAIRS, QUESTIONS, SEPARATE, SHARED, plain_dpo
 from support.rollouts import RECORDS, STEPS, GrpoOracle, grpo
@@ -13,6 +13,7 @@ from support.runs import LORA, OFFLOAD, WHOLE, assert_same_run
 from support.stock import Stock
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 MIXED = [[2100, 160, 1, 130], 40, [300, 20, 9], 1030, 7, 2, [1100, 900, 800, 700, 5]]
 
 
@@ -20,6 +21,13 @@ MIXED = [[2100, 160, 1, 130], 40, [300, 20, 9], 1030, 7, 2, [1100, 900, 800, 700
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float16, 2e-3), (torch.float32, 1e-4)])
 def test_branches(window, dtype, tolerance):
     check_attention(MIXED, window, "cuda", dtype, tolerance)
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("sizes", [(16, 8, 128), (28, 4, 128), (9, 3, 64), (4, 4, 80)])
+@pytest.mark.parametrize("sequences", [[[5000, 100, 100], [1, 1, 700], [128, 64, 64]], [[300, *range(1, 130)]]])
+def test_the_kernels_for_branches(sequences, sizes):
+    check_branch_kernels(sequences, *sizes, "cuda", torch.bfloat16, 1e-2)
 
 
 @pytest.mark.parametrize("sequences", [[[1024, 128, 128]], [[128, 64, 64]], [1280]])
@@ -34,7 +42,8 @@ def test_the_layout_of_the_outputs_gradient_does_not_matter(sequences):
 
 
 def test_kept_attention():
-    assert check_kept_attention([[1030, 5, 9], 7, [4, 2, 3]], "cuda", torch.bfloat16, 1e-2) == [24, 16]
+    counts = check_kept_attention([[1030, 5, 9], 7, [4, 2, 3]], "cuda", torch.bfloat16, 1e-2)
+    assert counts == ([18, 12] if IS_HOPPER else [24, 16])  # Triton's kernels are not counted.
 
 
 def test_shared_questions_in_bf16(train, released, model, data, tmp_path):

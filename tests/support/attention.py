@@ -1,6 +1,7 @@
 """Packed attention against a dense mask."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vidllm.model.activations.checkpointing import apply_activation_checkpointing
 from vidllm.model.activations.policy import ActivationPolicy
 from vidllm.model.ops.attention import PACKED, packed_attention
+from vidllm.model.ops.attention_calls import plan_calls
+from vidllm.model.ops.branch_attention import branch_attention
 from vidllm.model.ops.wide_attention import wide_attention
 from vidllm.types import AttentionLayout
 
@@ -114,3 +117,42 @@ class CountingKernels(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         self.count += bool(re.search("attention|attn", str(operator))) and "backward" not in str(operator)
         return operator(*arguments, **options or {})
+
+
+def check_branch_kernels(sequences, heads, key_heads, width, device="cpu", dtype=torch.float32, tolerance=1e-5):
+    """The second scaling is so large that the weight of a key that is not seen would overflow."""
+    torch.manual_seed(0)
+    layout = layout_of(sequences)
+    total = sum(layout.lengths)
+    allowed = torch.zeros(total, total, dtype=torch.bool, device=device)
+    for tokens in (torch.tensor(own, device=device) for own in conversations_of(sequences)):
+        allowed[tokens[:, None], tokens] = True
+    own = [token for _, branch in layout.conversations() for token in branch]
+    sizes = (len(own), heads), (total, key_heads), (total, key_heads), (len(own), heads)
+    *inputs, weights = (torch.randn(*size, width, device=device).to(dtype) for size in sizes)
+
+    def dense(*parts):
+        heads = [part.transpose(0, 1) for part in parts[:3]]
+        return F.scaled_dot_product_attention(*heads, allowed.tril()[own], scale=parts[4], enable_gqa=True).transpose(
+            0, 1
+        )
+
+    def with_gradients(attend, dtype, scaling):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
+        output = attend(*leaves, layout, scaling)
+        return [output, *torch.autograd.grad(output, leaves, weights.to(dtype))]
+
+    for scaling, allowance in [(0.2, 1), (5.0, 30)]:
+        found = with_gradients(branch_attention, dtype, scaling)
+        for one, expected in zip(found, with_gradients(dense, torch.float64, scaling), strict=True):
+            assert (one - expected).norm() <= allowance * tolerance * expected.norm()
+
+
+def check_joined_branches(sequences, **options):
+    """Take a Hopper GPU's calls, with plain attention for the prefixes."""
+
+    def as_on_a_gpu(layout, kernels, *more):
+        return plan_calls.__wrapped__(layout, kernels._replace(joins_branches=True), *more)
+
+    with mock.patch("vidllm.model.ops.attention.plan_calls", as_on_a_gpu):
+        check_attention(sequences, None, **options)

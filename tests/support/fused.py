@@ -48,6 +48,7 @@ def prepare_the_interpreter():
     """Liger's activations do not run in it."""
     for name, value in {
         "vidllm.model.ops.norm_kernels.multiprocessors": lambda _: 1,
+        "vidllm.model.ops.branch_kernels.multiprocessors": lambda _: 8,
         "vidllm.families.qwen_vision.has_kernels": lambda _: True,
         "vidllm.families.models.gemma4.has_kernels": lambda _: True,
         "liger_kernel.ops.LigerSiLUMulFunction.apply": lambda gate, up: F.silu(gate) * up,

@@ -30,6 +30,23 @@ def test_a_fused_llm_has_every_gradient_of_the_plain_one(model, is_all):
     interpreted(f"for source in {sources}:\n    assert (worst := max(llm_errors(source))) < 1e-4, (source, worst)")
 
 
+@pytest.mark.parametrize("count", [1, pytest.param(6, marks=pytest.mark.exhaustive)])
+def test_branches_attend_in_one_call(count):
+    interpreted(
+        f"""
+import random
+from support.attention import check_branch_kernels, check_joined_branches
+check_joined_branches([[70, 5, 9], 7, [4, 2, 3]], last=2)
+random.seed(0)
+for _ in range({count}):
+    lengths = [1, 2, 63, 64, 65, 128, random.randint(1, 300)]
+    sequences = [random.choices(lengths, k=random.randint(2, 5)) for _ in range(random.randint(1, 3))]
+    check_branch_kernels(sequences, *random.choice([(1, 1, 16), (4, 2, 32), (7, 1, 24)]))
+    check_joined_branches([5, *sequences], head_groups=random.randint(1, 2))
+"""
+    )
+
+
 @pytest.mark.exhaustive
 def test_a_fused_tower_equals_the_plain_one(model):
     folders = list(map(model, TOWERS))

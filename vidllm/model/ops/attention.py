@@ -1,4 +1,4 @@
-"""Causal attention that stays inside each conversation of a micro-batch. Only branches of a prefix need a mask."""
+"""Causal attention that stays inside each conversation of a micro-batch. Only branches of a prefix may need a mask."""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -16,10 +16,8 @@ from transformers import AttentionInterface
 
 from vidllm.errors import VidllmError
 from vidllm.model.ops.attention_calls import Call, Kernels, cut, joined, plan_calls, without_unread_queries
-from vidllm.model.ops.attention_shapes import (
-    LONG,
-    equal_head_groups,
-)
+from vidllm.model.ops.attention_shapes import LONG, equal_head_groups
+from vidllm.model.ops.branch_attention import branch_attention, has_branch_kernel
 from vidllm.model.ops.kv_cache import AnswerCache, KVCache
 from vidllm.model.ops.range_attention import range_attention
 from vidllm.model.ops.sequence_parallel import HeadExchange
@@ -103,7 +101,8 @@ def packed_attention(
         longest = attention_layout.longest_conversation if sequence_ends is None else len(parts[0])
         window = sliding_window if sliding_window and sliding_window < longest else None
         flash = has_flash(query, value) and not softcap
-        kernels = Kernels(scaling, dropout, window, softcap, flash, _LONG_PROMPT if kv_cache else LONG)
+        joins = flash and not (window or dropout) and any(attention_layout.branches) and has_branch_kernel(query)
+        kernels = Kernels(scaling, dropout, window, softcap, flash, _LONG_PROMPT if kv_cache else LONG, joins)
         if sequence_ends is not None:
             return _varlen(parts, (sequence_ends, sequence_ends), longest, kernels)[None], None
         outputs = [
@@ -146,6 +145,8 @@ def _attend_all(
 
 def _attend(call: Call, parts: Sequence[torch.Tensor], kernels: Kernels) -> torch.Tensor:
     query, key, value = parts
+    if call.branched:
+        return branch_attention(query, key, value, call.branched, kernels.scaling)
     if call.ends:
         return _varlen(parts, call.ends, call.longest, kernels)
     if call.mask is not None:
