@@ -9,14 +9,13 @@ import sys
 import time
 import zlib
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import fla_guard
+import swift_patches
 import torch
-import transformers
 import yaml
 from peer_decoding import cudnn_for_the_prefill_alone
 from swift.pipelines import rlhf_main, sft_main
@@ -24,7 +23,6 @@ from swift.rewards import ORM, orms
 from swift.utils import find_free_port
 from transformers import GenerationMixin
 from transformers.trainer_callback import CallbackHandler
-from transformers.video_utils import load_video
 
 TUNED = {"deepspeed": "zero1", "gradient_checkpointing": False, "use_liger_kernel": True}
 AS_ITS_RECIPE = {"deepspeed": "zero3"}
@@ -75,6 +73,8 @@ def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[s
     }
     if kind == "qwen3_vl_moe":
         settings |= {"experts_impl": "grouped_mm"}
+    if kind == "qwen2_5_omni":
+        settings |= {"use_logits_to_keep": True}
     if task["sound"]:  # The frames keep the size that vidllm gives them.
         os.environ.update(USE_AUDIO_IN_VIDEO="1", SWIFT_AUDIO_LOAD_BACKEND="soundfile_pyav", VIDEO_MAX_TOKEN_NUM="768")
     if task["objective"] == "dpo":
@@ -118,53 +118,13 @@ def arguments(task: dict[str, Any], config: dict[str, Any], kind: str) -> list[s
     return [text for key, value in settings.items() for text in (f"--{key}", str(value))]
 
 
-def fetch_with_decord(processor: Any, videos: Any, sample_indices_fn: Any = None) -> Any:
-    """Stand in for transformers' `fetch_videos`, which takes only torchcodec. Its PyAV reader hangs after a fork."""
-    if isinstance(videos, list):
-        return list(zip(*(fetch_with_decord(processor, video, sample_indices_fn) for video in videos), strict=True))
-    return load_video(videos, backend="decord", sample_indices_fn=sample_indices_fn)
-
-
-def prepare_gemma() -> None:
-    """Let ms-swift take Gemma 4's videos. It expects their features in one tensor, and transformers gives a tuple."""
-    features_of = transformers.Gemma4Model.get_video_features
-
-    def joined(*given: Any, **options: Any) -> Any:
-        output = features_of(*given, **options)
-        output.pooler_output = torch.cat(list(output.pooler_output))
-        return output
-
-    transformers.Gemma4Model.get_video_features = joined
-    if not find_spec("torchcodec"):
-        transformers.BaseVideoProcessor.fetch_videos = fetch_with_decord
-
-
-def prepare_qwen3_5() -> None:
-    """Give ms-swift fla-core's convolution and gated norm. Without packing, it takes only the delta rule from there."""
-    from fla.modules.causal_conv1d import causal_conv1d
-    from fla.modules.norm.fused_norm_gate import rms_norm_gated
-    from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
-
-    def convolve(mixed: torch.Tensor, weight: torch.Tensor, bias: Any, activation: str, **_: Any) -> torch.Tensor:
-        return causal_conv1d(mixed.mT, weight, bias, activation=activation)[0].mT
-
-    def normalise(norm: Any, outputs: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-        return rms_norm_gated(outputs, gate, norm.weight, None, eps=norm.variance_epsilon)
-
-    modeling.causal_conv1d_fn = convolve
-    modeling.Qwen3_5RMSNormGated.forward = normalise
-
-
 def main() -> None:
     task = json.loads(sys.stdin.readline() or sys.exit())
     fla_guard.lift_for(task["llm"])
     folder = Path(task["folder"])
     config = yaml.safe_load((folder / "run.yaml").read_text())
     kind = json.loads(Path(config["model"]["init_from"], "config.json").read_text())["model_type"]
-    if kind == "gemma4":
-        prepare_gemma()
-    if kind == "qwen3_5" and torch.cuda.is_available():
-        prepare_qwen3_5()
+    swift_patches.prepare(kind)
     tower_class = getattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), FAMILIES[kind][1])
     encode = tower_class.forward
     end_step = CallbackHandler.on_step_end
