@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 @pytest.mark.parametrize(("rank", "activation"), [(None, "silu"), (4, "silu"), (16, "silu"), (4, "gelu_pytorch_tanh")])
 @pytest.mark.parametrize("tokens", [1, 37, 4099])
 def test_every_gradient_is_that_of_the_loop_over_experts(tokens, rank, activation):
-    """The most tokens are enough for the compiled activation."""
+    """The most tokens are enough for the compiled activation and sums."""
     sizes = {"experts": 32, "chosen": 8, "hidden": 128, "inner": 256, "activation": activation}
     assert max(experts_errors("cuda", torch.bfloat16, tokens, rank, compiles=True, **sizes)) < 2e-2
 

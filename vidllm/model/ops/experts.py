@@ -5,7 +5,7 @@ product's output is kept for backward, which gathers the rest again.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from vidllm.model.expert_lora import WRAPPERS, adapter_of, experts_in
 ALIGNMENT = 8
 """The grouped products need widths that are multiples of this."""
 _COMPILED_ELEMENTS = 1 << 24
-"""From so many values on, the activation is compiled. For fewer, that would not pay for its time."""
+"""From so many values on, the activation and the sums are compiled. For fewer, that would not pay for its time."""
 
 
 class _Routing(NamedTuple):
@@ -40,8 +40,10 @@ class _Routing(NamedTuple):
         """Return each copy's row."""
         return of_tokens.index_select(0, self.tokens)
 
-    def summed(self, of_copies: torch.Tensor) -> torch.Tensor:
+    def summed(self, of_copies: torch.Tensor, compiles: bool) -> torch.Tensor:
         """Return the sum of each token's copies. It is added up in fp32, in a fixed order."""
+        if compiles:
+            return _kernel(_sum_of_rows, compiles)(of_copies, self.places)
         return F.embedding_bag(self.places, of_copies, mode="sum")
 
 
@@ -113,7 +115,7 @@ class _Experts(torch.autograd.Function):
         gated = _kernel(_gated, ctx.compiles)(both, routing.weights, ctx.is_gelu)
         outputs = second.apply(gated, routing.ends)
         del gated
-        return routing.summed(outputs)
+        return routing.summed(outputs, ctx.compiles)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -128,7 +130,8 @@ class _Experts(torch.autograd.Function):
         of_both, of_weights = _kernel(_gated_backward, ctx.compiles)(both, routing.weights, ctx.is_gelu, of_gated)
         del of_gated
         of_copies, of_first = first.backward(of_both, partial(routing.copied, hidden), routing.ends, trains[0])
-        return routing.summed(of_copies), None, of_weights[routing.places], None, None, *of_first, *of_second
+        of_hidden = routing.summed(of_copies, ctx.compiles)
+        return of_hidden, None, of_weights[routing.places], None, None, *of_first, *of_second
 
 
 def _grouped(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
@@ -161,7 +164,12 @@ def _gated_backward(
     return of_both, (gradient * activated * up).sum(1).to(weights.dtype)
 
 
+def _sum_of_rows(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Return what `embedding_bag` does, whose kernel reads one value at a time."""
+    return reduce(torch.add, [rows[column].float() for column in places.unbind(1)]).to(rows.dtype)
+
+
 @cache
 def _kernel(function: Callable[..., Any], compiles: bool) -> Callable[..., Any]:
-    """Compiled, each of the two functions above makes no fp32 copy."""
+    """Compiled, none of the three functions above makes an fp32 copy."""
     return torch.compile(function) if compiles else function
