@@ -54,7 +54,7 @@ class QwenTower(PretrainedTower):
         geometry = self._geometry(pairs, rows, columns, pixels.device)
         with self._kernels(pixels.device) as stack:
             if "interp_indices" in geometry:
-                geometry = geometry | stack.enter_context(self._positions_of_one_pair(geometry, rows * columns))
+                geometry = geometry | stack.enter_context(self._positions_of_one_pair(geometry))
             output = self.visual(patches, **geometry)
         return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], -1).unflatten(0, (pairs, -1))
 
@@ -67,19 +67,19 @@ class QwenTower(PretrainedTower):
         self._is_compiled = True
 
     @contextmanager
-    def _positions_of_one_pair(self, geometry: dict[str, Any], patches: int) -> Iterator[dict[str, torch.Tensor]]:
+    def _positions_of_one_pair(self, geometry: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
         """Add the position embeddings with the patches' own. Yield the arguments with which the model then adds zeros.
 
         It would interpolate the same ones again for each pair of frames.
         """
-        indices = geometry["interp_indices"][:patches]
-        weights = geometry["interp_weights"][:patches]
+        indices = geometry["interp_indices"]
+        weights = geometry["interp_weights"]
         positions = (self.visual.pos_embed(indices) * weights[..., None]).sum(1)
         embed = self.visual.patch_embed.forward
 
         def with_positions(pixels: torch.Tensor) -> torch.Tensor:
             embedded = embed(pixels)
-            return (embedded.unflatten(0, (-1, patches)) + positions.to(embedded.dtype)).flatten(0, 1)
+            return (embedded.unflatten(0, (-1, len(positions))) + positions.to(embedded.dtype)).flatten(0, 1)
 
         with patched(self.visual.patch_embed, "forward", with_positions):
             yield {"interp_indices": indices[:1], "interp_weights": torch.zeros_like(weights[:1])}
@@ -134,9 +134,10 @@ def _geometry(model: PreTrainedModel, pairs: int, rows: int, columns: int, devic
     tensors["cu_seqlens"] = vision_utils.get_vision_cu_seqlens(grid)
     others = {"max_seqlen": rows * columns}
     if hasattr(model, "pos_embed"):
+        one_pair = torch.tensor([[1, rows, columns]])
         tensors["interp_indices"], tensors["interp_weights"] = (
             vision_utils.get_vision_interpolation_indices_and_weights(
-                grid, model.num_grid_per_side, model.interpolation_mode, model.interpolation_align_corners, merge
+                one_pair, model.num_grid_per_side, model.interpolation_mode, model.interpolation_align_corners, merge
             )
         )
     if hasattr(model, "window_size"):
