@@ -60,6 +60,12 @@ def test_dpo_in_bf16(train, released, data, tmp_path, zero):
     assert metrics[0]["dpo_loss"] == pytest.approx(math.log(2), abs=1e-2)
 
 
+def test_dpo_on_two_ranks_equals_the_plain_path(train, released, data, tmp_path):
+    settings = source(tmp_path, PAIRS, data), *DPO, "train.steps=2", "train.lr={connector: 1e-4, llm: 1e-4}"
+    plain = train(1, released("qwen3_vl", *settings, "train.precision=bf16", "train.kernels=plain"))
+    assert_same_run(train(2, released("qwen3_vl", *settings, "train.precision=bf16")), plain, 5e-2)
+
+
 @pytest.mark.parametrize(
     ("count", "settings"), [(1, [LORA, WHOLE, "train.lr={llm: 1e-4}"]), (2, ["train.lr={connector: 1e-5, llm: 1e-5}"])]
 )
