@@ -1,8 +1,12 @@
 """The families with a sound encoder of their own: long sounds, capped frames, and silent videos beside others."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
+import torch
 import transformers as tf
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from support import tiny
 from support.data import ROWS, llava_row, source
@@ -12,6 +16,7 @@ from support.stock import Stock
 from support.unsharded import Unsharded
 from vidllm.cli import inputs
 from vidllm.errors import VidllmError
+from vidllm.model.ops.frame_attention import FRAME_ATTENTION
 from vidllm.types import Message, Sample
 
 OMNI = HEARING[:2]
@@ -32,6 +37,30 @@ def test_a_sound_of_over_a_minute_in_windows_is_the_stock_models_whole(released,
         expected = hearing.get_audio_features(given["input_features"], mask, return_dict=True)
         expected = expected.pooler_output[expected.attention_mask] if name not in OMNI else expected.last_hidden_state
         assert (own.model.connector.sound(features) - expected).abs().max() < 1e-3 * expected.std()
+
+
+@pytest.mark.parametrize("name", OMNI)
+def test_sounds_that_share_a_call_have_the_features_that_they_have_alone(released, name):
+    tower = Unsharded(released(name)).source.audio_tower
+    chance = np.random.default_rng(0)
+    seconds = [3, 0.13, 0.5, 1, 70.02, 2.005, 0.99, 40, 90, *chance.uniform(0.1, 5, 8)]
+    sounds = [chance.integers(-3000, 3000, int(16000 * length), np.int16) for length in seconds]
+    calls = []
+    with tower.audio_tower.register_forward_hook(lambda *_: calls.append(None)):
+        together = tower.encode(sounds)
+    assert len(calls) < len(sounds)
+    for features, sound in zip(together, sounds, strict=True):
+        torch.testing.assert_close(features, tower.encode([sound])[0], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", OMNI)
+def test_the_sound_encoder_reads_no_value_on_the_host(released, name):
+    """A tensor on the meta device has none."""
+    tower = Unsharded(released(name)).source.audio_tower
+    sounds = [np.zeros(samples, np.int16) for samples in (50_000, 33_333)]
+    shapes = [features.shape for features in tower.encode(sounds)]
+    with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping, {FRAME_ATTENTION: lambda _, q, *a, **k: (q, None)}):
+        assert [features.shape for features in tower.to("meta").encode(sounds)] == shapes
 
 
 @pytest.mark.parametrize("name", OMNI)

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from vidllm.compat.torch import to_device
+
 _FULL_SCALE = 32768
 _FRAMES_AT_ONCE = 30_000
 
@@ -24,13 +26,13 @@ class AudioTower(nn.Module, ABC):
     def encode(self, sounds: Sequence[np.ndarray]) -> list[torch.Tensor]:
         """Return the features of each sound, given as int16 samples."""
         device = next(chain(self.parameters(), self.buffers())).device
-        return self([torch.tensor(samples, device=device) / _FULL_SCALE for samples in sounds])
+        return self([to_device(np.array(samples), device) / _FULL_SCALE for samples in sounds])
 
 
 def log_mel(waveform: torch.Tensor, extractor: Any) -> torch.Tensor:
     """Return the [bins, frames] that a `WhisperFeatureExtractor` gives, on the waveform's device and in fp32."""
     window = torch.hann_window(extractor.n_fft, device=waveform.device)
-    filters = torch.tensor(extractor.mel_filters, dtype=torch.float32, device=waveform.device)
+    filters = to_device(extractor.mel_filters.astype(np.float32), waveform.device)
     padded = nn.functional.pad(waveform[None], (extractor.n_fft // 2,) * 2, "reflect")[0]
     frames = padded.unfold(0, extractor.n_fft, extractor.hop_length)[:-1]
     powers = [torch.fft.rfft(part * window).abs().square() @ filters for part in frames.split(_FRAMES_AT_ONCE)]

@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from vidllm.compat import patched
+from vidllm.compat.torch import to_device
 
 
 def decoder_layer_class_names(llm: PreTrainedModel) -> Collection[str]:
@@ -33,6 +35,26 @@ def omni_track_arguments(processor: Any) -> dict[str, Any]:
     if hasattr(processor, "load_audio_from_video"):
         return {"load_audio_from_video": True, "audio_from_video_indices": [0]}
     return {"use_audio_in_video": True}
+
+
+def omni_sound_arguments(encoder: Any, spectrogram: torch.Tensor, frames: list[int]) -> dict[str, Any]:
+    """Return the arguments of an Omni model's sound encoder, for sounds of these lengths that stand end to end.
+
+    Left to find them itself, it would wait for the GPU several times.
+    """
+    modeling = sys.modules[type(encoder).__module__]
+    lengths = torch.tensor(frames)
+    padded, chunks = modeling.chunk_and_pad_features(spectrogram, lengths, encoder.n_window)
+    tensors = {"chunk_lengths": chunks}
+    if hasattr(encoder, "n_window_infer"):
+        tensors["valid_indices"] = modeling.get_valid_indices(chunks, encoder.n_window)
+        tensors["cu_seqlens"] = modeling.get_audio_cu_seqlens(chunks, lengths, encoder.n_window_infer, encoder.n_window)
+    else:
+        tensors["valid_indices"] = modeling.get_valid_indices(chunks)
+        tensors["cu_seqlens"] = modeling.get_audio_cu_seqlens(chunks)
+        tensors["pool_indices"] = modeling.get_pool_indices(lengths)
+    uploaded = {name: to_device(tensor.numpy(), spectrogram.device) for name, tensor in tensors.items()}
+    return uploaded | {"padded_feature": padded, "max_seqlen": int(tensors["cu_seqlens"].diff().max())}
 
 
 def with_masks_of_generation(model: PreTrainedModel, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 from transformers.image_utils import SizeDict
 
-from vidllm.audio.tower import AudioTower, log_mel
-from vidllm.compat.transformers import omni_track_arguments, set_attention_implementation
+from vidllm.audio.tower import AudioTower
+from vidllm.compat.transformers import omni_track_arguments
 from vidllm.config import SamplingConfig
 from vidllm.data.processing.chat_template import SPAN
 from vidllm.data.processing.media_format import WrittenMedium
@@ -29,16 +28,14 @@ from vidllm.families.hearing import Hearing
 from vidllm.families.models.qwen2_vl import Qwen2Vl, Qwen2VlFormat, Qwen25VlFormat
 from vidllm.families.models.qwen3_vl import adding_deepstack
 from vidllm.families.pretrained import PretrainedFamily
+from vidllm.families.qwen_sound import OmniAudioTower, count_spectrogram_frames
 from vidllm.families.qwen_vision import Mergers
 from vidllm.model.connectors.base import Connector
-from vidllm.model.ops.frame_attention import FRAME_ATTENTION
 from vidllm.model.traits import LlmTraits
 from vidllm.types import FrameGroup, FramePlan
 
 _PAIR_TOKENS = 128, 768
 """The fewest and the most that their processors give a pair of frames."""
-_WINDOWS_AT_ONCE = 16
-"""How many of the windows within which it attends the sound encoder takes at a time."""
 
 
 def seconds_per_pair(plan: FramePlan) -> float:
@@ -145,41 +142,6 @@ class InterleavedSound(SoundFormat):
         return numbers + np.minimum.accumulate(times // self.positions_per_turn - numbers)
 
 
-class OmniAudioTower(AudioTower):
-    """The sound encoder without its last linear layers."""
-
-    def __init__(self, model: PreTrainedModel, connector_names: Sequence[str], extractor: Any, pads: bool) -> None:
-        """With `pads`, silence follows a sound, so that its last samples have a frame of the spectrogram too."""
-        super().__init__()
-        self.audio_tower = model
-        self._extractor = extractor
-        self._pads = pads
-        self._frames = _WINDOWS_AT_ONCE * getattr(model.config, "n_window_infer", 2 * model.config.n_window)
-        for name in connector_names:
-            setattr(model, name, nn.Identity())
-        set_attention_implementation(model, FRAME_ATTENTION)
-
-    def forward(self, waveforms: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [torch.cat(list(map(self._encode, self._parts(waveform)))) for waveform in waveforms]
-
-    def _parts(self, waveform: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Return the spectrogram, whose floor depends on the whole sound, in parts. The last takes what is left."""
-        padded = nn.functional.pad(waveform, (0, self._pads * self._extractor.n_fft))
-        spectrogram = log_mel(padded, self._extractor)[:, : count_frames(self._extractor, self._pads, len(waveform))]
-        return spectrogram.tensor_split(
-            [*range(self._frames, spectrogram.shape[1] - self._frames + 1, self._frames)], 1
-        )
-
-    def _encode(self, spectrogram: torch.Tensor) -> torch.Tensor:
-        lengths = torch.tensor([spectrogram.shape[1]], device=spectrogram.device)
-        return self.audio_tower(spectrogram.to(self.audio_tower.dtype), feature_lens=lengths).last_hidden_state
-
-
-def count_frames(extractor: Any, pads: bool, samples: int) -> int:
-    """Return how many frames the spectrogram of so many samples has."""
-    return (samples + pads * (extractor.hop_length - 1)) // extractor.hop_length
-
-
 class Qwen25Omni(Qwen2Vl):
     """Qwen2.5-Omni: Qwen2.5-VL's tower and LLM, with 25 tokens for a second of sound."""
 
@@ -204,7 +166,7 @@ class Qwen25Omni(Qwen2Vl):
         processor = self.hf_processor
         extractor = processor.feature_extractor
         sound = InterleavedSound(
-            lambda samples: self._sound_tokens(count_frames(extractor, self.pads_sound, samples)),
+            lambda samples: self._sound_tokens(count_spectrogram_frames(extractor, self.pads_sound, samples)),
             marks=(processor.audio_bos_token, processor.audio_eos_token),
             positions_per_second=config.position_id_per_seconds,
             positions_per_turn=self._positions_per_turn(),
@@ -212,7 +174,7 @@ class Qwen25Omni(Qwen2Vl):
 
         def new_tower() -> AudioTower:
             model = self._modeling(f"{self.class_prefix}AudioEncoder")(copy.deepcopy(config.audio_config))
-            return OmniAudioTower(model, self.sound_connector_names, extractor, self.pads_sound)
+            return OmniAudioTower(model, self.sound_connector_names, extractor, self.pads_sound, self._sound_tokens)
 
         return self._own_hearing(sound, config.audio_config.d_model, new_tower)
 
