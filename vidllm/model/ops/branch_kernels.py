@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from vidllm.compat.torch import multiprocessors
-from vidllm.model.ops.branch_attention import TILE, Tiles
+from vidllm.model.ops.branch_tiles import TILE, Tiles
 
 _STEP = 64
 """How many keys, or how many rows, a program meets at a time."""
@@ -45,6 +45,7 @@ def backward(gradient: torch.Tensor, *saved: Any) -> tuple[torch.Tensor, torch.T
     means = torch.empty_like(sums)
     shared = query, key, value, gradient, sums, means, tiles.branch_starts, scaling
     _backward_of_rows[grid](*shared, tiles.of_rows, output, of_query, **sizes)
+    sizes["num_stages"] = 2
     _backward_of_keys[len(tiles.of_keys), key.shape[1]](*shared, tiles.of_keys, of_key, of_value, **sizes)
     return of_query.sum(2).to(query.dtype), of_key, of_value
 
