@@ -38,11 +38,11 @@ def test_groups_of_heads_change_nothing(groups, calls):
 
 @given(st.integers(1, 10**6))
 def test_padding_is_small(length):
-    assert length <= padded_length(length) <= max(length * 1.0625, length + 255)
+    assert length <= padded_length(length) <= max(length * 1.03125, length + 255)
 
 
 def test_padding_leaves_few_lengths():
-    assert len({padded_length(length) for length in range(1, 16385)}) == 48
+    assert len({padded_length(length) for length in range(1, 16385)}) == 64
 
 
 USUAL = ["gemma3_text", "gpt2", "olmo2", "phi3", "qwen3_moe", "deepseek_v3"]

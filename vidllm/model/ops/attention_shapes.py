@@ -16,11 +16,11 @@ _MASKED_TOKENS = 2048
 _MASKED = -30000.0  # Minus infinity could give NaN where a kernel's first block of keys is all masked.
 
 
-def padded_length(length: int, sizes_per_doubling: int = 16) -> int:
+def padded_length(length: int, sizes_per_doubling: int = 32) -> int:
     """Return a length rounded up to one of a few sizes.
 
-    cuDNN spends about 0.2 s on each length that it has not seen. For the longest samples, more padding would cost
-    more than that.
+    cuDNN spends about 0.2 s on each length that it has not seen, once. Padding costs twice its share of the tokens,
+    in every step.
     """
     step = min(max((1 << length.bit_length()) // (2 * sizes_per_doubling), 256), 2048)
     return -(-length // step) * step
