@@ -7,12 +7,14 @@ import math
 import os
 from unittest import mock
 
+import deepspeed
 import pytest
 
 from support.faults import before_each_step, poisoned
 from support.reference import Reference
 from support.runs import NVME, OFFLOAD, assert_same_run, family_and_strategy, read_lines
 from vidllm.config import Config
+from vidllm.distributed.zero import compat
 from vidllm.distributed.zero.config import with_user_file
 from vidllm.distributed.zero.setup import check_machine
 from vidllm.errors import VidllmError
@@ -133,6 +135,26 @@ def test_one_rank_holds_its_weights_once(train, configure, model, tmp_path, sequ
     config = configure(f"model.llm={model('wide')}", f"zero.config={tmp_path / 'ds.json'}", "train.steps=2")
     metrics = train(1, config, functools.partial(forbidding_large_copies, not sequential))
     assert_same_run(metrics, Reference(config).train())
+
+
+@contextlib.contextmanager
+def clipping_as_on_a_gpu(poisoned_calls):
+    def initialize(**arguments):
+        engine, *others = real(**arguments)
+        assert len(engine.optimizer.fp16_groups) > 2
+        compat.speed_up_clipping(engine.optimizer)
+        return engine, *others
+
+    real = deepspeed.initialize
+    with mock.patch.object(deepspeed, "initialize", initialize), poisoned(poisoned_calls):
+        yield
+
+
+def test_a_gpus_one_norm_of_all_groups_clips_alike_and_finds_a_nan(train, configure):
+    config = configure("zero.stage=3", "train.batch_size=8", "train.steps=3", "train.clip=0.01")
+    *metrics, last = train(2, config, functools.partial(clipping_as_on_a_gpu, [3]))
+    assert_same_run(metrics, Reference(config).train()[:2])
+    assert last["nonfinite_updates"] == 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -147,12 +147,19 @@ def skip_reduction(optimizer: Any) -> None:
 
 
 def speed_up_clipping(optimizer: Any) -> None:
-    """Take ZeRO-3's gradient norms with no copy in fp64, and keep them on the host.
+    """Take ZeRO-3's gradient norm with no copy in fp64, and with one wait for the GPU in place of one for each group.
 
-    A product with a factor on the GPU gets a kernel that is three times slower.
+    It stays on the host. A product with a factor on the GPU gets a kernel that is three times slower.
     """
-    over_ranks = optimizer.get_grad_norm_direct
-    optimizer.get_grad_norm_direct = lambda gradients, weights: over_ranks([norm_of_all(gradients)], weights).cpu()
+
+    def as_one_group() -> list[torch.Tensor]:
+        gradients = [
+            one for number in range(len(optimizer.fp16_groups)) for one in optimizer.averaged_gradients[number]
+        ]
+        return [optimizer.get_grad_norm_direct([norm_of_all(gradients)], optimizer.fp16_groups[0]).cpu()]
+
+    assert hasattr(optimizer, "_get_norm_groups"), "DeepSpeed has renamed the method that takes the gradient norms."
+    optimizer._get_norm_groups = as_one_group
 
 
 def fuse_step(optimizer: Any) -> None:
