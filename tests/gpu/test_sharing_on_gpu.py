@@ -42,8 +42,7 @@ def test_the_layout_of_the_outputs_gradient_does_not_matter(sequences):
 
 
 def test_kept_attention():
-    counts = check_kept_attention([[1030, 5, 9], 7, [4, 2, 3]], "cuda", torch.bfloat16, 1e-2)
-    assert counts == ([18, 12] if IS_HOPPER else [24, 16])  # Triton's kernels are not counted.
+    assert check_kept_attention([[1030, 5, 9], 7, [4, 2, 3]], "cuda", torch.bfloat16, 1e-2) == [24, 16]
 
 
 def test_shared_questions_in_bf16(train, released, model, data, tmp_path):

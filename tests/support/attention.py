@@ -14,6 +14,7 @@ from vidllm.model.activations.policy import ActivationPolicy
 from vidllm.model.ops.attention import PACKED, packed_attention
 from vidllm.model.ops.attention_calls import plan_calls
 from vidllm.model.ops.branch_attention import branch_attention
+from vidllm.model.ops.branch_tiles import tiles_of
 from vidllm.model.ops.wide_attention import wide_attention
 from vidllm.types import AttentionLayout
 
@@ -139,7 +140,7 @@ def check_branch_kernels(sequences, heads, key_heads, width, device="cpu", dtype
 
     def with_gradients(attend, dtype, scaling):
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
-        output = attend(*leaves, layout, scaling)
+        output = attend(*leaves, tiles_of(layout, heads // key_heads, torch.device(device)), scaling)
         return [output, *torch.autograd.grad(output, leaves, weights.to(dtype))]
 
     for scaling, allowance in [(0.2, 1), (5.0, 30)]:
@@ -148,11 +149,15 @@ def check_branch_kernels(sequences, heads, key_heads, width, device="cpu", dtype
             assert (one - expected).norm() <= allowance * tolerance * expected.norm()
 
 
-def check_joined_branches(sequences, **options):
-    """Take a Hopper GPU's calls, with plain attention for the prefixes."""
+def joining_branches():
+    """Take a Hopper GPU's calls, with plain attention for the prefixes. Two query heads must share a key head."""
 
     def as_on_a_gpu(layout, kernels, *more):
-        return plan_calls.__wrapped__(layout, kernels._replace(joins_branches=True), *more)
+        return plan_calls.__wrapped__(layout, kernels._replace(joined_group=2), *more)
 
-    with mock.patch("vidllm.model.ops.attention.plan_calls", as_on_a_gpu):
+    return mock.patch("vidllm.model.ops.attention.plan_calls", as_on_a_gpu)
+
+
+def check_joined_branches(sequences, **options):
+    with joining_branches():
         check_attention(sequences, None, **options)

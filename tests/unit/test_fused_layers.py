@@ -35,8 +35,11 @@ def test_branches_attend_in_one_call(count):
     interpreted(
         f"""
 import random
-from support.attention import check_branch_kernels, check_joined_branches
+from support.attention import check_branch_kernels, check_joined_branches, check_kept_attention, joining_branches
+with joining_branches():  # Three layers, of which two keep the results of their three calls.
+    assert check_kept_attention([[6, 2, 3], 7]) == [18, 12]
 check_joined_branches([[70, 5, 9], 7, [4, 2, 3]], last=2)
+check_branch_kernels([[3, 1, 2]] * 4, 8, 8, 16)  # So many programs that no walk is cut.
 random.seed(0)
 for _ in range({count}):
     lengths = [1, 2, 63, 64, 65, 128, random.randint(1, 300)]

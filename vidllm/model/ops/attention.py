@@ -50,7 +50,7 @@ class KeptAttention:
 
 
 def _keep_attention_kernels(_: object, operator: object, /, *__: object, **___: object) -> CheckpointPolicy:
-    is_kernel = "_scaled_dot_product_" in str(operator) or "_varlen_attn" in str(operator)
+    is_kernel = any(name in str(operator) for name in ("_scaled_dot_product_", "_varlen_attn", "branch_attention"))
     return CheckpointPolicy.MUST_SAVE if is_kernel else CheckpointPolicy.PREFER_RECOMPUTE
 
 
@@ -102,7 +102,8 @@ def packed_attention(
         window = sliding_window if sliding_window and sliding_window < longest else None
         flash = has_flash(query, value) and not softcap
         joins = flash and not (window or dropout) and any(attention_layout.branches) and has_branch_kernel(query)
-        kernels = Kernels(scaling, dropout, window, softcap, flash, _LONG_PROMPT if kv_cache else LONG, joins)
+        group = parts[0].shape[1] // parts[1].shape[1] if joins else None
+        kernels = Kernels(scaling, dropout, window, softcap, flash, _LONG_PROMPT if kv_cache else LONG, group)
         if sequence_ends is not None:
             return _varlen(parts, (sequence_ends, sequence_ends), longest, kernels)[None], None
         outputs = [
@@ -145,8 +146,8 @@ def _attend_all(
 
 def _attend(call: Call, parts: Sequence[torch.Tensor], kernels: Kernels) -> torch.Tensor:
     query, key, value = parts
-    if call.branched:
-        return branch_attention(query, key, value, call.branched, kernels.scaling)
+    if call.tiles:
+        return branch_attention(query, key, value, call.tiles, kernels.scaling)
     if call.ends:
         return _varlen(parts, call.ends, call.longest, kernels)
     if call.mask is not None:

@@ -10,6 +10,7 @@ import torch
 
 from vidllm.compat.torch import to_device
 from vidllm.model.ops.attention_shapes import branch_mask, mask_shapes, padded_length
+from vidllm.model.ops.branch_tiles import Tiles, tiles_of
 from vidllm.types import AttentionLayout
 
 _MOST_LAST_QUERIES = 2048
@@ -27,8 +28,8 @@ class Kernels(NamedTuple):
     flash: bool
     long: int
     """From this length on, a sequence gets a call of its own."""
-    joins_branches: bool = False
-    """Whether all branches go into one call of `branch_attention`, and need no mask."""
+    joined_group: int | None = None
+    """If all branches go into one call of `branch_attention`: how many query heads share a key head."""
 
     def take_varlen(self, length: int) -> bool:
         """Say whether a sequence suits FlashAttention's variable-length kernel."""
@@ -63,8 +64,8 @@ class Call(NamedTuple):
     """For the variable-length kernel: 0, and then where each sequence's queries end; and the same for its keys."""
     longest: int = 0
     """The longest of those sequences."""
-    branched: AttentionLayout | None = None
-    """For `branch_attention`: the sequences of the keys."""
+    tiles: Tiles | None = None
+    """For `branch_attention`."""
 
 
 @lru_cache(maxsize=2)  # Layers with and without a window may alternate.
@@ -77,19 +78,21 @@ def plan_calls(layout: AttentionLayout, kernels: Kernels, device: torch.device, 
         if is_joined:
             calls.append(_causal_call(start, [length for length, _ in sequences], kernels, device))
         for length, branches in sequences:
-            if branches and kernels.joins_branches:
+            if branches and kernels.joined_group:
                 calls.append(_causal_call(start, [length - sum(branches)], kernels, device))
             elif branches:
                 calls += _branch_calls(start, length, branches, kernels, device, dtype)
             elif not is_joined:
                 calls.append(_causal_call(start, [length], kernels, device))
             start += length
-    return [*calls, _call_of_all_branches(layout)] if kernels.joins_branches and any(layout.branches) else calls
+    if kernels.joined_group and any(layout.branches):
+        calls.append(_call_of_all_branches(layout, kernels.joined_group, device))
+    return calls
 
 
 def without_unread_queries(call: Call, read: np.ndarray, kernels: Kernels, device: torch.device) -> Call:
     """Return one sequence's call with only its last queries, if those are few and no others are among the `read`."""
-    if call.mask is not None or call.branched or (call.ends and len(call.ends[0]) > 2) or kernels.dropout:
+    if call.mask is not None or call.tiles or (call.ends and len(call.ends[0]) > 2) or kernels.dropout:
         return call
     [tokens] = call.keys.runs
     last = range(int(read[read >= tokens.start].min(initial=tokens[-1])), tokens.stop)
@@ -138,7 +141,7 @@ def _branch_calls(
         yield Call(queries, Rows.of(prefix, own, size=shape.columns), mask)
 
 
-def _call_of_all_branches(layout: AttentionLayout) -> Call:
+def _call_of_all_branches(layout: AttentionLayout, group: int, device: torch.device) -> Call:
     queries = []
     keys = []
     branched = []
@@ -147,7 +150,7 @@ def _call_of_all_branches(layout: AttentionLayout) -> Call:
             queries.append(range(end - sum(branches), end))
             keys += [range(end - length, end - sum(branches)), queries[-1]]
             branched.append(AttentionLayout((length,), (branches,)))
-    return Call(Rows.of(*queries), Rows.of(*keys), branched=AttentionLayout.joined(branched))
+    return Call(Rows.of(*queries), Rows.of(*keys), tiles=tiles_of(AttentionLayout.joined(branched), group, device))
 
 
 def _ends(lengths: Sequence[int], device: torch.device) -> torch.Tensor:

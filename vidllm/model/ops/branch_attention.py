@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from vidllm.model.ops.branch_tiles import tiles_of
-from vidllm.types import AttentionLayout
+from vidllm.model.ops.branch_tiles import Tiles
 
 _WIDEST_HEAD = 128
 _HAS_TRITON = find_spec("triton") is not None
@@ -22,21 +21,28 @@ def has_branch_kernel(query: torch.Tensor) -> bool:
 
 
 def branch_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: AttentionLayout, scaling: float | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: Tiles, scaling: float | None
 ) -> torch.Tensor:
     """Take and return [tokens, heads, head width]. All sequences have branches, and only those have queries."""
-    tiles = tiles_of(layout, query.shape[1] // key.shape[1], query.device)
     parts = (tensor.contiguous() for tensor in (query, key, value))
     return _Attend.apply(*parts, tiles, scaling or query.shape[-1] ** -0.5)
+
+
+@torch.library.custom_op("vidllm::branch_attention", mutates_args=())
+def _forward(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: list[torch.Tensor], scaling: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Run the forward kernels as one operator, whose results a checkpointed layer can keep."""
+    from vidllm.model.ops import branch_kernels  # Needs Triton.
+
+    return branch_kernels.forward(query, key, value, Tiles(*tiles), scaling)
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        from vidllm.model.ops import branch_kernels  # Needs Triton.
-
         query, key, value, ctx.tiles, ctx.scaling = arguments
-        output, sums = branch_kernels.forward(query, key, value, ctx.tiles, ctx.scaling)
+        output, sums = _forward(query, key, value, list(ctx.tiles), ctx.scaling)
         ctx.save_for_backward(query, key, value, output, sums)
         return output
 

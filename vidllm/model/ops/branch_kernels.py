@@ -23,9 +23,11 @@ def forward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the output, and the logarithm [queries, heads] of each row's sum of weights."""
     grid = _grid_of_rows(key, tiles)
-    outputs = query.new_empty(*query.shape[:2], grid[2], query.shape[2], dtype=torch.float32)
+    outputs = _for_each_part(query, grid[2])
     sums = query.new_empty(*query.shape[:2], grid[2], dtype=torch.float32)
     _forward[grid](query, key, value, outputs, sums, tiles.of_rows, tiles.branch_starts, scaling, **_sizes(query, key))
+    if grid[2] == 1:
+        return outputs.squeeze(2), sums.squeeze(2)
     output = torch.empty_like(query)
     total = query.new_empty(query.shape[:2], dtype=torch.float32)
     _join[(total.numel(),)](
@@ -39,7 +41,7 @@ def backward(gradient: torch.Tensor, *saved: Any) -> tuple[torch.Tensor, torch.T
     query, key, value, output, sums, tiles, scaling = saved
     grid = _grid_of_rows(key, tiles)
     sizes = _sizes(query, key)
-    of_query = query.new_empty(*query.shape[:2], grid[2], query.shape[2], dtype=torch.float32)
+    of_query = _for_each_part(query, grid[2])
     of_key = torch.empty_like(key)
     of_value = torch.empty_like(value)
     means = torch.empty_like(sums)
@@ -47,7 +49,7 @@ def backward(gradient: torch.Tensor, *saved: Any) -> tuple[torch.Tensor, torch.T
     _backward_of_rows[grid](*shared, tiles.of_rows, output, of_query, **sizes)
     sizes["num_stages"] = 2
     _backward_of_keys[len(tiles.of_keys), key.shape[1]](*shared, tiles.of_keys, of_key, of_value, **sizes)
-    return of_query.sum(2).to(query.dtype), of_key, of_value
+    return of_query.squeeze(2) if grid[2] == 1 else of_query.sum(2).to(query.dtype), of_key, of_value
 
 
 def _grid_of_rows(key: torch.Tensor, tiles: Tiles) -> tuple[int, int, int]:
@@ -55,6 +57,11 @@ def _grid_of_rows(key: torch.Tensor, tiles: Tiles) -> tuple[int, int, int]:
     programs = len(tiles.of_rows) * key.shape[1]
     parts = min(triton.cdiv(_PROGRAMS_A_PROCESSOR * multiprocessors(key.device), programs), _MOST_PARTS)
     return len(tiles.of_rows), key.shape[1], parts
+
+
+def _for_each_part(query: torch.Tensor, parts: int) -> torch.Tensor:
+    """Return room for the parts' results. Only a sum of several needs fp32, and then the rows are few."""
+    return query.new_empty(*query.shape[:2], parts, query.shape[2], dtype=torch.float32 if parts > 1 else query.dtype)
 
 
 def _padded(query: torch.Tensor) -> int:

@@ -1,6 +1,5 @@
 """How `branch_attention` divides a micro-batch among its kernels' programs."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +24,6 @@ class Tiles(NamedTuple):
     branch_starts: torch.Tensor  # [queries]; the first key of each one's branch
 
 
-@lru_cache(maxsize=2)  # All layers use the same.
 def tiles_of(layout: AttentionLayout, group: int, device: torch.device) -> Tiles:
     """Return the tiles for sequences that all have branches. `group` query heads share a key head."""
     of_rows = []
