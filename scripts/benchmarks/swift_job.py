@@ -124,8 +124,9 @@ def main() -> None:
     folder = Path(task["folder"])
     config = yaml.safe_load((folder / "run.yaml").read_text())
     kind = json.loads(Path(config["model"]["init_from"], "config.json").read_text())["model_type"]
-    swift_patches.prepare(kind)
-    tower_class = getattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), FAMILIES[kind][1])
+    modeling = import_module(f"transformers.models.{kind}.modeling_{kind}")
+    swift_patches.prepare(kind, modeling)
+    tower_class = getattr(modeling, FAMILIES[kind][1])
     encode = tower_class.forward
     end_step = CallbackHandler.on_step_end
     generate = GenerationMixin.generate

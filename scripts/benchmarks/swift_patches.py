@@ -12,15 +12,16 @@ from transformers.utils import generic
 from transformers.video_utils import load_video
 
 
-def prepare(model_type: str) -> None:
+def prepare(model_type: str, modeling: Any) -> None:
     if model_type == "gemma4":
         prepare_gemma()
     if model_type == "qwen3_5" and torch.cuda.is_available():
         prepare_qwen3_5()
     if model_type == "qwen2_5_omni":
         keep_omnis_answer_logits()
-    if model_type == "qwen2_5_omni" and torch.cuda.is_available():
-        fuse_omni()
+    if model_type.startswith("qwen") and torch.cuda.is_available():
+        attend_in_one_call(modeling)
+        fuse(model_type, modeling)
 
 
 def fetch_with_decord(processor: Any, videos: Any, sample_indices_fn: Any = None) -> Any:
@@ -72,16 +73,11 @@ def keep_omnis_answer_logits() -> None:
     transformers.Qwen2_5OmniThinkerForConditionalGeneration.forward = keeping
 
 
-def fuse_omni() -> None:
-    """Give the thinker Liger's kernels, and its encoders torch's copy of FlashAttention.
-
-    Without flash-attn, the tower makes a call for each of its thousands of windows in every layer.
-    """
-    from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP, rope
-    from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
+def attend_in_one_call(modeling: Any) -> None:
+    """Give a Qwen model's encoders torch's copy of FlashAttention. Else each frame or window has a call of its own."""
 
     def is_encoder(config: Any) -> bool:
-        return isinstance(config, modeling.Qwen2_5OmniVisionEncoderConfig | modeling.Qwen2_5OmniAudioEncoderConfig)
+        return "Vision" in type(config).__name__ or "Audio" in type(config).__name__
 
     def attend(module: Any, *given: Any, **options: Any) -> tuple[torch.Tensor, None]:
         if module.is_causal:
@@ -90,11 +86,20 @@ def fuse_omni() -> None:
         sizes = [options[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
         return varlen_attn(*parts, *sizes, scale=options["scaling"]), None
 
-    modeling.Qwen2_5OmniRMSNorm = LigerRMSNorm
-    modeling.Qwen2MLP = LigerSwiGLUMLP
-    modeling.Qwen2_5OmniMLP.forward = LigerSwiGLUMLP.forward
-    modeling.apply_rotary_pos_emb = rope.liger_rotary_pos_emb
-    modeling.apply_rotary_pos_emb_vision = rope.liger_rotary_pos_emb_vision
     modeling.is_flash_attention_requested = is_encoder
     generic.is_flash_attention_requested = is_encoder
     transformers.AttentionInterface.register("sdpa", attend)
+
+
+def fuse(model_type: str, modeling: Any) -> None:
+    """Add the kernels that Liger has, and does not apply to this Qwen model."""
+    from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP, rope
+
+    modeling.apply_rotary_pos_emb_vision = rope.liger_rotary_pos_emb_vision
+    if model_type == "qwen3_vl":
+        modeling.Qwen3VLTextMLP.forward = LigerSwiGLUMLP.forward
+    if model_type == "qwen2_5_omni":
+        modeling.Qwen2_5OmniRMSNorm = LigerRMSNorm
+        modeling.Qwen2MLP.forward = LigerSwiGLUMLP.forward
+        modeling.Qwen2_5OmniMLP.forward = LigerSwiGLUMLP.forward
+        modeling.apply_rotary_pos_emb = rope.liger_rotary_pos_emb
