@@ -7,6 +7,9 @@ from support import fused
 from support.attention import check_attention, check_wide_attention
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and VIDLLM_TEST_GPU=1")
+needs_hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper GPU"
+)
 PRECISIONS = [(torch.bfloat16, 1e-2), (torch.float32, 1e-5)]
 
 
@@ -26,6 +29,20 @@ def test_a_norm_before_a_rotation(sizes, dtype, tolerance):
 @pytest.mark.parametrize("width", [64, 72, 80])
 def test_a_frozen_towers_attention(lengths, width):
     assert max(fused.frame_errors(lengths, width, "cuda", torch.bfloat16)) < 1e-2
+
+
+@needs_hopper
+@pytest.mark.parametrize("sizes", [([64, 64, 24, 1, 8] * 90, 16, 80), ([5, 64], 3, 64), ([7], 4, 128)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_attention_in_windows(sizes, dtype):
+    assert max(fused.window_errors(*sizes, "cuda", dtype)) < 1e-2
+
+
+@needs_hopper
+@pytest.mark.parametrize("sizes", [(5001, 1280, 3420), (1, 1280, 3420), (300, 72, 20)])
+@pytest.mark.parametrize(("shift", "dtype"), [(0, torch.bfloat16), (-6, torch.bfloat16), (0, torch.float16)])
+def test_a_gated_product(sizes, shift, dtype):
+    assert max(fused.gate_errors(*sizes, shift, "cuda", dtype)) < 1e-2
 
 
 @pytest.mark.parametrize(("tokens", "key_heads", "scaling"), [(2301, 1, 0.04), (5, 2, 0.04), (800, 2, 0.1)])

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 import transformers as tf
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
 
 from support import tiny
 from support.linear import relative_errors
@@ -45,10 +46,14 @@ def interpreted(code):
 
 
 def prepare_the_interpreter():
-    """Liger's activations do not run in it."""
+    """Liger's activations do not run in it, and neither does the GPU's own tanh."""
+    import triton.language as tl
+
     for name, value in {
         "vidllm.model.ops.norm_kernels.multiprocessors": lambda _: 1,
         "vidllm.model.ops.branch_kernels.multiprocessors": lambda _: 8,
+        "vidllm.vision.gate_kernel.multiprocessors": lambda _: 2,
+        "vidllm.vision.gate_kernel._tanh": lambda values: 2 / (1 + tl.exp(-2 * values)) - 1,
         "vidllm.families.qwen_vision.has_kernels": lambda _: True,
         "vidllm.families.models.gemma4.has_kernels": lambda _: True,
         "liger_kernel.ops.LigerSiLUMulFunction.apply": lambda gate, up: F.silu(gate) * up,
@@ -112,6 +117,31 @@ def frame_errors(lengths, width, device="cpu", dtype=torch.float32):
     return relative_errors(
         [attend_within(*parts, bounds, max(lengths), 0.2)], [torch.cat(list(each), 1).transpose(0, 1)]
     )
+
+
+def window_errors(lengths, heads, width, device="cpu", dtype=torch.float32):
+    from vidllm.vision.window_kernel import attend_in_windows
+
+    parts = torch.randn(3, sum(lengths), heads, width, device=device).to(dtype)
+    turns = 6 * torch.rand(sum(lengths), width // 2, device=device).repeat(1, 2)
+    angles = turns.cos(), turns.sin()
+    bounds = torch.tensor([0, *itertools.accumulate(lengths)], device=device, dtype=torch.int32)
+    plain = torch.stack([*apply_rotary_pos_emb_vision(*parts[:2].double(), *angles), parts[2].double()])
+    each = (F.scaled_dot_product_attention(*own.transpose(1, 2), scale=0.2) for own in plain.split(lengths, 1))
+    return relative_errors([attend_in_windows(parts, angles, bounds, 0.2)], [torch.cat(list(each), 1).transpose(0, 1)])
+
+
+def gate_errors(rows, inputs, outputs, shift=0, device="cpu", dtype=torch.float32):
+    """`shift` is added to the gate. Far below zero, the activation is a small difference of large terms."""
+    from vidllm.vision.gate_kernel import gated_product
+
+    layers = torch.nn.ModuleList(torch.nn.Linear(inputs, outputs) for _ in range(2)).requires_grad_(False)
+    layers[0].bias += shift
+    hidden = torch.randn(rows, inputs).to(device, dtype)
+    found = gated_product(layers.to(device, dtype), hidden, outputs + -outputs % 16)
+    gate, up = (layer(hidden.double()) for layer in layers.double())
+    assert not found[:, outputs:].any()
+    return relative_errors([found[:, :outputs]], [F.silu(gate) * up])
 
 
 def _with_random_norms(model):

@@ -1,5 +1,7 @@
 """The fused layers in Triton's interpreter, which needs no GPU."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -20,6 +22,10 @@ for sizes in [(70, 32, 32, 1), (5, 72, 72, 1), (3, 64, 16, 1), (4, 24, 24, 2)]:
     assert max(rotation_errors(*sizes)) < 1e-5, sizes
 for lengths, width in [([130, 130], 64), ([64, 24, 8], 80), ([70, 1], 72)]:
     assert max(frame_errors(lengths, width)) < 1e-5, width
+for sizes in [([64, 24, 1], 16, 80), ([5, 64], 3, 8), ([7], 4, 128)]:
+    assert max(window_errors(*sizes)) < 1e-5, sizes
+for sizes in [(1, 8, 20), (300, 72, 260), (128, 128, 128)]:
+    assert max(gate_errors(*sizes)) < 1e-5, sizes
 """
     )
 
@@ -52,16 +58,26 @@ for _ in range({count}):
 
 @pytest.mark.exhaustive
 def test_a_fused_tower_equals_the_plain_one(model):
-    folders = list(map(model, TOWERS))
-    interpreted(f"for folder in {folders}:\n    assert (error := tower_error(folder)) < 1e-4, (folder, error)")
+    interpreted(
+        f"""
+for is_hopper, folder in itertools.product([False, True], {list(map(model, TOWERS))}):
+    with mock.patch("vidllm.vision.fused.suits_hopper_kernels", return_value=is_hopper):
+        assert (error := tower_error(folder)) < 1e-4, (is_hopper, folder, error)
+"""
+    )
 
 
 @pytest.mark.parametrize("tokens", [0, 5])
-@pytest.mark.parametrize("trains", [False, True])
-def test_projections_of_one_input(tokens, trains):
-    layers = nn.ModuleList([nn.Linear(4, 3), nn.Linear(4, 6, bias=False)]).requires_grad_(trains)
-    inputs = torch.randn(1, tokens, 4, requires_grad=True)
-    leaves = [inputs, *layers.parameters()] if trains else [inputs]
+@pytest.mark.parametrize("seed", range(12))
+def test_projections_of_one_input(tokens, seed):
+    """Narrow layers share their backward products, wherever they stand and whatever of them trains."""
+    draw = random.Random(seed)
+    widths = draw.choices([1, 2, 3, 12], k=draw.randint(1, 4))
+    layers = nn.ModuleList(nn.Linear(8, width, bias=draw.random() < 0.7) for width in widths)
+    share = draw.choice([0, 0.5, 1])
+    trained = [weight for weight in layers.parameters() if weight.requires_grad_(draw.random() < share).requires_grad]
+    inputs = torch.randn(1, tokens, 8, requires_grad=True)
+    leaves = [inputs, *trained]
 
     def results(outputs):
         return [*outputs, *torch.autograd.grad(torch.cat(outputs, 2).square().sum(), leaves)]

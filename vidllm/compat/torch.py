@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch import nn
 from torch.distributed import Store, distributed_c10d
 
 from vidllm.compat import patched
+
+_HAS_TRITON = find_spec("triton") is not None
 
 
 def linear_gelu(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -25,6 +28,12 @@ def linear_gelu(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) 
 def multiprocessors(device: torch.device) -> int:
     """Return how many streaming multiprocessors a GPU has."""
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def suits_hopper_kernels(tensor: torch.Tensor) -> bool:
+    """Say whether a tensor is in 16 bits and on a Hopper GPU, which is what several Triton kernels are tuned for."""
+    is_hopper = tensor.is_cuda and torch.cuda.get_device_capability(tensor.device)[0] == 9
+    return is_hopper and tensor.itemsize == 2 and _HAS_TRITON
 
 
 def add_each(totals: Sequence[torch.Tensor | None], terms: Sequence[torch.Tensor]) -> None:

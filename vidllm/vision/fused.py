@@ -9,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from transformers.activations import GELUTanh, SiLUActivation
 
-from vidllm.compat.torch import linear_gelu
+from vidllm.compat.torch import linear_gelu, suits_hopper_kernels
 from vidllm.vision.tower import Tower
 from vidllm.vision.transformers_tower import TransformersTower
 
 _ALIGNMENT = 16
 """Products of other widths, such as Qwen2.5-VL's 3,420, get kernels that are three times slower."""
+_WINDOW = 64
+_WIDEST_HEAD = 128
+"""The limits of `attend_in_windows`, in patches and in columns."""
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -70,6 +73,10 @@ def _activated(mlp: Any, layers: Sequence[Any], hidden: torch.Tensor) -> torch.T
     if len(layers) == 1:
         return activation(torch.addmm(layers[0].bias, hidden, layers[0].weight.T))
     extra = -layers[0].out_features % _ALIGNMENT
+    if isinstance(activation, SiLUActivation) and suits_hopper_kernels(hidden) and hidden.shape[1] % 8 == 0:
+        from vidllm.vision.gate_kernel import gated_product
+
+        return gated_product(layers, hidden, layers[0].out_features + extra)
     gate, up = (
         torch.addmm(F.pad(layer.bias, (0, extra)), hidden, F.pad(layer.weight, (0, 0, 0, extra)).T) for layer in layers
     )
@@ -110,6 +117,8 @@ def fused_qwen_block(
     """Return what the block does for [patches, width]. It has no backward pass, and no size needs compiling."""
     from liger_kernel.transformers.functional import liger_rope  # Needs Triton, and so a GPU.
 
+    from vidllm.vision.window_kernel import attend_in_windows
+
     layer = block.attn
     # Apart, the queries and the keys are contiguous, and so they are turned in place.
     if hasattr(layer, "qkv"):
@@ -118,10 +127,12 @@ def fused_qwen_block(
         projections = [(linear.weight, linear.bias) for linear in (layer.q, layer.k, layer.v)]
 
     def attend(normed: torch.Tensor) -> torch.Tensor:
-        query, key, value = (
-            torch.addmm(bias, normed, weight.T).view(1, len(normed), layer.num_heads, -1).transpose(1, 2)
-            for weight, bias in projections
-        )
+        parts = [
+            torch.addmm(bias, normed, weight.T).view(len(normed), layer.num_heads, -1) for weight, bias in projections
+        ]
+        if max_seqlen <= _WINDOW and parts[0].shape[2] <= _WIDEST_HEAD and suits_hopper_kernels(normed):
+            return attend_in_windows(parts, position_embeddings, cu_seqlens, layer.scaling).view_as(normed)
+        query, key, value = (part[None].transpose(1, 2) for part in parts)
         query, key = liger_rope(query, key, *(part.float()[None] for part in position_embeddings))
         sequences = {"cu_seq_lens_q": cu_seqlens, "max_length_q": max_seqlen}
         return attention(layer, query, key, value, **sequences, scaling=layer.scaling)[0].reshape_as(normed)

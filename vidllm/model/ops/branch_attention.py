@@ -4,20 +4,19 @@ A masked call has a program for every 128 queries, and each walks over the whole
 leave most of the GPU idle. Here that walk is cut into parts, which run side by side.
 """
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from vidllm.compat.torch import suits_hopper_kernels
 from vidllm.model.ops.branch_tiles import Tiles
 
 _WIDEST_HEAD = 128
-_HAS_TRITON = find_spec("triton") is not None
 
 
 def has_branch_kernel(query: torch.Tensor) -> bool:
     """Say whether queries that FlashAttention takes suit `branch_attention` too."""
-    return _HAS_TRITON and query.shape[-1] <= _WIDEST_HEAD and torch.cuda.get_device_capability(query.device)[0] == 9
+    return query.shape[-1] <= _WIDEST_HEAD and suits_hopper_kernels(query)
 
 
 def branch_attention(

@@ -1,6 +1,5 @@
 """Attention inside each frame or window of Qwen's towers, in one call. transformers' SDPA makes a call for each."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import torch.nn.functional as F
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from vidllm.compat.torch import suits_hopper_kernels
 from vidllm.model.ops.attention import has_flash
 
 FRAME_ATTENTION = "vidllm_frames_flash"
@@ -49,7 +49,7 @@ def frame_attention(
 
 def _has_frame_kernel(query: torch.Tensor, value: torch.Tensor) -> bool:
     is_suited = has_flash(query, value) and 64 <= query.shape[2] <= 80 and not torch.is_grad_enabled()
-    return is_suited and torch.cuda.get_device_capability(query.device)[0] == 9 and find_spec("triton") is not None
+    return is_suited and suits_hopper_kernels(query)
 
 
 AttentionInterface.register(FRAME_ATTENTION, frame_attention)

@@ -151,11 +151,35 @@ class _Projections(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, *weights = ctx.saved_tensors
-        of_inputs = gradients[0] @ weights[0]
-        for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
-            of_inputs.addmm_(gradient, weight)
-        of_parameters = []
-        for number, gradient in enumerate(gradients):
-            trains_weight, trains_bias = ctx.needs_input_grad[1 + 2 * number :][:2]
-            of_parameters += [gradient.T @ inputs if trains_weight else None, gradient.sum(0) if trains_bias else None]
+        trains_weights = ctx.needs_input_grad[1::2]
+        trains_biases = ctx.needs_input_grad[2::2]
+        of_inputs = None
+        of_parameters: list[torch.Tensor | None] = [None] * (2 * len(weights))
+        for group in _groups(weights):
+            gradient = _joined([gradients[number] for number in group], 1)
+            weight = _joined([weights[number] for number in group], 0)
+            of_inputs = gradient @ weight if of_inputs is None else of_inputs.addmm_(gradient, weight)
+            sizes = [len(weights[number]) for number in group]
+            if any(trains_weights[number] for number in group):
+                for number, part in zip(group, (gradient.T @ inputs).split(sizes), strict=True):
+                    of_parameters[2 * number] = part
+            for number in group:
+                if trains_biases[number]:
+                    of_parameters[2 * number + 1] = _sum_of_rows(gradients[number])
         return of_inputs, *of_parameters
+
+
+def _groups(weights: Sequence[torch.Tensor]) -> list[list[int]]:
+    """Say which layers share their backward products. Alone, a narrow one would take a whole pass over the inputs."""
+    narrow = [number for number, weight in enumerate(weights) if 4 * len(weight) <= weight.shape[1]]
+    wide = [[number] for number in range(len(weights)) if number not in narrow]
+    return [*wide, narrow] if narrow else wide
+
+
+def _joined(tensors: list[torch.Tensor], axis: int) -> torch.Tensor:
+    return torch.cat(tensors, axis) if len(tensors) > 1 else tensors[0]
+
+
+def _sum_of_rows(matrix: torch.Tensor) -> torch.Tensor:
+    """Sum by a product, which on a GPU takes about half as long as `sum`. Its fast kernels need eight rows."""
+    return (matrix.new_ones(len(matrix), 8).T @ matrix)[0]
