@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import shutil
 from unittest import mock
@@ -19,6 +20,7 @@ from support.templates import MAY_THINK
 from vidllm.cli.pack import pack
 from vidllm.errors import VidllmError
 from vidllm.objectives.dpo.reference import ReferenceLogProbs
+from vidllm.pipeline.training_loader import TrainingLoader
 from vidllm.types import count_frames
 from vidllm.vision.streaming import StreamingEncoder
 
@@ -251,3 +253,27 @@ def test_shards_keep_the_pairs(train, configure, data, tmp_path, frames):
     pack(config, tmp_path / "shards", frames, 4)
     packed = configure(f"data.train=[{{path: {tmp_path / 'shards'}}}]", *DPO, "train.steps=3")
     assert_same_run(train(1, packed), train(1, config), 1e-5)
+
+
+@contextlib.contextmanager
+def requiring_the_tower_before_reading():
+    """Planning later samples holds the GIL, so the GPU must have work by then."""
+    events = mock.Mock()
+
+    def noting(owner, name):
+        method = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *given: (method(*given), getattr(events, name)())[0])
+
+    with (
+        noting(TrainingLoader, "next_batch"),
+        noting(TrainingLoader, "start_reading"),
+        noting(StreamingEncoder, "encode_each"),
+    ):
+        yield
+    names = [call[0] for call in events.mock_calls]
+    assert {after for before, after in itertools.pairwise(names) if before == "next_batch"} == {"encode_each"}
+
+
+def test_a_step_runs_the_tower_before_it_reads_ahead(train, configure, pairs):
+    config = configure(*pairs, LORA, "train.steps=2")
+    assert "reference_seconds" not in train(1, config, requiring_the_tower_before_reading)[0]

@@ -53,7 +53,8 @@ class TrainStep:
         stopwatch = Stopwatch(self.device)
 
         def begin(phase: str, activity: str) -> None:
-            loader.start_reading()
+            if phase != "tower":  # Before that, the GPU has no work queued.
+                loader.start_reading()
             stopwatch.begin(phase)
             self.heartbeat.set_activity(f"step {step}: {activity}", batch.samples, shared=False)
 
