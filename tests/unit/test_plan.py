@@ -250,6 +250,16 @@ def test_the_host_holds_each_ranks_process_and_its_decoders(plan):
     assert few > 8 and many - few == pytest.approx(8 * 16 * 64 / 1024, abs=0.11)
 
 
+@pytest.fixture
+def narrow(configure, tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_key_value_heads": 8}
+    for part in (tf.LlamaConfig(**sizes), tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    return lambda *own: resolve_run(
+        configure(f"model.llm={tmp_path}", "train.precision=bf16", "zero.config=null", *own)
+    )
+
+
 @pytest.mark.parametrize(
     ("memory", "settings", "tokens"),
     [
@@ -260,14 +270,20 @@ def test_the_host_holds_each_ranks_process_and_its_decoders(plan):
         (40, ["zero.offload_optimizer=cpu", "zero.offload_params=cpu"], None),
     ],
 )
-def test_a_narrow_llm_takes_shorter_micro_batches_before_it_recomputes(configure, tmp_path, memory, settings, tokens):
-    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_key_value_heads": 8}
-    for part in (tf.LlamaConfig(**sizes), tiny.tokenizer()):
-        part.save_pretrained(tmp_path)
-    config, family = resolve_run(
-        configure(f"model.llm={tmp_path}", "train.precision=bf16", "zero.config=null", *settings)
-    )
+def test_a_narrow_llm_takes_shorter_micro_batches_before_it_recomputes(narrow, memory, settings, tokens):
+    config, family = narrow(*settings)
     assert MemoryPlanner(family, config, {}).settled(config, 1, memory * 2**30).train.max_tokens == tokens
+
+
+@pytest.mark.parametrize("settings", [[], ["train.recompute=false"], ["train.tile_tokens=1000"]])
+def test_a_narrow_llm_takes_the_longest_micro_batches_that_fit(narrow, settings):
+    def planned(*own):
+        config, family = narrow("train.batch_size=10000", *own)
+        return MemoryPlanner(family, config, {}).estimate(config, 1, 75 * 2**30)
+
+    tokens = planned(*settings).tokens
+    assert 16384 < tokens < 32768
+    assert [bool(planned(f"train.max_tokens={tokens + n}").policy.checkpointed_layers) for n in (0, 2048)] == [0, 1]
 
 
 @pytest.mark.parametrize(

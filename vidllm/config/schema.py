@@ -174,7 +174,7 @@ class TrainConfig(Section):
     batch_size: PositiveInt = 128
     """The global batch size: samples per optimizer step, over all ranks."""
     max_tokens: MayChange[PositiveInt | None] = None
-    """A rank's tokens per micro-batch, if samples fit. Default: 16384, or 32768 for a narrow LLM with room."""
+    """A rank's tokens per micro-batch, if samples fit. Default: 16384, or up to 32768 for a narrow LLM."""
     sequence_parallel: MayChange[PositiveInt] = 1
     """How many ranks split each sample among them. It must divide the number of ranks."""
     objective: ObjectiveConfig = SftConfig()

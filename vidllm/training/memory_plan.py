@@ -31,6 +31,7 @@ _TORCH_DECODER_BYTES = 288 << 20
 GIB = 2**30
 TEXT_TOKENS = 512
 """The text that a sample is taken to have beside its longest video, all of it trained on."""
+_TOKEN_STEP = 2048
 _ADAPTER_SHARE = 0.05
 """About how many weights a tower's adapters have for each of its own, up to a rank of 32."""
 
@@ -131,7 +132,7 @@ class MemoryPlanner:
         return video.height * video.width / (usual.height * usual.width)
 
     def _with_max_tokens(self, config: Config, gpus: int, memory: float) -> Config:
-        """Give up a narrow LLM's longer micro-batches if they would be recomputed, which costs more than they save.
+        """Shorten a narrow LLM's longer micro-batches until they need no recomputing, which costs more than they save.
 
         They stay where each would fetch offloaded weights again, or where they hold a shared prefix's branches.
         """
@@ -140,9 +141,12 @@ class MemoryPlanner:
         has_branches = config.train.objective.answers_each * config.data.questions_per_video > 1
         if config.train.max_tokens or tokens <= MAX_TOKENS or config.zero.offload_params != "none" or has_branches:
             return config
-        room = MEMORY_FRACTION * _usable(config, memory) - sum(self._model_states(strategy, gpus)[0].values())
-        fits = strategy.activations.peak_bytes(tokens, TEXT_TOKENS, ActivationPolicy()) <= room
-        return config if fits else with_changes(config, {"train.max_tokens": MAX_TOKENS})
+        automatic = with_changes(config, {"train.recompute": "auto", "train.offload_activations": "auto"})
+        for own in range(tokens, MAX_TOKENS, -_TOKEN_STEP):
+            size = Size(own * config.train.sequence_parallel, TEXT_TOKENS, False, own)
+            if not self._micro_batch(automatic, strategy, gpus, memory, size).policy.checkpointed_layers:
+                return config if own == tokens else with_changes(config, {"train.max_tokens": own})
+        return with_changes(config, {"train.max_tokens": MAX_TOKENS})
 
     def _with_stage(self, config: Config, gpus: int, memory: float) -> Config:
         """Return the config with stage 3 in place of `auto`, if the LLM's frozen weights do not fit whole.

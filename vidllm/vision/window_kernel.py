@@ -9,7 +9,6 @@ import triton.language as tl
 
 _HEADS = 8
 """A program takes up to so many heads in turn, and reads their angles once."""
-_STAGES = 2
 
 
 def attend_in_windows(
@@ -30,7 +29,7 @@ def attend_in_windows(
         heads=heads,
         own_heads=own_heads,
         width=width,
-        num_stages=_STAGES,
+        num_stages=2,
     )
     return output
 
