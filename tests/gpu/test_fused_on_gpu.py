@@ -32,13 +32,6 @@ def test_a_frozen_towers_attention(lengths, width):
 
 
 @needs_hopper
-@pytest.mark.parametrize("sizes", [([64, 64, 24, 1, 8] * 90, 16, 80), ([5, 64], 3, 64), ([7], 4, 128)])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_attention_in_windows(sizes, dtype):
-    assert max(fused.window_errors(*sizes, "cuda", dtype)) < 1e-2
-
-
-@needs_hopper
 @pytest.mark.parametrize("sizes", [(5001, 1280, 3420), (1, 1280, 3420), (300, 72, 20)])
 @pytest.mark.parametrize(("shift", "dtype"), [(0, torch.bfloat16), (-6, torch.bfloat16), (0, torch.float16)])
 def test_a_gated_product(sizes, shift, dtype):

@@ -10,7 +10,6 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 import transformers as tf
-from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
 
 from support import tiny
 from support.linear import relative_errors
@@ -117,18 +116,6 @@ def frame_errors(lengths, width, device="cpu", dtype=torch.float32):
     return relative_errors(
         [attend_within(*parts, bounds, max(lengths), 0.2)], [torch.cat(list(each), 1).transpose(0, 1)]
     )
-
-
-def window_errors(lengths, heads, width, device="cpu", dtype=torch.float32):
-    from vidllm.vision.window_kernel import attend_in_windows
-
-    parts = torch.randn(3, sum(lengths), heads, width, device=device).to(dtype)
-    turns = 6 * torch.rand(sum(lengths), width // 2, device=device).repeat(1, 2)
-    angles = turns.cos(), turns.sin()
-    bounds = torch.tensor([0, *itertools.accumulate(lengths)], device=device, dtype=torch.int32)
-    plain = torch.stack([*apply_rotary_pos_emb_vision(*parts[:2].double(), *angles), parts[2].double()])
-    each = (F.scaled_dot_product_attention(*own.transpose(1, 2), scale=0.2) for own in plain.split(lengths, 1))
-    return relative_errors([attend_in_windows(parts, angles, bounds, 0.2)], [torch.cat(list(each), 1).transpose(0, 1)])
 
 
 def gate_errors(rows, inputs, outputs, shift=0, device="cpu", dtype=torch.float32):

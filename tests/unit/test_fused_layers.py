@@ -22,8 +22,6 @@ for sizes in [(70, 32, 32, 1), (5, 72, 72, 1), (3, 64, 16, 1), (4, 24, 24, 2)]:
     assert max(rotation_errors(*sizes)) < 1e-5, sizes
 for lengths, width in [([130, 130], 64), ([64, 24, 8], 80), ([70, 1], 72)]:
     assert max(frame_errors(lengths, width)) < 1e-5, width
-for sizes in [([64, 24, 1], 16, 80), ([5, 64], 3, 8), ([7], 4, 128)]:
-    assert max(window_errors(*sizes)) < 1e-5, sizes
 for sizes in [(1, 8, 20), (300, 72, 260), (128, 128, 128)]:
     assert max(gate_errors(*sizes)) < 1e-5, sizes
 """

@@ -15,9 +15,6 @@ from vidllm.vision.transformers_tower import TransformersTower
 
 _ALIGNMENT = 16
 """Products of other widths, such as Qwen2.5-VL's 3,420, get kernels that are three times slower."""
-_WINDOW = 64
-_WIDEST_HEAD = 128
-"""The limits of `attend_in_windows`, in patches and in columns."""
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -117,8 +114,6 @@ def fused_qwen_block(
     """Return what the block does for [patches, width]. It has no backward pass, and no size needs compiling."""
     from liger_kernel.transformers.functional import liger_rope  # Needs Triton, and so a GPU.
 
-    from vidllm.vision.window_kernel import attend_in_windows
-
     layer = block.attn
     # Apart, the queries and the keys are contiguous, and so they are turned in place.
     if hasattr(layer, "qkv"):
@@ -127,12 +122,10 @@ def fused_qwen_block(
         projections = [(linear.weight, linear.bias) for linear in (layer.q, layer.k, layer.v)]
 
     def attend(normed: torch.Tensor) -> torch.Tensor:
-        parts = [
-            torch.addmm(bias, normed, weight.T).view(len(normed), layer.num_heads, -1) for weight, bias in projections
-        ]
-        if max_seqlen <= _WINDOW and parts[0].shape[2] <= _WIDEST_HEAD and suits_hopper_kernels(normed):
-            return attend_in_windows(parts, position_embeddings, cu_seqlens, layer.scaling).view_as(normed)
-        query, key, value = (part[None].transpose(1, 2) for part in parts)
+        query, key, value = (
+            torch.addmm(bias, normed, weight.T).view(1, len(normed), layer.num_heads, -1).transpose(1, 2)
+            for weight, bias in projections
+        )
         query, key = liger_rope(query, key, *(part.float()[None] for part in position_embeddings))
         sequences = {"cu_seq_lens_q": cu_seqlens, "max_length_q": max_seqlen}
         return attention(layer, query, key, value, **sequences, scaling=layer.scaling)[0].reshape_as(normed)
