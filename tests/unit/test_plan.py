@@ -15,6 +15,7 @@ from support.launching import ROOT
 from support.tiny import QWEN_7B
 from vidllm import load_config
 from vidllm.cli import app
+from vidllm.cli.plan import step_sizes
 from vidllm.data.batching.prefix_sharing import GroupSize
 from vidllm.data.processing.size_estimates import SizeEstimate
 from vidllm.errors import VidllmError
@@ -275,15 +276,31 @@ def test_a_narrow_llm_takes_shorter_micro_batches_before_it_recomputes(narrow, m
     assert MemoryPlanner(family, config, {}).settled(config, 1, memory * 2**30).train.max_tokens == tokens
 
 
-@pytest.mark.parametrize("settings", [[], ["train.recompute=false"], ["train.tile_tokens=1000"]])
-def test_a_narrow_llm_takes_the_longest_micro_batches_that_fit(narrow, settings):
+@pytest.mark.parametrize("memory", range(62, 90, 3))
+@pytest.mark.parametrize("settings", [[], ["train.tile_tokens=1000"], ["train.lr={llm: 1e-5, tower: 1e-5}"]])
+def test_a_narrow_llm_takes_the_longest_micro_batches_that_fit(narrow, settings, memory):
     def planned(*own):
-        config, family = narrow("train.batch_size=10000", *own)
-        return MemoryPlanner(family, config, {}).estimate(config, 1, 75 * 2**30)
+        config, family = narrow("train.batch_size=10000", *settings, *own)
+        return MemoryPlanner(family, config, {}).estimate(config, 1, memory * 2**30)
 
-    tokens = planned(*settings).tokens
-    assert 16384 < tokens < 32768
-    assert [bool(planned(f"train.max_tokens={tokens + n}").policy.checkpointed_layers) for n in (0, 2048)] == [0, 1]
+    chosen = planned()
+    assert chosen.tokens == 16384 or not chosen.policy.checkpointed_layers
+    assert chosen.tokens == 32768 or planned(f"train.max_tokens={chosen.tokens + 2048}").policy.checkpointed_layers
+
+
+@pytest.mark.parametrize("settings", [["model.lora={}"], ["train.recompute=false"]])
+def test_some_runs_keep_room_to_spare(narrow, settings):
+    config, family = narrow(*settings)
+    planner = MemoryPlanner(family, config, {})
+    assert {planner.settled(config, 1, gib * 2**30).train.max_tokens for gib in range(40, 120, 4)} == {16384, None}
+
+
+def test_the_data_changes_none_of_the_choices(narrow):
+    config, family = narrow("video.max_frames=4096", "train.batch_size=16", "train.lr={llm: 1e-5, tower: 1e-5}")
+    planners = [MemoryPlanner(family, config, {}, sizes) for sizes in (None, step_sizes(config))]
+    for gib in range(60, 100):
+        in_training, in_plan = (planner.settled(config, 1, gib * 2**30) for planner in planners)
+        assert in_training == in_plan
 
 
 @pytest.mark.parametrize(

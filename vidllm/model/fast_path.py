@@ -13,7 +13,7 @@ from vidllm.model.ops.losses import load_balancing_function
 from vidllm.model.traits import LlmTraits
 
 MAX_TOKENS = 16384
-"""In a micro-batch, by default. A narrow LLM has twice as many, if their activations fit."""
+"""In a micro-batch, by default. A narrow LLM has up to twice as many, if their activations fit."""
 TILE_ELEMENTS = 1 << 28
 """The size of a tile's widest tensor: half a GiB in 16 bits, and enough to fill a GPU."""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from vidllm.compat import patched
 from vidllm.compat.torch import count_weights
 from vidllm.config import Config, RolloutSettings, SamplingConfig, SourceConfig
 from vidllm.config.video import MOST_FPS, MOST_FRAMES, SourceVideoConfig
@@ -93,9 +94,10 @@ class MemoryPlanner:
 
     def settled(self, config: Config, gpus: int, memory: float) -> Config:
         """Return the config with the choices made that it leaves to the GPUs' memory."""
-        zero = self._with_stage(self._with_chunk_frames(config, gpus, memory), gpus, memory).zero
-        config = self._with_chunk_frames(config.model_copy(update={"zero": zero}), gpus, memory)
-        return self._with_max_tokens(config, gpus, memory)
+        with patched(self, "_sizes", None):  # Training chooses before it has read any header.
+            zero = self._with_stage(self._with_chunk_frames(config, gpus, memory), gpus, memory).zero
+            config = self._with_chunk_frames(config.model_copy(update={"zero": zero}), gpus, memory)
+            return self._with_max_tokens(config, gpus, memory)
 
     def _with_chunk_frames(self, config: Config, gpus: int, memory: float) -> Config:
         """Halve a trained tower's chunks until a graph takes at most half the room, and the run fits if it can.
@@ -142,8 +144,12 @@ class MemoryPlanner:
         if config.train.max_tokens or tokens <= MAX_TOKENS or config.zero.offload_params != "none" or has_branches:
             return config
         automatic = with_changes(config, {"train.recompute": "auto", "train.offload_activations": "auto"})
-        for own in range(tokens, MAX_TOKENS, -_TOKEN_STEP):
-            size = Size(own * config.train.sequence_parallel, TEXT_TOKENS, False, own)
+        longest, text, _ = self._part(config, strategy)
+        # A length in between leaves no room for CUDA graphs, nor for an error where nothing may be recomputed.
+        may_fill = not strategy.is_replicated and config.train.recompute == "auto"
+        for own in range(tokens, MAX_TOKENS, -_TOKEN_STEP) if may_fill else [tokens]:
+            whole = own * config.train.sequence_parallel
+            size = Size(whole, min(max(whole * text // longest, text), whole), False, own)
             if not self._micro_batch(automatic, strategy, gpus, memory, size).policy.checkpointed_layers:
                 return config if own == tokens else with_changes(config, {"train.max_tokens": own})
         return with_changes(config, {"train.max_tokens": MAX_TOKENS})
